@@ -54,13 +54,13 @@ pub use {
     data::question::{Answer, KeptLane, CommittedRun, Question, StreamRuns},
     data::run::{Run, Slot},
     link::capability::{Capabilities, Instance, Introduction, Twin, Twins},
-    link::frame::{Ack, BranchPosition, Cursor, Frame, Goodbye, Hello, JOIN_PROTOCOL, LaneOffer, PROTOCOLS, PartialMessage},
+    link::frame::{Ack, BranchPosition, Cursor, Frame, Goodbye, Hello, JOIN_PROTOCOL, LaneOffer, PROTOCOLS, PartialMessage, StreamMark},
     mesh::announcement::{
-        Announcement, AnnouncementBody, Era, Heartbeat, MarkPage, PairSettings, PairStatus, RouteCard, Serial, StreamId, SeriesProgress,
+        Announcement, AnnouncementBody, CopyMark, Era, Heartbeat, MarkPage, PairSettings, PairStatus, RouteCard, Serial, StreamId, SeriesProgress,
         Topic,
     },
     mesh::bundle::{BundleHead, BundleSplitter, BundleId, BundlePart, SealedPart},
-    mesh::gossip::{Gossip, Holding, GossipSummary},
+    mesh::gossip::{Gossip, Holding, GossipSummary, Room},
     mesh::item::{CarriedRun, Envelope, EnvelopeHeader, EnvelopeKind, EnvelopeOutcomes, Item, Route, Skip, Subject},
     mesh::ranges::RangeSet,
 };

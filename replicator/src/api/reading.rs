@@ -70,7 +70,7 @@ impl Head {
     /// The last version before the first record that is kept here. It is 0 if nothing was trimmed
     /// or lost at the start.
     pub fn floor(&self) -> u64 {
-        self.missing.versions().fold(0, |floor, (after, through, _)| if after <= floor { through } else { floor })
+        self.missing.versions().fold(0, |floor, range| if range.after <= floor { range.through } else { floor })
     }
 
     /// The ranges of versions that never came or were lost, and that no trim here has passed.

@@ -110,8 +110,12 @@ pub enum MemberFrame {
     Welcome {
         /// The cluster's secret key, as PEM.
         key: String,
-        /// The server's configuration, key file and admin token, in that order.
-        files: [Bytes; 3],
+        /// The server's configuration file.
+        config: Bytes,
+        /// The server's key file.
+        server_key: Bytes,
+        /// The server's admin token file.
+        admin_token: Bytes,
     },
 }
 

@@ -136,6 +136,16 @@ pub struct Ack {
     pub clock_us: u64,
 }
 
+/// Where a follower's copy of one stream ends.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StreamMark {
+    pub stream: StreamName,
+    /// The end of the follower's committed copy.
+    pub mark: Mark,
+    /// Whether the follower was told that the copy has diverged from the host's history.
+    pub has_diverged: bool,
+}
+
 /// Why a server ends a connection.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Goodbye {
@@ -187,10 +197,8 @@ pub enum Frame {
     /// One page of the ends of the follower's copies. `more` says whether another page follows.
     Marks {
         page: u64,
-        /// Each stream, the end of its copy, and whether the follower was told that the copy has
-        /// diverged.
         #[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")]
-        marks: Vec<(StreamName, Mark, bool)>,
+        marks: Vec<StreamMark>,
         more: bool,
     },
     /// The follower's mark for this stream is not in the host's history.

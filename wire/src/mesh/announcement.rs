@@ -109,9 +109,17 @@ pub struct PairSettings {
     pub pages: BTreeSet<u8>,
 }
 
-/// For some of the addressee's streams, the end of the author's committed copy, and whether that
-/// copy is broken.
-pub type MarkPage = BTreeMap<StreamId, (Mark, bool)>;
+/// How far a follower has committed one stream, as its announcements report it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CopyMark {
+    /// The end of the follower's committed copy.
+    pub mark: Mark,
+    /// Whether the copy has forked from its host's history, and so takes no more runs.
+    pub is_broken: bool,
+}
+
+/// The state of the author's copies of some of the addressee's streams.
+pub type MarkPage = BTreeMap<StreamId, CopyMark>;
 
 /// How far the deltas between two endpoints have come, in both directions. Deltas are counted in a
 /// series that spans restarts, so the size does not grow with them.

@@ -50,8 +50,8 @@ pub struct GossipSummary {
     /// The number of messages of items that the sender has sent, if it has nothing more that it can
     /// send now.
     pub messages_sent: Option<u64>,
-    /// The bytes that the sender has room for: first of envelopes, and then of history.
-    pub room: [u64; 2],
+    /// How much more the sender can store for others.
+    pub room: Room,
     /// A counter that rises when the sender has recomputed its routes, and so may accept
     /// announcements that it declined before.
     pub routes_version: u64,
@@ -62,6 +62,13 @@ pub struct GossipSummary {
     /// hops.
     #[serde(deserialize_with = "at_most::<{ limits::GOSSIP_ENTRIES }, _, _>")]
     pub hops: Vec<(ServerName, u8)>,
+}
+
+/// The bytes of each kind of item that a relay has room for.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Room {
+    pub envelope_bytes: u64,
+    pub history_bytes: u64,
 }
 
 impl Holding {

@@ -48,6 +48,11 @@ pub(crate) fn mark() -> impl Strategy<Value = Mark> {
         .prop_map(|(since, version, index, hash)| Mark { place: Place { since, version, index }, hash })
 }
 
+fn stream_mark() -> impl Strategy<Value = StreamMark> {
+    (stream(), mark(), any::<bool>())
+        .prop_map(|(stream, mark, has_diverged)| StreamMark { stream, mark, has_diverged })
+}
+
 pub(crate) fn json_text() -> impl Strategy<Value = String> {
     let leaf = prop_oneof!["null|true|-?[1-9][0-9]{0,25}(\\.[0-9]0)?(e400)?", "\"([a-z\\[{é]|\\\\\"|\\\\u00e9){0,6}\""];
     leaf.prop_recursive(3, 8, 3, |inner| {
@@ -299,7 +304,7 @@ pub(crate) fn gossip() -> impl Strategy<Value = Gossip> {
         (server(), stream(), mark()).prop_map(|(host, name, mark)| AnnouncementBody::Page(
             host,
             0,
-            [(StreamId::of(&name), (mark, false))].into()
+            [(StreamId::of(&name), CopyMark { mark, is_broken: false })].into()
         )),
         number().prop_map(|clock_ms| AnnouncementBody::Heartbeat(Heartbeat { instance: Serial(1), clock_ms })),
     ];
@@ -400,7 +405,7 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
         }),
         (number(), vec(sealed_outcomes(), 0..3)).prop_map(|(number, batches)| Frame::Outcomes { number, batches }),
         number().prop_map(|page| Frame::AskMarks { page }),
-        (number(), vec((stream(), mark(), any::<bool>()), 0..3), any::<bool>())
+        (number(), vec(stream_mark(), 0..3), any::<bool>())
             .prop_map(|(page, marks, more)| Frame::Marks { page, marks, more }),
         stream().prop_map(Frame::Diverged),
         stream().prop_map(Frame::Agreed),

@@ -68,6 +68,6 @@ fn frames() -> Vec<MemberFrame> {
         MemberFrame::Chunk("a part".into()),
         MemberFrame::Rebuilt(STAMP),
         MemberFrame::Join { member: of("b"), secret: [6; 16], entry: entry() },
-        MemberFrame::Welcome { key: north_key().to_pem(), files: ["config".into(), "key".into(), "token".into()] },
+        MemberFrame::Welcome { key: north_key().to_pem(), config: "config".into(), server_key: "key".into(), admin_token: "token".into() },
     ]
 }

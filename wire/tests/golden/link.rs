@@ -98,7 +98,7 @@ fn frames() -> Vec<Frame> {
         Frame::Notices { message: 23, proofs: proofs()[..3].to_vec(), cursor, host_committed },
         Frame::Outcomes { number: 24, batches: vec![sealed_outcomes()] },
         Frame::AskMarks { page: 25 },
-        Frame::Marks { page: 26, marks: vec![(of("notes"), mark(), true)], more: false },
+        Frame::Marks { page: 26, marks: vec![StreamMark { stream: of("notes"), mark: mark(), has_diverged: true }], more: false },
         Frame::Diverged(of("notes")),
         Frame::Replayed,
         Frame::Resume { offset: 27 },

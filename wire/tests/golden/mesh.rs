@@ -51,7 +51,7 @@ fn bodies() -> Vec<AnnouncementBody> {
     };
     vec![
         AnnouncementBody::RouteCard(RouteCard { era: Era(71), relays, endpoints: [north()].into() }),
-        AnnouncementBody::Page(north(), notes.page(), [(notes, (mark(), true))].into()),
+        AnnouncementBody::Page(north(), notes.page(), [(notes, CopyMark { mark: mark(), is_broken: true })].into()),
         AnnouncementBody::PairSettings(north(), terms),
         AnnouncementBody::PairStatus(north(), standing.into()),
         AnnouncementBody::Reads(north(), [notes].into()),

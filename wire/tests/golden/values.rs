@@ -149,7 +149,7 @@ pub(crate) fn gossip() -> Gossip {
     Gossip {
         announcements: vec![(Announcement::sign(&of("south"), Serial(44), &beat, &south_key()), Some(45))],
         holdings: vec![(Subject::Envelopes(route()), holding)],
-        summary: Some(GossipSummary { messages_received: 46, messages_sent: Some(47), room: [48, 49], routes_version: 50, room_version: 51, hops }),
+        summary: Some(GossipSummary { messages_received: 46, messages_sent: Some(47), room: Room { envelope_bytes: 48, history_bytes: 49 }, routes_version: 50, room_version: 51, hops }),
     }
 }
 

@@ -33,6 +33,17 @@ struct Hole {
     is_gap: bool,
 }
 
+/// One range of versions whose records are missing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct MissingVersions {
+    /// The version just before the range.
+    pub after: u64,
+    /// The last version in the range.
+    pub through: u64,
+    /// Whether the records never came or were lost, rather than being trimmed or declined here.
+    pub is_gap: bool,
+}
+
 /// All the missing parts of one stream's history. The default is none.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Missing {
@@ -120,18 +131,17 @@ impl Missing {
         self.holes.iter().rfind(|hole| before <= hole.to && hole.to < after).map(|hole| hole.to.version)
     }
 
-    /// Each range of missing versions: the version before it, its last version, and whether it is a
-    /// gap.
-    pub fn versions(&self) -> impl Iterator<Item = (u64, u64, bool)> {
+    /// Each range of missing versions, in rising order. None is empty.
+    pub fn versions(&self) -> impl Iterator<Item = MissingVersions> {
         self.holes
             .iter()
-            .map(|hole| (hole.from.version, hole.to.version, hole.is_gap))
-            .filter(|(after, through, _)| after < through)
+            .map(|hole| MissingVersions { after: hole.from.version, through: hole.to.version, is_gap: hole.is_gap })
+            .filter(|range| range.after < range.through)
     }
 
     /// The versions that never came or were lost, and that no trim here has passed.
     pub fn gaps(&self) -> impl Iterator<Item = RangeInclusive<u64>> {
-        self.versions().filter(|(.., is_gap)| *is_gap).map(|(after, through, _)| after + 1..=through)
+        self.versions().filter(|range| range.is_gap).map(|range| range.after + 1..=range.through)
     }
 
     fn has_gap(&self) -> bool {
@@ -141,11 +151,11 @@ impl Missing {
     /// The last version that can be read on from `after` before the next hole, or `u64::MAX` if
     /// there is none. Fails if the very next record is missing.
     pub fn readable_through(&self, stream: &StreamRef, after: u64) -> Result<u64> {
-        match self.versions().find(|(_, through, _)| after < *through) {
-            Some((from, through, is_gap)) if from <= after => {
+        match self.versions().find(|range| after < range.through) {
+            Some(MissingVersions { after: from, through, is_gap }) if from <= after => {
                 Err(StoreError::Gone { stream: stream.clone(), after: from, through, is_gap })
             }
-            next => Ok(next.map_or(u64::MAX, |(from, ..)| from)),
+            next => Ok(next.map_or(u64::MAX, |range| range.after)),
         }
     }
 
@@ -459,9 +469,9 @@ mod tests {
 
     #[test]
     fn a_gap_is_reported_until_a_trim_has_passed_all_of_it() {
-        assert_eq!(missing(&[gap(5, 8), trim(6)]).versions().collect::<Vec<_>>(), [(0, 8, true)]);
+        assert_eq!(missing(&[gap(5, 8), trim(6)]).versions().collect::<Vec<_>>(), [MissingVersions { after: 0, through: 8, is_gap: true }]);
         let passed = missing(&[gap(5, 8), trim(8)]);
-        assert_eq!(passed.versions().collect::<Vec<_>>(), [(0, 8, false)]);
+        assert_eq!(passed.versions().collect::<Vec<_>>(), [MissingVersions { after: 0, through: 8, is_gap: false }]);
         assert!(!passed.has_gap());
     }
 

@@ -33,17 +33,34 @@ pub struct MeshPeerState {
     pub last_bundle: Serial,
     /// The series in which this server numbers its deltas for the peer.
     pub series: Serial,
-    /// The peer's era and then this server's, when `series` began. A change of either begins a new
-    /// series.
-    pub eras: [Era; 2],
-    /// For each of the peer's series, how far it has been admitted here, and the offset before
-    /// which no outcomes remain to be sent.
-    pub admitted: BTreeMap<Serial, (SeriesProgress, u64)>,
+    /// The peer's era when `series` began. A change of that era begins a new series.
+    pub their_era: Era,
+    /// This server's era when `series` began. A change of that era begins a new series.
+    pub our_era: Era,
+    /// How far each of the peer's series has come here.
+    pub admitted: BTreeMap<Serial, AdmittedSeries>,
     /// The encoded state of a comparison of data with the peer, which may span many restarts.
     pub comparison: Option<Bytes>,
     /// The points (with their hashes) that the peer has reported in streams, that are not in this
     /// server's history, and that a comparison has not changed.
     pub diverged: BTreeMap<StreamId, Mark>,
+}
+
+/// How far one of a peer's series of deltas has come at this server, their host.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AdmittedSeries {
+    /// How far the series has been admitted.
+    pub progress: SeriesProgress,
+    /// The offset before which no outcomes remain to be sent.
+    pub cleared: u64,
+}
+
+/// A point in an origin's deltas. Later series compare greater.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SeriesOffset {
+    pub series: Serial,
+    /// The number of the series' deltas up to this point.
+    pub offset: u64,
 }
 
 /// An envelope of deltas that this server has admitted as their host, and whose outcomes their
@@ -144,11 +161,11 @@ impl MeshTables<'_> {
         self.put(pending_outcomes(origin).number(row.series.0).number(row.end), row);
     }
 
-    /// Removes and returns up to `limit` envelopes whose ends lie in `span`. That is two inclusive
-    /// bounds, each a series and an offset.
-    pub fn clear_pending_outcomes(&mut self, origin: &ServerName, span: [(Serial, u64); 2], limit: usize) -> Result<Vec<PendingOutcomes>> {
-        let [from, through] = span.map(|(series, offset)| pending_outcomes(origin).number(series.0).number(offset));
-        let rows = self.scan(from..through.successor(), limit)?;
+    /// Removes and returns up to `limit` envelopes whose ends lie between `from` and `through`,
+    /// both included.
+    pub fn clear_pending_outcomes(&mut self, origin: &ServerName, from: SeriesOffset, through: SeriesOffset, limit: usize) -> Result<Vec<PendingOutcomes>> {
+        let key = |point: SeriesOffset| pending_outcomes(origin).number(point.series.0).number(point.offset);
+        let rows = self.scan(key(from)..key(through).successor(), limit)?;
         for row in &rows {
             self.delete(pending_outcomes(origin).number(row.series.0).number(row.end));
         }

@@ -9,6 +9,8 @@
 //! The caller verifies each item, and keeps each [`RelayQueue`] in memory. The methods here update
 //! the queue along with its items, and the caller must save it in the same transaction.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Era, Place, RangeSet, StreamName, Subject};
@@ -50,7 +52,7 @@ pub struct RelayQueue {
     pub floor: Place,
     /// For history, the two places between which the latest item that skips some history lets a
     /// copy jump.
-    pub skip: Option<(Place, Place)>,
+    pub skip: Option<Range<Place>>,
     /// For history, the place through which this server's own copy cannot be passed on.
     pub unservable_through: Place,
     /// When the queue's first remaining item arrived.
@@ -74,6 +76,22 @@ pub struct RelayItem {
     pub payload: Extent,
 }
 
+/// An item to be added to a queue. It covers what lies after `from` and through `to`.
+pub struct NewRelayItem<'a> {
+    pub from: Place,
+    pub to: Place,
+    /// The number of deltas in the item.
+    pub deltas: u64,
+    /// The encoded item.
+    pub bytes: &'a Bytes,
+    /// The total size of the items that arrived together, which decides where this one is stored.
+    pub group_bytes: usize,
+    /// Whether the item arrived ahead of a gap.
+    pub is_waiting: bool,
+    /// When the item arrived.
+    pub time: SteadyTime,
+}
+
 impl RelayQueue {
     /// This queue, marked as discarded.
     pub fn discarded(self) -> Self {
@@ -83,7 +101,7 @@ impl RelayQueue {
     /// The place after which to look for the next item for a copy that stands at `place`. That is
     /// later than `place` if an item lets the copy jump.
     pub fn serves_from(&self, place: Place) -> Place {
-        self.skip.filter(|(from, before)| (*from..*before).contains(&place)).map_or(place, |(_, before)| before)
+        self.skip.as_ref().filter(|skip| skip.contains(&place)).map_or(place, |skip| skip.end)
     }
 }
 
@@ -162,20 +180,13 @@ impl MeshTables<'_> {
         self.delete(relay_store().number(relay_queue.id));
     }
 
-    /// Adds an item, in place of any that has the same end. `among` is the total size of the items
-    /// that arrived with it, which decides where the payload is stored.
-    pub fn add_relay_item(
-        &mut self,
-        relay_queue: &mut RelayQueue,
-        (from, to, deltas): (Place, Place, u64),
-        (bytes, among): (&Bytes, usize),
-        is_waiting: bool,
-        time: SteadyTime,
-    ) -> Result<()> {
+    /// Adds an item, in place of any that has the same end.
+    pub fn add_relay_item(&mut self, relay_queue: &mut RelayQueue, new: NewRelayItem) -> Result<()> {
+        let NewRelayItem { from, to, deltas, bytes, group_bytes, is_waiting, time } = new;
         if let Some(old) = self.relay_item_ending(relay_queue, to)? {
             self.remove_relay_item(relay_queue, &old)?;
         }
-        let payload = self.put_payload_among(PayloadOwner::Relay, bytes, among)?;
+        let payload = self.put_payload_among(PayloadOwner::Relay, bytes, group_bytes)?;
         let item = RelayItem { from, to, deltas, is_waiting, time, payload };
         if relay_queue.tally.bytes == 0 {
             relay_queue.oldest = time;

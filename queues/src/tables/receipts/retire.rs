@@ -50,6 +50,15 @@ fn ranges() -> Key<ReceiptRange> {
     Key::new(Table::RetiredReceipts)
 }
 
+/// What one step of retiring receipts has done.
+#[derive(Debug, Clone, Copy)]
+pub struct RetiredReceipts {
+    /// The number of receipts that the step retired.
+    pub count: u64,
+    /// Whether more receipts may be ready to retire.
+    pub has_more: bool,
+}
+
 impl Rows {
     /// Whether the receipt of `id` has been moved out of the rows.
     pub fn is_retired(&self, id: DeltaId) -> Result<bool> {
@@ -84,9 +93,8 @@ impl ReceiptTables<'_> {
         self.put_lazily(retirable().number(last.lane.0), &last);
     }
 
-    /// Retires some of the receipts that are ready. Returns their number, and whether there may be
-    /// more.
-    pub fn retire_receipts(&mut self) -> Result<(u64, bool)> {
+    /// Retires some of the receipts that are ready.
+    pub fn retire_receipts(&mut self) -> Result<RetiredReceipts> {
         let lanes = self.scan(retirable().all(), RANGES)?;
         let mut finished_lanes = 0;
         let mut count = 0;
@@ -99,9 +107,9 @@ impl ReceiptTables<'_> {
                 finished_lanes += 1;
             }
         }
-        let more = lanes.len() == RANGES || finished_lanes < lanes.len();
-        self.store.meta.retired.receipts_due = if more { self.receipts_due().saturating_sub(count) } else { 0 };
-        Ok((count, more))
+        let has_more = lanes.len() == RANGES || finished_lanes < lanes.len();
+        self.store.meta.retired.receipts_due = if has_more { self.receipts_due().saturating_sub(count) } else { 0 };
+        Ok(RetiredReceipts { count, has_more })
     }
 
     /// Retires the lane's next receipts as one range, no further than `through`, and stopping at

@@ -103,7 +103,7 @@ async fn admit(shared: &Shared, member: MemberName, entry: RosterEntry) -> Resul
     let disk = instance.disk()?;
     let files = blocking(move || StandbyStore(&*disk).files()).await?.ok_or(Error::Stopped)?;
     instance.request(Request::Admit(member, entry)).await?;
-    Ok(MemberFrame::Welcome { key: shared.key.to_pem(), files: files.into() })
+    Ok(MemberFrame::Welcome { key: shared.key.to_pem(), config: files.config, server_key: files.key, admin_token: files.token })
 }
 
 /// Presents an invite to the coordinator that made it, and enters the roster with `entry`. Its
@@ -122,9 +122,10 @@ pub async fn join_cluster(invite: &MemberInvite, entry: RosterEntry) -> io::Resu
     let request = MemberFrame::Join { member: invite.member.clone(), secret: invite.secret, entry };
     within(TIMEOUT, write_frame(&mut stream, &request)).await?;
     match within(TIMEOUT, read_frame(&mut stream, MemberFrame::BYTES)).await? {
-        MemberFrame::Welcome { key, files } => {
+        MemberFrame::Welcome { key, config, server_key, admin_token } => {
             let key = SecretKey::from_pem(&key).map_err(io::Error::other)?;
-            Ok(Ok(Welcome { key, files: files.into() }))
+            let files = ServerFiles { config, key: server_key, token: admin_token };
+            Ok(Ok(Welcome { key, files }))
         }
         MemberFrame::Refused(why) => Ok(Err(Error::Declined(printable(&why)))),
         _ => Err(io::Error::other("the coordinator's answer cannot be understood")),

@@ -59,7 +59,7 @@ impl Sim {
             let is_sound = verified.as_ref().is_ok_and(|verified| verified.faults.is_empty());
             promise!(4, is_sound, "{} does not verify at {server}: {verified:?}", row.stream);
             let missing: u64 =
-                store.missing(&row.stream).unwrap().versions().map(|(after, through, _)| through - after).sum();
+                store.missing(&row.stream).unwrap().versions().map(|range| range.through - range.after).sum();
             let read = self.raw_records(server.as_str(), &row.stream, false).len() as u64;
             promise!(
                 4,

@@ -37,7 +37,7 @@ pub(crate) fn trim_on_request(
     let end = head.committed.mark.place;
     let through = through.min(end.version);
     let already_missing: u64 =
-        head.missing.versions().map(|(after, last, _)| last.min(through).saturating_sub(after)).sum();
+        head.missing.versions().map(|range| range.through.min(through).saturating_sub(range.after)).sum();
     let records = through - already_missing;
     let position = tables.position_through(&stream, Place { version: through, index: 0, ..end })?;
     let needed_by = if records > 0 { followers.lacking(tables, env, &stream, position).collect() } else { Vec::new() };

@@ -8,7 +8,7 @@
 //! covers. The only write here removes the stored cursor.
 
 use tidepost_queues::{FollowerTables, Result};
-use tidepost_wire::{Frame, StreamName, limits};
+use tidepost_wire::{StreamMark, Frame, StreamName, limits};
 
 use super::fifo::FollowerFifo;
 use crate::server::core::base::{ConnectionId, Effect, Effects};
@@ -41,10 +41,10 @@ impl MarkPages {
         let mut marks = Vec::new();
         for row in tables.streams_of(inbound.host(), self.last_stream.as_ref(), limits::PAGE_MARKS)? {
             let diverged = has_diverged(tables, &row.stream)?;
-            marks.push((row.stream.name, row.state.mark, diverged));
+            marks.push(StreamMark { stream: row.stream.name, mark: row.state.mark, has_diverged: diverged });
         }
-        if let Some((name, ..)) = marks.last() {
-            self.last_stream = Some(name.clone());
+        if let Some(last) = marks.last() {
+            self.last_stream = Some(last.stream.clone());
         }
         self.next_page += 1;
         let more = marks.len() == limits::PAGE_MARKS;

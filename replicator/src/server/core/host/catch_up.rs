@@ -14,7 +14,7 @@
 use std::collections::BTreeMap;
 
 use tidepost_queues::{HostTables, Result, Store, BrokenUntil};
-use tidepost_wire::{Mark, Place, Position, ServerName, StreamName, StreamRef};
+use tidepost_wire::{StreamMark, Place, Position, ServerName, StreamName, StreamRef};
 
 use super::rotation::Rotation;
 use super::view::View;
@@ -29,7 +29,7 @@ pub(crate) struct MarksPage {
     /// The page's number on its connection, from 0.
     pub(crate) number: u64,
     /// Each stream, the end of its copy, and whether the follower was told that it has diverged.
-    pub(crate) marks: Vec<(StreamName, Mark, bool)>,
+    pub(crate) marks: Vec<StreamMark>,
     /// Whether another page follows.
     pub(crate) more: bool,
 }
@@ -96,12 +96,13 @@ impl CatchUp {
         if number != self.next_page || !self.has_asked {
             return Ok(Vec::new());
         }
-        let names = self.listed.iter().chain(marks.iter().map(|(name, ..)| name));
+        let names = self.listed.iter().chain(marks.iter().map(|copy| &copy.stream));
         ensure(names.is_sorted_by(|a, b| a < b) && !(more && marks.is_empty()), "marks are out of order")?;
-        let through = marks.last().filter(|_| more).map(|(name, ..)| name.clone());
+        let through = marks.last().filter(|_| more).map(|copy| copy.stream.clone());
         let mut copies = BTreeMap::new();
         let mut frames = Vec::new();
-        for (name, mark, had_diverged) in marks.into_iter().filter(|(name, ..)| view.has(name)) {
+        for copy in marks.into_iter().filter(|copy| view.has(&copy.stream)) {
+            let StreamMark { stream: name, mark, has_diverged: had_diverged } = copy;
             // A mark in history that is gone from here cannot be checked. The copy then goes on
             // after a gap, unless it was found to have diverged earlier.
             let is_ours = store.passes_through(&name.at(env.name()), &mark)?.unwrap_or(!had_diverged);

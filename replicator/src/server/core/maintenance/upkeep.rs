@@ -166,8 +166,7 @@ impl Upkeep {
         }
         let has_receipts = self.has_receipts || store.receipts_due() >= keep.max(FULL_BATCH);
         if has_receipts && env.space(store).spare_bytes() > 0 {
-            let (_, has_more) = store.receipts().retire_receipts()?;
-            self.has_receipts = has_more;
+            self.has_receipts = store.receipts().retire_receipts()?.has_more;
         }
         Ok(())
     }
@@ -192,9 +191,9 @@ impl Upkeep {
         let records = store.history().retire_history(through, env.settings.keep_recent)?;
         request.retired.records += records;
         if request.has_receipts {
-            let (receipts, has_more) = store.receipts().retire_receipts()?;
-            request.retired.receipts += receipts;
-            request.has_receipts = has_more;
+            let receipts = store.receipts().retire_receipts()?;
+            request.retired.receipts += receipts.count;
+            request.has_receipts = receipts.has_more;
         }
         let is_all_retired = records == 0 && !request.has_receipts && through == request.through;
         if is_all_retired && retention.has_completed(store, env, request.passes) {

@@ -14,7 +14,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use tidepost_wire::{Announcement, AnnouncementBody, Frame, Gossip, Holding, Place, Serial, ServerName, Subject, GossipSummary, limits};
+use tidepost_wire::{Room, Announcement, AnnouncementBody, Frame, Gossip, Holding, Place, Serial, ServerName, Subject, GossipSummary, limits};
 
 use super::coverage::{Coverage, MAX_HOLDINGS};
 use super::gossip_queue::GossipQueue;
@@ -315,7 +315,7 @@ impl Channel {
         GossipSummary {
             messages_received: self.messages_received,
             messages_sent: has_sent_all.then_some(self.messages.end()),
-            room: [room.envelopes, room.history],
+            room: Room { envelope_bytes: room.envelopes, history_bytes: room.history },
             routes_version: state.route_generation,
             room_version: state.relay_store.times_freed(),
             hops: near.map(|(endpoint, hops)| (endpoint.clone(), *hops)).collect(),

@@ -16,7 +16,7 @@ use std::mem;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidepost_queues::{HostTables, MeshPeerState, Result, Store};
-use tidepost_wire::{DeltaId, Era, LaneOffer, Mark, Question, Serial, StreamId, decode, encode};
+use tidepost_wire::{CopyMark, DeltaId, Era, LaneOffer, Mark, Question, Serial, StreamId, decode, encode};
 
 use super::state::Endpoint;
 use crate::server::core::base::{Effects, Env, PeerError};
@@ -184,9 +184,9 @@ impl Endpoint {
         let mut unknown = BTreeMap::new();
         for number in mem::take(&mut self.unchecked_pages) {
             let page = announcements.mark_page(&self.name, env.name(), number);
-            let announced = |id: &StreamId| page?.get(id).map(|(mark, _)| *mark);
+            let announced = |id: &StreamId| page?.get(id).map(|copy| copy.mark);
             diverged.retain(|id, mark| id.page() != number || announced(id) == Some(*mark));
-            for (id, (mark, is_broken)) in page.into_iter().flatten() {
+            for (id, CopyMark { mark, is_broken }) in page.into_iter().flatten() {
                 let has_room = diverged_before + unknown.len() < MAX_DIVERGED;
                 if has_room
                     && !is_broken

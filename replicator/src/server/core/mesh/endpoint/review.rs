@@ -119,9 +119,11 @@ impl Endpoint {
     ) -> Result<()> {
         // A server changes its era when it has lost data, and then old offsets mean nothing.
         let their_era = announcements.route_card(&self.name).map_or(self.host_era(), |card| card.era);
-        let eras = [their_era, store.era()];
-        if self.row.series == Serial::default() || self.row.eras != eras {
-            self.row.eras = eras;
+        let our_era = store.era();
+        let has_new_era = self.row.their_era != their_era || self.row.our_era != our_era;
+        if self.row.series == Serial::default() || has_new_era {
+            self.row.their_era = their_era;
+            self.row.our_era = our_era;
             self.begin_series(&mut store.mesh(), env.now.wall);
         }
         let theirs = announcements.pair_status(&self.name, env.name()).cloned().unwrap_or_default();

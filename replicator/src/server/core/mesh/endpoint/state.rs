@@ -13,7 +13,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tidepost_queues::{MeshPeerState, MeshTables, Result, Store};
+use tidepost_queues::{AdmittedSeries, SeriesOffset, MeshPeerState, MeshTables, Result, Store};
 use tidepost_wire::{AnnouncementBody, DeltaId, Era, PairStatus, Serial, ServerName, SeriesProgress, Timestamp};
 
 use super::comparison::StoredComparison;
@@ -25,13 +25,6 @@ use super::review::LastReview;
 const MAX_SERIES: usize = 64;
 /// The most envelopes whose outcomes are released in one review.
 const RELEASES_PER_REVIEW: usize = 1024;
-
-/// A point in an origin's deltas. Later series compare greater.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct SeriesOffset {
-    series: Serial,
-    offset: u64,
-}
 
 /// What this server knows of the other endpoint of one of its own pairs.
 pub(crate) struct Endpoint {
@@ -88,14 +81,13 @@ impl Endpoint {
     /// The endpoint's era (a random number that it changes when it loses data) when our present
     /// series began. Our envelopes of deltas carry it.
     pub(crate) fn host_era(&self) -> Era {
-        let [theirs, _ours] = self.row.eras;
-        theirs
+        self.row.their_era
     }
 
     /// The offset through which one of the endpoint's series is on disk here. It is `u64::MAX` for
     /// a series that has been given up.
     pub(crate) fn taken_through(&self, series: Serial) -> u64 {
-        self.row.admitted.get(&series).map_or(0, |(taken, _)| taken.through)
+        self.row.admitted.get(&series).map_or(0, |admitted| admitted.progress.through)
     }
 
     pub(crate) fn needs_review(&self) -> bool {
@@ -171,8 +163,8 @@ impl Endpoint {
     /// Records how far a series has come, after an envelope of deltas that began at `start`.
     pub(crate) fn record_taken(&mut self, tables: &mut MeshTables, series: Serial, start: u64, taken: SeriesProgress) {
         self.series_in_transit.insert(series);
-        let (recorded, _settled) = self.row.admitted.entry(series).or_insert((taken, start));
-        *recorded = taken;
+        let first = AdmittedSeries { progress: taken, cleared: start };
+        self.row.admitted.entry(series).or_insert(first).progress = taken;
         if self.row.admitted.len() > MAX_SERIES {
             self.row.admitted.pop_first();
         }
@@ -190,8 +182,7 @@ impl Endpoint {
         if self.released >= settled {
             return Ok(());
         }
-        let span = [self.released, settled].map(|point| (point.series, point.offset));
-        let cleared = store.mesh().clear_pending_outcomes(&self.name, span, RELEASES_PER_REVIEW)?;
+        let cleared = store.mesh().clear_pending_outcomes(&self.name, self.released, settled, RELEASES_PER_REVIEW)?;
         for envelope in &cleared {
             store.receipts().mark_retirable(envelope.last, 1);
         }
@@ -206,12 +197,12 @@ impl Endpoint {
     /// As a host, records how much the origin reports as settled. If that has fallen, the origin
     /// has lost data and the released outcomes cannot be sent again, so its series is given up.
     pub(super) fn record_settled(&mut self, theirs: &PairStatus) {
-        let Some((taken, settled)) = self.row.admitted.get_mut(&theirs.series) else { return };
-        if theirs.settled < *settled {
-            *taken = SeriesProgress::TOMBSTONE;
+        let Some(admitted) = self.row.admitted.get_mut(&theirs.series) else { return };
+        if theirs.settled < admitted.cleared {
+            admitted.progress = SeriesProgress::TOMBSTONE;
         }
-        if theirs.settled != *settled {
-            *settled = theirs.settled;
+        if theirs.settled != admitted.cleared {
+            admitted.cleared = theirs.settled;
             self.is_unsaved = true;
         }
     }
@@ -224,7 +215,7 @@ impl Endpoint {
             series: self.row.series,
             settled,
             last_settled,
-            admitted: reported.map(|(series, (taken, _))| (*series, *taken)).collect(),
+            admitted: reported.map(|(series, admitted)| (*series, admitted.progress)).collect(),
             question: self.question().cloned(),
             diverged: self.row.diverged.clone(),
         }

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use tidepost_queues::{MeshTables, Result, Store};
 use tidepost_wire::{
-    Announcement, AnnouncementBody, Mark, MarkPage, PairSettings, PairStatus, RouteCard, ServerName, StreamId, Topic, limits,
+    Announcement, AnnouncementBody, CopyMark, MarkPage, PairSettings, PairStatus, RouteCard, ServerName, StreamId, Topic, limits,
 };
 
 use super::pairs::Pairs;
@@ -32,14 +32,6 @@ const SIGNING_INTERVAL: Duration = Duration::from_millis(100);
 pub(crate) struct AnnouncementKey {
     pub(crate) topic: Topic,
     pub(crate) author: ServerName,
-}
-
-/// How far a follower has committed one stream, as its announcements report it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct CopyMark {
-    pub(crate) mark: Mark,
-    /// Whether the copy has forked from its host's history, and so takes no more runs.
-    pub(crate) is_broken: bool,
 }
 
 /// What is known under one key.
@@ -206,8 +198,7 @@ impl Announcements {
 
     /// How far `follower` says that it has committed one of `host`'s streams.
     pub(crate) fn copy_mark(&self, follower: &ServerName, host: &ServerName, id: StreamId) -> Option<CopyMark> {
-        let (mark, is_broken) = *self.mark_page(follower, host, id.page())?.get(&id)?;
-        Some(CopyMark { mark, is_broken })
+        self.mark_page(follower, host, id.page())?.get(&id).copied()
     }
 }
 
@@ -241,12 +232,11 @@ impl Announcements {
             self.post_always(AnnouncementBody::Page(host.clone(), id.page(), MarkPage::new()));
         }
         if let Some(Entry { body: AnnouncementBody::Page(.., marks), .. }) = self.entries.get_mut(&key) {
-            let new = mark.map(|copy| (copy.mark, copy.is_broken));
-            let old = match new {
+            let old = match mark {
                 Some(new) => marks.insert(id, new),
                 None => marks.remove(&id),
             };
-            if old != new {
+            if old != mark {
                 self.unsigned.insert(key.topic);
             }
         }

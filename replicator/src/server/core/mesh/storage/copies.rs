@@ -10,10 +10,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use tidepost_queues::{Result, Store};
-use tidepost_wire::{Mark, Place, RangeSet, ServerName, StreamId, StreamName, StreamRef, Subject};
+use tidepost_wire::{CopyMark, Mark, Place, RangeSet, ServerName, StreamId, StreamName, StreamRef, Subject};
 
 use crate::server::core::base::Effects;
-use crate::server::core::mesh::routing::CopyMark;
 
 /// The most streams that are indexed, which bounds memory. No others go through relays or bundles.
 pub(crate) const MAX_MESH_STREAMS: usize = 200_000;

@@ -38,8 +38,7 @@ pub(crate) struct RelayRoom {
 impl RelayRoom {
     /// The room that a neighbour reports in its summary.
     pub(crate) fn reported_in(summary: &GossipSummary) -> Self {
-        let [envelopes, history] = summary.room;
-        Self { envelopes, history }
+        Self { envelopes: summary.room.envelope_bytes, history: summary.room.history_bytes }
     }
 
     pub(crate) fn for_kind(self, kind: ItemKind) -> u64 {

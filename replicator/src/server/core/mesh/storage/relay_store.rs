@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use bytes::Bytes;
-use tidepost_queues::{MeshTables, RelayItem, RelayQueue, Result, Store};
+use tidepost_queues::{NewRelayItem, MeshTables, RelayItem, RelayQueue, Result, Store};
 use tidepost_wire::{Era, Place, StreamName, Subject, limits};
 
 use super::copies::{LocalCopy, MAX_MESH_STREAMS};
@@ -195,10 +195,17 @@ impl RelayStore {
         self.ensure_queue(tables, env, subject, item.stream(), item.era);
         let stored = self.update(tables, subject, |tables, queue| {
             queue.floor = queue.floor.max(item.settled_floor());
-            queue.skip = item.skipped_range().or(queue.skip);
-            let span = (item.from, item.to, item.deltas);
-            let is_waiting = matches!(priority, RelayPriority::Waiting);
-            tables.add_relay_item(queue, span, (encoded.bytes, encoded.message_bytes), is_waiting, env.steady())
+            queue.skip = item.skipped_range().or(queue.skip.take());
+            let new = NewRelayItem {
+                from: item.from,
+                to: item.to,
+                deltas: item.deltas,
+                bytes: encoded.bytes,
+                group_bytes: encoded.message_bytes,
+                is_waiting: matches!(priority, RelayPriority::Waiting),
+                time: env.steady(),
+            };
+            tables.add_relay_item(queue, new)
         })?;
         assert!(stored.is_some(), "an item that is reported as stored has a queue");
         Ok(true)
@@ -242,7 +249,7 @@ impl RelayStore {
         let has_declined = mem::take(&mut self.has_declined);
         self.update(tables, subject, |tables, queue| {
             queue.ranges.remove(item.from, item.to);
-            if queue.skip.is_some_and(|(_, run_start)| (item.from..item.to).contains(&run_start)) {
+            if queue.skip.as_ref().is_some_and(|skip| (item.from..item.to).contains(&skip.end)) {
                 queue.skip = None;
             }
             tables.remove_relay_item(queue, item)

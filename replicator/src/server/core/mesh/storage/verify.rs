@@ -9,6 +9,7 @@
 //! store.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use bytes::Bytes;
 use tidepost_queues::Result;
@@ -73,10 +74,10 @@ impl VerifiedItem {
     }
 
     /// The range of history before a run that a follower may pass over to apply it, if any.
-    pub(super) fn skipped_range(&self) -> Option<(Place, Place)> {
+    pub(super) fn skipped_range(&self) -> Option<Range<Place>> {
         let ItemContent::Run { run, .. } = &self.content else { return None };
         let start = run.placement.before.place;
-        (self.from < start).then_some((self.from, start))
+        (self.from < start).then_some(self.from..start)
     }
 }
 
