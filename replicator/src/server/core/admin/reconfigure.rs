@@ -56,7 +56,9 @@ pub(crate) fn reconfigure_peers(
             }
             None => {
                 let peer = Peer::load(store, env, out, name, settings)?;
-                await_new_peer(&mut store.recovery(), name, !change.is_start);
+                if !change.is_start {
+ await_new_peer(&mut store.recovery(), name);
+ }
                 peer
             }
         };

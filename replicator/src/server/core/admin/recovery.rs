@@ -10,7 +10,7 @@ use tidepost_queues::{OriginTables, PendingPeer, RecoveryTables, Result, Store};
 use crate::api::{Event, Recovering};
 use crate::server::core::base::{DeferredTask, Effect, Effects, Env, Milestone};
 use crate::server::core::peer::Peers;
-use crate::server::core::recovery::{AWAITED, begin_recovery, peers_that_are};
+use crate::server::core::recovery::{awaited_peers, begin_recovery};
 
 /// Begins a recovery if the store was found, when it opened, to have lost something.
 pub(crate) fn recover_if_data_was_lost(tables: &mut RecoveryTables, env: &Env, out: &mut Effects) -> Result<()> {
@@ -46,7 +46,7 @@ pub(crate) fn mark_all_as_sent(tables: &mut OriginTables, env: &Env, out: &mut E
 /// Ends a recovery that waits for no more peers. The ordering of writes to this server's streams
 /// resumes once that is on disk.
 pub(crate) fn end_recovery_if_complete(tables: &mut RecoveryTables, env: &Env, out: &mut Effects) {
-    if tables.recovering().is_some() && peers_that_are(tables, env, AWAITED).next().is_none() {
+    if tables.recovering().is_some() && awaited_peers(tables, env).next().is_none() {
         tables.end_recovery();
         out.after_sync(tables, Effect::Reached(Milestone::Recovered));
     }
@@ -62,7 +62,7 @@ pub(crate) fn resume_after_recovery(tables: &mut RecoveryTables, out: &mut Effec
 
 /// Stops waiting for the peers that have no link. Each is still compared with when it connects.
 pub(crate) fn stop_awaiting_absent_peers(tables: &mut RecoveryTables, env: &Env, peers: &Peers) {
-    let awaited: Vec<_> = peers_that_are(tables, env, AWAITED).cloned().collect();
+    let awaited: Vec<_> = awaited_peers(tables, env).cloned().collect();
     for name in awaited {
         if peers.present[&name].exchange().is_none() {
             tables.set_pending_peer(&name, Some(PendingPeer::Late));
@@ -77,5 +77,5 @@ pub(super) fn recovery_status(store: &Store, env: &Env) -> Option<Recovering> {
     if cause.is_none() && store.staged_count() == 0 {
         return None;
     }
-    Some(Recovering { cause, awaited: peers_that_are(store, env, AWAITED).cloned().collect() })
+    Some(Recovering { cause, awaited: awaited_peers(store, env).cloned().collect() })
 }

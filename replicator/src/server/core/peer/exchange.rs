@@ -1,99 +1,80 @@
-//! The traffic on a connection once the peer has said hello: each frame to the part that it is for.
+//! The traffic on a connection once the peer has said hello.
+//!
+//! On one connection this server is at once an origin (it sends deltas, or writes, for the peer's
+//! streams), a host (it takes the peer's deltas and sends history) and a follower (it takes the
+//! peer's history). An [`Exchange`] owns the state of each part for that connection, hands each
+//! frame to its part, and fills the link's window from all of them. The peer calls it.
+//!
+//! Any frame may arrive twice, and the second changes nothing. An error ends the connection, and
+//! the next one resumes from the store and from the peer's [`Queues`].
 
-use std::collections::VecDeque;
+use std::mem;
 use std::time::Duration;
 
 use bytes::Bytes;
 use tidepost_queues::{HostTables, OriginTables, Result, SteadyTime, Store, Tally};
-use tidepost_wire::{Ack, Batch, Frame, Gossip, Grants, Hello, Message, Pattern, Position, ProofVerifier, decode};
+use tidepost_wire::{Ack, Frame, Gossip, Grants, Hello, Message, Pattern, Position, ProofVerifier, decode};
 
+use super::ack_timer::AckTimer;
 use super::flush::Flushes;
+use super::hosting::Hosting;
 use super::queues::Queues;
-use crate::server::core::base::{AckMarks, ConnectionId, Effect, Effects, Env, Milestone, PeerError, Synced};
-use crate::server::core::follower::{CommitNotices, HistoryReceiver, MarkPages};
-use crate::server::core::host::{
-    BatchSource, HistorySender, HostFifo, MarksPage, OutcomeSender, accept_lane_offers, admit, note_read,
+use super::scheduler::{MessageKind, SendScheduler};
+use super::shared::Shared;
+use crate::server::core::base::{
+    AckMarks, ConnectionId, Effect, Effects, Env, ImmediateFrame, Milestone, PeerError, Synced,
 };
+use crate::server::core::follower::{CommitNotices, HistoryReceiver, MarkPages};
+use crate::server::core::host::{HostFifo, MarksPage, note_read};
 use crate::server::core::link::{Receiver, SHARE, Sender};
-use crate::server::core::origin::{DeltaSender, OfferedLane, SendPosition, Waiters};
-use crate::server::core::recovery::{Dialogue, Repair};
+use crate::server::core::origin::{DeltaSender, OfferedLane, SendPosition};
+use crate::server::core::recovery::{Questions, Repair};
 
-/// A peer cannot ask for heartbeats more often than this.
-const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
-/// Messages of items that are made ahead of the window.
-const LOADS: usize = 4;
-/// A welcome that takes longer than this is being held back.
+/// If the peer's welcome takes longer than this, the status says that the peer is recovering.
 const WELCOME_TIME: Duration = Duration::from_secs(3);
 
-/// What all peers share.
-pub(crate) struct Shared {
-    pub(crate) fifo: HostFifo,
-    pub(crate) waiters: Waiters,
-}
-
-/// What a connection has brought for the mesh.
+/// Something that a connection has brought for the mesh, which the core passes on.
 pub(crate) enum Arrival {
+    /// A gossip frame, with its number on the connection.
     Gossip(u64, Box<Gossip>),
+    /// The peer's ack of the gossip frame with this number.
     GossipAck(u64),
+    /// A message of encoded mesh items.
     Items(Vec<Bytes>),
 }
 
-/// The kinds of message take turns on a connection.
-#[derive(Clone, Copy)]
-enum Turn {
-    Deltas,
-    History,
-    Items,
-}
-
-impl Turn {
-    const KINDS: usize = 3;
-
-    fn next(self) -> Self {
-        match self {
-            Self::Deltas => Self::History,
-            Self::History => Self::Items,
-            Self::Items => Self::Deltas,
-        }
-    }
-}
-
+/// The state of an established connection.
 pub(crate) struct Exchange {
     connection: ConnectionId,
+    /// The peer's hello.
     hello: Hello,
+    /// When the peer's hello came, on the monotonic clock.
     began: Duration,
-    words: ProofVerifier,
-    /// False until our hello and welcome have left.
-    open: bool,
-    heartbeat: Duration,
-    acked_at: Duration,
-    /// A message of deltas carries the point in the sent log at which it ends.
+    /// False until our side of the handshake has passed its sync and left. Nothing may overtake it.
+    is_open: bool,
+    /// A message of deltas is tagged with the point in the sent log at which it ends.
     sender: Sender<Option<Tally>>,
     receiver: Receiver,
+    scheduler: SendScheduler,
+    ack_timer: AckTimer,
     delta_sender: DeltaSender,
-    turn: Turn,
-    /// Messages of items that may be sent, and the number of those and of others that wait for the disk.
-    loads: VecDeque<Vec<Bytes>>,
-    expected_loads: usize,
-    /// Whether the peer is our relay and has not yet confirmed any tidings. We announce nothing until it has, so that
-    /// a new relay does not take itself for drained before it knows that it is one.
-    awaits_relay: bool,
-    /// `None` until this server has compared with the peer if it must, and is not recovering.
+    /// `None` until any comparison with the peer has ended and this server is not recovering.
     hosting: Option<Hosting>,
     history_receiver: HistoryReceiver,
+    /// Checks the peer's signatures on its commit notices.
+    notice_verifier: ProofVerifier,
     mark_pages: MarkPages,
-    dialogue: Dialogue,
+    questions: Questions,
     flushes: Flushes,
+    /// Whether the peer is our relay and has not yet acked any gossip. Our acks announce no position
+    /// meanwhile, so that a new relay does not count as drained before it knows that it is one.
+    awaits_relay: bool,
 }
 
-/// This server's part as the host of the peer's deltas and copies.
-struct Hosting {
-    outcome_sender: OutcomeSender,
-    history_sender: HistorySender,
-}
-
+/// The start and the end of an exchange.
 impl Exchange {
-    pub(crate) fn new(
+    /// Starts on the peer's `hello`. `offers` are the lanes of deltas that our own hello listed.
+    pub(super) fn new(
         store: &mut Store,
         env: &Env,
         out: &mut Effects,
@@ -102,59 +83,75 @@ impl Exchange {
         offers: Vec<OfferedLane>,
         hello: Hello,
     ) -> Result<Self, PeerError> {
-        let Queues { peer, settings, inbound, partial, deltas_were_cut, .. } = queues;
+        let now = env.elapsed();
+        let link = queues.settings.link;
+        let first_turn = if queues.deltas_were_cut { MessageKind::Deltas } else { MessageKind::History };
         let mut exchange = Self {
             connection,
-            words: env.keys.verifier(peer),
-            open: false,
-            heartbeat: (settings.link.dead_after.min(Duration::from_millis(hello.dead_after_ms)) / 4)
-                .max(SHORTEST_HEARTBEAT),
-            acked_at: env.elapsed(),
-            sender: Sender::new(env.elapsed(), connection, peer.clone(), settings.link, hello.partial),
-            receiver: Receiver::new(std::mem::take(partial)),
+            began: now,
+            is_open: false,
+            sender: Sender::new(now, connection, queues.peer.clone(), link, hello.partial),
+            receiver: Receiver::new(mem::take(&mut queues.partial_message)),
+            scheduler: SendScheduler::new(first_turn),
+            ack_timer: AckTimer::new(now, link.dead_after, Duration::from_millis(hello.dead_after_ms)),
             delta_sender: DeltaSender::new(offers),
-            turn: if *deltas_were_cut { Turn::Deltas } else { Turn::History },
-            loads: VecDeque::new(),
-            expected_loads: 0,
-            awaits_relay: settings.relay,
             hosting: None,
-            dialogue: Dialogue::new(store, env, connection, &hello)?,
-            history_receiver: HistoryReceiver::new(&mut store.follower(), inbound, &hello, &settings.follow)?,
+            questions: Questions::new(store, env, connection, &hello)?,
+            history_receiver: HistoryReceiver::new(
+                &mut store.follower(),
+                &mut queues.inbound,
+                &hello,
+                &queues.settings.follow,
+            )?,
+            notice_verifier: env.keys.verifier(&queues.peer),
             mark_pages: MarkPages::default(),
             flushes: Flushes::default(),
-            began: env.elapsed(),
+            awaits_relay: queues.settings.relay,
             hello,
         };
-        // Before any history, whose authors may have had those keys.
-        env.lineages
-            .clone()
-            .into_iter()
-            .for_each(|lineage| out.after_sync(store, Effect::Send(connection, Frame::Lineage(lineage))));
-        exchange.begin_hosting(&mut store.host(), env, out, queues)?;
+        // Other servers' key rotations go before any history, which may be signed with those keys.
+        for lineage in &env.lineages {
+            out.after_sync(store, Effect::Send(connection, Frame::Lineage(lineage.clone())));
+        }
+        exchange.begin_hosting_if_ready(&mut store.host(), env, out, queues)?;
         out.after_sync(store, Effect::Reached(Milestone::Opened(connection)));
         Ok(exchange)
     }
 
-    fn begin_hosting(
+    fn begin_hosting_if_ready(
         &mut self,
         tables: &mut HostTables,
         env: &Env,
         out: &mut Effects,
         queues: &mut Queues,
     ) -> Result<(), PeerError> {
-        if self.hosting.is_none() && tables.is_ordering() && tables.staged_count() == 0 && !self.dialogue.is_comparing() {
-            let held = accept_lane_offers(tables, env, out, &queues.peer, &self.hello.lanes)?;
-            let history_sender =
-                HistorySender::new(tables, env, self.connection, &self.hello, &queues.settings, &mut queues.lag)?;
-            self.hosting =
-                Some(Hosting { outcome_sender: OutcomeSender::new(tables, &self.hello.lanes, &held), history_sender });
-            out.after_sync(tables, Effect::Send(self.connection, Frame::Welcome { admitted: held }));
+        if self.hosting.is_none() && Hosting::is_possible(tables) && !self.questions.is_comparing() {
+            self.hosting = Some(Hosting::begin(tables, env, out, queues, self.connection, &self.hello)?);
         }
         Ok(())
     }
 
-    /// Any frame may come twice, and the second changes nothing.
-    pub(crate) fn frame(
+    /// Notes that our side of the handshake has left, so that other frames may follow.
+    pub(crate) fn opened(&mut self) {
+        assert!(!self.is_open, "an exchange opens once");
+        self.is_open = true;
+    }
+
+    /// Leaves in `queues` what the next connection needs to resume, and fails any repair.
+    pub(super) fn end(self, tables: &mut OriginTables, out: &mut Effects, queues: &mut Queues) {
+        queues.outbox.set_sending(tables, out, None);
+        self.questions.end(tables, out, &queues.peer);
+        if let Some(deltas_end) = self.sender.oldest() {
+            queues.deltas_were_cut = deltas_end.is_some();
+        }
+        queues.partial_message = self.receiver.into_partial();
+    }
+}
+
+/// Receiving.
+impl Exchange {
+    /// Hands a frame to the part that it is for. What is for the mesh is returned.
+    pub(super) fn frame(
         &mut self,
         store: &mut Store,
         env: &Env,
@@ -162,118 +159,118 @@ impl Exchange {
         shared: &mut Shared,
         queues: &mut Queues,
         frame: Frame,
-        arrivals: &mut Vec<Arrival>,
-    ) -> Result<(), PeerError> {
+    ) -> Result<Option<Arrival>, PeerError> {
         match frame {
-            Frame::Welcome { admitted } => {
-                self.delta_sender.welcomed(&mut store.origin(), env, &mut queues.outbox, &admitted)?
-            }
-            // These are about the connection itself, and are dealt with before they get here.
+            // The core or the peer handles these first. Any that gets here is a repeat.
             Frame::Hello(_) | Frame::Goodbye(_) | Frame::Lineage(_) | Frame::Introduction(_) => {}
             Frame::Probe(_) | Frame::ProbeReply(_) | Frame::Twins(_) => {}
             Frame::Join(_) | Frame::Joined(_) => return Err(PeerError::protocol("an invite came on a link")),
-            Frame::Gossip(number, gossip) => arrivals.push(Arrival::Gossip(number, gossip)),
-            Frame::GossipAck(number) => {
-                self.awaits_relay = false;
-                arrivals.push(Arrival::GossipAck(number));
-            }
+
+            // For the link.
             Frame::Data { offset, ends_message, bytes } => {
                 if let Some(message) = self.receiver.piece(offset, ends_message, bytes)? {
-                    self.message(store, env, out, shared, queues, message, arrivals)?;
+                    return self.message(store, env, out, &mut shared.fifo, queues, message);
                 }
             }
             Frame::Resume { offset } => self.receiver.resume(offset)?,
             Frame::Ack(ack) => self.ack(&mut store.host(), env, out, queues, &ack)?,
+
+            // For this server as an origin.
+            Frame::Welcome { admitted } => {
+                self.delta_sender.welcomed(&mut store.origin(), env, &mut queues.outbox, &admitted)?
+            }
+            Frame::Outcomes { number, batches } => self.delta_sender.take_outcomes(number, || {
+                for sealed in batches {
+                    queues.settle(&mut store.origin(), env, out, &mut shared.waiters, sealed, |_| true)?;
+                }
+                Ok(())
+            })?,
+            Frame::OutcomesLost { number, through } => {
+                let give_up = || queues.outbox.give_up_through(&mut store.origin(), env, through);
+                self.delta_sender.take_outcomes(number, give_up)?
+            }
+            Frame::Flush(token) => self.flushes.requested(token, queues.outbox.cursors().end.deltas),
+
+            // For this server as a host.
+            Frame::Marks { page, marks, more } => {
+                let page = MarksPage { number: page, marks, more };
+                self.hosting_or_error()?.history_sender.marks(store, env, out, page)?
+            }
+            Frame::Renew(streams) => {
+                for stream in streams.iter().filter(|stream| queues.settings.grants.may_read(stream)) {
+                    note_read(&mut store.host(), env, stream, &queues.peer)?;
+                }
+            }
+            Frame::Flushed(token) => {
+                if let Some(asked_at) = self.flushes.answered(token) {
+                    queues.catch_up.flushed(asked_at);
+                }
+            }
+
+            // For this server as a follower.
             Frame::Notices { message, proofs, cursor, host_committed } => {
-                if !self.history_receiver.notices(
-                    &mut store.follower(),
-                    &mut queues.inbound,
-                    &mut self.words,
-                    CommitNotices { message, proofs, cursor, reach: host_committed },
-                )? {
+                let notices = CommitNotices { message, proofs, cursor, reach: host_committed };
+                let verifier = &mut self.notice_verifier;
+                if !self.history_receiver.notices(&mut store.follower(), &mut queues.inbound, verifier, notices)? {
+                    // The host has resent them, so it may have missed our ack.
                     self.receiver.repeat();
                 }
             }
-            Frame::Outcomes { number, batches } => self.delta_sender.take_outcomes(number, || {
-                batches.into_iter().try_for_each(|sealed| {
-                    queues.settle(&mut store.origin(), env, out, &mut shared.waiters, sealed, |_| true)
-                })
-            })?,
-            Frame::OutcomesLost { number, through } => self
-                .delta_sender
-                .take_outcomes(number, || queues.outbox.give_up_through(&mut store.origin(), env, through))?,
             Frame::AskMarks { page } => {
                 self.mark_pages.send(&mut store.follower(), out, &mut queues.inbound, self.connection, page)?
             }
-            Frame::Marks { page, marks, more } => {
-                self.hosting()?.history_sender.marks(store, env, out, MarksPage { number: page, marks, more })?
-            }
             Frame::Agreed(stream) => queues.inbound.agreed(&mut store.follower(), out, &stream)?,
-            Frame::Question(number, question) => self.dialogue.asked(number, question),
             Frame::Diverged(stream) => queues.inbound.diverged(&mut store.follower(), out, &stream)?,
-            Frame::Renew(streams) => {
-                let mut readable = streams.iter().filter(|stream| queues.settings.grants.may_read(stream));
-                readable.try_for_each(|stream| note_read(&mut store.host(), env, stream, &queues.peer))?;
-            }
-            Frame::Flush(token) => self.flushes.requested(queues, token),
-            Frame::Flushed(token) => self.flushes.answered(queues, token),
             Frame::Replayed => self.history_receiver.replayed(&mut store.follower(), &mut queues.inbound)?,
+
+            // For the peer's recovery or repair.
+            Frame::Question(number, question) => self.questions.asked(number, question),
+
+            // For the mesh.
+            Frame::Gossip(number, gossip) => return Ok(Some(Arrival::Gossip(number, gossip))),
+            Frame::GossipAck(number) => {
+                self.awaits_relay = false;
+                return Ok(Some(Arrival::GossipAck(number)));
+            }
         }
-        Ok(())
+        Ok(None)
     }
 
-    fn hosting(&mut self) -> Result<&mut Hosting, PeerError> {
+    fn hosting_or_error(&mut self) -> Result<&mut Hosting, PeerError> {
         self.hosting.as_mut().ok_or_else(|| PeerError::protocol("deltas or marks came before our welcome"))
     }
 
+    /// Hands a whole message to the part that it is for, if the disk has room for it.
     fn message(
         &mut self,
         store: &mut Store,
         env: &Env,
         out: &mut Effects,
-        shared: &mut Shared,
+        fifo: &mut HostFifo,
         queues: &mut Queues,
         message: Message,
-        arrivals: &mut Vec<Arrival>,
-    ) -> Result<(), PeerError> {
+    ) -> Result<Option<Arrival>, PeerError> {
         let cost = message.cost();
-        // Credit cannot be taken back, so the connection ends. The next starts with none.
-        queues.turned_away = if env.space(store).has_room_for(cost) { 0 } else { cost };
-        if queues.turned_away > 0 {
+        queues.turned_away_bytes = if env.space(store).has_room_for(cost) { 0 } else { cost };
+        if queues.turned_away_bytes > 0 {
+            // Credit cannot be taken back, so the connection ends. The next starts with none.
             let detail = format!("the disk of {} is full; the rest is sent once it has space", env.name());
             return Err(PeerError::Link { reason: "disk_full", detail });
         }
         match message {
             Message::Deltas(batches) => {
-                let outcome_sender = &mut self.hosting()?.outcome_sender;
-                if !store.is_ordering() {
-                    return Err(PeerError::Link {
-                        reason: "not_writing",
-                        detail: format!("{} has begun to recover", env.name()),
-                    });
-                }
-                batches.into_iter().try_for_each(|batch| {
-                    admit(
-                        &mut store.host(),
-                        env,
-                        out,
-                        &mut shared.fifo,
-                        BatchSource { origin: &queues.peer, settings: &queues.settings, link: Some(outcome_sender) },
-                        Batch::from_bytes(batch)?,
-                    )
-                })
+                self.hosting_or_error()?.admit_batches(&mut store.host(), env, out, fifo, queues, batches)?
             }
             Message::History(runs) => {
-                self.history_receiver.history(&mut store.follower(), env, out, &mut queues.inbound, runs, cost)
+                self.history_receiver.history(&mut store.follower(), env, out, &mut queues.inbound, runs, cost)?
             }
-            Message::Answer(bytes) => self.dialogue.answered(&mut store.recovery(), env, out, decode(&bytes)?),
-            Message::Carried(items) => {
-                arrivals.push(Arrival::Items(items));
-                Ok(())
-            }
+            Message::Answer(bytes) => self.questions.answered(&mut store.recovery(), env, out, decode(&bytes)?)?,
+            Message::Carried(items) => return Ok(Some(Arrival::Items(items))),
         }
+        Ok(None)
     }
 
+    /// Frees what the peer has acked, and counts those deltas towards the drain rate.
     fn ack(
         &mut self,
         tables: &mut HostTables,
@@ -283,9 +280,8 @@ impl Exchange {
         ack: &Ack,
     ) -> Result<(), PeerError> {
         let mut deltas = 0;
-        if let Some(Hosting { outcome_sender, history_sender }) = &mut self.hosting {
-            deltas = history_sender.acked(tables, &mut queues.lag, ack.committed)?;
-            outcome_sender.acked(tables, ack.settled)?;
+        if let Some(hosting) = &mut self.hosting {
+            deltas += hosting.acked(tables, &mut queues.lag, ack)?;
         }
         for end in self.sender.acked(env.elapsed(), out, ack)?.into_iter().flatten() {
             deltas += queues.outbox.acked(&mut tables.origin(), env, end)?;
@@ -295,216 +291,243 @@ impl Exchange {
         Ok(())
     }
 
+    /// Lets the next ack cover what a sync has just put on disk.
+    pub(crate) fn acknowledge(&mut self, marks: Synced<AckMarks>) {
+        self.receiver.synced(marks);
+    }
+}
+
+/// Sending.
+impl Exchange {
     /// Sends whatever may be sent now.
-    pub(crate) fn work(
+    pub(super) fn work(
         &mut self,
         store: &mut Store,
         env: &Env,
         out: &mut Effects,
         queues: &mut Queues,
     ) -> Result<(), PeerError> {
-        if !self.open {
+        if !self.is_open {
             return Ok(());
         }
         let committed = self.history_receiver.advance(&mut store.follower(), &mut queues.inbound);
         self.receiver.ack_after_sync(store, out, self.connection, committed, self.delta_sender.outcome_frames());
-        self.dialogue.work(&mut store.recovery(), env, out, &queues.peer, self.hosting.is_some())?;
-        self.begin_hosting(&mut store.host(), env, out, queues)?;
-        if let Some(Hosting { outcome_sender, .. }) = &mut self.hosting {
-            outcome_sender.send_due(store, out, self.connection).map_err(PeerError::unreadable)?;
+        self.questions.work(&mut store.recovery(), env, out, &queues.peer, self.hosting.is_some())?;
+        self.begin_hosting_if_ready(&mut store.host(), env, out, queues)?;
+        if let Some(hosting) = &mut self.hosting {
+            hosting.outcome_sender.send_due(store, out, self.connection).map_err(PeerError::unreadable)?;
         }
-        queues.renewals.send(env.elapsed(), out, self.connection, queues.settings.link.dead_after);
-        self.flushes.answer_if_done(out, self.connection, queues);
-        self.sender.resend_if_due(env.elapsed(), &env.random, out);
-        self.sender.transmit(env.elapsed(), out);
-        if self.sender.has_room()
-            && let Some(answer) = self.dialogue.answer(&mut store.follower(), env, queues.as_asker())?
-        {
-            self.sender.push(env.elapsed(), out, &answer, None);
-        }
-        let mut idle_turns = 0;
-        while idle_turns < Turn::KINDS && self.sender.has_room() {
-            idle_turns = if self.take_turn(&mut store.host(), env, out, queues).map_err(PeerError::unreadable)? {
-                0
-            } else {
-                idle_turns + 1
-            };
-        }
-        let sending = self.delta_sender.sent_through().filter(|_| !self.sender.is_stalled());
-        queues.outbox.set_sending(
-            &mut store.origin(),
-            out,
-            sending.map(|sent| SendPosition { sent, window_bytes: self.sender.window_bytes() }),
-        );
-        if let Some(Hosting { history_sender, .. }) = &mut self.hosting {
-            history_sender.send_control_frames(store, env, out, self.sender.sent())?;
+        self.report_reads_and_flush(env.elapsed(), out, queues);
+        self.fill_window(store, env, out, queues)?;
+        queues.outbox.set_sending(&mut store.origin(), out, self.send_position());
+        if let Some(hosting) = &mut self.hosting {
+            hosting.history_sender.send_control_frames(store, env, out, self.sender.sent())?;
         }
         self.send_ack(store, env, out, queues);
         Ok(())
     }
 
-    /// If there is news, or a heartbeat is due.
-    fn send_ack(&mut self, store: &Store, env: &Env, out: &mut Effects, queues: &Queues) {
-        if self.acked_at + self.heartbeat <= env.elapsed() {
-            self.receiver.repeat();
-        }
-        // Before our welcome, the FIFO gets nothing and does not move, and must not keep out an answer.
-        let held = self.hosting.as_ref().map_or(0, |_| store.host_fifo_share(&queues.peer))
-            + self.history_receiver.cost(store, &queues.inbound);
-        let room = if env.space(store).has_room_for(queues.turned_away) {
-            SHARE.saturating_sub(held).min(env.space(store).spare_bytes())
-        } else {
-            0
-        };
-        let announced = queues.lag.goal(store).filter(|_| self.hosting.is_some() && !self.awaits_relay);
-        if self.receiver.send_ack(env.elapsed(), out, self.connection, room, announced) {
-            self.acked_at = env.elapsed();
+    /// Tells the peer which of its streams have been read here, and then answers its flush request
+    /// if nothing that the request covers is left.
+    fn report_reads_and_flush(&mut self, now: Duration, out: &mut Effects, queues: &mut Queues) {
+        queues.renewals.send(now, out, self.connection, queues.settings.link.dead_after);
+        let acked = queues.outbox.cursors().acked.deltas;
+        let has_unreported_reads = queues.renewals.due().is_some();
+        if let Some(token) = self.flushes.take_answer(acked, has_unreported_reads) {
+            out.send(self.connection, ImmediateFrame::Flushed(token));
         }
     }
 
-    /// Starts a message of the kind whose turn it is, and tells whether there was one.
-    fn take_turn(
+    /// Goes on with the messages that have been started, and starts others while there is room. An
+    /// answer to the peer's question goes before the kinds that take turns.
+    fn fill_window(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        queues: &mut Queues,
+    ) -> Result<(), PeerError> {
+        let now = env.elapsed();
+        self.sender.resend_if_due(now, &env.random, out);
+        self.sender.transmit(now, out);
+        if self.sender.has_room()
+            && let Some(answer) = self.questions.answer(&mut store.follower(), env, queues.as_asker())?
+        {
+            self.sender.push(now, out, &answer, None);
+        }
+        let mut idle_turns = 0;
+        while idle_turns < MessageKind::COUNT && self.sender.has_room() {
+            let kind = self.scheduler.take_turn();
+            let has_sent = self.start_message(&mut store.host(), env, out, queues, kind).map_err(PeerError::unreadable)?;
+            idle_turns = if has_sent { 0 } else { idle_turns + 1 };
+        }
+        Ok(())
+    }
+
+    /// Starts a message of this kind, and returns whether there was one to send.
+    fn start_message(
         &mut self,
         tables: &mut HostTables,
         env: &Env,
         out: &mut Effects,
         queues: &mut Queues,
+        kind: MessageKind,
     ) -> Result<bool> {
-        let (turn, target) = (self.turn, self.sender.message_target());
-        self.turn = turn.next();
-        match turn {
-            Turn::Deltas => {
-                let Some((message, end)) =
-                    self.delta_sender.next(&mut tables.origin(), env, out, &mut queues.outbox, target)?
-                else {
-                    return Ok(false);
-                };
+        match kind {
+            MessageKind::Deltas => {
+                let target = self.sender.message_target();
+                let next = self.delta_sender.next(&mut tables.origin(), env, out, &mut queues.outbox, target)?;
+                let Some((message, end)) = next else { return Ok(false) };
                 self.sender.push(env.elapsed(), out, &message, Some(end));
                 Ok(true)
             }
-            Turn::History => {
-                let Some(Hosting { history_sender, .. }) = &mut self.hosting else { return Ok(false) };
-                history_sender.send_next(tables, env, out, &queues.lag, &mut self.sender)
+            MessageKind::History => {
+                let Some(hosting) = &mut self.hosting else { return Ok(false) };
+                hosting.history_sender.send_next(tables, env, out, &queues.lag, &mut self.sender)
             }
-            Turn::Items => {
-                let Some(items) = self.loads.pop_front() else { return Ok(false) };
+            MessageKind::MeshItems => {
+                let Some(items) = self.scheduler.pop_mesh_message() else { return Ok(false) };
                 self.sender.push(env.elapsed(), out, &Message::Carried(items), None);
-                // The mesh may make the next.
-                self.expected_loads -= 1;
+                // The mesh now has room to make another.
                 out.work_again();
                 Ok(true)
             }
         }
     }
 
-    pub(crate) fn due(&self, queues: &Queues) -> Option<Duration> {
-        let renewals = queues.renewals.due().filter(|_| self.open);
-        let heartbeat = self.open.then_some(self.acked_at + self.heartbeat);
-        [
-            heartbeat,
-            renewals,
-            self.dialogue.paused_until,
-            self.sender.due(),
-            self.hosting.as_ref().and_then(|hosting| hosting.history_sender.due()),
-        ]
-        .into_iter()
-        .flatten()
-        .min()
+    /// How far deltas have been sent, or `None` while this connection sends none.
+    fn send_position(&self) -> Option<SendPosition> {
+        let sent = self.delta_sender.sent_through().filter(|_| !self.sender.is_stalled())?;
+        Some(SendPosition { sent, window_bytes: self.sender.window_bytes() })
     }
 
-    /// Asks the peer for all that it has queued, unless it has been asked since `time`.
-    pub(crate) fn ask_to_flush(&mut self, env: &Env, out: &mut Effects, time: SteadyTime) {
-        // Only a hello may follow the introduction.
-        if self.open {
-            self.flushes.ask(env, out, self.connection, time);
+    /// Sends an ack if it has news, or if a heartbeat is due.
+    fn send_ack(&mut self, store: &Store, env: &Env, out: &mut Effects, queues: &Queues) {
+        let now = env.elapsed();
+        if self.ack_timer.due() <= now {
+            self.receiver.repeat();
+        }
+        let room = self.room_for_peer(store, env, queues);
+        let announced = queues.lag.goal(store).filter(|_| self.hosting.is_some() && !self.awaits_relay);
+        if self.receiver.send_ack(now, out, self.connection, room, announced) {
+            self.ack_timer.ack_sent(now);
         }
     }
 
-    /// Whether some of what the peer had queued at its hello has not arrived yet.
+    /// The credit to grant: what is free of the peer's share of the inbound FIFOs, and of the disk.
+    fn room_for_peer(&self, store: &Store, env: &Env, queues: &Queues) -> u64 {
+        let space = env.space(store);
+        if !space.has_room_for(queues.turned_away_bytes) {
+            return 0;
+        }
+        // Before our welcome the peer's queued deltas are not counted. They may not be applied until
+        // a recovery ends, and must not keep out the answers that it needs.
+        let deltas = if self.hosting.is_some() { store.host_fifo_share(&queues.peer) } else { 0 };
+        let history = self.history_receiver.cost(store, &queues.inbound);
+        SHARE.saturating_sub(deltas + history).min(space.spare_bytes())
+    }
+
+    /// When [`Self::work`] next has something to do, on the monotonic clock.
+    pub(super) fn due(&self, queues: &Queues) -> Option<Duration> {
+        let heartbeat = self.is_open.then_some(self.ack_timer.due());
+        let renewals = queues.renewals.due().filter(|_| self.is_open);
+        let history = self.hosting.as_ref().and_then(|hosting| hosting.history_sender.due());
+        [heartbeat, renewals, self.questions.due(), self.sender.due(), history].into_iter().flatten().min()
+    }
+
+    /// Makes any resend that is backing off due at once.
+    pub(super) fn hurry(&mut self, now: Duration) {
+        self.sender.hurry(now);
+        if let Some(hosting) = &mut self.hosting {
+            hosting.history_sender.hurry(now);
+        }
+    }
+}
+
+/// What expiry, the mesh and an operator's commands ask of a connection.
+impl Exchange {
+    /// Asks the peer for all that it has queued, unless it has been asked at `since` or later.
+    pub(crate) fn ask_to_flush(&mut self, env: &Env, out: &mut Effects, since: SteadyTime) {
+        if self.is_open
+            && let Some(token) = self.flushes.ask(env.steady(), since)
+        {
+            out.send(self.connection, ImmediateFrame::Flush(token));
+        }
+    }
+
+    /// The size to aim at for another message of mesh items, or `None` if enough are waiting.
+    pub(crate) fn room_to_carry(&self) -> Option<u64> {
+        self.scheduler.has_room_for_mesh_message().then(|| self.sender.message_target())
+    }
+
+    /// Counts a message of mesh items that has been made, and that waits for a sync.
+    pub(crate) fn expect_load(&mut self) {
+        self.scheduler.reserve_mesh_message();
+    }
+
+    /// Queues a reserved message of mesh items for its turn, now that its sync has finished.
+    pub(crate) fn carry(&mut self, items: Vec<Bytes>) {
+        self.scheduler.push_mesh_message(items);
+    }
+
+    /// Lets deltas be sent again after an unreadable batch, which an operator may have dropped.
+    pub(crate) fn look_past_damage(&mut self) {
+        self.delta_sender.clear_damage();
+    }
+
+    /// The one repair that this connection serves.
+    pub(crate) fn repair(&mut self) -> &mut Option<Repair> {
+        &mut self.questions.repair
+    }
+
+    pub(crate) fn is_repairing(&self) -> bool {
+        self.questions.repair.is_some()
+    }
+}
+
+/// What can be read of a connection.
+impl Exchange {
+    /// Whether some of the deltas that the peer had queued at its hello have not arrived yet.
     pub(crate) fn has_backlog(&self, store: &Store) -> Result<bool> {
         for offer in &self.hello.lanes {
-            if store.lane(offer.lane)?.map_or(0, |lane| lane.admitted) < offer.length {
+            let admitted = store.lane(offer.lane)?.map_or(0, |lane| lane.admitted);
+            if admitted < offer.length {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    /// The size of the next message of items, unless enough are waiting.
-    pub(crate) fn room_to_carry(&self) -> Option<u64> {
-        (self.expected_loads < LOADS).then(|| self.sender.message_target())
-    }
-
-    pub(crate) fn expect_load(&mut self) {
-        self.expected_loads += 1;
-    }
-
-    pub(crate) fn carry(&mut self, items: Vec<Bytes>) {
-        self.loads.push_back(items);
-    }
-
-    /// The streams hosted here that the peer copies over this connection, if it may.
+    /// The streams hosted here that the peer asks to copy. Its grants may allow fewer.
     pub(crate) fn follow(&self) -> &[Pattern] {
         &self.hello.follow
     }
 
-    pub(crate) fn opened(&mut self) {
-        self.open = true;
-    }
-
-    pub(crate) fn acknowledge(&mut self, vouched: Synced<AckMarks>) {
-        self.receiver.synced(vouched);
-    }
-
-    pub(crate) fn hurry(&mut self, now: Duration) {
-        self.sender.hurry(now);
-        self.hosting.iter_mut().for_each(|hosting| hosting.history_sender.hurry(now));
-    }
-
-    /// The batch that could not be read may be gone.
-    pub(crate) fn look_past_damage(&mut self) {
-        self.delta_sender.clear_damage();
-    }
-
-    /// What cannot be sent, and why.
-    pub(crate) fn damage(&self) -> Option<&String> {
-        self.delta_sender.damage().or_else(|| self.hosting.as_ref()?.history_sender.damage())
-    }
-
-    /// Leaves to the next connection what it needs to go on from this one.
-    pub(crate) fn end(self, tables: &mut OriginTables, out: &mut Effects, queues: &mut Queues) {
-        queues.outbox.set_sending(tables, out, None);
-        self.dialogue.end(tables, out, &queues.peer);
-        queues.deltas_were_cut = self.sender.oldest().map_or(queues.deltas_were_cut, Option::is_some);
-        queues.partial = self.receiver.into_partial();
-    }
-
-    /// What the peer lets this server do with its streams.
+    /// What the peer lets this server do with the peer's streams.
     pub(crate) fn grants(&self) -> &Grants {
         &self.hello.grants
     }
 
+    /// Whether this server has welcomed the peer, and so takes its deltas and sends it history.
     pub(crate) fn is_hosting(&self) -> bool {
         self.hosting.is_some()
     }
 
-    pub(crate) fn awaits_welcome(&self, env: &Env) -> bool {
-        !self.delta_sender.is_welcomed() && self.began + WELCOME_TIME <= env.elapsed()
+    /// Whether the peer is slow to welcome this server, as it is while it recovers.
+    pub(super) fn is_welcome_overdue(&self, now: Duration) -> bool {
+        !self.delta_sender.is_welcomed() && self.began + WELCOME_TIME <= now
     }
 
-    /// The one repair that this connection serves.
-    pub(crate) fn repair(&mut self) -> &mut Option<Repair> {
-        &mut self.dialogue.repair
-    }
-
-    pub(crate) fn is_repairing(&self) -> bool {
-        self.dialogue.repair.is_some()
+    /// A description of stored data that cannot be read and so cannot be sent, if there is any.
+    pub(crate) fn damage(&self) -> Option<&String> {
+        self.delta_sender.damage().or_else(|| self.hosting.as_ref()?.history_sender.damage())
     }
 
     pub(crate) fn sender(&self) -> &Sender<Option<Tally>> {
         &self.sender
     }
 
+    /// The position of the peer's newest history for this server, once an ack has given it.
     pub(crate) fn announced(&self) -> Option<Position> {
         self.history_receiver.announced()
     }

@@ -1,149 +1,124 @@
-//! One peer's link: getting a connection, greeting it, and ending it.
+//! One peer: the queues that this server keeps for it, and the life of the link to it.
+//!
+//! A peer is another server that this one replicates with, and its link is the one connection
+//! between the two. The core has a [`Peer`] for each, and passes it that peer's connections, frames
+//! and timers. This file routes frames and ends connections, `handshake` starts them, and `status`
+//! only reads. Once both ends have said hello, the traffic is the business of an [`Exchange`].
+//!
+//! A peer has at most one connection, and none while its link is closed. Whatever a peer sends can
+//! end that connection and nothing more: only an error of the store is passed up to the core.
 
+mod ack_timer;
 mod caught_up;
+mod closed;
+mod connection;
+mod contender;
+mod dial_state;
 mod exchange;
 mod flush;
-mod greeting;
+mod handshake;
+mod hosting;
 mod peers;
 mod queues;
+mod quote;
+mod scheduler;
+mod shared;
 mod status;
 mod twins;
 
 use std::time::Duration;
 
 use tidepost_queues::{OriginTables, Result, Store};
-use tidepost_wire::{Capabilities, Frame, Goodbye, Introduction, Position, ServerName};
+use tidepost_wire::{Capabilities, Frame, Goodbye, Position, ServerName};
 
-use self::exchange::Exchange;
-pub(crate) use self::exchange::{Arrival, Shared};
+use self::closed::Closed;
+use self::connection::{Connection, Stage};
+use self::contender::Contender;
+use self::dial_state::{DialState, LinkFailure};
+pub(crate) use self::exchange::{Arrival, Exchange};
 pub(crate) use self::peers::Peers;
 use self::queues::Queues;
-pub(crate) use self::twins::refused_as_twin;
-use self::twins::{Contender, KnownTwins};
+use self::quote::quote;
+pub(crate) use self::shared::Shared;
+pub(crate) use self::status::refused_as_twin;
+use self::twins::KnownTwins;
 use crate::api::{Event, LinkState, PeerSettings};
 use crate::server::core::base::{ConnectionId, Effects, Env, ImmediateFrame, PeerError, ensure};
 use crate::server::core::host::Lag;
-use crate::server::core::link::Dialler;
-use crate::server::core::origin::OfferedLane;
+use crate::server::core::origin::Waiters;
 
-/// Two connections that begin within this time are taken as simultaneous dials.
-const SIMULTANEOUS: Duration = Duration::from_secs(2);
-/// A write to a host that refused us asks it again, but no sooner than this after its last answer.
-const ASK_AGAIN: Duration = Duration::from_millis(250);
-/// The characters that are kept of a peer's own words.
-const QUOTE: usize = 400;
-
-struct Connection {
-    id: ConnectionId,
-    address: String,
-    /// The capabilities that this server has offered on it. It is `None` under `tidepost/1`.
-    offer: Option<Capabilities>,
-    /// The peer's introduction, once that has come.
-    introduction: Option<Introduction>,
-    /// Of two simultaneous dials, both sides keep the one that the lower name made.
-    dialled_by_lower: bool,
-    began: Duration,
-    heard_at: Duration,
-    stage: Stage,
+/// This server's state for one peer. All times are on the monotonic clock.
+pub(crate) struct Peer {
+    pub(crate) queues: Queues,
+    dial: DialState,
+    connection: Option<Connection>,
+    /// A second connection, which waits until it is known whether it comes from a twin: another
+    /// running copy of the peer.
+    contender: Option<Contender>,
+    twins: KnownTwins,
+    /// Why there must be no connection, if there must be none.
+    closed: Option<Closed>,
+    last: LastContact,
 }
 
-enum Stage {
-    /// Waiting for the peer's hello, with the lanes of ours.
-    Greeting(Vec<OfferedLane>),
-    Exchanging(Box<Exchange>),
+/// What is remembered of a peer's connections after they end. None of it survives a restart.
+struct LastContact {
+    /// When the link was last seen to be up, or else when the peer was loaded.
+    up_at: Duration,
+    /// When frames last came on a connection that had finished its handshake.
+    heard_at: Option<Duration>,
+    /// The cluster epoch in the last hello that was accepted, or 0 if the peer is no cluster.
+    epoch: u64,
+    /// The position of the peer's newest history for this server, as an ended connection gave it.
+    announced: Option<Position>,
+    /// Why the last connection or dial failed. A handshake that succeeds clears it.
+    error: Option<String>,
 }
 
-/// How a connection ends.
-enum End {
-    /// Nothing was wrong with what was said on it.
+/// How a connection or a dial ends, with the cause to show to the operator.
+enum Ending {
+    /// The network failed or one end left, and neither end found fault with the other.
     Lost(String),
+    /// One end could not accept what the other sent.
     Fault(String),
+    /// One end does not accept who the other is.
     Refused(String),
 }
 
-/// Why there must be no connection.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Closed {
-    Held,
-    /// The copy of one of the peer's streams is being erased.
-    Forgetting,
-}
-
-impl Closed {
-    fn load(store: &Store, peer: &ServerName) -> Result<Option<Self>> {
-        let forgetting = store.is_forgetting_from(peer)?.then_some(Self::Forgetting);
-        Ok(store.is_held(peer)?.then_some(Self::Held).or(forgetting))
-    }
-
-    fn goodbye(self) -> Goodbye {
-        match self {
-            Self::Held => Goodbye::Fault("its operator holds the link; `tidepost peer release` there opens it".into()),
-            Self::Forgetting => Goodbye::Leaving,
-        }
-    }
-
-    fn cause(self) -> &'static str {
-        match self {
-            Self::Held => "an operator holds it",
-            Self::Forgetting => "it is closed while a copy is deleted",
+impl Ending {
+    fn from_goodbye(peer: &ServerName, goodbye: Goodbye) -> Self {
+        match goodbye {
+            Goodbye::Leaving => Self::Lost(format!("{peer} closed the connection")),
+            Goodbye::Refused(why) => Self::Refused(format!("{peer} refused this server: {}", quote(&why))),
+            Goodbye::Fault(why) => Self::Fault(format!("{peer} ended the connection: {}", quote(&why))),
         }
     }
 }
 
-pub(crate) struct Peer {
-    pub(super) queues: Queues,
-    dialler: Dialler,
-    connection: Option<Connection>,
-    /// A second connection, which waits until it is known whether it comes from a twin.
-    contender: Option<Contender>,
-    twins: KnownTwins,
-    /// A dial was asked for, at the start or by the operator, and has had no result yet.
-    trying: bool,
-    /// Set when an operator asks for a link that only the peer can dial: the end of one round of its dials, counted
-    /// from when this server could first take them.
-    awaited_until: Option<Duration>,
-    refused: bool,
-    closed: Option<Closed>,
-    /// When the link was last seen to be up, or else when the peer was loaded.
-    up_at: Duration,
-    ended_at: Duration,
-    last_error: Option<String>,
-    heard_at: Option<Duration>,
-    /// That of the last hello that was taken.
-    epoch: u64,
-    /// What an earlier connection announced.
-    announced: Option<Position>,
-}
-
+/// Loading a peer, and following its settings.
 impl Peer {
-    pub(super) fn load(
+    /// Reads the peer's queues from the store. If it has an address, its first dial is due at once.
+    pub(crate) fn load(
         store: &Store,
         env: &Env,
         out: &mut Effects,
         name: &ServerName,
         settings: &PeerSettings,
     ) -> Result<Self> {
+        let now = env.elapsed();
         Ok(Self {
             queues: Queues::load(store, env, out, name, settings)?,
-            dialler: Dialler::new(settings, env.elapsed()),
+            dial: DialState::new(settings, now),
             connection: None,
             contender: None,
             twins: KnownTwins::default(),
-            trying: !settings.addresses.is_empty(),
-            awaited_until: None,
-            refused: false,
             closed: Closed::load(store, name)?,
-            up_at: env.elapsed(),
-            ended_at: Duration::ZERO,
-            last_error: None,
-            heard_at: None,
-            epoch: 0,
-            announced: None,
+            last: LastContact { up_at: now, heard_at: None, epoch: 0, announced: None, error: None },
         })
     }
 
-    /// A hello states the settings, so new ones take a new connection.
-    pub(super) fn configure(
+    /// Applies new settings. That ends the connection, because its hello stated the old ones.
+    pub(crate) fn configure(
         &mut self,
         tables: &mut OriginTables,
         env: &Env,
@@ -151,105 +126,73 @@ impl Peer {
         shared: &mut Shared,
         settings: &PeerSettings,
     ) -> Result<()> {
-        if settings.key == self.queues.settings.key {
+        let old_key = &self.queues.settings.key;
+        if settings.key == *old_key {
             self.leave(tables, env, out, shared, Goodbye::Leaving, "the settings changed");
-        } else if env.keys.is_superseded(&self.queues.peer, &self.queues.settings.key) {
+        } else if env.keys.is_superseded(&self.queues.peer, old_key) {
             self.leave(tables, env, out, shared, Goodbye::Leaving, "it has rotated its key");
         } else {
-            self.leave(
-                tables,
-                env,
-                out,
-                shared,
-                Goodbye::Refused("it now knows this server by another key".into()),
-                "its key was changed",
-            );
-            self.queues.partial = Vec::new();
+            let goodbye = Goodbye::Refused("it now knows this server by another key".into());
+            self.leave(tables, env, out, shared, goodbye, "its key was changed");
+            // The holder of an unrelated key must not finish a message that the old holder began.
+            self.queues.partial_message = Vec::new();
         }
         self.queues.settings = settings.clone();
         self.queues.lag = Lag::load(tables, &self.queues.peer, settings)?;
-        self.dialler.configure(settings, env.elapsed());
-        (self.trying, self.refused) = (!settings.addresses.is_empty(), false);
+        self.dial.restart(settings, env.elapsed());
         Ok(())
     }
 
     /// Closes the link or lets it open again, as the store now says.
-    pub(super) fn reconsider(
+    pub(crate) fn reconsider(
         &mut self,
         tables: &mut OriginTables,
         env: &Env,
         out: &mut Effects,
         shared: &mut Shared,
     ) -> Result<()> {
-        match (self.closed.take(), Closed::load(tables, &self.queues.peer)?) {
-            (_, Some(closed)) => {
-                self.leave(tables, env, out, shared, closed.goodbye(), closed.cause());
-                shared.waiters.host_is_away(tables, out, &self.queues.peer);
-                self.closed = Some(closed);
-            }
-            (Some(_), None) => {
-                (self.refused, self.last_error) = (false, None);
-                self.dialler.configure(&self.queues.settings, env.elapsed());
-                self.trying = !self.queues.settings.addresses.is_empty();
-            }
-            (None, None) => {}
+        let was_closed = self.closed.take().is_some();
+        if let Some(closed) = Closed::load(tables, &self.queues.peer)? {
+            self.leave(tables, env, out, shared, closed.goodbye(), closed.cause());
+            shared.waiters.host_is_away(tables, out, &self.queues.peer);
+            assert!(self.connection.is_none() && self.contender.is_none(), "a closed link has no connection");
+            self.closed = Some(closed);
+        } else if was_closed {
+            self.last.error = None;
+            self.dial.restart(&self.queues.settings, env.elapsed());
         }
         Ok(())
     }
+}
 
-    /// Whether nothing may pass to or from it, by any way.
-    pub(super) fn is_closed(&self) -> bool {
-        self.closed.is_some()
-    }
-
-    pub(super) fn is_held(&self) -> bool {
-        self.closed == Some(Closed::Held)
-    }
-
-    pub(super) fn connection(&self) -> Option<ConnectionId> {
+/// The present connection, and the frames that come on it.
+impl Peer {
+    /// The id of the present connection, even if its handshake has not finished.
+    pub(crate) fn connection(&self) -> Option<ConnectionId> {
         self.connection.as_ref().map(|connection| connection.id)
     }
 
-    /// Its connection, once it has said hello.
-    pub(super) fn link(&self) -> Option<ConnectionId> {
+    /// The id of the present connection, once the peer has said hello on it.
+    pub(crate) fn link(&self) -> Option<ConnectionId> {
         self.exchange().and(self.connection())
     }
 
-    /// What both ends of its link have offered. It is `None` while there is no link.
-    pub(super) fn capabilities(&self) -> Option<Capabilities> {
+    /// The capabilities that both ends have offered, once the peer has said hello.
+    pub(crate) fn capabilities(&self) -> Option<Capabilities> {
         self.exchange().and(self.connection.as_ref()).map(Connection::capabilities)
     }
 
-    pub(super) fn exchange(&self) -> Option<&Exchange> {
-        match &self.connection.as_ref()?.stage {
-            Stage::Exchanging(exchange) => Some(exchange),
-            Stage::Greeting(_) => None,
-        }
+    pub(crate) fn exchange(&self) -> Option<&Exchange> {
+        self.connection.as_ref()?.exchange()
     }
 
-    pub(super) fn exchange_mut(&mut self) -> Option<&mut Exchange> {
-        match &mut self.connection.as_mut()?.stage {
-            Stage::Exchanging(exchange) => Some(exchange),
-            Stage::Greeting(_) => None,
-        }
+    pub(crate) fn exchange_mut(&mut self) -> Option<&mut Exchange> {
+        self.connection.as_mut()?.exchange_mut()
     }
 
-    /// Our dial has ended. `failure` is why it gave no connection to this peer, if it gave none.
-    pub(super) fn dial_ended(
-        &mut self,
-        tables: &mut OriginTables,
-        env: &Env,
-        out: &mut Effects,
-        shared: &mut Shared,
-        failure: Option<String>,
-    ) {
-        self.dialler.dial_ended();
-        if let Some(cause) = failure.filter(|_| self.connection.is_none()) {
-            self.end(tables, env, out, shared, End::Lost(cause));
-        }
-    }
-
-    pub(super) fn received(
+    /// Handles frames from the present connection, and returns what they brought for the mesh. If
+    /// one frame ends the connection, the frames after it are ignored.
+    pub(crate) fn received(
         &mut self,
         store: &mut Store,
         env: &Env,
@@ -257,59 +200,83 @@ impl Peer {
         shared: &mut Shared,
         frames: Vec<Frame>,
     ) -> Result<Vec<Arrival>> {
-        let mut arrivals = Vec::new();
         if let Some(connection) = &mut self.connection {
             connection.heard_at = env.elapsed();
         }
+        let mut arrivals = Vec::new();
         for frame in frames {
-            let result = self.frame(store, env, out, shared, frame, &mut arrivals);
-            self.survive(&mut store.origin(), env, out, shared, result)?;
+            match self.handle_frame(store, env, out, shared, frame) {
+                Ok(arrival) => arrivals.extend(arrival),
+                Err(error) => self.survive(&mut store.origin(), env, out, shared, Err(error))?,
+            }
         }
         if self.exchange().is_some() {
-            self.heard_at = Some(env.elapsed());
+            self.last.heard_at = Some(env.elapsed());
         }
         Ok(arrivals)
     }
 
-    fn frame(
+    /// Handles a frame that is about the connection itself, and passes any other to the exchange.
+    fn handle_frame(
         &mut self,
         store: &mut Store,
         env: &Env,
         out: &mut Effects,
         shared: &mut Shared,
         frame: Frame,
-        arrivals: &mut Vec<Arrival>,
-    ) -> Result<(), PeerError> {
-        let (Some(connection), peer) = (&mut self.connection, &self.queues.peer) else {
-            return Ok(());
-        };
+    ) -> Result<Option<Arrival>, PeerError> {
+        let Some(connection) = &mut self.connection else { return Ok(None) };
         ensure(connection.capabilities().contains(frame.needs()), "a frame needs a capability that the link lacks")?;
         match (frame, &mut connection.stage) {
             (Frame::Goodbye(goodbye), _) => {
-                let end = match goodbye {
-                    Goodbye::Leaving => End::Lost(format!("{peer} closed the connection")),
-                    Goodbye::Refused(why) => End::Refused(format!("{peer} refused this server: {}", quote(&why))),
-                    Goodbye::Fault(why) => End::Fault(format!("{peer} ended the connection: {}", quote(&why))),
-                };
-                self.end(&mut store.origin(), env, out, shared, end);
+                let ending = Ending::from_goodbye(&self.queues.peer, goodbye);
+                self.end(&mut store.origin(), env, out, &mut shared.waiters, ending);
             }
-            (Frame::Introduction(theirs), Stage::Greeting(_)) => connection.introduction = Some(theirs),
+            (Frame::Introduction(theirs), Stage::Handshake(_)) => connection.introduction = Some(theirs),
             (Frame::Probe(instance), _) => out.send(connection.id, ImmediateFrame::ProbeReply(instance)),
-            (Frame::ProbeReply(instance), _) => self.probe_answered(instance),
+            (Frame::ProbeReply(instance), _) => {
+                if let Some(contender) = &mut self.contender {
+                    contender.probe_answered(instance);
+                }
+            }
             (Frame::Twins(twins), _) => {
-                self.twins.told(env, connection.id, *twins, self.queues.settings.link.redial_max)
+                let redial_max = self.queues.settings.link.redial_max;
+                self.twins.reported_by_peer(env.elapsed(), env.instance, connection.id, *twins, redial_max);
             }
-            (frame, Stage::Exchanging(exchange)) => {
-                exchange.frame(store, env, out, shared, &mut self.queues, frame, arrivals)?
+            (frame, Stage::Established(exchange)) => {
+                return exchange.frame(store, env, out, shared, &mut self.queues, frame);
             }
-            (Frame::Hello(hello), Stage::Greeting(_)) => self.greeted(store, env, out, shared, hello)?,
-            (_, Stage::Greeting(_)) => return Err(PeerError::protocol("the first frame is not a hello")),
+            (Frame::Hello(hello), Stage::Handshake(_)) => {
+                self.accept_hello(store, env, out, &mut shared.waiters, *hello)?
+            }
+            (_, Stage::Handshake(_)) => return Err(PeerError::protocol("the first frame is not a hello")),
         }
-        Ok(())
+        Ok(None)
+    }
+}
+
+/// Ending a connection.
+impl Peer {
+    /// Takes the result of this server's dial. `failure` is why it gave no connection to the peer.
+    /// A failure does not matter if the peer has dialled in meanwhile.
+    pub(crate) fn dial_ended(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
+        shared: &mut Shared,
+        failure: Option<String>,
+    ) {
+        self.dial.dial_ended();
+        if let Some(cause) = failure
+            && self.connection.is_none()
+        {
+            self.end(tables, env, out, &mut shared.waiters, Ending::Lost(cause));
+        }
     }
 
-    /// Ends the connection after trouble on it. Only trouble with the store goes further.
-    pub(super) fn survive(
+    /// Ends the connection if the error is the link's. Only an error of the store is returned.
+    pub(crate) fn survive(
         &mut self,
         tables: &mut OriginTables,
         env: &Env,
@@ -317,21 +284,21 @@ impl Peer {
         shared: &mut Shared,
         result: Result<(), PeerError>,
     ) -> Result<()> {
-        match result {
-            Ok(()) => {}
-            Err(PeerError::Store(error)) => return Err(error),
-            Err(PeerError::Link { reason, detail }) => {
-                if let Some(id) = self.connection() {
-                    out.send(id, ImmediateFrame::Goodbye(Goodbye::Fault(detail.clone())));
-                }
-                out.report_refusal(Some(&self.queues.peer), reason, detail.clone());
-                self.end(tables, env, out, shared, End::Fault(detail));
-            }
+        let Err(error) = result else { return Ok(()) };
+        let (reason, detail) = match error {
+            PeerError::Store(error) => return Err(error),
+            PeerError::Link { reason, detail } => (reason, detail),
+        };
+        if let Some(id) = self.connection() {
+            out.send(id, ImmediateFrame::Goodbye(Goodbye::Fault(detail.clone())));
         }
+        out.report_refusal(Some(&self.queues.peer), reason, detail.clone());
+        self.end(tables, env, out, &mut shared.waiters, Ending::Fault(detail));
         Ok(())
     }
 
-    pub(super) fn disconnected(
+    /// Takes the driver's report that the present connection has broken.
+    pub(crate) fn disconnected(
         &mut self,
         tables: &mut OriginTables,
         env: &Env,
@@ -339,161 +306,129 @@ impl Peer {
         shared: &mut Shared,
         cause: String,
     ) {
-        self.end(tables, env, out, shared, End::Lost(cause));
+        self.end(tables, env, out, &mut shared.waiters, Ending::Lost(cause));
     }
 
-    /// Ends the connection, if there is one, with a goodbye.
-    pub(super) fn leave(
+    /// Ends the connection and any contender. `goodbye` is for the peer, and `cause` for the log
+    /// here. The link is dialled again as usual, unless it is closed.
+    pub(crate) fn leave(
         &mut self,
         tables: &mut OriginTables,
         env: &Env,
         out: &mut Effects,
         shared: &mut Shared,
         goodbye: Goodbye,
-        why: &str,
+        cause: &str,
     ) {
         self.dismiss_contender(out, goodbye.clone());
         if let Some(id) = self.connection() {
             out.send(id, ImmediateFrame::Goodbye(goodbye));
-            self.end(tables, env, out, shared, End::Lost(why.into()));
+            self.end(tables, env, out, &mut shared.waiters, Ending::Lost(cause.into()));
         }
     }
 
-    /// Takes out the connection, and keeps what outlives it.
-    fn take_connection(&mut self, tables: &mut OriginTables, out: &mut Effects) -> Option<(ConnectionId, Duration)> {
-        let Connection { id, began, stage, .. } = self.connection.take()?;
-        if let Stage::Exchanging(exchange) = stage {
-            self.announced = exchange.announced().or(self.announced);
+    /// Forgets the connection, if there is one, and keeps what the next will resume from.
+    fn drop_connection(&mut self, tables: &mut OriginTables, out: &mut Effects) {
+        if let Some(Connection { stage: Stage::Established(exchange), .. }) = self.connection.take() {
+            self.last.announced = exchange.announced().or(self.last.announced);
             exchange.end(tables, out, &mut self.queues);
         }
-        Some((id, began))
     }
 
-    fn end(&mut self, tables: &mut OriginTables, env: &Env, out: &mut Effects, shared: &mut Shared, end: End) {
-        let worked = self.exchange().is_some() && matches!(end, End::Lost(_));
-        let ended = self.take_connection(tables, out);
-        ended.inspect(|(id, _)| out.close(*id));
-        if let (Some((id, _)), End::Refused(_)) = (ended, &end) {
-            self.twins.refused(id);
-        }
-        self.ended_at = env.elapsed();
-        // A connection that had lasted is dialled again at once, even if it ended in a fault.
-        match ended {
-            Some((_, began))
-                if began + SIMULTANEOUS <= env.elapsed() && (worked || self.heard_at > Some(began + SIMULTANEOUS)) =>
-            {
-                self.dialler.hurry(env.elapsed());
+    /// Closes the connection if there is one, schedules the next dial, and reports the cause.
+    fn end(&mut self, tables: &mut OriginTables, env: &Env, out: &mut Effects, waiters: &mut Waiters, ending: Ending) {
+        let is_lost = matches!(ending, Ending::Lost(_));
+        let failure = LinkFailure {
+            began: self.connection.as_ref().map(|connection| connection.began),
+            heard_at: self.last.heard_at,
+            had_worked: is_lost && self.exchange().is_some(),
+            is_refusal: matches!(ending, Ending::Refused(_)),
+            may_be_failover: is_lost && self.last.epoch > 0,
+        };
+        if let Some(id) = self.connection() {
+            self.drop_connection(tables, out);
+            out.close(id);
+            if failure.is_refusal {
+                self.twins.connection_refused(id);
             }
-            _ => self.dialler.wait(env.elapsed(), &env.random, worked),
         }
-        if self.epoch > 0 && matches!(end, End::Lost(_)) {
-            self.dialler.expect_failover(env.elapsed(), self.heard_at);
-        }
-        (self.trying, self.refused) = (false, matches!(end, End::Refused(_)));
-        let (End::Lost(cause) | End::Fault(cause) | End::Refused(cause)) = end;
-        if self.last_error.replace(cause.clone()).as_ref() != Some(&cause) {
+        self.dial.failed(env.elapsed(), &env.random, failure);
+
+        // A cause that repeats at every dial is reported once.
+        let (Ending::Lost(cause) | Ending::Fault(cause) | Ending::Refused(cause)) = ending;
+        if self.last.error.as_ref() != Some(&cause) {
+            self.last.error = Some(cause.clone());
             out.report(Event::LinkDown { peer: self.queues.peer.clone(), cause });
         }
         if !self.queues.is_near_by_relay {
-            shared.waiters.host_is_away(tables, out, &self.queues.peer);
+            waiters.host_is_away(tables, out, &self.queues.peer);
         }
     }
+}
 
-    pub(super) fn work(&mut self, store: &mut Store, env: &Env, out: &mut Effects, shared: &mut Shared) -> Result<()> {
+/// Timers, and requests to try sooner.
+impl Peer {
+    /// Does what is due: dials, gives up a silent connection, or lets the exchange send.
+    pub(crate) fn work(&mut self, store: &mut Store, env: &Env, out: &mut Effects, shared: &mut Shared) -> Result<()> {
+        let now = env.elapsed();
+        // A recovery must compare with the peer before hosting, which takes a new connection.
         if !store.is_ordering() && self.exchange().is_some_and(Exchange::is_hosting) {
-            self.leave(
-                &mut store.origin(),
-                env,
-                out,
-                shared,
-                Goodbye::Leaving,
-                "this server has found that it lost data",
-            );
+            let cause = "this server has found that it lost data";
+            self.leave(&mut store.origin(), env, out, shared, Goodbye::Leaving, cause);
         }
         self.judge_contender(store, env, out, shared)?;
         if self.state() == LinkState::Up {
-            self.up_at = env.elapsed();
+            self.last.up_at = now;
         }
-        self.awaited_until.take_if(|until| *until <= env.elapsed());
+        self.dial.expire_inbound_wait(now);
         let Some(connection) = &mut self.connection else {
             if self.closed.is_none() {
-                self.dialler.dial_if_due(env.elapsed(), out, &self.queues.peer, &self.queues.settings);
+                self.dial.dial_if_due(now, out, &self.queues.peer, &self.queues.settings);
             }
             return Ok(());
         };
-        let (deadline, patience) = connection.deadline(&self.queues.settings);
-        if deadline <= env.elapsed() {
-            self.end(
-                &mut store.origin(),
-                env,
-                out,
-                shared,
-                End::Lost(format!("{} was silent for {patience:?}", self.queues.peer)),
-            );
-        } else if let Stage::Exchanging(exchange) = &mut connection.stage {
-            let result = exchange.work(store, env, out, &mut self.queues);
-            self.survive(&mut store.origin(), env, out, shared, result)?;
+        if connection.deadline(&self.queues.settings) <= now {
+            let timeout = connection.timeout(&self.queues.settings);
+            let cause = format!("{} was silent for {timeout:?}", self.queues.peer);
+            self.end(&mut store.origin(), env, out, &mut shared.waiters, Ending::Lost(cause));
+        } else if let Some(exchange) = connection.exchange_mut()
+            && let Err(error) = exchange.work(store, env, out, &mut self.queues)
+        {
+            self.survive(&mut store.origin(), env, out, shared, Err(error))?;
         }
         Ok(())
     }
 
-    /// When the link next needs attention, if nothing happens before.
-    pub(super) fn due(&self) -> Option<Duration> {
+    /// When [`Self::work`] next has something to do, if no input comes before.
+    pub(crate) fn due(&self) -> Option<Duration> {
         let own = match &self.connection {
-            Some(connection) => Some(connection.deadline(&self.queues.settings).0),
-            None => self.dial_at().into_iter().chain(self.awaited_until).min(),
+            Some(connection) => Some(connection.deadline(&self.queues.settings)),
+            None => self.next_dial().into_iter().chain(self.dial.inbound_wait_ends()).min(),
         };
         let exchange = self.exchange().and_then(|exchange| exchange.due(&self.queues));
         [own, exchange, self.contender_due()].into_iter().flatten().min()
     }
 
-    fn dial_at(&self) -> Option<Duration> {
-        self.dialler.due(&self.queues.settings).filter(|_| self.closed.is_none())
+    fn next_dial(&self) -> Option<Duration> {
+        self.dial.due(&self.queues.settings).filter(|_| self.closed.is_none())
     }
 
-    pub(super) fn retry(&mut self, now: Duration) {
+    /// Ends the present backoff: resends at once on a link that is up, or else dials at once.
+    pub(crate) fn retry(&mut self, now: Duration) {
         if let Some(exchange) = self.exchange_mut() {
             exchange.hurry(now);
         } else if self.connection.is_none() {
-            self.trying = !self.queues.settings.addresses.is_empty();
-            self.dialler.hurry(now);
-            let round_ends = self.up_at + self.queues.settings.link.redial_max;
-            self.awaited_until = (!self.trying && self.heard_at.is_none() && now < round_ends).then_some(round_ends);
+            let unheard_since = self.last.heard_at.is_none().then_some(self.last.up_at);
+            self.dial.retry(now, &self.queues.settings, unheard_since);
         }
     }
 
-    /// If the peer refused us, dials to learn whether it still does. Tells whether an answer is awaited.
-    pub(super) fn ask_again(&mut self, now: Duration) -> bool {
-        if self.refused && !self.is_near() && !self.queues.settings.addresses.is_empty() {
-            self.trying = true;
-            self.dialler.hurry(now.max(self.ended_at + ASK_AGAIN));
+    /// If the peer has refused this server, dials to learn whether it still does. Returns whether
+    /// that answer is awaited, so that a write can wait for it rather than be refused on old news.
+    pub(crate) fn ask_again(&mut self, now: Duration) -> bool {
+        if !self.is_near() {
+            self.dial.recheck_refusal(now, &self.queues.settings);
         }
         self.awaits_answer()
     }
-
-    pub(super) fn awaits_answer(&self) -> bool {
-        self.refused && self.is_near()
-    }
-}
-
-impl Connection {
-    /// What both ends have offered, as far as that is known yet.
-    fn capabilities(&self) -> Capabilities {
-        let theirs = self.introduction.map(|theirs| theirs.capabilities);
-        self.offer.unwrap_or_default() & theirs.unwrap_or_default()
-    }
-
-    /// When the connection is given up, and after how long a wait.
-    fn deadline(&self, settings: &PeerSettings) -> (Duration, Duration) {
-        let (since, patience) = match self.stage {
-            Stage::Greeting(_) => (self.began, settings.link.handshake_time()),
-            Stage::Exchanging(_) => (self.heard_at, settings.link.dead_after),
-        };
-        (since + patience, patience)
-    }
-}
-
-/// A peer's words, made fit for a log line or a terminal.
-fn quote(words: &str) -> String {
-    words.chars().take(QUOTE).map(|c| if c.is_control() { char::REPLACEMENT_CHARACTER } else { c }).collect()
 }

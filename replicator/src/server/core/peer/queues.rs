@@ -1,4 +1,9 @@
-//! What is kept for one peer, whichever way it is reached.
+//! The queues and settings that this server keeps for one peer, which outlive any connection.
+//!
+//! A peer may be reached over a link, through relays or by bundles (files), and by several of them
+//! at once. All those ways work on the same queues, so what one has delivered the others pass over.
+//! The outbox and the follower's FIFO are loaded from the store. What is kept only to resume a
+//! connection is in memory, and a restart may lose it safely.
 
 use tidepost_queues::{OriginTables, Result, Store};
 use tidepost_wire::{
@@ -17,29 +22,39 @@ use crate::server::core::recovery::AskingPeer;
 pub(crate) struct Queues {
     pub(crate) peer: ServerName,
     pub(crate) settings: PeerSettings,
+    /// The deltas (writes) that were submitted here for streams that the peer hosts.
     pub(crate) outbox: Outbox,
-    /// For its outcomes, under any key that it has had. The link or the waybill is under its present one.
+    /// Checks the peer's signatures on outcomes, under any key that it has had. An outcome may have
+    /// been signed before a rotation, though what carries it is under the present key.
     pub(crate) outcomes: ProofVerifier,
+    /// The history that has come from the peer, and is not yet committed to the copies here.
     pub(crate) inbound: FollowerFifo,
+    /// The reads of the peer's streams that it has yet to be told of, so that they do not expire.
     pub(crate) renewals: Renewals,
     pub(crate) catch_up: CaughtUp,
+    /// How far the peer's copies are behind the streams hosted here.
     pub(crate) lag: Lag,
+    /// The rate at which the peer acks deltas, of the outbox and of history together.
     pub(crate) drained: Rate,
-    /// The start of a message that the last connection did not finish.
-    pub(crate) partial: Vec<u8>,
-    /// Whether the message of ours that it cut off was of deltas. That kind goes first, to be resumed.
-    pub(crate) deltas_were_cut: bool,
-    /// The size of a message that the disk had no room for. The peer gets no credit until it has.
-    pub(crate) turned_away: u64,
-    /// The keys that it has last said that this server once had.
+    /// The start of the peer's message that the last connection did not finish. It is empty while
+    /// there is an exchange, whose receiver has it.
+    pub(super) partial_message: Vec<u8>,
+    /// Whether the last message of ours that a connection left unacked was of deltas. The next
+    /// connection then sends deltas first, so that the message can be resumed.
+    pub(super) deltas_were_cut: bool,
+    /// The size of the peer's last message if the disk had no room for it, or else 0. The peer gets
+    /// no credit until there is that much room.
+    pub(super) turned_away_bytes: u64,
+    /// This server's former keys, as the peer last listed them. The list is only shown to operators.
     pub(crate) our_former_keys: Vec<PublicKey>,
-    /// Whether it is also reached through relays or bundles, and whether a relay has a path to it now.
+    /// Whether the peer is also reached through relays or bundles. The mesh sets this.
     pub(crate) is_meshed: bool,
+    /// Whether a relay has a path to the peer now. The mesh sets this.
     pub(crate) is_near_by_relay: bool,
 }
 
 impl Queues {
-    pub(crate) fn load(
+    pub(super) fn load(
         store: &Store,
         env: &Env,
         out: &mut Effects,
@@ -56,9 +71,9 @@ impl Queues {
             renewals: Renewals::default(),
             catch_up: CaughtUp::default(),
             drained: Rate::default(),
-            partial: Vec::new(),
+            partial_message: Vec::new(),
             deltas_were_cut: false,
-            turned_away: 0,
+            turned_away_bytes: 0,
             our_former_keys: Vec::new(),
             is_meshed: false,
             is_near_by_relay: false,
@@ -67,21 +82,23 @@ impl Queues {
 
     /// The size of a message from the peer that waits for room on the disk.
     pub(crate) fn turned_away(&self, store: &Store, env: &Env) -> Option<u64> {
-        Some(self.turned_away).filter(|bytes| *bytes > 0 && !env.space(store).has_room_for(*bytes))
+        Some(self.turned_away_bytes).filter(|bytes| *bytes > 0 && !env.space(store).has_room_for(*bytes))
     }
 
+    /// The parts that are needed to answer the peer's questions when it has lost data.
     pub(crate) fn as_asker(&mut self) -> AskingPeer<'_> {
         AskingPeer { peer: &self.peer, settings: &self.settings, outbox: &self.outbox, inbound: &mut self.inbound }
     }
 
-    /// Whether this server keeps a copy of the peer's stream, as far as it knows.
+    /// Whether this server follows the peer's stream and, as far as it knows, may read it.
     pub(crate) fn copies(&self, stream: &StreamName) -> bool {
         let lists = [&self.settings.follow, &self.inbound.following().readable];
         lists.iter().all(|patterns| Pattern::any_matches(patterns, stream))
     }
 
-    /// Takes the outcomes of the oldest unsettled batch. Those that have come by another way are passed over.
-    /// `may_come` tells of which streams a copy can be expected by this way.
+    /// Records the peer's signed outcomes for the oldest unsettled deltas in the outbox, and answers
+    /// the requests that wait for them. Outcomes that have already come another way are ignored.
+    /// `may_come` tells whether a stream's history can be expected by the way that these came.
     pub(crate) fn settle(
         &mut self,
         tables: &mut OriginTables,
@@ -98,22 +115,25 @@ impl Queues {
             Err(PeerError::Link { .. }) if self.outbox.has_settled(tables, env, first)? => return Ok(()),
             batches => batches?,
         };
-        let mut earlier = None;
+        // The outcomes cover several stored batches if those were merged for sending.
+        let mut previous_last = None;
         for (batch, outcomes) in batches {
-            let (host, last, accepted_at, payload) =
-                (&self.peer, batch.last, &|number| batch.time_of(number), &batch.payload);
             let settlement = Settlement {
-                host,
-                last,
-                accepted_at,
-                payload,
+                host: &self.peer,
+                last: batch.last,
+                accepted_at: &|number| batch.time_of(number),
+                payload: &batch.payload,
                 outcomes: &outcomes,
                 sealed: sealed.clone(),
                 hashes: Default::default(),
             };
             settlement.record(tables, env, out, waiters, |stream| self.copies(stream) && may_come(stream))?;
-            // A receipt is looked for in the first batch that ends at or after its delta, so the last serves all.
-            earlier.replace(last).inspect(|earlier| tables.receipts().delete_batch_receipt(*earlier));
+            // A delta's receipt is looked for in the first batch that ends at or after it, so the
+            // last batch's receipt serves them all.
+            if let Some(previous) = previous_last {
+                tables.receipts().delete_batch_receipt(previous);
+            }
+            previous_last = Some(batch.last);
             let acked = self.outbox.settled(tables, env, &batch)?;
             self.drained.add(env.elapsed(), acked);
         }

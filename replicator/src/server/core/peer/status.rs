@@ -1,114 +1,191 @@
-//! How a peer's link stands, for the status and for writes that may wait on it.
+//! The questions that other parts ask about a peer's link. Nothing here changes any state.
+//!
+//! The status shows these answers to operators. The write path uses them to choose between waiting
+//! for a peer and answering at once, and a drain uses them to tell whether more may still arrive.
+//! Where the link's state is not known yet, the answers lean towards waiting.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tidepost_queues::Store;
-use tidepost_wire::Grants;
+use tidepost_wire::{Grants, Position, ServerName};
 
-use super::{Closed, Peer};
-use crate::api::LinkState;
+use super::Peer;
+use super::closed::Closed;
+use super::exchange::Exchange;
+use super::twins::RefusedAsTwin;
+use crate::api::{LinkState, Refusal, TwinStatus};
 use crate::server::core::base::Env;
+
+/// The report on which this server takes no writes at all, if there is one: a peer refuses it as a
+/// twin (a second running copy of one server), and it has no link to any other peer.
+pub(crate) fn refused_as_twin(peers: &BTreeMap<ServerName, Peer>, env: &Env) -> Option<RefusedAsTwin> {
+    // An operator overrules a peer by holding its link.
+    let reports = peers.values().filter(|peer| !peer.is_held()).filter_map(|peer| peer.twin_report(env));
+    let report = reports.max_by_key(|report| report.until).filter(|report| env.elapsed() < report.until)?;
+    let has_link = peers.values().any(|peer| peer.exchange().is_some());
+    (!has_link).then_some(report)
+}
 
 impl Peer {
     pub(crate) fn state(&self) -> LinkState {
         match self.exchange() {
             Some(exchange) if exchange.sender().is_stalled() => LinkState::Stalled,
             Some(_) => LinkState::Up,
-            None if self.closed == Some(Closed::Held) => LinkState::Held,
-            None if self.refused && self.closed.is_none() => LinkState::Refused,
+            None if self.is_held() => LinkState::Held,
+            None if self.dial.is_refused() && !self.is_closed() => LinkState::Refused,
             None => LinkState::Down,
         }
     }
 
+    /// Whether nothing may pass to or from the peer, by link, relay or bundle.
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed.is_some()
+    }
+
+    /// Whether an operator keeps the link closed.
+    pub(crate) fn is_held(&self) -> bool {
+        self.closed == Some(Closed::Held)
+    }
+
+    /// How long the link has not been up, counted from the peer's loading at most.
     pub(crate) fn down_for(&self, now: Duration) -> Option<Duration> {
-        (self.state() != LinkState::Up).then(|| now - self.up_at)
+        (self.state() != LinkState::Up).then(|| now - self.last.up_at)
     }
 
-    /// Whether the link is up or may be in a moment.
+    /// When the peer was last heard on a link since it was loaded, on the monotonic clock.
+    pub(crate) fn heard_at(&self) -> Option<Duration> {
+        self.last.heard_at
+    }
+
+    /// When the next dial is due, or the next resend on a stalled link.
+    pub(crate) fn retry_at(&self) -> Option<Duration> {
+        match self.exchange() {
+            Some(exchange) => exchange.sender().resend_at().filter(|_| exchange.sender().is_stalled()),
+            None => self.next_dial(),
+        }
+    }
+
+    /// Whether the link is up, or may be in a moment because a dial or a handshake is under way.
     pub(crate) fn is_near(&self) -> bool {
-        (self.trying && self.closed.is_none()) || (self.connection.is_some() && self.state() != LinkState::Stalled)
+        let is_dialling = self.dial.is_trying() && !self.is_closed();
+        is_dialling || (self.connection.is_some() && self.state() != LinkState::Stalled)
     }
 
-    /// Whether the peer may be about to name this server as its relay, which it does before its first announcement.
+    /// Whether the last attempt at a link was refused, and another is under way.
+    pub(crate) fn awaits_answer(&self) -> bool {
+        self.dial.is_refused() && self.is_near()
+    }
+
+    /// The answer to a write for this peer, if the link is refused.
+    pub(crate) fn refusal_of_link(&self, env: &Env) -> Option<Refusal> {
+        if self.state() != LinkState::Refused {
+            return None;
+        }
+        Some(match self.twin_report(env) {
+            Some(report) => report.refusal,
+            None => Refusal::Unwelcome(self.queues.peer.clone()),
+        })
+    }
+
+    fn twin_report(&self, env: &Env) -> Option<RefusedAsTwin> {
+        self.twins.report_against(env.instance, &self.queues.peer)
+    }
+
+    /// The twins of the peer and of this server that still seem to run.
+    pub(crate) fn twin_statuses(&self, env: &Env) -> Vec<TwinStatus> {
+        self.twins.statuses(env, &self.queues.peer)
+    }
+
+    /// Whether the peer may be about to name this server as its relay. It would do so before its
+    /// first ack that announces a position.
     ///
-    /// That is taken as possible of a peer that has no other use for this server: it is granted nothing, and is not
-    /// itself a relay or the other end of a pair.
+    /// That is expected only of a peer with no other use for this server: one that is granted
+    /// nothing, is not itself a relay, and is not reached through the mesh.
     pub(crate) fn may_prove_an_end(&self) -> bool {
         let settings = &self.queues.settings;
         if settings.grants != Grants::default() || settings.relay || self.queues.is_meshed {
             return false;
         }
-        let was_never_met = self.queues.inbound.following().max_delta.is_none();
+        // Every hello leaves the peer's `max_delta` on record.
+        let was_never_linked = self.queues.inbound.following().max_delta.is_none();
         match self.exchange() {
             Some(exchange) => exchange.announced().is_none(),
-            None => self.is_near() || (was_never_met && self.may_dial_in()),
+            None => self.is_near() || (was_never_linked && self.may_dial_in()),
         }
     }
 
     /// Whether a drain still waits for the peer's first connection since the start.
     pub(crate) fn may_dial_in(&self) -> bool {
-        self.awaited_until.is_some() && self.heard_at.is_none() && self.closed.is_none()
+        self.dial.inbound_wait_ends().is_some() && self.last.heard_at.is_none() && !self.is_closed()
     }
 
-    /// Whether the copies here are short of what the peer has announced, or it is about to say.
+    /// Whether the copies here lack history that the peer has announced, or its next announcement
+    /// is expected soon. `running_for` is the time since this server started.
     pub(crate) fn is_behind(&self, running_for: Duration) -> bool {
-        let (settings, following) = (&self.queues.settings, self.queues.inbound.following());
-        // A peer that we cannot dial gets one round of its own dials to find us again.
-        let may_call = settings.addresses.is_empty()
-            && !self.queues.is_meshed
-            && self.heard_at.is_none()
-            && !following.readable.is_empty();
-        let announced = match self.exchange() {
-            _ if settings.follow.is_empty() => return false,
-            Some(exchange) => exchange.announced(),
-            // What it once announced may have come by another way since.
-            None if self.queues.is_meshed && !self.is_near() && self.closed != Some(Closed::Forgetting) => {
-                return false;
-            }
-            None if self.closed == Some(Closed::Held) => Some(self.announced.unwrap_or_default()),
-            None if self.closed.is_some() => None,
-            None if self.is_near() || (may_call && running_for < settings.link.redial_max) => None,
-            None => Some(self.announced.unwrap_or_default()),
-        };
-        announced.is_none_or(|announced| {
-            announced > following.cursor.map(|cursor| cursor.committed.position).unwrap_or_default()
-        })
-    }
-
-    /// When the next dial or resend is due.
-    pub(crate) fn retry_at(&self) -> Option<Duration> {
-        match self.exchange() {
-            Some(exchange) => exchange.sender().resend_at().filter(|_| exchange.sender().is_stalled()),
-            None => self.dial_at(),
+        if self.queues.settings.follow.is_empty() {
+            return false;
         }
+        if let Some(exchange) = self.exchange() {
+            return exchange.announced().is_none_or(|announced| self.is_short_of(announced));
+        }
+        // What the peer once announced may have come through the mesh since.
+        if self.queues.is_meshed && !self.is_near() && self.closed != Some(Closed::Forgetting) {
+            return false;
+        }
+        let expects_link = match self.closed {
+            Some(Closed::Held) => false,
+            Some(Closed::Forgetting) => true,
+            None => self.is_near() || self.is_in_first_round_of_dials(running_for),
+        };
+        expects_link || self.is_short_of(self.last.announced.unwrap_or_default())
     }
 
-    pub(crate) fn heard_at(&self) -> Option<Duration> {
-        self.heard_at
+    /// Whether this server's cursor in the peer's history is before `position`.
+    fn is_short_of(&self, position: Position) -> bool {
+        let cursor = self.queues.inbound.following().cursor;
+        cursor.map(|cursor| cursor.committed.position).unwrap_or_default() < position
+    }
+
+    /// Whether a followed peer that cannot be dialled may not have tried to dial in since the start.
+    fn is_in_first_round_of_dials(&self, running_for: Duration) -> bool {
+        let settings = &self.queues.settings;
+        settings.addresses.is_empty()
+            && !self.queues.is_meshed
+            && self.last.heard_at.is_none()
+            && !self.queues.inbound.following().readable.is_empty()
+            && running_for < settings.link.redial_max
     }
 
     /// Why the link is not up, or what holds back the queues on one that is.
     pub(crate) fn last_error(&self, store: &Store, env: &Env) -> Option<String> {
-        let Some(exchange) = self.exchange() else {
-            return self.closed.map(|closed| closed.cause().into()).or_else(|| self.last_error.clone());
-        };
-        if exchange.sender().is_stalled() {
-            return Some(format!("{} is connected and does not ack", self.queues.peer));
+        match (self.exchange(), self.closed) {
+            (Some(exchange), _) => self.obstacle_on_link(store, env, exchange),
+            (None, Some(closed)) => Some(closed.cause().into()),
+            (None, None) => self.last.error.clone(),
+        }
+    }
+
+    fn obstacle_on_link(&self, store: &Store, env: &Env, exchange: &Exchange) -> Option<String> {
+        let peer = &self.queues.peer;
+        let sender = exchange.sender();
+        if sender.is_stalled() {
+            return Some(format!("{peer} is connected and does not ack"));
         }
         let cursors = self.queues.outbox.cursors();
-        if exchange.awaits_welcome(env) && cursors.waiting().deltas > 0 {
-            return Some(format!("{} is recovering, and takes no deltas until it has finished", self.queues.peer));
+        if exchange.is_welcome_overdue(env.elapsed()) && cursors.waiting().deltas > 0 {
+            return Some(format!("{peer} is recovering, and takes no deltas until it has finished"));
         }
-        let is_waiting = cursors.acked != cursors.end || self.queues.lag.waiting().0.deltas > 0;
-        let is_starved = is_waiting && exchange.sender().in_flight() == 0 && !exchange.sender().has_credit();
-        let starved =
-            || format!("{} takes no more for now: it is paused or busy, or its disk is full", self.queues.peer);
-        let no_room =
-            |bytes| format!("the disk here has no room for {bytes} bytes from {}; free some space", self.queues.peer);
-        exchange
-            .damage()
-            .cloned()
-            .or(self.queues.turned_away(store, env).map(no_room))
-            .or_else(|| is_starved.then(starved))
+        if let Some(damage) = exchange.damage() {
+            return Some(damage.clone());
+        }
+        if let Some(bytes) = self.queues.turned_away(store, env) {
+            return Some(format!("the disk here has no room for {bytes} bytes from {peer}; free some space"));
+        }
+        let has_unsent = cursors.acked != cursors.end || self.queues.lag.waiting().0.deltas > 0;
+        if has_unsent && sender.in_flight() == 0 && !sender.has_credit() {
+            return Some(format!("{peer} takes no more for now: it is paused or busy, or its disk is full"));
+        }
+        None
     }
 }

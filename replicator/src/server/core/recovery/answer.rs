@@ -1,8 +1,20 @@
-//! Answering a peer that has lost something. It is given its own streams and deltas, and what it may read of ours.
+//! Answering the questions of a peer that has lost data, or that repairs a stream.
+//!
+//! The peer is given three things: this server's copies of the streams that the peer hosts, the
+//! deltas (writes) that this server has sent to it and still keeps in its sent log, and those of
+//! this server's own streams that the peer's grants let it read. History goes in runs, which are
+//! consecutive deltas, each with its host's signature that it has committed.
+//!
+//! Answering only reads, with one exception: before this server says how far its copies go, it
+//! drops the runs that the peer has not confirmed as committed. An answer's size is limited, and
+//! data that is damaged here is left out and does not fail the answer.
+
+use std::mem;
 
 use tidepost_queues::{BatchReceipt, FollowerTables, Result, Store, StoreError};
 use tidepost_wire::{
-    Answer, AppliedRun, KeptLane, CommittedRun, Place, Question, ServerName, ResumePoint, StreamRef, StreamRuns, limits,
+    Answer, AppliedRun, CommittedRun, KeptLane, Place, Question, ResumePoint, ServerName, StreamName, StreamRef,
+    StreamRuns, limits,
 };
 
 use crate::api::PeerSettings;
@@ -10,127 +22,175 @@ use crate::server::core::base::Env;
 use crate::server::core::follower::FollowerFifo;
 use crate::server::core::origin::Outbox;
 
-/// Each item of an answer counts for this much besides its bytes.
-const ITEM_BYTES: u64 = 512;
+/// The allowance for an item's header and signature, on top of its payload.
+const ITEM_OVERHEAD_BYTES: u64 = 512;
 
 /// The peer that asks, with this server's queues for it.
 pub(crate) struct AskingPeer<'a> {
     pub(crate) peer: &'a ServerName,
     pub(crate) settings: &'a PeerSettings,
+    /// The sent log of the deltas for the peer's streams.
     pub(crate) outbox: &'a Outbox,
+    /// The runs from the peer that have not yet committed here.
     pub(crate) inbound: &'a mut FollowerFifo,
 }
 
-/// What an answer holds so far, and the length beyond which it takes no item but its first.
-struct Filled {
+/// The size of an answer that is being filled. It counts a refused item too, and so stays full.
+struct Budget {
     bytes: u64,
     items: usize,
-    target: u64,
+    target_bytes: u64,
 }
 
-impl Filled {
-    fn takes(&mut self, bytes: u64) -> bool {
-        (self.bytes, self.items) = (self.bytes + bytes + ITEM_BYTES, self.items + 1);
+impl Budget {
+    fn new(target_bytes: u64) -> Self {
+        Self { bytes: 0, items: 0, target_bytes }
+    }
+
+    /// Counts an item, and tells whether it fits. The first always does, so the asker makes progress.
+    fn try_add(&mut self, payload_bytes: u64) -> bool {
+        self.bytes += payload_bytes + ITEM_OVERHEAD_BYTES;
+        self.items += 1;
         self.items == 1 || !self.is_full()
     }
 
     fn is_full(&self) -> bool {
-        self.bytes > self.target || self.items > limits::ANSWER_RUNS
+        self.bytes > self.target_bytes || self.items > limits::ANSWER_RUNS
     }
 }
 
-/// Marks are given only once nothing of the asker's is left in the FIFO, since it may not stand by what is tentative.
+/// The answer to `question`, of about `target_bytes` at most, or `None` if it must be asked for
+/// again in a later turn.
+///
+/// Marks, which say where the copies here end, wait until nothing from the asker is left in the
+/// inbound queue. The asker may have lost the unconfirmed runs there, and will then never commit them.
 pub(crate) fn answer_when_ready(
     tables: &mut FollowerTables,
     env: &Env,
-    queues: AskingPeer<'_>,
+    asker: AskingPeer<'_>,
     question: &Question,
-    target: u64,
+    target_bytes: u64,
 ) -> Result<Option<Answer>> {
-    if matches!(question, Question::Marks { .. }) && !queues.inbound.discard_tentative(tables)? {
-        return Ok(None);
-    }
-    answer(tables, env, &queues, question.clone(), Filled { bytes: 0, items: 0, target }).map(Some)
-}
-
-fn answer(store: &Store, env: &Env, queues: &AskingPeer<'_>, question: Question, mut filled: Filled) -> Result<Answer> {
-    let (store, peer, cursors) = (store, queues.peer, queues.outbox.cursors());
-    Ok(match question {
+    let budget = Budget::new(target_bytes);
+    let answer = match question {
         Question::Marks { after } => {
-            let rows = store.streams_of(peer, after.as_ref(), limits::PAGE_MARKS)?;
+            let is_queue_empty = asker.inbound.discard_tentative(tables)?;
+            if !is_queue_empty {
+                return Ok(None);
+            }
+            let rows = tables.streams_of(asker.peer, after.as_ref(), limits::PAGE_MARKS)?;
             Answer::Marks(rows.into_iter().map(|row| (row.stream.name, row.state.mark)).collect())
         }
-        Question::Runs { host, after } => {
-            let mut streams = Vec::new();
-            for (name, place) in after {
-                let may_have = host == *peer
-                    || (host == *env.name() && queues.settings.grants.may_read(&name) && store.is_ordering());
-                streams.push(if may_have {
-                    runs_of(store, env, &name.at(&host), place, &mut filled)?
-                } else {
-                    StreamRuns::default()
-                });
-                if filled.is_full() {
-                    break;
-                }
-            }
-            Answer::Runs(streams)
-        }
-        Question::Lanes { from } => {
-            let own = store.own_lanes(peer, from, limits::HELLO_LANES + 1)?;
-            let ends = own.iter().skip(1).map(|next| next.start).chain([u64::MAX]);
-            let exposed = queues.outbox.may_have_sent_through(store)?;
-            let lanes = own.iter().zip(ends).take(limits::HELLO_LANES).filter_map(|(own, end)| {
-                let [floor, settled, sent] = [cursors.floor.deltas, cursors.settled.deltas, exposed]
-                    .map(|offset| offset.clamp(own.start, end) - own.start);
-                (sent > floor).then_some(KeptLane { lane: own.lane, start: own.start, settled, sent })
-            });
-            Answer::Lanes { lanes: lanes.collect(), next: own.get(limits::HELLO_LANES).map(|next| next.start) }
-        }
-        Question::Kept { after, through } => {
-            let (end, mut batches) = (through.min(cursors.settled.deltas), Vec::new());
-            let kept = store.sent_batches(peer, after.max(cursors.floor.deltas).min(end), end, limits::BATCH_RUNS)?;
-            let (mut reached, mut receipts) = (through, Vec::new().into_iter().peekable());
-            for sent in kept.iter().take_while(|sent| filled.takes(sent.payload.length())) {
-                reached = sent.end.deltas;
-                while receipts.next_if(|(last, _)| *last < sent.last.number).is_some() {}
-                if receipts.peek().is_none() {
-                    receipts = unless_damaged(store.batch_receipts_from(sent.last, kept.len()))?
-                        .unwrap_or_default()
-                        .into_iter()
-                        .peekable();
-                }
-                if let Some((_, BatchReceipt::Settled(sealed))) = receipts.peek() {
-                    batches.extend(unless_damaged(store.payload(&sent.payload))?.map(|bytes| (bytes, sealed.clone())));
-                }
-            }
-            Answer::Kept { batches, reached }
-        }
-    })
+        Question::Runs { host, after } => answer_runs(tables, env, &asker, host, after, budget)?,
+        Question::Lanes { from } => answer_lanes(tables, &asker, *from)?,
+        Question::Kept { after, through } => answer_kept(tables, &asker, *after, *through, budget)?,
+    };
+    Ok(Some(answer))
 }
 
-fn unless_damaged<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(StoreError::Damaged(_)) => Ok(None),
-        result => result.map(Some),
+/// The runs after the given place in each of `host`'s streams, for as many streams as fit.
+fn answer_runs(
+    store: &Store,
+    env: &Env,
+    asker: &AskingPeer<'_>,
+    host: &ServerName,
+    after: &[(StreamName, Place)],
+    mut budget: Budget,
+) -> Result<Answer> {
+    let mut streams = Vec::new();
+    for (name, place) in after {
+        // A host that is recovering gives nothing, since its own history may still be incomplete.
+        let may_read =
+            host == asker.peer || (host == env.name() && asker.settings.grants.may_read(name) && store.is_ordering());
+        if may_read {
+            streams.push(runs_after(store, env, &name.at(host), *place, &mut budget)?);
+        } else {
+            streams.push(StreamRuns::default());
+        }
+        if budget.is_full() {
+            break;
+        }
     }
+    Ok(Answer::Runs(streams))
 }
 
-/// What cannot be read is passed over like a gap. Only what is on disk is given, since it goes with its notice.
-fn runs_of(store: &Store, env: &Env, stream: &StreamRef, mut place: Place, filled: &mut Filled) -> Result<StreamRuns> {
-    let (store, state, missing) = (store, store.stream_state(stream)?, store.missing(stream)?);
-    let (mut answer, mut follows_damage) = (StreamRuns { head: state.mark.place, ..StreamRuns::default() }, false);
-    while place < state.mark.place
-        && let positions @ [_, ..] = &store.history_after(stream, missing.skip(place), limits::BATCH_RUNS)?[..]
-    {
+/// One page of the lanes in the sent log, from the offset `from`. A lane is the deltas that were
+/// submitted between one start of this server and the next. Only lanes that still keep a delta which
+/// may have been sent are listed.
+fn answer_lanes(store: &Store, asker: &AskingPeer<'_>, from: u64) -> Result<Answer> {
+    let cursors = asker.outbox.cursors();
+    let own_lanes = store.own_lanes(asker.peer, from, limits::HELLO_LANES + 1)?;
+    let sent_through = asker.outbox.may_have_sent_through(store)?;
+    let mut lanes = Vec::new();
+    for (index, own) in own_lanes.iter().enumerate().take(limits::HELLO_LANES) {
+        let end = own_lanes.get(index + 1).map_or(u64::MAX, |next| next.start);
+        let number_in_lane = |offset: u64| offset.clamp(own.start, end) - own.start;
+        let sent = number_in_lane(sent_through);
+        if sent > number_in_lane(cursors.floor.deltas) {
+            let settled = number_in_lane(cursors.settled.deltas);
+            lanes.push(KeptLane { lane: own.lane, start: own.start, settled, sent });
+        }
+    }
+    let next = own_lanes.get(limits::HELLO_LANES).map(|next| next.start);
+    Ok(Answer::Lanes { lanes, next })
+}
+
+/// The batches between two offsets of the sent log, each with the outcomes that the asker signed.
+fn answer_kept(store: &Store, asker: &AskingPeer<'_>, after: u64, through: u64, mut budget: Budget) -> Result<Answer> {
+    let cursors = asker.outbox.cursors();
+    let end = through.min(cursors.settled.deltas);
+    let start = after.max(cursors.floor.deltas).min(end);
+    let kept = store.sent_batches(asker.peer, start, end, limits::BATCH_RUNS)?;
+
+    let mut batches = Vec::new();
+    let mut reached = through;
+    // Receipts are read a page at a time. One receipt may cover several batches, and is keyed by
+    // the last number that it covers.
+    let mut receipts = Vec::new().into_iter().peekable();
+    for sent in &kept {
+        if !budget.try_add(sent.payload.length()) {
+            break;
+        }
+        reached = sent.end.deltas;
+        while receipts.next_if(|(last, _)| *last < sent.last.number).is_some() {}
+        if receipts.peek().is_none() {
+            let page = unless_damaged(store.batch_receipts_from(sent.last, kept.len()))?;
+            receipts = page.unwrap_or_default().into_iter().peekable();
+        }
+        if let Some((_, BatchReceipt::Settled(sealed))) = receipts.peek()
+            && let Some(bytes) = unless_damaged(store.payload(&sent.payload))?
+        {
+            batches.push((bytes, sealed.clone()));
+        }
+    }
+    Ok(Answer::Kept { batches, reached })
+}
+
+/// The committed runs of `stream` after `place`. A run that cannot be read is passed over, and the
+/// next one says that history is missing before it.
+fn runs_after(store: &Store, env: &Env, stream: &StreamRef, mut place: Place, budget: &mut Budget) -> Result<StreamRuns> {
+    let state = store.stream_state(stream)?;
+    let head = state.mark.place;
+    let missing = store.missing(stream)?;
+    let mut answer = StreamRuns { head, ..StreamRuns::default() };
+    let mut follows_damage = false;
+    while place < head {
+        let positions = store.history_after(stream, missing.skip(place), limits::BATCH_RUNS)?;
+        if positions.is_empty() {
+            break;
+        }
         for position in positions {
-            let Some(entry) = unless_damaged(store.history_entry(*position))?.flatten() else {
+            let Some(entry) = unless_damaged(store.history_entry(position))?.flatten() else {
+                // The entry's whole section of the archive is unreadable, so the search goes on after it.
                 let section = store.sections_after(stream, missing.skip(place), 1)?.pop();
-                (place, follows_damage) = (section.map_or(state.mark.place, |section| section.after.place), true);
+                place = section.map_or(head, |section| section.after.place);
+                follows_damage = true;
                 break;
             };
             let stored = &entry.run;
-            if stored.after.place > state.mark.place || (stream.host == *env.name() && *position > env.committed()) {
+            // A run goes with its commit notice, so a host gives only what is synced.
+            let is_unsynced = stream.host == *env.name() && position > env.committed();
+            if stored.after.place > head || is_unsynced {
                 return Ok(answer);
             }
             place = stored.after.place;
@@ -138,18 +198,51 @@ fn runs_of(store: &Store, env: &Env, stream: &StreamRef, mut place: Place, fille
                 follows_damage = true;
                 continue;
             };
-            if !filled.takes(run.len() as u64) {
+            if !budget.try_add(run.len() as u64) {
                 return Ok(StreamRuns { more: true, ..answer });
             }
-            let (life, floor) = (stored.life_before(&state), missing.missing_before(stored));
-            let floor = floor.or(std::mem::take(&mut follows_damage).then_some(stored.placement.before.place.version));
+            let life = stored.life_before(&state);
+            let damaged_through = mem::take(&mut follows_damage).then_some(stored.placement.before.place.version);
+            let floor = missing.missing_before(stored).or(damaged_through);
             let start = floor.map(|floor| ResumePoint { life: life.clone(), floor, is_chosen: false });
-            answer.runs.push(CommittedRun {
-                applied: AppliedRun { placement: entry.run.placement, start, run },
-                life,
-                notice: entry.notice,
-            });
+            let applied = AppliedRun { placement: entry.run.placement, start, run };
+            answer.runs.push(CommittedRun { applied, life, notice: entry.notice });
         }
     }
     Ok(answer)
+}
+
+/// Turns the error for damaged data into `None`, and passes any other error on.
+fn unless_damaged<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(StoreError::Damaged(_)) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_first_item_may_pass_the_target() {
+        let mut budget = Budget::new(1000);
+        assert!(budget.try_add(5000));
+        assert!(!budget.try_add(0));
+    }
+
+    #[test]
+    fn no_small_item_follows_one_that_was_refused() {
+        let mut budget = Budget::new(10_000);
+        assert!(budget.try_add(0));
+        assert!(!budget.try_add(10_000));
+        assert!(!budget.try_add(0));
+    }
+
+    #[test]
+    fn an_answer_has_no_more_items_than_its_receiver_decodes() {
+        let mut budget = Budget::new(u64::MAX);
+        let added = (0..2 * limits::ANSWER_RUNS).filter(|_| budget.try_add(1)).count();
+        assert_eq!(added, limits::ANSWER_RUNS);
+    }
 }

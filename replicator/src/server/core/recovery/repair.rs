@@ -1,52 +1,76 @@
-//! Repairing one stream from one peer: its damaged runs first, and then, if it is broken, its fork.
+//! Repairing one stream from one peer, at an operator's request.
 //!
-//! The fork is found by asking for runs from further and further back. Our branch is cut there and becomes dead
-//! letters. The stream stays broken until it has the peer's history, so a repair that is cut short is only run again.
+//! A [`Repair`] first has the stream's damaged runs (groups of consecutive deltas, or writes)
+//! replaced. If the stream is broken, which means that its history has forked from the peer's, the
+//! repair then makes the peer's branch win. It asks for runs from further and further back until it
+//! finds a common mark, which is a place with the same history hash at both servers. It walks
+//! forward from there to the fork, and cuts off the local branch, whose deltas become dead letters.
+//!
+//! The connection to the peer carries the questions, and the operator gets one reply. The stream
+//! stays broken until the two histories agree, so an interrupted repair can simply be run again.
 
-use std::collections::VecDeque;
-
-use tidepost_queues::{DeadCause, Fault, PayloadOwner, RecoveryTables, Result, Section, Store, StoreError};
+use tidepost_queues::{DeadCause, Fault, RecoveryTables, Result, Store};
 use tidepost_wire::{Answer, Life, Mark, Place, Question, ServerName, StreamRef, StreamRuns, StreamState};
 
+use super::compare::WRONG_ANSWER;
+use super::mend::Mender;
+use super::take_back::take_back;
 use crate::api::RepairError;
 use crate::server::core::base::{DeferredTask, Effects, Env, PeerError, Reply, Ticket};
 use crate::server::core::history::{Fit, SignedRun, refold, signed, stand_by_own_branch, unbreak};
 
-/// Each look for the fork goes this many times as far back.
+/// Each search for a common mark goes this many times as far back as the one before.
 const STRIDE: u64 = 16;
-/// The runs that were set aside and that one step erases.
-const ASIDE: usize = 2048;
+/// The most runs that one step erases, of those that a follower set aside while the stream was broken.
+const ERASED_PER_STEP: usize = 2048;
 
+/// The progress of one repair. It is only in memory, and ends with its connection.
 pub(crate) struct Repair {
+    /// The operator's request.
     ticket: Ticket,
     stream: StreamRef,
     peer: ServerName,
-    /// The end of the host's FIFO at the start. What entered before the stream broke must have been applied.
+    /// The end of the host's inbound queue when the repair began. The search for a fork waits until
+    /// all entries before it are applied, since they may have been accepted before the stream broke.
     fifo_end: u64,
-    /// Where the peer's copy ends.
-    theirs: Place,
-    /// Whether the peer lacks some of its history after the last point that is known to be common.
+    /// Where the peer's copy ends, by its last answer.
+    peer_head: Place,
+    /// Whether the peer lacks some of its history after the last common mark. The deltas that are
+    /// cut off here may then be part of its history after all.
     has_skipped: bool,
     phase: Phase,
 }
 
+/// The steps of a repair, in order.
 enum Phase {
-    /// The faults that are left, each from where it has been mended, and the runs so far of a section to be rebuilt.
-    Mending(VecDeque<Fault>, Vec<SignedRun>),
-    /// The next question is for the runs after this place, which is this many versions back.
-    Seeking(Place, u64),
-    /// Both histories pass through the mark. The next question is for the runs after the place.
-    Walking(Mark, Place),
-    /// They part after this mark.
+    /// Damaged runs are being replaced.
+    Mending(Mender),
+    /// No common mark is known. The runs after `from` are asked for, `versions_back` before the end
+    /// of the shorter history.
+    Seeking { from: Place, versions_back: u64 },
+    /// The peer's runs are being compared with the history here, one by one.
+    Walking(Walk),
+    /// The two histories part after this mark, so the local one is to be cut there.
     Cutting(Mark),
+    /// The histories agree, and the stream is to be put back into service.
     Closing,
     Ended,
 }
 
+/// How far the peer's runs have been compared.
+#[derive(Clone, Copy)]
+struct Walk {
+    /// The last mark that both histories are known to pass through.
+    common: Mark,
+    /// The end of the last run that has been looked at. The runs after it are asked for next.
+    from: Place,
+}
+
 impl Repair {
+    /// Begins a repair. `faults` are the damaged ranges that a check of the stream has found.
     pub(crate) fn new(ticket: Ticket, stream: StreamRef, peer: ServerName, faults: Vec<Fault>, fifo_end: u64) -> Self {
-        let phase = Phase::Mending(faults.into(), Vec::new());
-        Self { ticket, stream, peer, fifo_end, theirs: Place::default(), has_skipped: false, phase }
+        let phase = Phase::Mending(Mender::new(faults));
+        Self { ticket, stream, peer, fifo_end, peer_head: Place::default(), has_skipped: false, phase }
     }
 
     pub(crate) fn ticket(&self) -> Ticket {
@@ -57,68 +81,82 @@ impl Repair {
         matches!(self.phase, Phase::Ended)
     }
 
+    /// Replies to the operator. A success has the end of the peer's history, or the zero place if
+    /// the stream was only mended.
     pub(super) fn end(&mut self, store: &Store, out: &mut Effects, result: Result<Place, RepairError>) {
         out.reply(store, self.ticket, Reply::Repaired(result));
         self.phase = Phase::Ended;
     }
 
+    /// Whether this server is the stream's host, the server that orders its writes.
     fn is_hosted(&self, env: &Env) -> bool {
         self.stream.host == *env.name()
     }
 
-    /// Does what needs no answer, and gives the next question if there is one.
-    pub(super) fn work(
-        &mut self,
-        tables: &mut RecoveryTables,
-        env: &Env,
-        out: &mut Effects,
-    ) -> Result<Option<Question>> {
-        let (stream, head) = (&self.stream, tables.stream_state(&self.stream)?);
-        let after = match &self.phase {
-            Phase::Mending(faults, _) if !faults.is_empty() => faults[0].from,
-            Phase::Mending(..) if !tables.is_broken(stream)? => {
-                out.defer(DeferredTask::ResetLinks(stream.clone()));
-                self.end(tables, out, Ok(Place::default()));
-                return Ok(None);
+    /// Does the work that needs no answer, and gives the next question if there is one.
+    pub(super) fn work(&mut self, tables: &mut RecoveryTables, env: &Env, out: &mut Effects) -> Result<Option<Question>> {
+        let state = tables.stream_state(&self.stream)?;
+        let wanted_after = match &self.phase {
+            Phase::Mending(mender) => match mender.wanted_after() {
+                Some(place) => Some(place),
+                None => self.finish_mending(tables, env, out, state.mark.place)?,
+            },
+            Phase::Seeking { from, .. } | Phase::Walking(Walk { from, .. }) => Some(*from),
+            Phase::Cutting(common) => {
+                self.cut(tables, out, state, *common)?;
+                None
             }
-            Phase::Mending(..)
-                if self.is_hosted(env) && (tables.host_fifo().start < self.fifo_end || tables.staged_count() > 0) =>
-            {
-                return Ok(None);
+            Phase::Closing => {
+                self.close(tables, env, out)?;
+                None
             }
-            Phase::Mending(..) => {
-                let place = Place { index: head.mark.place.index.saturating_sub(1), ..head.mark.place };
-                self.phase = Phase::Seeking(place, 0);
-                place
-            }
-            Phase::Seeking(place, _) | Phase::Walking(_, place) => *place,
-            Phase::Cutting(mark) => {
-                let goes_on = mark.place.index > 0 && mark.place.since == head.mark.place.since;
-                let life = head.life.map(|life| Life { closed: false, ..life });
-                tables.history().keep_floor(stream, self.theirs)?;
-                tables.history().begin_cutting(
-                    stream,
-                    if goes_on { StreamState { mark: *mark, life } } else { StreamState::start(stream) },
-                    if self.has_skipped { DeadCause::PerhapsForked } else { DeadCause::Forked },
-                )?;
-                out.defer(DeferredTask::EraseBranch {
-                    stream: stream.clone(),
-                    ticket: self.ticket,
-                    peer_head: self.theirs,
-                });
-                self.phase = Phase::Ended;
-                return Ok(None);
-            }
-            Phase::Closing => return self.close(tables, env, out).map(|()| None),
-            Phase::Ended => return Ok(None),
+            Phase::Ended => None,
         };
-        Ok(Some(Question::Runs { host: stream.host.clone(), after: vec![(stream.name.clone(), after)] }))
+        let StreamRef { host, name } = &self.stream;
+        Ok(wanted_after.map(|place| Question::Runs { host: host.clone(), after: vec![(name.clone(), place)] }))
     }
 
+    /// Ends the repair if the stream is not broken, and otherwise begins the search for its fork
+    /// as soon as it may. Gives the place after which the search first asks for runs.
+    fn finish_mending(&mut self, store: &Store, env: &Env, out: &mut Effects, head: Place) -> Result<Option<Place>> {
+        if !store.is_broken(&self.stream)? {
+            out.defer(DeferredTask::ResetLinks(self.stream.clone()));
+            self.end(store, out, Ok(Place::default()));
+            return Ok(None);
+        }
+        let has_unapplied_deltas = store.host_fifo().start < self.fifo_end || store.staged_count() > 0;
+        if self.is_hosted(env) && has_unapplied_deltas {
+            return Ok(None);
+        }
+        let from = Place { index: head.index.saturating_sub(1), ..head };
+        self.phase = Phase::Seeking { from, versions_back: 0 };
+        Ok(Some(from))
+    }
+
+    /// Begins to erase the history after `common`. The core finishes that, and replies to the request.
+    fn cut(&mut self, tables: &mut RecoveryTables, out: &mut Effects, state: StreamState, common: Mark) -> Result<()> {
+        let stream = &self.stream;
+        let is_in_present_incarnation = common.place.index > 0 && common.place.since == state.mark.place.since;
+        let kept = if is_in_present_incarnation {
+            // Nothing follows a close, so any close is in the part that is cut off.
+            let life = state.life.map(|life| Life { closed: false, ..life });
+            StreamState { mark: common, life }
+        } else {
+            StreamState::start(stream)
+        };
+        let cause = if self.has_skipped { DeadCause::PerhapsForked } else { DeadCause::Forked };
+        tables.history().keep_floor(stream, self.peer_head)?;
+        tables.history().begin_cutting(stream, kept, cause)?;
+        out.defer(DeferredTask::EraseBranch { stream: stream.clone(), ticket: self.ticket, peer_head: self.peer_head });
+        self.phase = Phase::Ended;
+        Ok(())
+    }
+
+    /// Takes a bounded step in cleaning up, and puts the stream back into service after the last.
     fn close(&mut self, tables: &mut RecoveryTables, env: &Env, out: &mut Effects) -> Result<()> {
-        if tables.history().erase_aside(&self.stream, ASIDE)? == ASIDE
-            || !refold(&mut tables.history(), env, out, &self.stream)?
-        {
+        let has_more_to_erase = tables.history().erase_aside(&self.stream, ERASED_PER_STEP)? == ERASED_PER_STEP;
+        if has_more_to_erase || !refold(&mut tables.history(), env, out, &self.stream)? {
+            // The end of the commit brings the next step.
             tables.request_commit();
             return Ok(());
         }
@@ -129,10 +167,11 @@ impl Repair {
             unbreak(&mut tables.history(), out, &self.stream)?;
         }
         out.defer(DeferredTask::ResetLinks(self.stream.clone()));
-        self.end(tables, out, Ok(self.theirs));
+        self.end(tables, out, Ok(self.peer_head));
         Ok(())
     }
 
+    /// Takes the answer to the question that [`Self::work`] gave last.
     pub(super) fn take(
         &mut self,
         tables: &mut RecoveryTables,
@@ -141,142 +180,96 @@ impl Repair {
         answer: Answer,
     ) -> Result<(), PeerError> {
         let Answer::Runs(mut streams) = answer else {
-            return Err(PeerError::protocol("an answer is not for its question"));
+            return Err(PeerError::protocol(WRONG_ANSWER));
         };
         let StreamRuns { runs, head, more } = streams.pop().unwrap_or_default();
         let runs = signed(env, &self.stream, runs)?;
         let more = more && !runs.is_empty();
-        self.theirs = head;
+        self.peer_head = head;
         if head.index == 0 {
             self.end(tables, out, Err(RepairError::NoCopy(self.peer.clone())));
             return Ok(());
         }
-        self.phase = match std::mem::replace(&mut self.phase, Phase::Closing) {
-            Phase::Mending(mut faults, mut gathered) => {
-                let mut fault = faults.pop_front().expect("only a fault asks in this phase");
-                let (from, to) = (fault.from, fault.to);
-                for run in runs.into_iter().filter(|run| run.after.mark.place > from && run.after.mark.place <= to) {
-                    fault.from = run.after.mark.place;
-                    mend(tables, env, run, &mut gathered)?;
-                }
-                if more && from < fault.from && fault.from < to {
-                    faults.push_front(fault)
-                } else {
-                    gathered.clear()
-                }
-                Phase::Mending(faults, gathered)
+        match self.phase {
+            Phase::Mending(ref mut mender) => mender.take(&mut tables.history(), env, runs, more)?,
+            Phase::Seeking { from, versions_back } => {
+                self.phase = match self.common_start(tables, from, &runs)? {
+                    Some(common) => self.walk(tables, env, out, Walk { common, from }, runs, more)?,
+                    None => self.seek_further(tables, versions_back)?,
+                };
             }
-            Phase::Seeking(asked, back) => self.seek(tables, env, out, (asked, back), runs, more)?,
-            Phase::Walking(common, asked) => self.walk(tables, env, out, (common, asked), runs, more)?,
-            phase => phase,
-        };
+            Phase::Walking(walk) => self.phase = self.walk(tables, env, out, walk, runs, more)?,
+            Phase::Cutting(_) | Phase::Closing | Phase::Ended => {}
+        }
         Ok(())
     }
 
-    fn seek(
-        &mut self,
-        tables: &mut RecoveryTables,
-        env: &Env,
-        out: &mut Effects,
-        (asked, back): (Place, u64),
-        runs: Vec<SignedRun>,
-        more: bool,
-    ) -> Result<Phase> {
-        let (head, start) = (tables.stream_state(&self.stream)?.mark.place, StreamState::start(&self.stream).mark);
-        let first = runs.first().map(|run| run.placement.before);
-        let is_ours = first.map(|mark| tables.passes_through(&self.stream, &mark)).transpose()?.flatten() == Some(true);
-        if is_ours || asked == Place::default() {
-            return self.walk(tables, env, out, (first.filter(|_| is_ours).unwrap_or(start), asked), runs, more);
+    /// A mark at or before the start of `runs` that is known to be in both histories. `from` is the
+    /// place after which the runs were asked for.
+    fn common_start(&self, store: &Store, from: Place, runs: &[SignedRun]) -> Result<Option<Mark>> {
+        if let Some(first) = runs.first()
+            && store.passes_through(&self.stream, &first.placement.before)? == Some(true)
+        {
+            return Ok(Some(first.placement.before));
         }
-        let (back, version) = ((back * STRIDE).max(1), head.version.min(self.theirs.version));
-        let place = version.checked_sub(back).filter(|_| head.since == self.theirs.since).map(|version| Place {
-            version,
-            index: 0,
-            ..head
-        });
-        Ok(Phase::Seeking(place.unwrap_or_default(), back))
+        // Every history of the stream begins with the same mark.
+        Ok((from == Place::default()).then(|| StreamState::start(&self.stream).mark))
     }
 
+    /// The next search for a common mark, after one that went `versions_back`. It starts from the
+    /// very beginning once it has passed that, or if the two servers have different incarnations.
+    fn seek_further(&self, store: &Store, versions_back: u64) -> Result<Phase> {
+        let head = store.stream_state(&self.stream)?.mark.place;
+        let versions_back = (versions_back * STRIDE).max(1);
+        let from = match head.version.min(self.peer_head.version).checked_sub(versions_back) {
+            Some(version) if head.since == self.peer_head.since => Place { version, index: 0, ..head },
+            _ => Place::default(),
+        };
+        Ok(Phase::Seeking { from, versions_back })
+    }
+
+    /// Compares the peer's `runs` with the history here, and gives the next phase. A host also
+    /// commits those that continue its history.
     fn walk(
         &mut self,
         tables: &mut RecoveryTables,
         env: &Env,
         out: &mut Effects,
-        (mut common, mut asked): (Mark, Place),
+        mut walk: Walk,
         runs: Vec<SignedRun>,
         more: bool,
     ) -> Result<Phase> {
         for run in runs {
             let head = tables.stream_state(&self.stream)?.mark;
-            if run.after.mark.place <= asked {
+            if run.after.mark.place <= walk.from {
                 continue;
             }
-            self.has_skipped |= run.placement.before != common && run.placement.before.place > asked;
-            asked = run.after.mark.place;
+            self.has_skipped |= run.placement.before != walk.common && run.placement.before.place > walk.from;
+            walk.from = run.after.mark.place;
             match run.classify(tables, &head, run.start.is_some())? {
-                Fit::Repeat => (common, self.has_skipped) = (run.after.mark, false),
+                Fit::Repeat => {
+                    walk.common = run.after.mark;
+                    self.has_skipped = false;
+                }
                 Fit::Unverifiable => {}
-                _ if common != head => return Ok(Phase::Cutting(common)),
-                // The host sends a copy the rest by itself.
+                _ if walk.common != head => return Ok(Phase::Cutting(walk.common)),
+                // A follower gets the rest from the host in the usual way.
                 _ if !self.is_hosted(env) => return Ok(Phase::Closing),
                 Fit::Next | Fit::AfterGap => {
-                    common = run.after.mark;
-                    run.take_back(tables, env, out)?;
+                    walk.common = run.after.mark;
+                    take_back(tables, env, out, run)?;
                 }
                 Fit::Early | Fit::Fork => return Ok(Phase::Closing),
             }
         }
-        // A copy that goes further than its host has nowhere to go on from. A host may well go further than a copy.
-        let is_ahead = !self.is_hosted(env) && common != tables.stream_state(&self.stream)?.mark;
+        // A host may have more history than a follower, but a follower's surplus must be cut off.
+        let has_surplus = !self.is_hosted(env) && walk.common != tables.stream_state(&self.stream)?.mark;
         Ok(if more {
-            Phase::Walking(common, asked)
-        } else if is_ahead {
-            Phase::Cutting(common)
+            Phase::Walking(walk)
+        } else if has_surplus {
+            Phase::Cutting(walk.common)
         } else {
             Phase::Closing
         })
     }
-}
-
-/// Puts a run in the place of ours, if that is the same run. A section that cannot be read needs all of its own.
-fn mend(tables: &mut RecoveryTables, env: &Env, run: SignedRun, gathered: &mut Vec<SignedRun>) -> Result<()> {
-    let (stream, before) = (run.stream.clone(), run.placement.before);
-    let Some(position) = tables.history_after(&stream, before.place, 1)?.pop() else { return Ok(()) };
-    match tables.history_entry(position) {
-        Ok(ours) if ours.as_ref().is_some_and(|ours| ours.run.after == run.after.mark) => {
-            let payload = tables.put_payload(PayloadOwner::History, &run.bytes)?;
-            tables.history().mend_run(position, run.entry(env, payload).run)
-        }
-        Err(StoreError::Damaged(_)) => {
-            let Some(section) = tables.sections_after(&stream, before.place, 1)?.pop() else { return Ok(()) };
-            if gathered.last().is_none_or(|last| last.after.mark != before) {
-                gathered.clear();
-            }
-            gathered.push(run);
-            rebuild(tables, env, &stream, &section, gathered)
-        }
-        ours => ours.map(drop),
-    }
-}
-
-fn rebuild(
-    tables: &mut RecoveryTables,
-    env: &Env,
-    stream: &StreamRef,
-    section: &Section,
-    gathered: &mut Vec<SignedRun>,
-) -> Result<()> {
-    if (gathered.len() as u64) < section.runs {
-        return Ok(());
-    }
-    let runs = std::mem::take(gathered);
-    if runs.last().is_some_and(|last| last.after.mark == section.after) {
-        let mut entries = Vec::new();
-        for run in &runs {
-            let payload = tables.put_payload(PayloadOwner::History, &run.bytes)?;
-            entries.push(run.entry(env, payload));
-        }
-        tables.history().mend_section(stream, section, entries)?;
-    }
-    Ok(())
 }

@@ -1,0 +1,89 @@
+//! Staging a batch of lost deltas (writes): storing it, to be applied again when the recovery ends.
+//!
+//! An origin, the server where deltas were submitted, keeps its batches for a while after their
+//! host has decided on them. A host that has lost data gets each batch back together with its
+//! outcomes, which the host itself had signed. A batch is staged only if both signatures hold and
+//! the outcomes are those of that batch. It keeps its first timestamp and Lamport stamp, so it is
+//! applied again in its first order.
+//!
+//! Staging raises the mark of the batch's lane, which is the highest number that the host has
+//! admitted of that sequence of deltas. A batch that begins at or below the mark is ignored, so no
+//! delta is admitted twice.
+
+use bytes::Bytes;
+use tidepost_queues::{HostEntry, Lane, PayloadOwner, RecoveryTables, Staged};
+use tidepost_wire::{Batch, Hash, Outcomes, Run, SealedOutcomes, ServerName, Statement, decode};
+
+use super::progress::found_loss;
+use crate::api::Event;
+use crate::server::core::base::{Effects, Env, PeerError, ensure};
+use crate::server::core::host::lane_mark;
+
+/// Stages the encoded batch that `origin` has returned, if it is genuine and this host lacks it.
+pub(super) fn stage(
+    tables: &mut RecoveryTables,
+    env: &Env,
+    out: &mut Effects,
+    origin: &ServerName,
+    bytes: Bytes,
+    sealed: SealedOutcomes,
+) -> Result<(), PeerError> {
+    let batch = Batch::from_bytes(bytes)?;
+    let header = batch.header();
+    ensure(header.origin == *origin && header.host == *env.name(), "a kept batch is another server's")?;
+    let first = batch.first();
+    let last = batch.last();
+    let admitted = lane_mark(tables, env, origin, last.lane)?;
+    // An origin that was itself restored may hold other batches than those that it had sent. That is
+    // no fault of the link, so the batch is passed over, and shows later as a gap in its lane.
+    let Some(outcomes) = verified_outcomes(env, &batch, &sealed) else {
+        return Ok(());
+    };
+    if first.number <= admitted {
+        return Ok(());
+    }
+    found_loss(tables, env, out, origin);
+    if first.number > admitted + 1 {
+        out.report(Event::LaneGap { origin: origin.clone(), through: last.lane.delta(first.number - 1) });
+    }
+    let entry = HostEntry {
+        origin: origin.clone(),
+        last,
+        deltas: batch.runs().iter().flat_map(Run::deltas).count() as u64,
+        time: outcomes.time,
+        arrived: env.steady(),
+        lamport: outcomes.lamport,
+        came_in_recovery: false,
+        // Grants and quotas were checked when the batch first came, and its outcomes record that.
+        refused: Vec::new(),
+        stream_quota: u64::MAX,
+        payload: tables.put_payload(PayloadOwner::History, batch.bytes())?,
+    };
+    tables.observe_lamport(outcomes.lamport + batch.delta_count());
+    let lane = Lane { origin: origin.clone(), host: env.name().clone(), admitted: last.number };
+    tables.host().set_lane(last.lane, &lane);
+    tables.stage(&Staged { entry, outcomes: sealed });
+    Ok(())
+}
+
+/// The decoded outcomes, if this server signed them for `batch` and its origin signed `batch`.
+fn verified_outcomes(env: &Env, batch: &Batch, sealed: &SealedOutcomes) -> Option<Outcomes> {
+    let origin = &batch.header().origin;
+    let statement = Statement::outcomes(origin, &sealed.encoded);
+    let is_signed_here = env.keys.verifier(env.name()).check(statement, &sealed.proof).is_ok();
+    let is_signed_by_origin = env.keys.of(origin).iter().any(|key| batch.verify(key).is_ok());
+    if !is_signed_here || !is_signed_by_origin {
+        return None;
+    }
+    decode::<Outcomes>(&sealed.encoded).ok().filter(|outcomes| belong_to(outcomes, batch))
+}
+
+/// Whether these are the outcomes of `batch`. The outcomes of a batch that was damaged at the host
+/// have the digest of no bytes, so only their numbers and streams can be compared.
+fn belong_to(outcomes: &Outcomes, batch: &Batch) -> bool {
+    let outcome_runs = outcomes.runs.iter().map(|run| (&run.stream, run.outcomes.len()));
+    let batch_runs = batch.runs().iter().map(|run| (&run.stream, run.slots.len()));
+    let has_same_shape = outcomes.first == batch.first().number && outcome_runs.eq(batch_runs);
+    let was_damaged = outcomes.digest == Hash::of(&[]);
+    outcomes.lane == batch.last().lane && (outcomes.digest == batch.digest() || (was_damaged && has_same_shape))
+}
