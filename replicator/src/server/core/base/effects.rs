@@ -226,7 +226,7 @@ impl Effects {
     ) {
         assert!(notices.needs <= committed.0, "a commit notice leaves only after its run is on disk");
         let Notices { proofs, cursor, reach, .. } = notices.clone();
-        let frame = Frame::Notices { message, proofs: proofs, cursor, host_committed: reach };
+        let frame = Frame::Notices { message, proofs, cursor, host_committed: reach };
         self.actions.push_back(Action::Send(connection, frame));
     }
 

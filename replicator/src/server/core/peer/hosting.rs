@@ -40,7 +40,7 @@ impl Hosting {
         let admitted = accept_lane_offers(tables, env, out, &queues.peer, &hello.lanes)?;
         let history_sender = HistorySender::new(tables, env, connection, hello, &queues.settings, &mut queues.lag)?;
         let outcome_sender = OutcomeSender::new(tables, &hello.lanes, &admitted);
-        out.after_sync(tables, Effect::Send(connection, Frame::Welcome { admitted: admitted }));
+        out.after_sync(tables, Effect::Send(connection, Frame::Welcome { admitted }));
         Ok(Self { outcome_sender, history_sender })
     }
 

@@ -338,7 +338,7 @@ impl Comparison {
 
 #[cfg(test)]
 mod tests {
-    use tidepost_wire::{LaneId, encode};
+    use tidepost_wire::{Hash, LaneId, encode};
 
     use super::*;
     use crate::server::core::base::testing::Fixture;
@@ -369,7 +369,7 @@ mod tests {
     }
 
     fn marks(names: &[&str]) -> Answer {
-        let mark = Mark { place: Place::after(1), ..Mark::default() };
+        let mark = Mark { place: Place::after(1), hash: Hash::of(b"history") };
         Answer::Marks(names.iter().map(|name| (name.parse().unwrap(), mark)).collect())
     }
 

@@ -80,7 +80,7 @@ impl EnvelopeSource<'_> {
         for (body, proof) in bodies.into_iter().zip(proofs) {
             let header = header_of(&body);
             let EnvelopeBody { start, end, bytes } = body;
-            let item = Item::Envelope(Envelope { header, body: bytes, proof: proof }.into());
+            let item = Item::Envelope(Envelope { header, body: bytes, proof }.into());
             chunk.push(encode(&item), Place::after(start), Place::after(end), end - start);
         }
         Ok(())

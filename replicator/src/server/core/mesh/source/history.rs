@@ -51,7 +51,7 @@ impl HistorySource<'_> {
             let skip = match missing.missing_before(&stored) {
                 Some(floor) if self.is_host() && (has_gap || floor > known_version) => {
                     let proof = self.sign(Statement::skip(&self.stream.name, place, &after, floor));
-                    Some(Skip { from: place, floor, proof: proof })
+                    Some(Skip { from: place, floor, proof })
                 }
                 _ if has_gap => return Err(self.unservable()),
                 _ => None,
