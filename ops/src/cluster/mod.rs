@@ -127,17 +127,17 @@ impl Member {
 
     /// Locks the settings in use, for reading or writing. The lock is not reentrant, and `config`
     /// and `admin` take it too.
-    fn in_force(&self) -> MutexGuard<'_, InForce> {
+    fn lock_in_force(&self) -> MutexGuard<'_, InForce> {
         self.in_force.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn config(&self) -> Arc<Config> {
-        self.in_force().config.clone()
+        self.lock_in_force().config.clone()
     }
 
     /// The hash of the token in `admin.token`.
     pub(crate) fn admin(&self) -> blake3::Hash {
-        self.in_force().admin
+        self.lock_in_force().admin
     }
 
     /// The value by which `member`, at the URL `api`, proves to a command that it belongs to this
@@ -156,7 +156,7 @@ impl Member {
     pub(crate) fn describe(&self) -> ClusterBody {
         let status = self.cluster.status();
         let is_running = self.started_at.is_some();
-        let files_error = self.in_force().files_error.clone();
+        let files_error = self.lock_in_force().files_error.clone();
         let findings = findings::of_cluster(&status, is_running, files_error, files::kept_aside(&self.home));
         ClusterBody::new(&status, self.roles.url.clone(), is_running, findings)
     }

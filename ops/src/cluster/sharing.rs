@@ -28,10 +28,10 @@ impl Member {
     /// settings as they are in its file. With `None` it installs the newest files that it was given
     /// before, if any. A failure is also logged, and shows in the status.
     pub(crate) fn install_files(&self, newer: Option<ServerFiles>) -> Result<()> {
-        let Some(files) = newer.or_else(|| self.in_force().shared.clone()) else { return Ok(()) };
+        let Some(files) = newer.or_else(|| self.lock_in_force().shared.clone()) else { return Ok(()) };
         let installed = block_in_place(|| self.write_and_apply(&files));
         let files_error = installed.as_ref().err().map(|why| format!("{why:#}"));
-        let mut in_force = self.in_force();
+        let mut in_force = self.lock_in_force();
         if files_error != in_force.files_error
             && let Some(why) = &files_error
         {
@@ -47,7 +47,7 @@ impl Member {
 
     /// Whether the last try to install the cluster's files failed.
     pub(crate) fn has_files_error(&self) -> bool {
-        self.in_force().files_error.is_some()
+        self.lock_in_force().files_error.is_some()
     }
 
     /// Merges the replicated configuration with this member's own settings, writes the three files,
@@ -56,13 +56,13 @@ impl Member {
         let shared = SharedFiles::of(files)?;
         let _config_lock = self.home.lock_config()?;
         let old = self.config();
-        let last_good_text = self.in_force().config_text.clone();
+        let last_good_text = self.lock_in_force().config_text.clone();
         // `with_own` takes the own settings from `own_text` and all others from the shared text.
         // `after` keeps the old value of each setting that needs a restart, and refuses a change
         // that a running server cannot make.
         let merge = |own_text: &str| -> Result<(Config, String)> {
             let text = with_own(&shared.config, own_text)?;
-            let config = Config::parse(&self.home.config, &text, &self.overrides)?.after(&old)?;
+            let config = Config::parse(&self.home.config, &text, &self.overrides)?.reloaded_over(&old)?;
             Ok((config, text))
         };
         // A mistake in the member's file must not keep it from taking over. Its own settings are
@@ -95,7 +95,7 @@ impl Member {
 
     /// Replaces the configuration and the admin token that the member uses. This writes no file.
     fn put_in_force(&self, config: Config, config_text: String, admin_token: &str) {
-        let mut in_force = self.in_force();
+        let mut in_force = self.lock_in_force();
         in_force.config = config.into();
         in_force.config_text = config_text;
         in_force.admin = token::hash(admin_token.trim());
@@ -139,7 +139,7 @@ impl Member {
     /// Replicates the newest shared files with `change` made to them, unless it changes nothing.
     async fn share(&self, node: &Node, change: impl FnOnce(&mut ServerFiles)) -> Result<()> {
         let _one_at_a_time = self.sharing.lock().await;
-        let old = self.in_force().shared.clone().context("this member has yet to take the cluster's configuration")?;
+        let old = self.lock_in_force().shared.clone().context("this member has yet to take the cluster's configuration")?;
         let mut new = old.clone();
         change(&mut new);
         if new == old {
@@ -155,7 +155,7 @@ impl Member {
                  {why:#}"
             );
         }
-        self.in_force().shared = Some(new);
+        self.lock_in_force().shared = Some(new);
         Ok(())
     }
 }

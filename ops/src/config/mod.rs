@@ -122,7 +122,7 @@ impl Config {
     /// Adjusts this newly read configuration so that a reload can use it in place of `old`.
     /// Settings that need a restart keep their old values, with a warning. A change that is not
     /// allowed is an error.
-    pub(crate) fn after(mut self, old: &Self) -> Result<Self> {
+    pub(crate) fn reloaded_over(mut self, old: &Self) -> Result<Self> {
         ensure!(self.node.name == old.node.name, "a server's name cannot change; set it back to {}", old.node.name);
         ensure!(
             self.cluster.is_some() == old.cluster.is_some(),

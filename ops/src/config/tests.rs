@@ -116,7 +116,7 @@ fn each_mistake_is_named_with_its_line_and_the_way_out() {
 #[test]
 fn a_reload_keeps_the_listeners_and_may_not_unguard_one_that_is_off_loopback() {
     let old = parse("name = 'a'\n[api]\nlisten = '10.0.0.1:1'\nbehind_proxy = true", &[]).unwrap();
-    let reload = |text| parse(text, &[]).unwrap().after(&old);
+    let reload = |text| parse(text, &[]).unwrap().reloaded_over(&old);
     let new = reload("name = 'a'\n[api]\nwait = '9s'\nbehind_proxy = true").unwrap();
     assert_eq!((new.api.listen, new.api.wait.as_secs()), (old.api.listen, 9));
     assert!(reload("name = 'a'").unwrap_err().to_string().contains("must stay on"));

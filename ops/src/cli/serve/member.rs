@@ -108,7 +108,7 @@ impl RunningMember<'_> {
 
     fn reload_limits(&self) -> Result<()> {
         let config = Config::load(&self.process.home, &self.process.overrides)?;
-        self.member.apply_limits(&config.after(&self.member.config())?)
+        self.member.apply_limits(&config.reloaded_over(&self.member.config())?)
     }
 
     /// Alternates between standing by and coordinating, until the member has stopped.

@@ -210,7 +210,7 @@ impl Server {
         let text = self.home.read_config()?;
         // `after` keeps the old value of each setting that needs a restart, and refuses a change
         // that a running server cannot make.
-        let new = Config::parse(&self.home.config, &text, &self.overrides)?.after(&self.config())?;
+        let new = Config::parse(&self.home.config, &text, &self.overrides)?.reloaded_over(&self.config())?;
         if let Some(member) = &self.member {
             member.share_config(&self.node, &new, text).await?;
         }

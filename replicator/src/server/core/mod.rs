@@ -82,7 +82,7 @@ pub use self::base::{
     Action, Changed, Connected, ConnectionId, Input, LEAST_RESERVE, Mode, Now, Reply, Ticket, UPTIME_AGE,
 };
 use self::base::{Effects, Env, Random};
-use self::history::Refolding;
+use self::history::StateReplay;
 use self::host::HostFifo;
 use self::maintenance::{DiskWatch, Forgetting, Retention, StreamExpiry, Upkeep};
 use self::mesh::Mesh;
@@ -116,7 +116,7 @@ pub struct Core {
     lanes: Lanes,
     parked: ParkedWrites,
     forgetting: Forgetting,
-    refolding: Refolding,
+    state_replay: StateReplay,
     upkeep: Upkeep,
     retention: Retention,
     expiry: StreamExpiry,
@@ -165,7 +165,7 @@ impl Core {
             shared: Shared { fifo: HostFifo::load(&store), waiters: Waiters::default() },
             mesh: Mesh::load(&store, &env)?,
             forgetting: Forgetting::load(&store)?,
-            refolding: Refolding::start(&env),
+            state_replay: StateReplay::start(&env),
             store,
             env,
             out,

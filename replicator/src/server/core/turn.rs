@@ -109,7 +109,7 @@ impl Core {
         for host in peers.present.values_mut() {
             host.queues.inbound.commit(&mut store.follower(), env, out, &mut shared.waiters)?;
         }
-        self.refolding.step(&mut store.history(), env, out)?;
+        self.state_replay.step(&mut store.history(), env, out)?;
         self.forgetting.step(store, env, out, peers, shared)
     }
 

@@ -13,7 +13,7 @@ use tidepost_wire::{Goodbye, Place, ServerName, StreamRef};
 
 use crate::api::{Event, RepairError};
 use crate::server::core::base::{DeferredTask, Effect, Effects, Env, Reply, Ticket};
-use crate::server::core::history::stand_by_own_branch;
+use crate::server::core::history::keep_own_branch;
 use crate::server::core::peer::{Peer, Peers, Shared};
 use crate::server::core::recovery::Repair;
 
@@ -85,7 +85,7 @@ fn accept_loss(
         out.after_sync(tables, Effect::Report(gap));
     }
     if tables.is_broken(&stream)? {
-        stand_by_own_branch(tables, env, out, &stream)?;
+        keep_own_branch(tables, env, out, &stream)?;
     }
     out.publish_change(tables, &stream);
     out.defer(DeferredTask::ResetLinks(stream));

@@ -226,7 +226,7 @@ impl FollowerFifo {
 
     /// Adds a run that came with its notice, by relay or bundle, and that follows the stream's runs
     /// with notices. What the host has signed for replaces any other run that was tentative there.
-    pub(crate) fn hold_noticed(
+    pub(crate) fn enqueue_committed(
         &mut self,
         tables: &mut FollowerTables,
         env: &Env,

@@ -96,13 +96,13 @@ fn apply_delta(
 }
 
 /// The one pass that each start makes over the lagging states, in the order of their streams.
-pub(crate) enum Refolding {
+pub(crate) enum StateReplay {
     /// The pass has dealt with the streams through this one, or with none yet.
     After(Option<StreamRef>),
     Done,
 }
 
-impl Refolding {
+impl StateReplay {
     pub(crate) fn start(env: &Env) -> Self {
         if env.applies.is_empty() { Self::Done } else { Self::After(None) }
     }
@@ -133,7 +133,7 @@ impl Refolding {
 
 /// Replays some more history on one stream's lagging state, and tells whether the state has now
 /// come as far as it can.
-pub(crate) fn refold(tables: &mut HistoryTables, env: &Env, out: &mut Effects, stream: &StreamRef) -> Result<bool> {
+pub(crate) fn replay_state(tables: &mut HistoryTables, env: &Env, out: &mut Effects, stream: &StreamRef) -> Result<bool> {
     let since = tables.stream_state(stream)?.mark.place.since;
     let Some(version) = tables.lagging_version(StateId { stream, since })? else { return Ok(true) };
     if is_apply_budget_spent(tables) {

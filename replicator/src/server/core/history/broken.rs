@@ -45,7 +45,7 @@ pub(crate) fn unbreak(tables: &mut HistoryTables, out: &mut Effects, stream: &St
 /// Any other branch that this host has signed so far is abandoned, so a peer that shows one later
 /// does not break the stream again. This server also takes a new era, the random number by which it
 /// signals such a change, so that relays drop what they carry of such a branch.
-pub(crate) fn stand_by_own_branch(
+pub(crate) fn keep_own_branch(
     tables: &mut HostTables,
     env: &Env,
     out: &mut Effects,

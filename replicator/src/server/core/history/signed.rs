@@ -36,7 +36,7 @@ pub(crate) struct SignedRun {
 }
 
 /// Verifies runs of `stream`, each under any key that the stream's host has had.
-pub(crate) fn signed(env: &Env, stream: &StreamRef, runs: Vec<CommittedRun>) -> Result<Vec<SignedRun>, PeerError> {
+pub(crate) fn verify_runs(env: &Env, stream: &StreamRef, runs: Vec<CommittedRun>) -> Result<Vec<SignedRun>, PeerError> {
     let mut host = env.keys.verifier(&stream.host);
     runs.into_iter().map(|run| SignedRun::check(env, &mut host, stream, run)).collect()
 }

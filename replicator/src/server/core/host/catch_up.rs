@@ -19,7 +19,7 @@ use tidepost_wire::{StreamMark, Place, Position, ServerName, StreamName, StreamR
 use super::rotation::Rotation;
 use super::view::View;
 use crate::server::core::base::{ConnectionId, Effects, Env, ImmediateFrame, PeerError, ensure};
-use crate::server::core::history::{broken, stand_by_own_branch};
+use crate::server::core::history::{broken, keep_own_branch};
 
 /// The most streams that are looked at in one turn of the core.
 const STREAMS_PER_TURN: usize = 256;
@@ -177,7 +177,7 @@ fn mend_if_agreed(
 ) -> Result<()> {
     let awaits_follower = broken(tables, stream)?.is_some_and(|broken| broken.until == BrokenUntil::Agrees(follower.clone()));
     if awaits_follower && !tables.is_forgetting(stream)? {
-        stand_by_own_branch(tables, env, out, stream)?;
+        keep_own_branch(tables, env, out, stream)?;
     }
     Ok(())
 }

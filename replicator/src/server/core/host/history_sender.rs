@@ -25,7 +25,7 @@ use super::rotation::{Rotation, SendOrder};
 use super::view::View;
 use crate::api::{Event, PeerSettings, Step};
 use crate::server::core::base::{ConnectionId, Effect, Effects, Env, ImmediateFrame, Notices, PeerError, ensure};
-use crate::server::core::link::{Retry, SHARE, SendProgress, Sender};
+use crate::server::core::link::{RetryTimer, SHARE, SendProgress, Sender};
 
 /// The most entries of the commit index that are scanned for one message.
 const SCAN_ENTRIES: u64 = 1024;
@@ -102,7 +102,7 @@ pub(crate) struct HistorySender {
     /// more.
     notices_sent: u64,
     /// The timer for sending the oldest uncommitted notices again.
-    resend: Retry,
+    resend: RetryTimer,
     /// The end of the host's FIFO (its inbound queue) when the connection began, until `Replayed`
     /// has been sent.
     replay_end: Option<u64>,
@@ -142,7 +142,7 @@ impl HistorySender {
             uncommitted: SendProgress::default(),
             uncommitted_cost: 0,
             notices_sent: 0,
-            resend: Retry::new(settings.link.stall_after, settings.link.retry_max),
+            resend: RetryTimer::new(settings.link.stall_after, settings.link.retry_max),
             replay_end: Some(tables.host_fifo().end),
         })
     }

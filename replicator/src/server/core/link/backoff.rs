@@ -18,13 +18,13 @@ const JITTER: f64 = 0.25;
 
 /// A timer that is either unset or due at some time, and that never gives up.
 #[derive(Debug)]
-pub(crate) struct Retry {
+pub(crate) struct RetryTimer {
     waits: ExponentialBackoff,
     /// On the monotonic clock. It is `None` while the timer is unset.
     due: Option<Duration>,
 }
 
-impl Retry {
+impl RetryTimer {
     /// An unset timer whose waits double from `first` up to `most`.
     pub(crate) fn new(first: Duration, most: Duration) -> Self {
         let first = first.min(most);
@@ -79,7 +79,7 @@ mod tests {
 
     const SECOND: Duration = Duration::from_secs(1);
 
-    fn next_wait(timer: &mut Retry, random: &Random) -> f64 {
+    fn next_wait(timer: &mut RetryTimer, random: &Random) -> f64 {
         timer.wait(Duration::ZERO, random);
         timer.due().unwrap().as_secs_f64()
     }
@@ -88,7 +88,7 @@ mod tests {
     fn waits_double_up_to_the_cap_and_jitter_only_shortens_them() {
         for seed in 0..50 {
             let random = Random::with_seed(seed);
-            let mut timer = Retry::new(SECOND, 10 * SECOND);
+            let mut timer = RetryTimer::new(SECOND, 10 * SECOND);
             for nominal in [1.0, 2.0, 4.0, 8.0, 10.0, 10.0] {
                 let wait = next_wait(&mut timer, &random);
                 assert!(wait <= nominal + 1e-6 && wait >= nominal * 0.75, "{wait} for {nominal}");
@@ -100,7 +100,7 @@ mod tests {
     fn a_month_of_outage_takes_a_number_of_tries_that_grows_with_its_logarithm() {
         let random = Random::with_seed(1);
         let month = 30 * 86_400 * SECOND;
-        let mut timer = Retry::new(10 * SECOND, month);
+        let mut timer = RetryTimer::new(10 * SECOND, month);
         let mut now = Duration::ZERO;
         let mut tries = 0;
         while now < month {
@@ -114,7 +114,7 @@ mod tests {
     #[test]
     fn clearing_keeps_the_wait_long_and_a_success_or_an_operator_makes_it_short() {
         let random = Random::with_seed(1);
-        let mut timer = Retry::new(SECOND, 100 * SECOND);
+        let mut timer = RetryTimer::new(SECOND, 100 * SECOND);
         next_wait(&mut timer, &random);
         timer.clear();
         assert!(!timer.is_due(Duration::MAX));

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tidepost_wire::ServerName;
 
-use super::backoff::Retry;
+use super::backoff::RetryTimer;
 use crate::api::PeerSettings;
 use crate::server::core::base::{Effects, Random};
 
@@ -22,7 +22,7 @@ const FAILOVER_TIME: Duration = Duration::from_secs(60);
 
 /// The dial timer of one peer.
 pub(crate) struct Dialler {
-    retry: Retry,
+    retry: RetryTimer,
     /// Whether the driver has been asked for a dial and has not answered. No other starts
     /// meanwhile.
     is_dialling: bool,
@@ -31,7 +31,7 @@ pub(crate) struct Dialler {
 impl Dialler {
     /// A dialler whose first dial is due at once.
     pub(crate) fn new(settings: &PeerSettings, now: Duration) -> Self {
-        let mut retry = Retry::new(FIRST_WAIT, settings.link.redial_max);
+        let mut retry = RetryTimer::new(FIRST_WAIT, settings.link.redial_max);
         retry.hurry(now);
         Self { retry, is_dialling: false }
     }

@@ -20,7 +20,7 @@ mod receiver;
 mod sender;
 mod window;
 
-pub(crate) use self::backoff::Retry;
+pub(crate) use self::backoff::RetryTimer;
 pub(crate) use self::dialler::Dialler;
 pub(crate) use self::progress::SendProgress;
 pub(crate) use self::receiver::Receiver;

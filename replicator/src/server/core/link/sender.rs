@@ -15,7 +15,7 @@ use bytes::Bytes;
 use tidepost_wire::{Ack, Hash, Message, PartialMessage, ServerName};
 
 use super::RESUMABLE_MESSAGES;
-use super::backoff::Retry;
+use super::backoff::RetryTimer;
 use super::compressor::Compressor;
 use super::pacer::Pacer;
 use super::progress::SendProgress;
@@ -79,7 +79,7 @@ pub(crate) struct Sender<T> {
     /// When the peer last acked new bytes, or when bytes left with none outstanding.
     progressed_at: Duration,
     /// The timer for the next resend. It is set exactly while the link is stalled.
-    resend: Retry,
+    resend: RetryTimer,
     /// A moving average of the time from a message's first piece to its ack.
     ack_delay: Option<Duration>,
 }
@@ -109,7 +109,7 @@ impl<T> Sender<T> {
             message_count: 0,
             mean_message_bytes: 1024,
             progressed_at: Duration::ZERO,
-            resend: Retry::new(settings.stall_after, settings.retry_max),
+            resend: RetryTimer::new(settings.stall_after, settings.retry_max),
             ack_delay: None,
         }
     }

@@ -240,6 +240,6 @@ fn deliver_run(
         skip_floor.filter(|floor| *floor > before.version || is_create_or_delete)
     };
     let start = floor.map(|floor| ResumePoint { life: run.life_before(), floor, is_chosen: false });
-    inbound.hold_noticed(tables, env, out, run, start)?;
+    inbound.enqueue_committed(tables, env, out, run, start)?;
     Ok(Delivery::Done)
 }

@@ -28,7 +28,7 @@ use super::progress::{awaited_peers, found_loss};
 use super::stage::stage;
 use super::take_back::take_back;
 use crate::server::core::base::{Effects, Env, PeerError, ensure};
-use crate::server::core::history::{Fit, SignedRun, mark_broken, signed};
+use crate::server::core::history::{Fit, SignedRun, mark_broken, verify_runs};
 use crate::server::core::host::lane_mark;
 
 /// The most streams whose runs one question asks for.
@@ -265,7 +265,7 @@ impl Comparison {
         answer: StreamRuns,
     ) -> Result<bool, PeerError> {
         let StreamRuns { runs, head: peer_head, more } = answer;
-        let runs = signed(env, stream, runs)?;
+        let runs = verify_runs(env, stream, runs)?;
         let answer_end = runs.last().map(|run| run.after.mark.place);
         for run in runs {
             let head = tables.stream_state(stream)?.mark;

@@ -17,7 +17,7 @@ use super::mend::Mender;
 use super::take_back::take_back;
 use crate::api::RepairError;
 use crate::server::core::base::{DeferredTask, Effects, Env, PeerError, Reply, Ticket};
-use crate::server::core::history::{Fit, SignedRun, refold, signed, stand_by_own_branch, unbreak};
+use crate::server::core::history::{Fit, SignedRun, replay_state, verify_runs, keep_own_branch, unbreak};
 
 /// Each search for a common mark goes this many times as far back as the one before.
 const STRIDE: u64 = 16;
@@ -155,14 +155,14 @@ impl Repair {
     /// Takes a bounded step in cleaning up, and puts the stream back into service after the last.
     fn close(&mut self, tables: &mut RecoveryTables, env: &Env, out: &mut Effects) -> Result<()> {
         let has_more_to_erase = tables.history().erase_aside(&self.stream, ERASED_PER_STEP)? == ERASED_PER_STEP;
-        if has_more_to_erase || !refold(&mut tables.history(), env, out, &self.stream)? {
+        if has_more_to_erase || !replay_state(&mut tables.history(), env, out, &self.stream)? {
             // The end of the commit brings the next step.
             tables.request_commit();
             return Ok(());
         }
         if self.is_hosted(env) {
             tables.count_fork();
-            stand_by_own_branch(&mut tables.host(), env, out, &self.stream)?;
+            keep_own_branch(&mut tables.host(), env, out, &self.stream)?;
         } else {
             unbreak(&mut tables.history(), out, &self.stream)?;
         }
@@ -183,7 +183,7 @@ impl Repair {
             return Err(PeerError::protocol(WRONG_ANSWER));
         };
         let StreamRuns { runs, head, more } = streams.pop().unwrap_or_default();
-        let runs = signed(env, &self.stream, runs)?;
+        let runs = verify_runs(env, &self.stream, runs)?;
         let more = more && !runs.is_empty();
         self.peer_head = head;
         if head.index == 0 {

@@ -20,7 +20,7 @@ use super::coverage::{Coverage, MAX_HOLDINGS};
 use super::gossip_queue::GossipQueue;
 use crate::api::{Event, LinkSettings};
 use crate::server::core::base::{Effects, Env};
-use crate::server::core::link::{Retry, SendProgress};
+use crate::server::core::link::{RetryTimer, SendProgress};
 use crate::server::core::mesh::routing::{AnnouncementKey, Announcements, Medium};
 use crate::server::core::mesh::state::{ChannelUpdates, MeshState};
 use crate::server::core::mesh::storage::RelayRoom;
@@ -67,7 +67,7 @@ pub(crate) struct Channel {
     /// The last summary that was sent to the neighbour.
     our_summary: Option<GossipSummary>,
     /// The timer for resending. It is set while the neighbour has declined something.
-    retry: Retry,
+    retry: RetryTimer,
 }
 
 impl Channel {
@@ -87,7 +87,7 @@ impl Channel {
             gossip_received: 0,
             their_summary: None,
             our_summary: None,
-            retry: Retry::new(settings.stall_after, longest_wait),
+            retry: RetryTimer::new(settings.stall_after, longest_wait),
         };
         channel.queue_everything(state);
         channel
