@@ -66,19 +66,25 @@ impl Host {
     /// Starts a server and fills its stream with this many `records`, measuring as it goes. It then
     /// retires what is due, and times a start after `kill -9`.
     fn filled(program: &Path, setting: &'static str, records: u64) -> Self {
-        let mut host = Self { server: Server::init(program, "north", &[]), setting, figures: Vec::new() };
+        let mut host =
+            Self { server: Server::init(program, "north", &[]), setting, figures: Vec::new() };
         host.server.start(&[setting, "api.wait=60s"]);
         let server = &host.server;
         let began = Instant::now();
         runtime().block_on(join_all((0..WRITERS).map(|writer| async move {
             let mut poster = poster(server).await;
             for delta in (writer..records / IN_DELTA).step_by(WRITERS as usize) {
-                let records: Vec<_> = (delta * IN_DELTA..(delta + 1) * IN_DELTA).map(record).collect();
+                let records: Vec<_> =
+                    (delta * IN_DELTA..(delta + 1) * IN_DELTA).map(record).collect();
                 poster.post("", format!("[{}]", records.join(",")).as_bytes()).await;
             }
         })));
         assert_eq!(host.server.version("long"), records);
-        host.note("Records a second while it fills", Target::Free, records as f64 / began.elapsed().as_secs_f64());
+        host.note(
+            "Records a second while it fills",
+            Target::Free,
+            records as f64 / began.elapsed().as_secs_f64(),
+        );
         host.note("Peak MiB while it fills", Target::Flat, host.server.peak_memory() as f64 / MIB);
         host.server.ok(&["retire"]);
         host.restart("Start after `kill -9` at the end of that, ms", Target::Free, Server::kill);
@@ -100,7 +106,8 @@ impl Host {
         disk::settle();
         let began = Instant::now();
         self.server.launch(&[self.setting, "api.wait=60s"]);
-        runtime().block_on(async { poster(&self.server).await.post("", record(0).as_bytes()).await });
+        runtime()
+            .block_on(async { poster(&self.server).await.post("", record(0).as_bytes()).await });
         self.note(name, target, began.elapsed().as_secs_f64() * 1e3);
     }
 
@@ -166,7 +173,8 @@ pub(crate) fn run(program: &Path, is_tiny: bool) {
     // `keep_recent` is how many of the newest records stay in the database. No stream reaches the
     // second value, so that turns retirement off.
     let settings = ["retention.keep_recent=10000", "retention.keep_recent=1000000000000"];
-    let hosts = settings.iter().flat_map(|setting| sizes.map(|size| Host::filled(program, setting, size)));
+    let hosts =
+        settings.iter().flat_map(|setting| sizes.map(|size| Host::filled(program, setting, size)));
     let mut hosts: Vec<_> = hosts.collect();
     let mut rng = fastrand::Rng::with_seed(1);
     for _ in 0..rounds {
@@ -176,7 +184,11 @@ pub(crate) fn run(program: &Path, is_tiny: bool) {
         append_in_turn(&mut hosts, appends);
         for host in &mut hosts {
             host.read_pages(pages, &mut rng);
-            host.note("Resident MiB", Target::Flat, host.server.usage().resident_bytes as f64 / MIB);
+            host.note(
+                "Resident MiB",
+                Target::Flat,
+                host.server.usage().resident_bytes as f64 / MIB,
+            );
             host.restart("Start after `kill -9`, ms", Target::Flat, Server::kill);
         }
     }
@@ -188,10 +200,18 @@ fn print_table(hosts: &[Host], sizes: [u64; 2]) {
     let rows = hosts[0].figures.iter().enumerate().map(|(n, &Figure { name, target, .. })| {
         let [small, large, small_off, large_off] = [0, 1, 2, 3].map(|host| {
             let samples = hosts[host].figures[n].samples.clone();
-            if let Target::AtMost(_) = target { samples.into_iter().fold(0.0, f64::max) } else { median(samples) }
+            if let Target::AtMost(_) = target {
+                samples.into_iter().fold(0.0, f64::max)
+            } else {
+                median(samples)
+            }
         });
         let ratio = |small: f64, large: f64| {
-            if let Target::AtMost(_) = target { String::new() } else { format!("{:.2}", large / small) }
+            if let Target::AtMost(_) = target {
+                String::new()
+            } else {
+                format!("{:.2}", large / small)
+            }
         };
         let verdict = match target {
             Target::Free => "",
@@ -210,9 +230,26 @@ fn print_table(hosts: &[Host], sizes: [u64; 2]) {
         ]
     });
     let [small, large] = sizes.map(|size| rounded(size as f64));
-    let titles = [format!("On, {small}"), format!("On, {large}"), format!("Off, {small}"), format!("Off, {large}")];
+    let titles = [
+        format!("On, {small}"),
+        format!("On, {large}"),
+        format!("Off, {small}"),
+        format!("Off, {large}"),
+    ];
     println!(
         "{}",
-        table(["Retirement and records", &titles[0], &titles[1], "Ratio", "", &titles[2], &titles[3], "Ratio"], rows)
+        table(
+            [
+                "Retirement and records",
+                &titles[0],
+                &titles[1],
+                "Ratio",
+                "",
+                &titles[2],
+                &titles[3],
+                "Ratio"
+            ],
+            rows
+        )
     );
 }

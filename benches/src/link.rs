@@ -56,7 +56,10 @@ impl Rig {
         let rig = Self { north, south, proxy, is_history, records: bytes / RECORD_BYTES as u64 };
         for n in 0..rig.records {
             let waits_for_commit = false;
-            assert_eq!(rig.sender().post_bytes(STREAM, random_bytes(n, RECORD_BYTES), waits_for_commit), 202);
+            assert_eq!(
+                rig.sender().post_bytes(STREAM, random_bytes(n, RECORD_BYTES), waits_for_commit),
+                202
+            );
         }
         rig.proxy.set(line);
         rig.sender().wait_for_peer("link", "up");
@@ -87,7 +90,12 @@ pub(crate) fn run(program: &Path, is_tiny: bool) {
         for is_history in [false, true] {
             // The backlog fills the link for `seconds`. One Mbit/s is 125,000 bytes a second.
             let bytes = if is_tiny { RECORD_BYTES as u64 } else { mbit_per_s * 125_000 * seconds };
-            let rig = Rig::new(program, bytes, is_history, line(mbit_per_s, Duration::from_millis(round_trip_ms)));
+            let rig = Rig::new(
+                program,
+                bytes,
+                is_history,
+                line(mbit_per_s, Duration::from_millis(round_trip_ms)),
+            );
             let began = Instant::now();
             let mut queueing = vec![0.0];
             while rig.receiver().version(STREAM) < rig.records {
@@ -97,8 +105,12 @@ pub(crate) fn run(program: &Path, is_tiny: bool) {
             let used = (rig.records * RECORD_BYTES as u64) as f64
                 / (mbit_per_s * 125_000) as f64
                 / began.elapsed().as_secs_f64();
-            let sent: Vec<_> = (0..rig.records).flat_map(|n| random_bytes(n, RECORD_BYTES)).collect();
-            assert!(rig.receiver().run(&["read", STREAM]).stdout == sent, "the records came out changed");
+            let sent: Vec<_> =
+                (0..rig.records).flat_map(|n| random_bytes(n, RECORD_BYTES)).collect();
+            assert!(
+                rig.receiver().run(&["read", STREAM]).stdout == sent,
+                "the records came out changed"
+            );
             let most = queueing.iter().copied().fold(0.0, f64::max);
             let traffic = if is_history { "history" } else { "deltas" };
             let used = used * 100.0;
@@ -134,10 +146,17 @@ pub(crate) fn slow_down_and_recover(program: &Path) -> Vec<Sample> {
         while began.elapsed().as_secs() < until_s {
             let peer = &rig.sender().status()["peers"][0];
             // A status that lacks either figure gives no sample.
-            if let (Some(window), Some(ack_delay_ms)) = (peer["window_bytes"].as_f64(), peer["ack_delay_ms"].as_f64()) {
+            if let (Some(window), Some(ack_delay_ms)) =
+                (peer["window_bytes"].as_f64(), peer["ack_delay_ms"].as_f64())
+            {
                 let seconds = began.elapsed().as_secs_f64();
                 let link_mbit_per_s = mbit_per_s as f64;
-                samples.push(Sample { seconds, link_mbit_per_s, window_kib: window / 1024.0, ack_delay_ms });
+                samples.push(Sample {
+                    seconds,
+                    link_mbit_per_s,
+                    window_kib: window / 1024.0,
+                    ack_delay_ms,
+                });
             }
             sleep(SAMPLE_EVERY);
         }

@@ -70,13 +70,19 @@ fn main() -> ExitCode {
 /// Runs the chosen benchmark. An error means that a program is missing or that the results of
 /// `compare` could not be written.
 fn run(Cli { benchmark, tiny, program }: Cli) -> Result<(), String> {
-    let beside = || std::env::current_exe().expect("a program knows its path").with_file_name("tidepost");
+    let beside =
+        || std::env::current_exe().expect("a program knows its path").with_file_name("tidepost");
     let program = program.unwrap_or_else(beside);
     if !program.is_file() {
-        return Err(format!("there is no {}; run `cargo build --release --workspace` first", program.display()));
+        return Err(format!(
+            "there is no {}; run `cargo build --release --workspace` first",
+            program.display()
+        ));
     }
     match benchmark {
-        Benchmark::Compare(options) => compare::run(&systems::Programs::find(program), &options, tiny)?,
+        Benchmark::Compare(options) => {
+            compare::run(&systems::Programs::find(program), &options, tiny)?
+        }
         Benchmark::Scale(options) => scale::run(&program, &options, tiny),
         Benchmark::Cluster(options) => cluster::run(&program, &options, tiny),
         Benchmark::History => history::run(&program, tiny),

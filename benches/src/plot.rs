@@ -31,12 +31,19 @@ pub(crate) fn draw(samples: &[Sample], svg: &Path) {
     for (area, (title, measure)) in page.split_evenly((CHARTS.len(), 1)).iter().zip(CHARTS) {
         let top = samples.iter().map(measure).fold(0.0, f64::max) * 1.1;
         let mut builder = ChartBuilder::on(area);
-        builder.caption(title, ("sans-serif", 18)).margin(8).x_label_area_size(22).y_label_area_size(44);
+        builder
+            .caption(title, ("sans-serif", 18))
+            .margin(8)
+            .x_label_area_size(22)
+            .y_label_area_size(44);
         let mut chart = builder.build_cartesian_2d(0.0..end, 0.0..top).unwrap();
         let seconds = |x: &f64| format!("{x:.0} s");
         let whole = |y: &f64| format!("{y:.0}");
         let mut mesh = chart.configure_mesh();
-        mesh.x_label_formatter(&seconds).y_label_formatter(&whole).y_labels(5).label_style(("sans-serif", 14));
+        mesh.x_label_formatter(&seconds)
+            .y_label_formatter(&whole)
+            .y_labels(5)
+            .label_style(("sans-serif", 14));
         mesh.max_light_lines(0).bold_line_style(GRID).draw().unwrap();
         chart
             .draw_series(LineSeries::new(

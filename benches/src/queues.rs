@@ -29,7 +29,10 @@ fn time(times: &mut Times, what: &'static str, work: impl FnOnce()) {
 fn command(times: &mut Times, server: &Server, line: &'static str, code: i32) {
     let arguments: Vec<_> = line.split(' ').collect();
     time(times, line, || {
-        drop(Ran::of(server.command(&arguments).stdout(Stdio::null()).spawn().unwrap()).expect(code, ""))
+        drop(
+            Ran::of(server.command(&arguments).stdout(Stdio::null()).spawn().unwrap())
+                .expect(code, ""),
+        )
     });
 }
 
@@ -50,7 +53,8 @@ fn round(program: &Path, deltas: u64) -> (Times, u64) {
     let mut times = Times::new();
     north.add_peer(&south, &["--append", "*"]);
     south.add_peer(&north, &["--address", &proxy.address()]);
-    Backlog { deltas, in_batch: 1, streams: 10, create: false, ..Backlog::default() }.queue(&south, "north");
+    Backlog { deltas, in_batch: 1, streams: 10, create: false, ..Backlog::default() }
+        .queue(&south, "north");
     time(&mut times, "status, stopped", || drop(south.ok(&["status"])));
     time(&mut times, "start, until /healthz", || {
         south.launch(&[]);

@@ -76,28 +76,56 @@ struct Work {
 }
 
 const WORKS: [Work; 4] = [
-    Work { id: "backlog", name: "10 million records queued", size: 10_000_000, tiny_size: 20_000, run: backlog },
+    Work {
+        id: "backlog",
+        name: "10 million records queued",
+        size: 10_000_000,
+        tiny_size: 20_000,
+        run: backlog,
+    },
     Work { id: "followers", name: "100 followers", size: 100, tiny_size: 10, run: followers },
-    Work { id: "streams", name: "100,000 streams, ten changed", size: 100_000, tiny_size: 200, run: streams },
+    Work {
+        id: "streams",
+        name: "100,000 streams, ten changed",
+        size: 100_000,
+        tiny_size: 200,
+        run: streams,
+    },
     Work { id: "idle", name: "Idle with 10 peers", size: 10, tiny_size: 2, run: idle },
 ];
 
 /// Runs the chosen workloads, and prints a table for each.
 pub(crate) fn run(program: &Path, options: &Options, is_tiny: bool) {
-    for work in WORKS.iter().filter(|work| options.only.is_empty() || options.only.iter().any(|id| id == work.id)) {
-        let (size, rounds) = if is_tiny { (work.tiny_size, 1) } else { (work.size, options.rounds) };
-        let rounds: Vec<_> =
-            (0..rounds).map(|_| [size.div_ceil(10), size].map(|size| (work.run)(program, size))).collect();
+    for work in WORKS
+        .iter()
+        .filter(|work| options.only.is_empty() || options.only.iter().any(|id| id == work.id))
+    {
+        let (size, rounds) =
+            if is_tiny { (work.tiny_size, 1) } else { (work.size, options.rounds) };
+        let rounds: Vec<_> = (0..rounds)
+            .map(|_| [size.div_ceil(10), size].map(|size| (work.run)(program, size)))
+            .collect();
         let rows = rounds[0][0].iter().enumerate().map(|(n, &Figure { name, target, .. })| {
-            let [tenth, full] = [0, 1].map(|size| median(rounds.iter().map(|round| round[size][n].value).collect()));
+            let [tenth, full] = [0, 1]
+                .map(|size| median(rounds.iter().map(|round| round[size][n].value).collect()));
             let (target, is_met) = match target {
                 Target::Free => (String::new(), None),
                 Target::Under(limit) => (format!("under {limit}"), Some(full < limit)),
                 Target::Zero => ("0".into(), Some(full == 0.0)),
-                Target::AtLeastTimes(times) => (format!("at least {times} times"), Some(full >= times * tenth)),
-                Target::AtMostTimes(times) => (format!("at most {times} times"), Some(full <= times * tenth)),
+                Target::AtLeastTimes(times) => {
+                    (format!("at least {times} times"), Some(full >= times * tenth))
+                }
+                Target::AtMostTimes(times) => {
+                    (format!("at most {times} times"), Some(full <= times * tenth))
+                }
             };
-            vec![name.into(), rounded(tenth), rounded(full), target, is_met.map_or("", verdict).into()]
+            vec![
+                name.into(),
+                rounded(tenth),
+                rounded(full),
+                target,
+                is_met.map_or("", verdict).into(),
+            ]
         });
         println!("{}", table([work.name, "At a tenth", "In full", "Target", ""], rows));
     }
@@ -117,19 +145,28 @@ fn backlog(program: &Path, count: usize) -> Vec<Figure> {
     pair.stop_second();
     pair.write(&records, load);
     let queueing_mib = peak_mib(&pair.south);
-    let [after_kill, after_stop] = [Server::kill, Server::stop].map(|end| pair.restart_remote(end).as_secs_f64() * 1e3);
+    let [after_kill, after_stop] =
+        [Server::kill, Server::stop].map(|end| pair.restart_remote(end).as_secs_f64() * 1e3);
     let began = Instant::now();
     pair.start_second();
     wait_until("the drain", || pair.readable() == count);
     let figures = vec![
-        Figure::new("Peak MiB at the origin", Target::Under(256.0), queueing_mib.max(peak_mib(&pair.south))),
+        Figure::new(
+            "Peak MiB at the origin",
+            Target::Under(256.0),
+            queueing_mib.max(peak_mib(&pair.south)),
+        ),
         Figure::new("Peak MiB at the host", Target::Under(256.0), peak_mib(&pair.north)),
         Figure::new(
             "Records drained a second",
             Target::AtLeastTimes(0.8),
             count as f64 / began.elapsed().as_secs_f64(),
         ),
-        Figure::new("Restart until an append is accepted, ms", Target::AtMostTimes(3.0), after_stop),
+        Figure::new(
+            "Restart until an append is accepted, ms",
+            Target::AtMostTimes(3.0),
+            after_stop,
+        ),
         Figure::new("The same after `kill -9`", Target::AtMostTimes(3.0), after_kill),
     ];
     pair.read(&mut Audit::new(&records, 1));
@@ -139,7 +176,8 @@ fn backlog(program: &Path, count: usize) -> Vec<Figure> {
 /// Starts a host and `peers` servers that follow all its streams.
 fn star(program: &Path, peers: usize) -> (Server, Vec<Server>) {
     let mut host = Server::init(program, "north", &[]);
-    let mut peers: Vec<_> = (0..peers).map(|n| Server::init(program, &format!("peer{n}"), &[])).collect();
+    let mut peers: Vec<_> =
+        (0..peers).map(|n| Server::init(program, &format!("peer{n}"), &[])).collect();
     for peer in peers.iter() {
         host.add_peer(peer, &["--read", "*"]);
     }
@@ -172,10 +210,17 @@ fn followers(program: &Path, peers: usize) -> Vec<Figure> {
     }
     let took = began.elapsed();
     let all = (0..batches).flat_map(|n| random_bytes(n, batch_bytes)).collect::<Vec<_>>();
-    let lacking = peers.iter().filter(|peer| peer.run(&["read", "wide@north"]).expect(0, "").stdout != all).count();
+    let lacking = peers
+        .iter()
+        .filter(|peer| peer.run(&["read", "wide@north"]).expect(0, "").stdout != all)
+        .count();
     vec![
         Figure::new("Followers that lack any of it", Target::Zero, lacking as f64),
-        Figure::new("Signatures for a batch", Target::AtMostTimes(1.0), (signatures() - signed) / batches as f64),
+        Figure::new(
+            "Signatures for a batch",
+            Target::AtMostTimes(1.0),
+            (signatures() - signed) / batches as f64,
+        ),
         Figure::new(
             "MB a second, to all followers together",
             Target::Free,
@@ -222,7 +267,11 @@ fn streams(program: &Path, count: usize) -> Vec<Figure> {
             (moved() - before) as f64 / 1024.0,
         ),
         Figure::new("Peak MiB at the host", Target::Under(256.0), peak_mib(&north)),
-        Figure::new("Peak MiB at the follower", Target::Under(256.0), copying_mib.max(peak_mib(&south))),
+        Figure::new(
+            "Peak MiB at the follower",
+            Target::Under(256.0),
+            copying_mib.max(peak_mib(&south)),
+        ),
     ]
 }
 
@@ -252,6 +301,10 @@ fn idle(program: &Path, peers: usize) -> Vec<Figure> {
             Target::Under(1.0),
             100.0 * (after.processor - before.processor).div_duration_f64(watch),
         ),
-        Figure::new("Bytes written to disk", Target::Zero, (after.written_bytes - before.written_bytes) as f64),
+        Figure::new(
+            "Bytes written to disk",
+            Target::Zero,
+            (after.written_bytes - before.written_bytes) as f64,
+        ),
     ]
 }

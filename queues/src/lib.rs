@@ -26,7 +26,9 @@ mod local;
 mod standby;
 mod tables;
 
-pub use backup::{Backup, BackupError, BackupOutline, BackupReader, BackupRest, BackupSummary, ServerFiles};
+pub use backup::{
+    Backup, BackupError, BackupOutline, BackupReader, BackupRest, BackupSummary, ServerFiles,
+};
 pub use base::disk::{Disk, Files, RowChanges, SegmentId};
 pub use base::error::{Result, StoreError};
 pub use base::filesystem;
@@ -38,8 +40,8 @@ pub use check::verify::{Fault, Verified};
 pub use engine::clock::{ClockReading, SteadyTime, Uptime};
 pub use engine::commit::{Commit, CommitNumber, Durable, Gate, Writer};
 pub use engine::handle::{
-    DeadLetterTables, FollowerTables, HistoryTables, HostTables, MeshTables, OriginTables, ReceiptTables,
-    RecoveryTables, Tables, TrustTables,
+    DeadLetterTables, FollowerTables, HistoryTables, HostTables, MeshTables, OriginTables,
+    ReceiptTables, RecoveryTables, Tables, TrustTables,
 };
 pub use engine::meta::{LastShutdown, PendingPeer};
 pub use engine::payload::{Extent, PayloadOwner};
@@ -54,7 +56,7 @@ pub use tables::history::apply_state::{LaggingState, StateId};
 pub use tables::history::archive::Section;
 pub use tables::history::commit_index::{HistoryEntry, RunSummary, StoredRun};
 pub use tables::history::missing::{Missing, MissingVersions, Trim};
-pub use tables::history::streams::{Broken, StreamRow, BrokenUntil};
+pub use tables::history::streams::{Broken, BrokenUntil, StreamRow};
 pub use tables::host::fifo::{HostEntry, Lane};
 pub use tables::host::followers::FollowerCursor;
 pub use tables::host::producers::LastWrite;
@@ -64,7 +66,7 @@ pub use tables::mesh::relay_store::{NewRelayItem, RelayItem, RelayQueue};
 pub use tables::origin::outbox::{OutboxCursors, OwnLane, SentBatch};
 pub use tables::origin::producers::OwnProducer;
 pub use tables::origin::unsettled::{IncarnationUnknown, UnsettledKey};
-pub use tables::receipts::batches::{BatchReceipt, Span, QueuedAt};
+pub use tables::receipts::batches::{BatchReceipt, QueuedAt, Span};
 pub use tables::receipts::retire::RetiredReceipts;
 pub use tables::recovery::progress::{RecoveredRun, RecoveredStream, Staged};
 pub use tables::trust::invites::{Guest, OpenInvite};

@@ -48,11 +48,12 @@ mod transport;
 #[doc(hidden)]
 pub use api::reading;
 pub use api::{
-    Amended, Amendment, Applies, Apply, BadCursor, ClusterEvent, ClusterStatus, DeadLetters, Depth, Enough, Error,
-    Event, Exit, Exported, FeedCursor, FeedPage, FeedRecord, FeedRun, Forced, FormerPeer, Head, Health, HeldTrim,
-    Imported, LamportPage, LinkSettings, LinkState, MemberLink, MemberSettings, MemberState, MemberStatus, MemberTwin,
-    Observer, Obstacle, OpenedDelta, PeerSettings, PeerStatus, Progress, Queue, QueuedDelta, Receipt, Recovering,
-    Refusal, Refusals, RepairError, RetentionRule, Retired, Selection, Settings, State, StatePage, Status, Step,
+    Amended, Amendment, Applies, Apply, BadCursor, ClusterEvent, ClusterStatus, DeadLetters, Depth,
+    Enough, Error, Event, Exit, Exported, FeedCursor, FeedPage, FeedRecord, FeedRun, Forced,
+    FormerPeer, Head, Health, HeldTrim, Imported, LamportPage, LinkSettings, LinkState, MemberLink,
+    MemberSettings, MemberState, MemberStatus, MemberTwin, Observer, Obstacle, OpenedDelta,
+    PeerSettings, PeerStatus, Progress, Queue, QueuedDelta, Receipt, Recovering, Refusal, Refusals,
+    RepairError, RetentionRule, Retired, Selection, Settings, State, StatePage, Status, Step,
     StoredDelta, Submission, Trimmed, TwinCopy, TwinStatus,
 };
 #[doc(hidden)]
@@ -64,7 +65,11 @@ pub use cluster::runtime::{Cluster, ClusterOptions, Welcome, join_cluster};
 #[doc(hidden)]
 pub use server::core as protocol;
 pub use server::core::{Mode, QueueCursor};
-pub use server::runtime::{BackupStream, BundleExport, BundleImport, Changes, LamportMerge, Node, Options, Term, join};
-pub use tidepost_queues::{BackupError, BackupOutline, BackupReader, BackupRest, BackupSummary, ServerFiles};
+pub use server::runtime::{
+    BackupStream, BundleExport, BundleImport, Changes, LamportMerge, Node, Options, Term, join,
+};
+pub use tidepost_queues::{
+    BackupError, BackupOutline, BackupReader, BackupRest, BackupSummary, ServerFiles,
+};
 pub use tidepost_queues::{DeadCause, Fault, Flaw, Loss, ScrubCursor, StoreError, Verified};
 pub use tidepost_wire as wire;

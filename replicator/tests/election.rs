@@ -65,7 +65,10 @@ fn a_renewal_keeps_the_epoch_and_a_claim_waits_for_all_of_the_lease() {
     let (mut server, [a, b]) = Server::with(["a", "b"]);
     assert_eq!(server.heartbeat(3000, &a), Some(1));
     assert_eq!(server.heartbeat(6999, &b), None);
-    assert_eq!(server.0.next_heartbeat_in(Duration::from_millis(6999), &b), Duration::from_millis(1));
+    assert_eq!(
+        server.0.next_heartbeat_in(Duration::from_millis(6999), &b),
+        Duration::from_millis(1)
+    );
     assert_eq!(server.heartbeat(7000, &b), Some(4), "the position of the claim");
     assert_eq!(server.heartbeat(7001, &a), None);
     assert_eq!(server.roster(), ["b", "a"]);
@@ -99,14 +102,20 @@ fn a_second_process_of_the_holders_name_neither_shares_nor_releases_the_role() {
     let twin = worker("a", 2);
     server.leave(10, &twin);
     assert_eq!((server.heartbeat(LEASE_MS - 1, &twin), server.roster()), (None, vec!["a"]));
-    assert_eq!((server.heartbeat(LEASE_MS, &twin), server.heartbeat(LEASE_MS, &a)), (Some(2), None));
+    assert_eq!(
+        (server.heartbeat(LEASE_MS, &twin), server.heartbeat(LEASE_MS, &a)),
+        (Some(2), None)
+    );
 }
 
 #[test]
 fn after_a_restart_all_of_the_lease_is_waited_out_again() {
     let (mut server, [_, b]) = Server::with(["a", "b"]);
     server.restart(9000);
-    assert_eq!((server.heartbeat(9000 + LEASE_MS - 1, &b), server.heartbeat(9000 + LEASE_MS, &b)), (None, Some(3)));
+    assert_eq!(
+        (server.heartbeat(9000 + LEASE_MS - 1, &b), server.heartbeat(9000 + LEASE_MS, &b)),
+        (None, Some(3))
+    );
 }
 
 #[test]

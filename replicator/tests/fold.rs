@@ -10,7 +10,9 @@ use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
 use tidepost_replicator::Role;
-use tidepost_wire::{ClusterState, DiskId, Lease, MemberName, RoleChange, RoleName, RoleRecord, RosterEntry, Tenure};
+use tidepost_wire::{
+    ClusterState, DiskId, Lease, MemberName, RoleChange, RoleName, RoleRecord, RosterEntry, Tenure,
+};
 
 /// How many names the random records use. The member with this number is in none of them.
 const MEMBERS: u8 = 5;

@@ -25,7 +25,9 @@ pub use base::hash::Hash;
 pub use base::id::{DeltaId, LaneId, Position, Timestamp};
 pub use base::invite::{Invite, InviteError, Joining, MemberInvite};
 pub use base::key::{KeyError, PublicKey, SecretKey};
-pub use base::name::{ApplyName, MemberName, NameError, RoleName, ServerName, StreamName, StreamRef};
+pub use base::name::{
+    ApplyName, MemberName, NameError, RoleName, ServerName, StreamName, StreamRef,
+};
 pub use cluster::role::{RolePage, RosterEntry};
 pub use data::condition::{Condition, IdempotencyKey, Producer};
 pub use data::content_type::ContentType;
@@ -51,16 +53,22 @@ pub use {
     data::message::Message,
     data::outcome::{Outcomes, RunOutcomes, SealedOutcomes},
     data::proof::{CommitProof, ProofVerifier, Statement},
-    data::question::{Answer, KeptLane, CommittedRun, Question, StreamRuns},
+    data::question::{Answer, CommittedRun, KeptLane, Question, StreamRuns},
     data::run::{Run, Slot},
     link::capability::{Capabilities, Instance, Introduction, Twin, Twins},
-    link::frame::{Ack, BranchPosition, Cursor, Frame, Goodbye, Hello, JOIN_PROTOCOL, LaneOffer, PROTOCOLS, PartialMessage, StreamMark},
-    mesh::announcement::{
-        Announcement, AnnouncementBody, CopyMark, Era, Heartbeat, MarkPage, PairSettings, PairStatus, RouteCard, Serial, StreamId, SeriesProgress,
-        Topic,
+    link::frame::{
+        Ack, BranchPosition, Cursor, Frame, Goodbye, Hello, JOIN_PROTOCOL, LaneOffer, PROTOCOLS,
+        PartialMessage, StreamMark,
     },
-    mesh::bundle::{BundleHead, BundleSplitter, BundleId, BundlePart, SealedPart},
-    mesh::gossip::{Gossip, Holding, GossipSummary, Room},
-    mesh::item::{CarriedRun, Envelope, EnvelopeHeader, EnvelopeKind, EnvelopeOutcomes, Item, Route, Skip, Subject},
+    mesh::announcement::{
+        Announcement, AnnouncementBody, CopyMark, Era, Heartbeat, MarkPage, PairSettings,
+        PairStatus, RouteCard, Serial, SeriesProgress, StreamId, Topic,
+    },
+    mesh::bundle::{BundleHead, BundleId, BundlePart, BundleSplitter, SealedPart},
+    mesh::gossip::{Gossip, GossipSummary, Holding, Room},
+    mesh::item::{
+        CarriedRun, Envelope, EnvelopeHeader, EnvelopeKind, EnvelopeOutcomes, Item, Route, Skip,
+        Subject,
+    },
     mesh::ranges::RangeSet,
 };

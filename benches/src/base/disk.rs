@@ -21,7 +21,9 @@ pub(crate) fn settle() {
 /// The bytes that all processes have written to the device. Known only for a block device on Linux.
 pub(crate) fn written_bytes() -> Option<u64> {
     let device = fs::metadata(std::env::temp_dir()).ok()?.dev();
-    let counters = fs::read_to_string(format!("/sys/dev/block/{}:{}/stat", major(device), minor(device))).ok()?;
+    let counters =
+        fs::read_to_string(format!("/sys/dev/block/{}:{}/stat", major(device), minor(device)))
+            .ok()?;
     // The seventh field counts the sectors written, which Linux always takes as 512 bytes.
     Some(counters.split_whitespace().nth(6)?.parse::<u64>().ok()? * 512)
 }

@@ -103,11 +103,19 @@ impl<'a> Audit<'a> {
     /// Checks the next record that was read, and panics unless it is its writer's next record,
     /// unchanged.
     pub(crate) fn take(&mut self, record: &[u8]) {
-        let number = record.get(1..=DIGITS).and_then(|digits| str::from_utf8(digits).ok()?.parse::<usize>().ok());
-        let number = number.filter(|number| *number < self.records.count()).expect("a record came back changed");
+        let number = record
+            .get(1..=DIGITS)
+            .and_then(|digits| str::from_utf8(digits).ok()?.parse::<usize>().ok());
+        let number = number
+            .filter(|number| *number < self.records.count())
+            .expect("a record came back changed");
         assert!(record == self.records.get(number), "a record came back changed");
         let writers = self.next.len();
-        assert_eq!(number, self.next[number % writers], "a record is lost, repeated or out of order");
+        assert_eq!(
+            number,
+            self.next[number % writers],
+            "a record is lost, repeated or out of order"
+        );
         self.next[number % writers] += writers;
         self.seen += 1;
     }

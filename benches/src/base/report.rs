@@ -34,8 +34,13 @@ pub(crate) fn table<'a>(
     rows: impl IntoIterator<Item = Vec<String>>,
 ) -> String {
     let titles: Vec<_> = titles.into_iter().collect();
-    let rows: String = rows.into_iter().map(|cells| format!("| {} |\n", cells.join(" | "))).collect();
-    if rows.is_empty() { rows } else { format!("| {} |\n{}|\n{rows}", titles.join(" | "), "|---".repeat(titles.len())) }
+    let rows: String =
+        rows.into_iter().map(|cells| format!("| {} |\n", cells.join(" | "))).collect();
+    if rows.is_empty() {
+        rows
+    } else {
+        format!("| {} |\n{}|\n{rows}", titles.join(" | "), "|---".repeat(titles.len()))
+    }
 }
 
 #[cfg(test)]

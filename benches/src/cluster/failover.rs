@@ -28,15 +28,20 @@ pub(super) fn measure(program: &Path, rounds: u32, is_tiny: bool) -> String {
         let lease = Duration::from_secs(lease_s);
         // A failover's time depends on how long ago the lease was renewed. So each round writes for
         // a different time, from a quarter to a half of the lease, before its kill.
-        let times = (0..rounds).map(|round| fail_over(program, lease, lease / 4 + lease / 4 * round / rounds));
+        let times = (0..rounds)
+            .map(|round| fail_over(program, lease, lease / 4 + lease / 4 * round / rounds));
         let mut times: Vec<_> = times.map(|time| time.as_secs_f64()).collect();
         eprintln!("a lease of {lease_s} s: {times:.2?}");
         times.sort_by(f64::total_cmp);
         let slowest = times[times.len() - 1];
         let target = lease_s as f64 + TARGET_S;
         let figures = [times[0], median(times), slowest].map(|time| format!("{time:.2} s"));
-        [&[format!("{lease_s} s")][..], &figures, &[format!("at most {target} s"), verdict(slowest <= target).into()]]
-            .concat()
+        [
+            &[format!("{lease_s} s")][..],
+            &figures,
+            &[format!("at most {target} s"), verdict(slowest <= target).into()],
+        ]
+        .concat()
     });
     table(["Lease", "Fastest", "Median", "Slowest", "Target", ""], rows)
 }
@@ -55,16 +60,23 @@ fn fail_over(program: &Path, lease: Duration, writing: Duration) -> Duration {
     }
     let killed = Instant::now();
     first.kill();
-    let next = wait_for("a new coordinator", || cluster.standbys.iter().find(|member| commits(member, written)));
+    let next = wait_for("a new coordinator", || {
+        cluster.standbys.iter().find(|member| commits(member, written))
+    });
     let took = killed.elapsed();
     let records = next.ok(&["read", STREAM]);
-    assert!(records.lines().eq((0..=written).map(|n| n.to_string())), "a record is lost, repeated or out of order");
+    assert!(
+        records.lines().eq((0..=written).map(|n| n.to_string())),
+        "a record is lost, repeated or out of order"
+    );
     took
 }
 
 /// Posts a record, and returns whether the member committed it. Its idempotency key makes a retry
 /// safe.
 fn commits(member: &Server, number: u64) -> bool {
-    let request = member.request(Method::POST, &format!("/v1/stream/{STREAM}")).header("idempotency-key", number);
+    let request = member
+        .request(Method::POST, &format!("/v1/stream/{STREAM}"))
+        .header("idempotency-key", number);
     request.json(&[number]).send().is_ok_and(|answer| answer.status() == 204)
 }

@@ -23,11 +23,14 @@ const LEASE: Duration = Duration::from_secs(10);
 /// Returns the table, with a row for each workload.
 pub(super) fn measure(program: &Path, rounds: u32, is_tiny: bool) -> String {
     let rows = WORKS.iter().filter(|work| work.timing != Timing::Drain).map(|work| {
-        let records = Records::new(work.format, work.record_bytes, work.count(System::Tidepost, is_tiny));
-        let rates: Vec<_> =
-            (0..rounds).map(|_| [None, Some(LEASE)].map(|lease| rate(program, work, &records, lease))).collect();
+        let records =
+            Records::new(work.format, work.record_bytes, work.count(System::Tidepost, is_tiny));
+        let rates: Vec<_> = (0..rounds)
+            .map(|_| [None, Some(LEASE)].map(|lease| rate(program, work, &records, lease)))
+            .collect();
         eprintln!("{}: {rates:.0?}", work.name);
-        let [single, cluster] = [0, 1].map(|n| median(rates.iter().map(|round| round[n]).collect()));
+        let [single, cluster] =
+            [0, 1].map(|n| median(rates.iter().map(|round| round[n]).collect()));
         let share = cluster / single;
         vec![
             work.name.into(),
@@ -48,7 +51,8 @@ fn rate(program: &Path, work: &Work, records: &Records, lease: Option<Duration>)
     let route = if work.route == Route::HostToFollower { Route::AtHost } else { work.route };
     let mut host = Tidepost::start_as(program, route, work.format, Link::Direct, lease);
     // The epoch rises whenever a member becomes the coordinator.
-    let epoch = |host: &Tidepost| lease.map(|_| host.north.json(&["cluster", "status"])["epoch"].clone());
+    let epoch =
+        |host: &Tidepost| lease.map(|_| host.north.json(&["cluster", "status"])["epoch"].clone());
     let before = epoch(&host);
     let round = Round::run(work, System::Tidepost, &mut host, records);
     assert!(

@@ -33,7 +33,8 @@ pub(super) fn draw(results: &Results) -> String {
     let mut svg = String::new();
     {
         let page =
-            SVGBackend::with_string(&mut svg, (WIDTH, PANEL_HEIGHT * works.len().max(1) as u32)).into_drawing_area();
+            SVGBackend::with_string(&mut svg, (WIDTH, PANEL_HEIGHT * works.len().max(1) as u32))
+                .into_drawing_area();
         page.fill(&WHITE).unwrap();
         for (area, work) in page.split_evenly((works.len().max(1), 1)).iter().zip(works) {
             panel(area, work, results);
@@ -50,10 +51,13 @@ fn panel(area: &DrawingArea<SVGBackend<'_>, Shift>, work: &Work, results: &Resul
         area.draw_text(text, &style, at).unwrap();
     };
     let is_latency = work.timing == Timing::Latency;
-    let unit = if is_latency { "median µs until readable; less is better" } else { "records a second" };
+    let unit =
+        if is_latency { "median µs until readable; less is better" } else { "records a second" };
     write(&format!("{} ({unit})", work.name), 19, HPos::Left, (10, 20));
     let values = System::ALL.map(|system| {
-        results.of(work, system).map(|figure| if is_latency { figure.latency_us()[0] } else { figure.per_s() })
+        results
+            .of(work, system)
+            .map(|figure| if is_latency { figure.latency_us()[0] } else { figure.per_s() })
     });
     let most = values.iter().flatten().copied().fold(0.0, f64::max);
     // The bars begin in row 2, below the panel's title.
@@ -64,9 +68,11 @@ fn panel(area: &DrawingArea<SVGBackend<'_>, Shift>, work: &Work, results: &Resul
             System::NatsAlways | System::Rabbitmq => (SYNCED, ""),
         };
         let middle = row * ROW_HEIGHT;
-        let end = BARS_START + value.map_or(0.0, |value| (value / most * LONGEST_BAR).ceil()) as i32;
+        let end =
+            BARS_START + value.map_or(0.0, |value| (value / most * LONGEST_BAR).ceil()) as i32;
         write(&format!("{}{remark}", system.name()), 17, HPos::Right, (BARS_START - 8, middle));
-        area.draw(&Rectangle::new([(BARS_START, middle - 9), (end, middle + 9)], colour.filled())).unwrap();
+        area.draw(&Rectangle::new([(BARS_START, middle - 9), (end, middle + 9)], colour.filled()))
+            .unwrap();
         let absent = if results.is_missing(system) { "missing" } else { "not run" };
         write(&value.map_or(absent.into(), rounded), 17, HPos::Left, (end + 6, middle));
     }

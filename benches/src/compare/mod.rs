@@ -45,8 +45,9 @@ pub(crate) struct Options {
 /// round.
 pub(crate) fn run(programs: &Programs, options: &Options, is_tiny: bool) -> Result<(), String> {
     let mut results = Results::default();
-    for system in
-        System::ALL.into_iter().filter(|system| options.systems.is_empty() || options.systems.contains(system))
+    for system in System::ALL
+        .into_iter()
+        .filter(|system| options.systems.is_empty() || options.systems.contains(system))
     {
         let version = programs.version(system);
         if let Err(missing) = &version
@@ -57,10 +58,14 @@ pub(crate) fn run(programs: &Programs, options: &Options, is_tiny: bool) -> Resu
         results.versions.insert(system, version);
     }
     let out = |name| options.out.join(name);
-    let unwritable = |error| format!("cannot write to {}: {error}; give another --out", options.out.display());
+    let unwritable =
+        |error| format!("cannot write to {}: {error}; give another --out", options.out.display());
     std::fs::create_dir_all(&options.out).map_err(unwritable)?;
     for round in 1..=if is_tiny { 1 } else { options.rounds } {
-        for work in WORKS.iter().filter(|work| options.only.is_empty() || options.only.iter().any(|id| id == work.id)) {
+        for work in WORKS
+            .iter()
+            .filter(|work| options.only.is_empty() || options.only.iter().any(|id| id == work.id))
+        {
             eprintln!("round {round}: {}", work.name);
             run_work(programs, work, is_tiny, &mut results);
         }
@@ -75,17 +80,29 @@ pub(crate) fn run(programs: &Programs, options: &Options, is_tiny: bool) -> Resu
 /// publish. Beside Tidepost it also measures plain file writes of the same records.
 fn run_work(programs: &Programs, work: &Work, is_tiny: bool, results: &mut Results) {
     let count = |system| work.count(system, is_tiny);
-    let all = Records::new(work.format, work.record_bytes, System::ALL.map(count).into_iter().max().unwrap_or(0));
+    let all = Records::new(
+        work.format,
+        work.record_bytes,
+        System::ALL.map(count).into_iter().max().unwrap_or(0),
+    );
     for system in results.present().into_iter().filter(|system| count(*system) > 0) {
         let records = all.first(count(system));
         for &way in work.ways(system) {
-            let round = Round::run(work, system, &mut *programs.start(system, way, work.route, work.format), &records);
+            let round = Round::run(
+                work,
+                system,
+                &mut *programs.start(system, way, work.route, work.format),
+                &records,
+            );
             eprintln!("  {}, {}: {:.0} a second", system.name(), way.name(), round.per_s);
             results.rounds.entry((work.id, system, way)).or_default().push(round);
         }
         if system == System::Tidepost {
             results.plain.entry(work.id).or_default().push(Round::plain(work, &records));
-            results.link_bytes.entry(work.id).or_insert_with(|| link_bytes(programs, work, &records));
+            results
+                .link_bytes
+                .entry(work.id)
+                .or_insert_with(|| link_bytes(programs, work, &records));
         }
     }
 }

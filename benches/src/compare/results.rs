@@ -58,7 +58,11 @@ impl Figure<'_> {
 impl Results {
     /// The systems that can run.
     pub(super) fn present(&self) -> Vec<System> {
-        self.versions.iter().filter(|(_, version)| version.is_ok()).map(|(system, _)| *system).collect()
+        self.versions
+            .iter()
+            .filter(|(_, version)| version.is_ok())
+            .map(|(system, _)| *system)
+            .collect()
     }
 
     /// Whether the system was wanted and cannot run. One that `--systems` left out is not missing.
@@ -75,7 +79,8 @@ impl Results {
     /// system did not run it.
     fn of_id(&self, id: &str, system: System) -> Option<Figure<'_>> {
         let ways = self.rounds.iter().filter(|((work, of, _), _)| (*work, *of) == (id, system));
-        ways.map(|((.., way), rounds)| Figure { rounds, way: *way }).max_by(|a, b| a.per_s().total_cmp(&b.per_s()))
+        ways.map(|((.., way), rounds)| Figure { rounds, way: *way })
+            .max_by(|a, b| a.per_s().total_cmp(&b.per_s()))
     }
 
     /// The figure that the tables show for this system at this workload.

@@ -36,7 +36,8 @@ impl Round {
     /// `times` gives the rate.
     fn of_latencies(records: &Records, mut times: Vec<Duration>) -> Self {
         times.sort();
-        let latency_us = [50, 99].map(|percent| times[times.len() * percent / 100].as_secs_f64() * 1e6);
+        let latency_us =
+            [50, 99].map(|percent| times[times.len() * percent / 100].as_secs_f64() * 1e6);
         Self { latency_us, ..Self::of_rate(records, times.iter().sum()) }
     }
 
@@ -45,9 +46,13 @@ impl Round {
         disk::settle();
         match work.timing {
             Timing::Latency => Self::of_latencies(records, disk::plain_latencies(records)),
-            Timing::Throughput => Self::of_rate(records, disk::plain_copies(records, work.load.in_flight())),
+            Timing::Throughput => {
+                Self::of_rate(records, disk::plain_copies(records, work.load.in_flight()))
+            }
             // A backlog can be sent in large batches, however it was written.
-            Timing::Drain => Self::of_rate(records, disk::plain_copies(records, BATCHES.load.in_flight())),
+            Timing::Drain => {
+                Self::of_rate(records, disk::plain_copies(records, BATCHES.load.in_flight()))
+            }
         }
     }
 
@@ -74,14 +79,20 @@ impl Round {
             Load::Singles { .. } => records.count(),
         };
         // A restart resets a server's count, which loses only the fsyncs that created the stream.
-        round.syncs = syncs.zip(pair.syncs()).map(|(before, after)| (after - before).max(0.0) / deltas as f64);
+        round.syncs = syncs
+            .zip(pair.syncs())
+            .map(|(before, after)| (after - before).max(0.0) / deltas as f64);
         disk::settle();
         round.disk_bytes = written
             .zip(disk::written_bytes())
             .map(|(before, after)| (after - before) as f64 / records.payload_bytes() as f64);
         // A latency round has already checked each record as it read it.
         if work.timing != Timing::Latency {
-            assert_eq!(pair.readable(), records.count(), "there are more records than were written");
+            assert_eq!(
+                pair.readable(),
+                records.count(),
+                "there are more records than were written"
+            );
             pair.read(&mut Audit::new(records, work.load.writers()));
         }
         round

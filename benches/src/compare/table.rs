@@ -17,8 +17,15 @@ pub(super) fn all(results: &Results) -> String {
         Ok(version) => format!("- {}: {version}\n", system.name()),
         Err(missing) => format!("- {}: missing, since {missing}\n", system.name()),
     });
-    [versions.collect(), speeds(results), targets(results), costs(results), disk_bytes(results), ways(results)]
-        .join("\n")
+    [
+        versions.collect(),
+        speeds(results),
+        targets(results),
+        costs(results),
+        disk_bytes(results),
+        ways(results),
+    ]
+    .join("\n")
 }
 
 /// A table with a row for each workload and a column for each system.
@@ -63,22 +70,39 @@ fn known(value: Option<f64>) -> String {
 /// The ratios of Tidepost's figures to the other systems', beside their targets.
 fn targets(results: &Results) -> String {
     let mut rows = Vec::new();
-    for (work, ours) in results.works().filter_map(|work| Some((work, results.of(work, System::Tidepost)?))) {
+    for (work, ours) in
+        results.works().filter_map(|work| Some((work, results.of(work, System::Tidepost)?)))
+    {
         // `judged` is the ratio and whether it meets the target, or `None` if `peer` has no figure.
         let mut row = |name, peer: System, target: String, judged: Option<(f64, bool)>| {
             let absent = if results.is_missing(peer) { "missing" } else { "not run" };
-            let (ratio, met) = judged.map_or((absent.into(), ""), |(ratio, met)| (rounded(ratio), verdict(met)));
+            let (ratio, met) =
+                judged.map_or((absent.into(), ""), |(ratio, met)| (rounded(ratio), verdict(met)));
             rows.push(vec![name, peer.name().into(), ratio, target, met.into()]);
         };
         for &(peer, least) in work.targets {
             let ratio = results.beside(work, peer).map(|theirs| ours.per_s() / theirs.per_s());
-            row(work.name.into(), peer, format!("at least {least}"), ratio.map(|ratio| (ratio, ratio >= least)));
+            row(
+                work.name.into(),
+                peer,
+                format!("at least {least}"),
+                ratio.map(|ratio| (ratio, ratio >= least)),
+            );
         }
         let (peer, most) = LATENCY_TARGET;
-        for (n, percentile) in ["p50", "p99"].into_iter().enumerate().filter(|_| work.timing == Timing::Latency) {
-            let ratio = results.beside(work, peer).map(|theirs| ours.latency_us()[n] / theirs.latency_us()[n]);
+        for (n, percentile) in
+            ["p50", "p99"].into_iter().enumerate().filter(|_| work.timing == Timing::Latency)
+        {
+            let ratio = results
+                .beside(work, peer)
+                .map(|theirs| ours.latency_us()[n] / theirs.latency_us()[n]);
             let name = format!("{}, {percentile}", work.name);
-            row(name, peer, format!("at most {}", most[n]), ratio.map(|ratio| (ratio, ratio <= most[n])));
+            row(
+                name,
+                peer,
+                format!("at most {}", most[n]),
+                ratio.map(|ratio| (ratio, ratio <= most[n])),
+            );
         }
     }
     table(["Work", "Against", "Ratio", "Target", ""], rows)
@@ -116,7 +140,9 @@ fn ways(results: &Results) -> String {
     for work in results.works() {
         for system in System::ALL.into_iter().filter(|system| work.ways(*system).len() > 1) {
             let rates = work.ways(system).iter().filter_map(|&way| {
-                Some(rounded(Figure { rounds: results.rounds.get(&(work.id, system, way))?, way }.per_s()))
+                Some(rounded(
+                    Figure { rounds: results.rounds.get(&(work.id, system, way))?, way }.per_s(),
+                ))
             });
             if let Some(best) = results.of(work, system) {
                 let name = [format!("{}, {}", work.name, system.name())];

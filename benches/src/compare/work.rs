@@ -132,7 +132,9 @@ impl Work {
     /// The ways to publish that are tried, of which the fastest counts.
     pub(super) fn ways(&self, system: System) -> &'static [Publishing] {
         match (system, self.timing, self.load) {
-            (System::Nats | System::NatsAlways, Timing::Throughput, Load::Batches { .. }) => &Publishing::ALL,
+            (System::Nats | System::NatsAlways, Timing::Throughput, Load::Batches { .. }) => {
+                &Publishing::ALL
+            }
             _ => &[Publishing::Pipelined],
         }
     }

@@ -6,7 +6,9 @@ use std::collections::VecDeque;
 
 use futures_util::StreamExt;
 use lapin::options::{BasicAckOptions, QueueDeclareOptions};
-use lapin::{BasicProperties, Channel, Connection, ConnectionProperties, Consumer, PublisherConfirm};
+use lapin::{
+    BasicProperties, Channel, Connection, ConnectionProperties, Consumer, PublisherConfirm,
+};
 
 use super::in_time;
 use crate::base::records::Records;
@@ -35,7 +37,8 @@ impl Queue {
     /// Connects to the node at this port on loopback, and turns publisher confirms on.
     pub(super) async fn connect(port: u16) -> Self {
         let address = format!("amqp://127.0.0.1:{port}");
-        let connection = Connection::connect(&address, ConnectionProperties::default()).await.unwrap();
+        let connection =
+            Connection::connect(&address, ConnectionProperties::default()).await.unwrap();
         let channel = connection.create_channel().await.unwrap();
         channel.confirm_select(Default::default()).await.unwrap();
         Self { channel, _connection: connection }
@@ -50,7 +53,10 @@ impl Queue {
     /// Publishes one record, and gives its confirm without waiting for it.
     async fn send(&self, record: &[u8]) -> PublisherConfirm {
         let properties = BasicProperties::default().with_delivery_mode(PERSISTENT);
-        self.channel.basic_publish("".into(), QUEUE.into(), Default::default(), record, properties).await.unwrap()
+        self.channel
+            .basic_publish("".into(), QUEUE.into(), Default::default(), record, properties)
+            .await
+            .unwrap()
     }
 
     /// Publishes one record, and waits for its confirm.
@@ -76,7 +82,10 @@ impl Queue {
     pub(super) async fn consume(&self) -> Reader {
         self.channel.basic_qos(WINDOW, Default::default()).await.unwrap();
         Reader(
-            self.channel.basic_consume(QUEUE.into(), "".into(), Default::default(), Default::default()).await.unwrap(),
+            self.channel
+                .basic_consume(QUEUE.into(), "".into(), Default::default(), Default::default())
+                .await
+                .unwrap(),
         )
     }
 }

@@ -23,18 +23,42 @@ pub(crate) struct Cluster {
 impl Cluster {
     /// Starts `first`, which must be stopped, as the coordinator. Each member gets `settings` as
     /// its `--set` values. Returns once all three are in sync.
-    pub(crate) fn around(first: &mut Server, program: &Path, lease: Duration, settings: &[&str]) -> Self {
+    pub(crate) fn around(
+        first: &mut Server,
+        program: &Path,
+        lease: Duration,
+        settings: &[&str],
+    ) -> Self {
         let mut witness = Server::init(program, "witness", &["--no-auth"]);
         witness.start(&[]);
         let roles = format!("http://{}/v1/stream/clusters/{}", witness.address("api"), first.name);
         let lease = format!("--lease={}ms", lease.as_millis());
-        first.ok(&["cluster", "init", "--member", "one", "--cluster-listen", ANY_PORT, "--roles", &roles, &lease]);
+        first.ok(&[
+            "cluster",
+            "init",
+            "--member",
+            "one",
+            "--cluster-listen",
+            ANY_PORT,
+            "--roles",
+            &roles,
+            &lease,
+        ]);
         first.launch(settings);
         first.wait_for_state("ready");
         let standbys = ["two", "three"].map(|member| {
             let invite = first.ok(&["cluster", "invite", member]);
             let mut standby = Server::vacant(None, program, member);
-            let ports = ["--cluster-listen", ANY_PORT, "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT];
+            let ports = [
+                "--cluster-listen",
+                ANY_PORT,
+                "--listen",
+                ANY_PORT,
+                "--api",
+                ANY_PORT,
+                "--metrics",
+                ANY_PORT,
+            ];
             standby.ok(&[&["cluster", "join", invite.trim()][..], &ports].concat());
             standby.launch(settings);
             standby

@@ -14,13 +14,17 @@ use tidepost_tests::process::wait_until;
 
 /// Finds a program on `PATH`.
 pub(super) fn on_path(name: &str) -> Option<PathBuf> {
-    std::env::split_paths(&std::env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())
+    std::env::split_paths(&std::env::var_os("PATH")?)
+        .map(|dir| dir.join(name))
+        .find(|path| path.is_file())
 }
 
 /// Distinct ports on loopback that were free a moment ago. Another process could take one before
 /// its server does.
 pub(super) fn free_ports<const N: usize>() -> [u16; N] {
-    [(); N].map(|()| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap()).map(|held| held.local_addr().unwrap().port())
+    [(); N]
+        .map(|()| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap())
+        .map(|held| held.local_addr().unwrap().port())
 }
 
 /// Writes `ca.pem`, and the `cert.pem` and `key.pem` for localhost that it signed.
@@ -32,8 +36,11 @@ pub(super) fn write_certificates(dir: &Path) {
     let names = ["localhost".into(), "127.0.0.1".into()];
     let key = KeyPair::generate().unwrap();
     let certificate = CertificateParams::new(names).unwrap().signed_by(&key, &authority).unwrap();
-    for (name, pem) in [("ca.pem", authority.pem()), ("cert.pem", certificate.pem()), ("key.pem", key.serialize_pem())]
-    {
+    for (name, pem) in [
+        ("ca.pem", authority.pem()),
+        ("cert.pem", certificate.pem()),
+        ("key.pem", key.serialize_pem()),
+    ] {
         fs::write(dir.join(name), pem).unwrap();
     }
 }
@@ -50,7 +57,11 @@ impl Daemon {
     /// Starts `command`, with its output appended to the file `log`.
     pub(super) fn spawn(command: &mut Command, log: PathBuf) -> Self {
         let file = OpenOptions::new().create(true).append(true).open(&log).unwrap();
-        command.process_group(0).stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file);
+        command
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stdout(file.try_clone().unwrap())
+            .stderr(file);
         Self { child: Some(command.spawn().unwrap()), log }
     }
 
@@ -58,7 +69,10 @@ impl Daemon {
     /// first.
     pub(super) fn wait_for_port(&mut self, port: u16) {
         wait_until("a server to listen", || {
-            assert!(self.child.as_mut().unwrap().try_wait().unwrap().is_none(), "a server did not start");
+            assert!(
+                self.child.as_mut().unwrap().try_wait().unwrap().is_none(),
+                "a server did not start"
+            );
             TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_ok()
         });
     }
@@ -91,7 +105,11 @@ impl Drop for Daemon {
     fn drop(&mut self) {
         self.end(Signal::KILL);
         if std::thread::panicking() {
-            eprintln!("{}:\n{}", self.log.display(), fs::read_to_string(&self.log).unwrap_or_default());
+            eprintln!(
+                "{}:\n{}",
+                self.log.display(),
+                fs::read_to_string(&self.log).unwrap_or_default()
+            );
         }
     }
 }

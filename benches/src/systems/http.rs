@@ -26,7 +26,9 @@ pub(super) async fn get(server: &Server, path: &str) -> Incoming {
     let (mut sender, carrying) = handshake(TokioIo::new(connect(server).await)).await.unwrap();
     tokio::spawn(carrying);
     let request = Request::get(path).header(HOST, "localhost");
-    let request = request.header(AUTHORIZATION, format!("Bearer {}", server.token())).body(Empty::<Bytes>::new());
+    let request = request
+        .header(AUTHORIZATION, format!("Bearer {}", server.token()))
+        .body(Empty::<Bytes>::new());
     let response = sender.send_request(request.unwrap()).await.unwrap();
     assert!(response.status().is_success(), "a request got {}", response.status());
     response.into_body()
@@ -47,8 +49,15 @@ impl Poster {
     /// Connects. `headers` are sent with every request, and each must end in CRLF.
     pub(crate) async fn to(server: &Server, path: &str, headers: &str) -> Self {
         let token = server.token();
-        let head = format!("POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {token}\r\n{headers}");
-        Self { socket: connect(server).await, fixed_bytes: head.len(), head: head.into(), answer: Vec::new() }
+        let head = format!(
+            "POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {token}\r\n{headers}"
+        );
+        Self {
+            socket: connect(server).await,
+            fixed_bytes: head.len(),
+            head: head.into(),
+            answer: Vec::new(),
+        }
     }
 
     /// Posts `body` with these further `headers`, each ending in CRLF, and waits for the whole
@@ -60,7 +69,10 @@ impl Poster {
         self.answer.clear();
         while !is_whole(&self.answer) {
             self.answer.reserve(1024);
-            assert!(self.socket.read_buf(&mut self.answer).await.unwrap() > 0, "the connection was closed");
+            assert!(
+                self.socket.read_buf(&mut self.answer).await.unwrap() > 0,
+                "the connection was closed"
+            );
         }
     }
 }
@@ -69,8 +81,16 @@ impl Poster {
 fn is_whole(answer: &[u8]) -> bool {
     let mut headers = [httparse::EMPTY_HEADER; 16];
     let mut response = httparse::Response::new(&mut headers);
-    let httparse::Status::Complete(head_bytes) = response.parse(answer).unwrap() else { return false };
-    assert!(matches!(response.code, Some(200..300)), "a request got {}", String::from_utf8_lossy(answer));
+    let httparse::Status::Complete(head_bytes) = response.parse(answer).unwrap() else {
+        return false;
+    };
+    assert!(
+        matches!(response.code, Some(200..300)),
+        "a request got {}",
+        String::from_utf8_lossy(answer)
+    );
     let length = response.headers.iter().find(|header| header.name == "content-length");
-    answer.len() >= head_bytes + length.map_or(0, |header| str::from_utf8(header.value).unwrap().parse().unwrap())
+    answer.len()
+        >= head_bytes
+            + length.map_or(0, |header| str::from_utf8(header.value).unwrap().parse().unwrap())
 }

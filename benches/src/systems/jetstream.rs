@@ -23,8 +23,13 @@ pub(super) struct JetStream(Client);
 
 /// Parses a JetStream reply, and turns an error or a reported gap into `Err`.
 fn answer(message: &Message) -> Result<Value, String> {
-    let answer: Value = serde_json::from_slice(&message.payload).map_err(|_| format!("{message:?}"))?;
-    if answer["error"].is_null() && answer["type"] != "gap" { Ok(answer) } else { Err(answer.to_string()) }
+    let answer: Value =
+        serde_json::from_slice(&message.payload).map_err(|_| format!("{message:?}"))?;
+    if answer["error"].is_null() && answer["type"] != "gap" {
+        Ok(answer)
+    } else {
+        Err(answer.to_string())
+    }
 }
 
 /// Checks only the start of an ack, since the client shares its cores with the servers.
@@ -39,7 +44,10 @@ async fn next(acks: &mut Subscriber) -> Message {
 
 impl JetStream {
     pub(super) async fn connect(port: u16) -> Self {
-        let options = ConnectOptions::new().request_timeout(None).max_reconnects(1).ignore_discovered_servers();
+        let options = ConnectOptions::new()
+            .request_timeout(None)
+            .max_reconnects(1)
+            .ignore_discovered_servers();
         Self(options.connect(format!("127.0.0.1:{port}")).await.unwrap())
     }
 
@@ -102,7 +110,10 @@ impl JetStream {
                 continue;
             }
             headers.insert("Nats-Batch-Commit", "1");
-            self.0.publish_with_reply_and_headers(SUBJECT, inbox.clone(), headers, record).await.unwrap();
+            self.0
+                .publish_with_reply_and_headers(SUBJECT, inbox.clone(), headers, record)
+                .await
+                .unwrap();
             unacked += 1;
             // The last batch waits for every ack, and any other only until the window has room.
             while unacked >= if is_last { 1 } else { WINDOW / BATCH } {

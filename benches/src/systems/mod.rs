@@ -128,7 +128,8 @@ pub(crate) enum System {
 }
 
 impl System {
-    pub(crate) const ALL: [Self; 4] = [Self::Tidepost, Self::Nats, Self::NatsAlways, Self::Rabbitmq];
+    pub(crate) const ALL: [Self; 4] =
+        [Self::Tidepost, Self::Nats, Self::NatsAlways, Self::Rabbitmq];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
@@ -162,9 +163,17 @@ impl Programs {
 
     /// Starts a pair. The caller must have checked with [`Self::version`] that the system can run.
     /// `route` and `format` apply only to Tidepost, and `way` only to NATS.
-    pub(crate) fn start(&self, system: System, way: Publishing, route: Route, format: Format) -> Box<dyn Pair> {
+    pub(crate) fn start(
+        &self,
+        system: System,
+        way: Publishing,
+        route: Route,
+        format: Format,
+    ) -> Box<dyn Pair> {
         match system {
-            System::Tidepost => Box::new(Tidepost::start(&self.tidepost, route, format, Link::Direct)),
+            System::Tidepost => {
+                Box::new(Tidepost::start(&self.tidepost, route, format, Link::Direct))
+            }
             broker => self.brokers.start(broker, way),
         }
     }
@@ -188,5 +197,10 @@ async fn in_time<T>(what: &str, work: impl Future<Output = T>) -> T {
 /// The last word that `--version` prints.
 fn version_of(program: &Path) -> String {
     let printed = Command::new(program).arg("--version").output().unwrap().stdout;
-    String::from_utf8_lossy(&printed).split_whitespace().last().unwrap_or("unknown").trim_start_matches('v').into()
+    String::from_utf8_lossy(&printed)
+        .split_whitespace()
+        .last()
+        .unwrap_or("unknown")
+        .trim_start_matches('v')
+        .into()
 }

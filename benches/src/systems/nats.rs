@@ -65,17 +65,16 @@ impl Nats {
         write_certificates(dir.path());
         let tls = json!({ "cert_file": "cert.pem", "key_file": "key.pem", "ca_file": "ca.pem", "verify": true });
         // The records do not compress, so trying would only cost time.
-        let accepts = json!({ "listen": format!("127.0.0.1:{link}"), "tls": tls, "compression": "off" });
-        let dials =
-            json!({ "remotes": [{ "url": format!("tls://127.0.0.1:{link}"), "tls": tls, "compression": "off" }] });
+        let accepts =
+            json!({ "listen": format!("127.0.0.1:{link}"), "tls": tls, "compression": "off" });
+        let dials = json!({ "remotes": [{ "url": format!("tls://127.0.0.1:{link}"), "tls": tls, "compression": "off" }] });
         for (name, port, leafnodes) in [("hub", hub_port, accepts), ("leaf", leaf_port, dials)] {
             let mut jetstream = json!({ "store_dir": dir.path().join(name), "domain": name });
             if syncs_always {
                 jetstream["sync_interval"] = "always".into();
             }
             let listen = format!("127.0.0.1:{port}");
-            let config =
-                json!({ "server_name": name, "listen": listen, "jetstream": jetstream, "leafnodes": leafnodes });
+            let config = json!({ "server_name": name, "listen": listen, "jetstream": jetstream, "leafnodes": leafnodes });
             fs::write(dir.path().join(format!("{name}.conf")), format!("{config:#}")).unwrap();
         }
         let hub = Node::start(program, dir.path(), "hub", hub_port, &runtime);
@@ -88,14 +87,18 @@ impl Nats {
     /// Creates the stream `bench` at the hub and its mirror `copy` at the leaf, and waits until the
     /// mirror is connected.
     fn make_streams(&self) {
-        let ask = |node: &Node, subject, request| self.runtime.block_on(node.client.ask(subject, request));
+        let ask = |node: &Node, subject, request| {
+            self.runtime.block_on(node.client.ask(subject, request))
+        };
         let atomic = self.way == Publishing::Atomic;
         let fast = self.way == Publishing::FastIngest;
         let stream = json!({
             "name": "bench", "subjects": [SUBJECT], "storage": "file", "allow_atomic": atomic, "allow_batched": fast,
         });
         ask(&self.hub, "$JS.API.STREAM.CREATE.bench", stream).unwrap();
-        wait_until("the leaf to connect", || ask(&self.leaf, "$JS.hub.API.STREAM.INFO.bench", json!({})).is_ok());
+        wait_until("the leaf to connect", || {
+            ask(&self.leaf, "$JS.hub.API.STREAM.INFO.bench", json!({})).is_ok()
+        });
         let mirror = json!({ "name": "bench", "external": { "api": "$JS.hub.API" } });
         let copy = json!({ "name": "copy", "storage": "file", "mirror": mirror });
         ask(&self.leaf, "$JS.API.STREAM.CREATE.copy", copy).unwrap();
@@ -110,8 +113,7 @@ impl Nats {
     /// Creates a consumer of the mirror that keeps no state on disk, as an ordered consumer does.
     /// It pushes to `deliver_to`, or else is pulled.
     async fn consume(&self, deliver_to: Option<&str>) {
-        let config =
-            json!({ "name": "reader", "ack_policy": "none", "mem_storage": true, "deliver_subject": deliver_to });
+        let config = json!({ "name": "reader", "ack_policy": "none", "mem_storage": true, "deliver_subject": deliver_to });
         let request = json!({ "stream_name": "copy", "config": config });
         self.leaf.client.ask("$JS.API.CONSUMER.CREATE.copy.reader", request).await.unwrap();
     }
@@ -134,7 +136,8 @@ impl Pair for Nats {
     }
 
     fn readable(&self) -> usize {
-        let info = self.runtime.block_on(self.leaf.client.ask("$JS.API.STREAM.INFO.copy", json!({})));
+        let info =
+            self.runtime.block_on(self.leaf.client.ask("$JS.API.STREAM.INFO.copy", json!({})));
         // A leaf that has just restarted may not answer yet. That counts as no records, and the
         // caller asks again.
         info.map_or(0, |info| info["state"]["messages"].as_u64().unwrap() as usize)
@@ -149,7 +152,11 @@ impl Pair for Nats {
                 if audit.seen().is_multiple_of(PULL) {
                     self.leaf
                         .client
-                        .send("$JS.API.CONSUMER.MSG.NEXT.copy.reader", &inbox, PULL.to_string().into())
+                        .send(
+                            "$JS.API.CONSUMER.MSG.NEXT.copy.reader",
+                            &inbox,
+                            PULL.to_string().into(),
+                        )
                         .await;
                 }
                 audit.take(&in_time("a record", messages.next()).await.unwrap().payload);
@@ -164,8 +171,11 @@ impl Pair for Nats {
             self.consume(Some(&inbox)).await;
             for record in records.iter() {
                 let began = Instant::now();
-                let read = async { (in_time("a record", messages.next()).await.unwrap(), began.elapsed()) };
-                let ((), (message, took)) = tokio::join!(self.hub.client.publish(record.clone()), read);
+                let read = async {
+                    (in_time("a record", messages.next()).await.unwrap(), began.elapsed())
+                };
+                let ((), (message, took)) =
+                    tokio::join!(self.hub.client.publish(record.clone()), read);
                 assert!(message.payload == record, "a record is lost, repeated or changed");
                 times.push(took);
             }
@@ -178,6 +188,7 @@ impl Pair for Nats {
     }
 
     fn start_second(&mut self) {
-        self.leaf = Node::start(&self.program, self.dir.path(), "leaf", self.leaf_port, &self.runtime);
+        self.leaf =
+            Node::start(&self.program, self.dir.path(), "leaf", self.leaf_port, &self.runtime);
     }
 }

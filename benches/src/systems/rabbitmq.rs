@@ -35,8 +35,11 @@ impl Install {
     }
 
     pub(super) fn version(&self) -> String {
-        let printed = Command::new(self.server.with_file_name("rabbitmqctl")).arg("--version").output();
-        printed.map_or("unknown".into(), |printed| String::from_utf8_lossy(&printed.stdout).trim().into())
+        let printed =
+            Command::new(self.server.with_file_name("rabbitmqctl")).arg("--version").output();
+        printed.map_or("unknown".into(), |printed| {
+            String::from_utf8_lossy(&printed.stdout).trim().into()
+        })
     }
 }
 
@@ -62,7 +65,13 @@ struct Ports {
 impl Node {
     /// Writes a node's configuration under `dir`. With `shovel_to`, the node shovels its queue to
     /// that TLS port.
-    fn write(install: &Install, dir: &Path, name: &str, ports: Ports, shovel_to: Option<u16>) -> Self {
+    fn write(
+        install: &Install,
+        dir: &Path,
+        name: &str,
+        ports: Ports,
+        shovel_to: Option<u16>,
+    ) -> Self {
         let Ports { amqp: port, tls, distribution, epmd } = ports;
         let home = dir.join(name);
         let certificates = dir.display();
@@ -149,15 +158,26 @@ impl Rabbitmq {
         mapper.args(["-address", "127.0.0.1", "-port", &epmd.to_string()]);
         let mut mapper = Daemon::spawn(&mut mapper, dir.path().join("epmd.log"));
         mapper.wait_for_port(epmd);
-        let mut first =
-            Node::write(install, dir.path(), "first", Ports { amqp: a, tls: b, distribution: c, epmd }, Some(y));
-        let mut second =
-            Node::write(install, dir.path(), "second", Ports { amqp: x, tls: y, distribution: z, epmd }, None);
+        let mut first = Node::write(
+            install,
+            dir.path(),
+            "first",
+            Ports { amqp: a, tls: b, distribution: c, epmd },
+            Some(y),
+        );
+        let mut second = Node::write(
+            install,
+            dir.path(),
+            "second",
+            Ports { amqp: x, tls: y, distribution: z, epmd },
+            None,
+        );
         let mut daemons = [first.spawn(), second.spawn(), mapper];
         for (daemon, port) in daemons.iter_mut().zip([first.port, second.port]) {
             daemon.wait_for_port(port);
         }
-        let [source, destination] = [first.port, second.port].map(|port| runtime.block_on(Queue::connect(port)));
+        let [source, destination] =
+            [first.port, second.port].map(|port| runtime.block_on(Queue::connect(port)));
         wait_until("the shovel", || runtime.block_on(source.look()).consumer_count() > 0);
         Self { source, destination, second, daemons, runtime, _dir: dir }
     }

@@ -74,23 +74,38 @@ impl Tidepost {
 
     /// Like [`Tidepost::start`]. With a `lease`, north is the coordinator (the leader) of a cluster
     /// of three.
-    pub(crate) fn start_as(program: &Path, route: Route, format: Format, link: Link, lease: Option<Duration>) -> Self {
+    pub(crate) fn start_as(
+        program: &Path,
+        route: Route,
+        format: Format,
+        link: Link,
+        lease: Option<Duration>,
+    ) -> Self {
         let north = Server::init(program, "north", &[]);
         let south = Server::init(program, "south", &[]);
-        let mut pair = Self { north, south, route, format, proxy: None, is_second_away: false, cluster: None };
+        let mut pair =
+            Self { north, south, route, format, proxy: None, is_second_away: false, cluster: None };
         // The host dials, so that it finds its remote as soon as it has restarted.
         pair.south.start(&SETTINGS);
         if link == Link::Counted {
             pair.proxy = Some(pair.south.proxy());
         }
-        let address = pair.proxy.as_ref().map_or(pair.south.address("link").to_string(), Proxy::address);
+        let address =
+            pair.proxy.as_ref().map_or(pair.south.address("link").to_string(), Proxy::address);
         // A peer copies every stream that it may read, so a remote that is to keep no copy gets no
         // `--read`.
-        let reads = if matches!(route, Route::RemoteToHost | Route::AtHost) { &[][..] } else { &["--read", "*"] };
+        let reads = if matches!(route, Route::RemoteToHost | Route::AtHost) {
+            &[][..]
+        } else {
+            &["--read", "*"]
+        };
         pair.south.add_peer(&pair.north, &[]);
-        pair.north.add_peer(&pair.south, &[&["--address", &address, "--append", "*"], reads].concat());
+        pair.north
+            .add_peer(&pair.south, &[&["--address", &address, "--append", "*"], reads].concat());
         match lease {
-            Some(lease) => pair.cluster = Some(Cluster::around(&mut pair.north, program, lease, &SETTINGS)),
+            Some(lease) => {
+                pair.cluster = Some(Cluster::around(&mut pair.north, program, lease, &SETTINGS))
+            }
             None => pair.north.start(&SETTINGS),
         }
         pair.south.wait_for_peer("link", "up");
@@ -122,12 +137,20 @@ impl Tidepost {
 
     /// The server at which records are written.
     fn first(&self) -> &Server {
-        if matches!(self.route, Route::HostToFollower | Route::AtHost) { &self.north } else { &self.south }
+        if matches!(self.route, Route::HostToFollower | Route::AtHost) {
+            &self.north
+        } else {
+            &self.south
+        }
     }
 
     /// The server at which records are read.
     fn second(&self) -> &Server {
-        if matches!(self.route, Route::RemoteToHost | Route::AtHost) { &self.north } else { &self.south }
+        if matches!(self.route, Route::RemoteToHost | Route::AtHost) {
+            &self.north
+        } else {
+            &self.south
+        }
     }
 
     /// Opens a connection for appends to the stream. While the host is stopped, its requests ask to
@@ -163,7 +186,11 @@ impl Pair for Tidepost {
             let writers = (0..connections).map(|first| async move {
                 let mut appender = self.appender().await;
                 for number in (first..chunks.len()).step_by(connections) {
-                    let producer = || format!("producer-id: bench\r\nproducer-epoch: 0\r\nproducer-seq: {number}\r\n");
+                    let producer = || {
+                        format!(
+                            "producer-id: bench\r\nproducer-epoch: 0\r\nproducer-seq: {number}\r\n"
+                        )
+                    };
                     let headers = if is_numbered { producer() } else { String::new() };
                     appender.post(&headers, &self.body(chunks[number].clone())).await;
                 }
@@ -187,7 +214,8 @@ impl Pair for Tidepost {
             let body = response.bytes().unwrap();
             let before = audit.seen();
             if self.format == Format::Json {
-                let records: Vec<&serde_json::value::RawValue> = serde_json::from_slice(&body).unwrap();
+                let records: Vec<&serde_json::value::RawValue> =
+                    serde_json::from_slice(&body).unwrap();
                 for record in records.iter() {
                     audit.take(record.get().as_bytes());
                 }
@@ -202,15 +230,20 @@ impl Pair for Tidepost {
 
     fn one_at_a_time(&self, records: &Records) -> Vec<Duration> {
         runtime().block_on(async {
-            let body = http::get(self.second(), &format!("/v1/stream/{STREAM}?offset=-1&live=sse")).await;
+            let body =
+                http::get(self.second(), &format!("/v1/stream/{STREAM}?offset=-1&live=sse")).await;
             let mut appender = self.appender().await;
             let mut events = Events { body, text: Vec::new() };
             let mut times = Vec::new();
             for line in records.chunks(1) {
                 let began = Instant::now();
-                let read = async { (in_time("a record", events.next_data()).await, began.elapsed()) };
+                let read =
+                    async { (in_time("a record", events.next_data()).await, began.elapsed()) };
                 let ((), (data, took)) = tokio::join!(appender.post("", &line), read);
-                assert!(BASE64.decode(&data).unwrap() == line, "a record is lost, repeated or changed");
+                assert!(
+                    BASE64.decode(&data).unwrap() == line,
+                    "a record is lost, repeated or changed"
+                );
                 times.push(took);
             }
             times

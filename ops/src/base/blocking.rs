@@ -15,7 +15,11 @@ pub(crate) struct Blocking<F>(pub(crate) F);
 impl<F: AsFd> Blocking<F> {
     /// Repeats `attempt` until it neither would block nor is interrupted, and waits for `event` in
     /// between.
-    fn when_ready(&self, event: PollFlags, mut attempt: impl FnMut() -> Result<usize, Errno>) -> io::Result<usize> {
+    fn when_ready(
+        &self,
+        event: PollFlags,
+        mut attempt: impl FnMut() -> Result<usize, Errno>,
+    ) -> io::Result<usize> {
         loop {
             match attempt() {
                 Err(Errno::AGAIN) => match poll(&mut [PollFd::new(&self.0, event)], None) {

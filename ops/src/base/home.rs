@@ -20,8 +20,7 @@ use super::user::as_invoker;
 use super::{member_files, text};
 
 /// What to tell a user who may not read one of the server's files.
-const PERMISSION_REMEDY: &str =
-    "run the command as root or as the server's user, and give that user all of its directory with `chown -R`";
+const PERMISSION_REMEDY: &str = "run the command as root or as the server's user, and give that user all of its directory with `chown -R`";
 
 /// The paths of one server. The directory need not exist.
 #[derive(Debug, Clone)]
@@ -75,7 +74,8 @@ impl Home {
     /// server's directory.
     pub(crate) fn damaged_dirs(&self) -> Vec<String> {
         let entries = fs::read_dir(self.data().join("damaged")).into_iter().flatten().flatten();
-        let mut numbers: Vec<u64> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        let mut numbers: Vec<u64> =
+            entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
         numbers.sort_unstable();
         numbers.iter().map(|number| format!("data/damaged/{number}")).collect()
     }
@@ -110,7 +110,11 @@ impl Home {
     /// is a file that the command was given. So if root is acting as the directory's owner, it
     /// becomes root again for this.
     fn using_config<T>(&self, work: impl FnOnce(&Path) -> T) -> T {
-        if self.keeps_config_elsewhere() { as_invoker(|| work(&self.config)) } else { work(&self.config) }
+        if self.keeps_config_elsewhere() {
+            as_invoker(|| work(&self.config))
+        } else {
+            work(&self.config)
+        }
     }
 
     pub(crate) fn has_config(&self) -> bool {
@@ -132,16 +136,21 @@ impl Home {
     /// read, each with the error that prevented the change.
     pub(crate) fn make_private(&self) -> Vec<(PathBuf, io::Error)> {
         let of_a_member = member_files::SECRETS.map(|name| self.dir.join(name));
-        let paths = [self.data(), self.key_file(), self.token_file()].into_iter().chain(of_a_member);
-        let failures = paths.filter_map(|path| filesystem::make_private(&path).err().map(|why| (path, why)));
+        let paths =
+            [self.data(), self.key_file(), self.token_file()].into_iter().chain(of_a_member);
+        let failures =
+            paths.filter_map(|path| filesystem::make_private(&path).err().map(|why| (path, why)));
         // A read-only secret that an orchestrator has mounted for the server's group is as private
         // as it can be.
-        failures.filter(|(path, _)| fs::metadata(path).is_ok_and(|found| found.mode() & 0o004 != 0)).collect()
+        failures
+            .filter(|(path, _)| fs::metadata(path).is_ok_and(|found| found.mode() & 0o004 != 0))
+            .collect()
     }
 
     /// Makes the directory if it is missing, for its owner alone.
     pub(crate) fn make_dir(&self) -> Result<()> {
-        filesystem::create_private_dir(&self.dir).with_context(|| format!("could not make {}", self.dir.display()))
+        filesystem::create_private_dir(&self.dir)
+            .with_context(|| format!("could not make {}", self.dir.display()))
     }
 
     /// Fails if the directory holds anything other than the names in `but`, `lost+found`, and the
@@ -152,7 +161,10 @@ impl Home {
             let name = entry?.file_name();
             let is_partial = name.as_encoded_bytes().starts_with(PARTIAL_PREFIX.as_bytes());
             if name != "lost+found" && !is_partial && !but.iter().any(|allowed| name == *allowed) {
-                bail!("{dir} is not empty (it holds {}); move it aside, or give another --dir", name.display());
+                bail!(
+                    "{dir} is not empty (it holds {}); move it aside, or give another --dir",
+                    name.display()
+                );
             }
         }
         Ok(())
@@ -161,7 +173,8 @@ impl Home {
     /// Fails unless the directory holds a server that this user may look at.
     pub(crate) fn check_exists(&self) -> Result<()> {
         let dir = self.dir.display();
-        let exists = self.key_file().try_exists().with_context(|| format!("could not look in {dir}"));
+        let exists =
+            self.key_file().try_exists().with_context(|| format!("could not look in {dir}"));
         let exists = exists.map_err(|why| with_remedy(why, "check --dir"))?;
         // A user who may not read this would take a running server for a stopped one.
         check_is_permitted(&self.addresses_file())?;
@@ -189,9 +202,13 @@ impl Home {
                 bail!("{why:#}; {PERMISSION_REMEDY}");
             }
             if path.symlink_metadata().is_ok() {
-                let mut names = (1..).map(|number| self.dir.join(format!("server.key.unreadable-{number}")));
-                let free = names.find(|name| name.symlink_metadata().is_err()).context("no name is free")?;
-                fs::rename(&path, &free).with_context(|| format!("could not move {} aside", path.display()))?;
+                let mut names =
+                    (1..).map(|number| self.dir.join(format!("server.key.unreadable-{number}")));
+                let free = names
+                    .find(|name| name.symlink_metadata().is_err())
+                    .context("no name is free")?;
+                fs::rename(&path, &free)
+                    .with_context(|| format!("could not move {} aside", path.display()))?;
                 aside = Some(free);
             }
         }
@@ -204,7 +221,11 @@ impl Home {
         check_is_permitted(&self.token_file())?;
         let token = text::read_file(&self.token_file())?.trim().to_owned();
         let is_word = token.len() >= 16 && token.bytes().all(|byte| byte.is_ascii_graphic());
-        ensure!(is_word, "{} must hold one secret word of at least 16 ASCII characters", self.token_file().display());
+        ensure!(
+            is_word,
+            "{} must hold one secret word of at least 16 ASCII characters",
+            self.token_file().display()
+        );
         Ok(token)
     }
 
@@ -286,7 +307,8 @@ fn check_is_permitted(path: &Path) -> Result<()> {
 
 /// Reads a private key in PKCS#8 PEM.
 pub(crate) fn read_key(path: &Path) -> Result<SecretKey> {
-    SecretKey::from_pem(&text::read_file(path)?).with_context(|| format!("could not use {}", path.display()))
+    SecretKey::from_pem(&text::read_file(path)?)
+        .with_context(|| format!("could not use {}", path.display()))
 }
 
 /// Writes a file whole or not at all, and syncs it. A new file is private, and an existing file
@@ -296,11 +318,14 @@ pub(crate) fn write_file(path: &Path, text: &str) -> Result<()> {
 }
 
 fn write_with_mode(path: &Path, text: &str, mode: u32) -> Result<()> {
-    filesystem::replace(path, text.as_bytes(), mode).with_context(|| format!("could not write {}", path.display()))
+    filesystem::replace(path, text.as_bytes(), mode)
+        .with_context(|| format!("could not write {}", path.display()))
 }
 
 fn is_permission_error(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+    error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
 }
 
 /// Adds the `remedy` for a file that is lost or damaged, unless the file is only closed to this

@@ -26,7 +26,11 @@ impl<const N: usize> Listing<N> {
     }
 
     /// Prints the next items. `row` gives an item's cells, and is not called for JSON.
-    pub(crate) fn page<T: Serialize>(&mut self, items: &[T], row: impl Fn(&T) -> [String; N]) -> Result<()> {
+    pub(crate) fn page<T: Serialize>(
+        &mut self,
+        items: &[T],
+        row: impl Fn(&T) -> [String; N],
+    ) -> Result<()> {
         let text = if self.json { self.as_json(items)? } else { self.as_table(items, row) };
         self.rows += items.len();
         records(&text)
@@ -50,7 +54,8 @@ impl<const N: usize> Listing<N> {
         }
         let header = (self.rows == 0).then(|| self.header.map(String::from));
         let rows: Vec<_> = header.into_iter().chain(items.iter().map(row)).collect();
-        let rows: Vec<_> = rows.iter().map(|row| row.each_ref().map(|cell| plain_line(cell))).collect();
+        let rows: Vec<_> =
+            rows.iter().map(|row| row.each_ref().map(|cell| plain_line(cell))).collect();
         for (column, cell) in rows.iter().flat_map(|row| row.iter().enumerate()) {
             self.widths[column] = self.widths[column].max(cell.width());
         }

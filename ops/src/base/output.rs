@@ -34,13 +34,14 @@ pub(crate) fn plain_line(text: &str) -> Cow<'_, str> {
 }
 
 fn escape_but<'a>(text: &'a str, kept: &[char]) -> Cow<'a, str> {
-    let reorders =
-        |c| matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let reorders = |c| matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let steers = |c: char| (c.is_control() || reorders(c)) && !kept.contains(&c);
     if !text.contains(steers) {
         return text.into();
     }
-    text.chars().map(|c| if steers(c) { c.escape_unicode().to_string() } else { c.into() }).collect()
+    text.chars()
+        .map(|c| if steers(c) { c.escape_unicode().to_string() } else { c.into() })
+        .collect()
 }
 
 /// Writes an escaped line to standard error. Call it through [`tell`].
@@ -50,7 +51,11 @@ pub(crate) fn message(text: &str) {
 
 /// Prints records or JSON: unchanged to a file or a pipe, and escaped to a terminal.
 pub(crate) fn records(records: &[u8]) -> Result<()> {
-    if io::stdout().is_terminal() { bytes(plain(&String::from_utf8_lossy(records)).as_bytes()) } else { bytes(records) }
+    if io::stdout().is_terminal() {
+        bytes(plain(&String::from_utf8_lossy(records)).as_bytes())
+    } else {
+        bytes(records)
+    }
 }
 
 /// Prints bytes unchanged. If the reader has gone it fails with [`PipeClosed`], which ends the
@@ -97,7 +102,8 @@ pub(crate) fn json(value: &impl Serialize) -> Result<()> {
 pub(crate) fn secret(word: &str, report: &impl Serialize, json: bool) -> Result<()> {
     let text = if json { serde_json::to_string(report)? } else { word.to_owned() };
     // Only the error's text is kept, since a `PipeClosed` among the causes would give status 0.
-    records((text + "\n").as_bytes()).map_err(|why| anyhow!("the secret could not be printed: {why:#}"))
+    records((text + "\n").as_bytes())
+        .map_err(|why| anyhow!("the secret could not be printed: {why:#}"))
 }
 
 #[cfg(test)]

@@ -111,7 +111,10 @@ fn summary(noun: &str, left: u64, before: u64, time: Duration) -> String {
     } else if left > before {
         format!("{things} left, growing by {rate}")
     } else {
-        format!("{things} left, {rate}, about {} to go", age(Duration::from_secs((left as f64 / per_s).ceil() as u64)))
+        format!(
+            "{things} left, {rate}, about {} to go",
+            age(Duration::from_secs((left as f64 / per_s).ceil() as u64))
+        )
     }
 }
 
@@ -123,8 +126,14 @@ mod tests {
     fn the_time_left_is_given_only_while_the_queue_shrinks() {
         let time = Duration::from_secs(10);
         let moment = Duration::ZERO;
-        assert_eq!(summary("delta", 9000, 10_000, time), "9000 deltas left, 100 a second, about 1m 30s to go");
+        assert_eq!(
+            summary("delta", 9000, 10_000, time),
+            "9000 deltas left, 100 a second, about 1m 30s to go"
+        );
         assert_eq!(summary("delta", 15, 10, time), "15 deltas left, growing by 0.5 a second");
-        assert_eq!([summary("delta", 1, 1, time), summary("delta", 1, 9, moment)], ["1 delta left"; 2]);
+        assert_eq!(
+            [summary("delta", 1, 1, time), summary("delta", 1, 9, moment)],
+            ["1 delta left"; 2]
+        );
     }
 }

@@ -39,10 +39,16 @@ struct Queue {
 impl Spool {
     /// Starts the delivering thread, under `name`. `deliver` may block for ever. `report_dropped`
     /// is given the number of messages that were dropped, once the reader has caught up.
-    pub(crate) fn start(name: &str, deliver: fn(&str) -> io::Result<()>, report_dropped: fn(u64)) -> io::Result<Self> {
+    pub(crate) fn start(
+        name: &str,
+        deliver: fn(&str) -> io::Result<()>,
+        report_dropped: fn(u64),
+    ) -> io::Result<Self> {
         let shared = Arc::<Shared>::default();
         let spool = Self(shared.clone());
-        std::thread::Builder::new().name(name.into()).spawn(move || shared.run(deliver, report_dropped))?;
+        std::thread::Builder::new()
+            .name(name.into())
+            .spawn(move || shared.run(deliver, report_dropped))?;
         Ok(spool)
     }
 
@@ -64,7 +70,11 @@ impl Spool {
 
     /// Waits up to [`FLUSH_PATIENCE`] for all that was sent to be delivered.
     pub(crate) fn flush(&self) {
-        drop(self.0.changed.wait_timeout_while(self.0.queue(), FLUSH_PATIENCE, |queue| queue.bytes > 0));
+        drop(
+            self.0
+                .changed
+                .wait_timeout_while(self.0.queue(), FLUSH_PATIENCE, |queue| queue.bytes > 0),
+        );
     }
 }
 

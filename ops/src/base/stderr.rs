@@ -19,7 +19,8 @@ static SPOOL: OnceLock<Spool> = OnceLock::new();
 /// Makes every later [`write`] and panic go through the spool. Lines for which the spool has no
 /// room are dropped and counted.
 pub(crate) fn detach() -> Result<()> {
-    let spool = Spool::start("stderr", write_now, report_dropped).context("could not start a thread")?;
+    let spool =
+        Spool::start("stderr", write_now, report_dropped).context("could not start a thread")?;
     SPOOL.get_or_init(|| spool);
     std::panic::set_hook(Box::new(|panic| {
         let thread = std::thread::current();

@@ -41,13 +41,19 @@ pub(crate) fn read_file(path: &Path) -> Result<String> {
         "{} is larger than 16 MiB; is it the right file?",
         path.display()
     );
-    let line_of = |bytes: &[u8], at: usize| bytes[..at].iter().filter(|byte| **byte == b'\n').count() + 1;
-    let not_utf8 =
-        |line| anyhow!("{}, line {line}: the text is in another encoding than UTF-8; save it as UTF-8", path.display());
+    let line_of =
+        |bytes: &[u8], at: usize| bytes[..at].iter().filter(|byte| **byte == b'\n').count() + 1;
+    let not_utf8 = |line| {
+        anyhow!(
+            "{}, line {line}: the text is in another encoding than UTF-8; save it as UTF-8",
+            path.display()
+        )
+    };
     if let Some(at) = bytes.iter().position(|byte| *byte == 0) {
         return Err(not_utf8(line_of(&bytes, at)));
     }
-    String::from_utf8(bytes).map_err(|error| not_utf8(line_of(error.as_bytes(), error.utf8_error().valid_up_to())))
+    String::from_utf8(bytes)
+        .map_err(|error| not_utf8(line_of(error.as_bytes(), error.utf8_error().valid_up_to())))
 }
 
 /// A reader that keeps a pipe's first record, such as `1\n`, from waiting for a third byte.
@@ -69,7 +75,8 @@ impl<R: Read> Read for ShortStart<R> {
         }
         let length = self.input.read(buffer)?;
         let is_first = std::mem::take(&mut self.is_at_start);
-        self.ends_look_ahead = is_first && (1..MARK_BYTES).contains(&length) && buffer[0].is_ascii();
+        self.ends_look_ahead =
+            is_first && (1..MARK_BYTES).contains(&length) && buffer[0].is_ascii();
         Ok(length)
     }
 }

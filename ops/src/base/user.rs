@@ -58,7 +58,8 @@ pub(crate) fn as_invoker<T>(work: impl FnOnce() -> T) -> T {
 /// The user whose server it is, unless that is root. The server's own files say more than its
 /// directory, which may be a volume that somebody else made.
 fn owner_of(home: &Home) -> Option<User> {
-    let mut candidates: Vec<_> = [home.data(), home.key_file()].iter().flat_map(fs::symlink_metadata).collect();
+    let mut candidates: Vec<_> =
+        [home.data(), home.key_file()].iter().flat_map(fs::symlink_metadata).collect();
     if !home.key_file().is_file() || home.key_file().is_symlink() {
         candidates.extend(fs::metadata(&home.dir));
     }

@@ -97,7 +97,10 @@ async fn export(client: &mut Client, args: ExportArgs, json: bool) -> Result<()>
     let name = destination.name.clone();
     let report_channel = destination.report_channel();
     let limit = max_bytes.map_or(String::new(), |bytes| format!("&max_bytes={bytes}"));
-    let call = Call::new(Method::POST, format!("/v1/admin/bundle/export?peer={peer}&all={all}&report=true{limit}"));
+    let call = Call::new(
+        Method::POST,
+        format!("/v1/admin/bundle/export?peer={peer}&all={all}&report=true{limit}"),
+    );
     let download = download_bundle(client, call, Arc::new(destination.file.try_clone()?));
     let exported = unless_interrupted(download).await.context("no bundle was made")?;
     destination.finish()?;
@@ -163,7 +166,10 @@ async fn import(client: &mut Client, path: &Path, json: bool) -> Result<()> {
         result = Err(anyhow!("it could not be read ({error}); use another copy"));
     }
     if let Some(imported) = &imported {
-        describe_import(imported, if result.is_ok() { "a bundle" } else { "the start of a bundle" });
+        describe_import(
+            imported,
+            if result.is_ok() { "a bundle" } else { "the start of a bundle" },
+        );
         if json {
             let mut report = serde_json::to_value(imported)?;
             report["error"] = result.as_ref().err().map(|why| format!("{why:#}")).into();
@@ -174,7 +180,10 @@ async fn import(client: &mut Client, path: &Path, json: bool) -> Result<()> {
     let how_far = if is_begun { " to its end" } else { "" };
     result.with_context(|| format!("{name} was not imported{how_far}"))?;
     let untaken = imported.map_or(0, |imported| imported.left + imported.refused);
-    ensure!(untaken == 0, NotDone(format!("{name} was imported but for {}", count(untaken, "delta"))));
+    ensure!(
+        untaken == 0,
+        NotDone(format!("{name} was imported but for {}", count(untaken, "delta")))
+    );
     Ok(())
 }
 
@@ -197,7 +206,8 @@ async fn upload_bundle(
     while pieces.is_empty() && !pieces.is_closed() {
         tokio::time::sleep(POLL).await;
     }
-    let call = Call::new(Method::POST, "/v1/admin/bundle/import").header("content-type", "application/octet-stream");
+    let call = Call::new(Method::POST, "/v1/admin/bundle/import")
+        .header("content-type", "application/octet-stream");
     client.upload(call, pieces).await
 }
 
@@ -216,10 +226,13 @@ fn send_pieces(mut input: impl Read, pieces: &mpsc::Sender<Bytes>) -> io::Result
 /// bundle". Nothing is said of a bundle that did not get as far as proving who wrote it.
 fn describe_import(imported: &Imported, what: &str) {
     let Some(from) = &imported.from else { return };
-    let pending = [imported.carried, imported.waiting, imported.left, imported.stale, imported.refused];
+    let pending =
+        [imported.carried, imported.waiting, imported.left, imported.stale, imported.refused];
     let new = match describe_contents(imported.deltas, imported.outcomes, imported.history) {
         Some(new) => format!("; new here: {new}"),
-        None if pending.iter().all(|deltas| *deltas == 0) && !imported.answered => "; nothing was new".into(),
+        None if pending.iter().all(|deltas| *deltas == 0) && !imported.answered => {
+            "; nothing was new".into()
+        }
         None => String::new(),
     };
     tell!("imported {what} from {from}{new}");
@@ -232,7 +245,8 @@ fn describe_import(imported: &Imported, what: &str) {
              export for {from} again"
         );
     }
-    let refusal = format!("refused: {}", output::plain_line(imported.reason.as_deref().unwrap_or_default()));
+    let refusal =
+        format!("refused: {}", output::plain_line(imported.reason.as_deref().unwrap_or_default()));
     let fates = [
         (imported.carried, "kept for other servers"),
         (imported.waiting, "kept until they can be taken, as when a gap before them is filled"),

@@ -85,7 +85,10 @@ async fn check_name_is_unchanged(home: &Home, config: &Config) -> Result<()> {
     client.release().await?;
     let name = status?.name;
     let path = home.config.display();
-    ensure!(name == config.node.name, "{path}: a server's name cannot change; set it back to {name}");
+    ensure!(
+        name == config.node.name,
+        "{path}: a server's name cannot change; set it back to {name}"
+    );
     Ok(())
 }
 

@@ -149,7 +149,9 @@ impl Cli {
     /// they were started with, which the program that `role run` starts then inherits.
     pub(crate) fn may_write_in_directory(&self) -> bool {
         match &self.command {
-            Command::Demo(_) | Command::Id | Command::Completions(_) | Command::Manpages(_) => false,
+            Command::Demo(_) | Command::Id | Command::Completions(_) | Command::Manpages(_) => {
+                false
+            }
             Command::Role(RoleCommand::Run(_) | RoleCommand::Guard) => false,
             Command::Restore(restore) if restore.check => false,
             _ => self.url.is_none(),

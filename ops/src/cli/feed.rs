@@ -50,7 +50,8 @@ pub(super) async fn run(client: &mut Client, args: FeedArgs) -> Result<()> {
     let mut pager = Pager::new(follow);
     let mut cursor = after.unwrap_or_default().to_string();
     while follow || !pager.is_up_to_date {
-        let path = format!("/v1/feed?after={}&match={pattern}&limit={PAGE_RECORDS}", escaped(&cursor));
+        let path =
+            format!("/v1/feed?after={}&match={pattern}&limit={PAGE_RECORDS}", escaped(&cursor));
         let response = pager.next(client, &path).await?;
         let page = print_page(&response)?;
         cursor = page.cursor.unwrap_or(cursor);
@@ -72,7 +73,10 @@ async fn print_in_lamport_order(client: &mut Client, pattern: &str) -> Result<()
         output::records(&unprinted[..whole])?;
         unprinted.drain(..whole);
     }
-    ensure!(unprinted.is_empty(), "the server's answer ends within a line; upgrade it if it is of release 0.1");
+    ensure!(
+        unprinted.is_empty(),
+        "the server's answer ends within a line; upgrade it if it is of release 0.1"
+    );
     Ok(())
 }
 

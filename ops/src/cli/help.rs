@@ -32,7 +32,8 @@ pub(super) fn completions(args: CompletionsArgs) -> Result<()> {
 
 pub(super) fn manpages(args: ManpagesArgs) -> Result<()> {
     let folder = args.folder.display();
-    let unwritable = || format!("could not write the pages to {folder}; name a folder that you may write to");
+    let unwritable =
+        || format!("could not write the pages to {folder}; name a folder that you may write to");
     fs::create_dir_all(&args.folder).with_context(unwritable)?;
     clap_mangen::generate_to(Cli::command(), &args.folder).with_context(unwritable)?;
     tell!("wrote tidepost.1, and a page for each command, to {folder}");

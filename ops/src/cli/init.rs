@@ -67,7 +67,9 @@ pub(super) fn run(home: &Home, args: InitArgs, json: bool) -> Result<()> {
 
     let name = &config.node.name;
     if json {
-        return output::json(&serde_json::json!({ "name": name, "key": key.to_string(), "created": is_new }));
+        return output::json(
+            &serde_json::json!({ "name": name, "key": key.to_string(), "created": is_new }),
+        );
     }
     let verb = if is_new { "made" } else { "kept" };
     tell!("{verb} the server {name} in {dir}, with the key {key}");

@@ -51,7 +51,8 @@ pub(super) struct JoinArgs {
 pub(super) async fn invite(client: &mut Client, args: InviteArgs, json: bool) -> Result<()> {
     let InviteArgs { name, address, grants: GrantFlags { read, append, write }, expires } = args;
     let expires = duration_text(expires);
-    let invitation = Invitation { name, address, read, append, write, expires: Some(expires.clone()) };
+    let invitation =
+        Invitation { name, address, read, append, write, expires: Some(expires.clone()) };
     client.open_for(Mode::Offline).await?;
     let call = Call::new(Method::POST, "/v1/admin/invites").json(&invitation)?;
     let invited: Invited = client.request(call).await?;

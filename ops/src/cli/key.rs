@@ -27,7 +27,11 @@ pub(super) enum KeyCommand {
 /// Prints the public key, for `tidepost id`.
 pub(super) fn print_id(home: &Home, json: bool) -> Result<()> {
     let key = home.key()?.public();
-    if json { output::json(&serde_json::json!({ "key": key.to_string() })) } else { output::line(key) }
+    if json {
+        output::json(&serde_json::json!({ "key": key.to_string() }))
+    } else {
+        output::line(key)
+    }
 }
 
 pub(super) async fn run(client: &mut Client, command: KeyCommand, json: bool) -> Result<()> {
@@ -82,6 +86,9 @@ fn replace_lost_key(home: &Home) -> Result<Option<Rotated>> {
         None => tell!("server.key was missing"),
     }
     let key = key.public().to_string();
-    tell!("made a new key, which peers refuse until each has run `tidepost peer set {} --key {key}`", config.node.name);
+    tell!(
+        "made a new key, which peers refuse until each has run `tidepost peer set {} --key {key}`",
+        config.node.name
+    );
     Ok(Some(Rotated { key, former_key: None }))
 }

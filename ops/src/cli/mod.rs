@@ -62,8 +62,12 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
         Command::Restore(RestoreArgs { file: Some(file), check, .. }) => {
             backup::restore(&home, file, check, json).await
         }
-        Command::Cluster(ClusterCommand::Init(args)) => cluster::init(&home, args, allow_cleartext, json).await,
-        Command::Cluster(ClusterCommand::Join(args)) => cluster::join(&home, args, allow_cleartext, json).await,
+        Command::Cluster(ClusterCommand::Init(args)) => {
+            cluster::init(&home, args, allow_cleartext, json).await
+        }
+        Command::Cluster(ClusterCommand::Join(args)) => {
+            cluster::join(&home, args, allow_cleartext, json).await
+        }
         Command::Completions(args) => help::completions(args),
         Command::Manpages(args) => help::manpages(args),
         command => {

@@ -24,7 +24,9 @@ use crate::base::output::{self, tell};
 use crate::base::wording::count;
 use crate::client::{Call, Client};
 use crate::config::{duration_text, parse_address, parse_duration};
-use crate::schema::{FollowFrom, PeerChange, PeerChanged, PeerEntry, PeerHold, PeerRemoval, Retried};
+use crate::schema::{
+    FollowFrom, PeerChange, PeerChanged, PeerEntry, PeerHold, PeerRemoval, Retried,
+};
 
 /// The subcommands of `tidepost peer`.
 #[derive(Debug, Subcommand)]
@@ -122,7 +124,9 @@ pub(super) async fn run(client: &mut Client, command: PeerCommand, json: bool) -
             let done = format!("released {name}");
             change_hold(client, &format!("/v1/admin/peers/release?peer={name}"), &done, json).await
         }
-        PeerCommand::Remove { name, force, discarding } => remove(client, &name, force, discarding, json).await,
+        PeerCommand::Remove { name, force, discarding } => {
+            remove(client, &name, force, discarding, json).await
+        }
     }
 }
 
@@ -155,8 +159,13 @@ fn new_list<T>(given: Option<Vec<T>>, is_cleared: bool) -> Result<Option<Vec<T>>
 }
 
 /// Sends a change, and prints the server's warnings about it.
-async fn send_change(client: &mut Client, method: Method, change: &PeerChange) -> Result<PeerChanged> {
-    let answer: PeerChanged = client.request(Call::new(method, "/v1/admin/peers").json(change)?).await?;
+async fn send_change(
+    client: &mut Client,
+    method: Method,
+    change: &PeerChange,
+) -> Result<PeerChanged> {
+    let answer: PeerChanged =
+        client.request(Call::new(method, "/v1/admin/peers").json(change)?).await?;
     for warning in &answer.warnings {
         tell!("warning: {warning}");
     }
@@ -193,11 +202,13 @@ async fn set(client: &mut Client, change: PeerChange, json: bool) -> Result<()> 
 }
 
 async fn list(client: &mut Client, json: bool) -> Result<()> {
-    let header = ["PEER", "ADDRESS", "VIA", "RELAY", "READ", "APPEND", "WRITE", "FOLLOW", "OFFLINE", "KEY"];
+    let header =
+        ["PEER", "ADDRESS", "VIA", "RELAY", "READ", "APPEND", "WRITE", "FOLLOW", "OFFLINE", "KEY"];
     let mut listing = Listing::new(header, json);
     let row = |peer: &PeerEntry| {
         let from_now = if peer.follow_from == FollowFrom::Now { " (from now)" } else { "" };
-        let offline = Duration::try_from_secs_f64(peer.expect_offline_s).ok().filter(|time| !time.is_zero());
+        let offline =
+            Duration::try_from_secs_f64(peer.expect_offline_s).ok().filter(|time| !time.is_zero());
         [
             peer.name.to_string(),
             list_cell(&peer.address),
@@ -216,9 +227,19 @@ async fn list(client: &mut Client, json: bool) -> Result<()> {
 }
 
 /// Removes a peer. The user is asked first only if deltas would become dead letters.
-async fn remove(client: &mut Client, name: &ServerName, force: bool, discarding: Discarding, json: bool) -> Result<()> {
-    let call =
-        |dry_run| Call::new(Method::DELETE, format!("/v1/admin/peers?peer={name}&force={force}&dry_run={dry_run}"));
+async fn remove(
+    client: &mut Client,
+    name: &ServerName,
+    force: bool,
+    discarding: Discarding,
+    json: bool,
+) -> Result<()> {
+    let call = |dry_run| {
+        Call::new(
+            Method::DELETE,
+            format!("/v1/admin/peers?peer={name}&force={force}&dry_run={dry_run}"),
+        )
+    };
     let dry_run = true;
     let mut removal: PeerRemoval = client.request(call(dry_run)).await?;
     if !discarding.dry_run {
@@ -232,7 +253,10 @@ async fn remove(client: &mut Client, name: &ServerName, force: bool, discarding:
     if json {
         output::json(&removal)?;
     } else if discarding.dry_run {
-        output::line(format_args!("would remove the peer {name}{}", dead_letters_clause(&removal)))?;
+        output::line(format_args!(
+            "would remove the peer {name}{}",
+            dead_letters_clause(&removal)
+        ))?;
     } else {
         tell!("removed the peer {name}{}", dead_letters_clause(&removal));
     }
@@ -242,14 +266,20 @@ async fn remove(client: &mut Client, name: &ServerName, force: bool, discarding:
 fn dead_letters_clause(removal: &PeerRemoval) -> String {
     match removal.dead_letters {
         0 => String::new(),
-        deltas => format!(", with {} kept as dead letters whose outcome is unknown", count(deltas, "queued delta")),
+        deltas => format!(
+            ", with {} kept as dead letters whose outcome is unknown",
+            count(deltas, "queued delta")
+        ),
     }
 }
 
 async fn retry(client: &mut Client, name: &ServerName, json: bool) -> Result<()> {
     let retried: Retried = client.post(format!("/v1/admin/peers/retry?peer={name}")).await?;
     ensure!(!retried.held, "the link to {name} is held; `tidepost peer release {name}` opens it");
-    ensure!(!client.is_offline(), "the server is stopped; start it, or run `tidepost queue drain --peer {name}`");
+    ensure!(
+        !client.is_offline(),
+        "the server is stopped; start it, or run `tidepost queue drain --peer {name}`"
+    );
     if json {
         return output::json(&retried);
     }

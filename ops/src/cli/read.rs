@@ -94,7 +94,10 @@ pub(super) async fn run(client: &mut Client, args: ReadArgs, json: bool) -> Resu
             bail!("{stream}, or its copy here, was deleted during the read");
         }
         let page: RecordsPage<&RawValue> = parse_json(&response)?;
-        let start = start.get_or_insert_with(|| Start { version: page.version, incarnation: page.incarnation.clone() });
+        let start = start.get_or_insert_with(|| Start {
+            version: page.version,
+            incarnation: page.incarnation.clone(),
+        });
         if start.incarnation != page.incarnation {
             bail!("{stream} was deleted and made again during the read; read it anew");
         }

@@ -75,7 +75,8 @@ async fn wait_for_outcome(
 ) -> Result<ReceiptBody> {
     while !has_outcome(&receipt) && Instant::now() < deadline {
         let left = deadline.saturating_duration_since(Instant::now());
-        let request = client.get_resuming(format!("/v1/receipts/{id}?wait={}ms", left.as_millis() + 1));
+        let request =
+            client.get_resuming(format!("/v1/receipts/{id}?wait={}ms", left.as_millis() + 1));
         let Ok(answer) = tokio::time::timeout(left + ANSWER_GRACE, request).await else { break };
         receipt = answer?;
         if !has_outcome(&receipt) {

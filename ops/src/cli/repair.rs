@@ -88,7 +88,8 @@ pub(super) async fn run(client: &mut Client, args: RepairArgs, json: bool) -> Re
 fn plan(foreseen: &Repaired, from: Option<&ServerName>) -> Vec<String> {
     // A repair covers damaged history, which has `versions`, and the `spare` rows that nothing
     // waits for. It does not cover damaged queues.
-    let repairable = foreseen.found.iter().filter(|damage| damage.versions.is_some() || damage.spare);
+    let repairable =
+        foreseen.found.iter().filter(|damage| damage.versions.is_some() || damage.spare);
     let mut steps: Vec<_> = repairable
         .map(|damage| match from {
             Some(peer) => format!("mend from {peer} {damage}"),
@@ -113,7 +114,8 @@ fn plan(foreseen: &Repaired, from: Option<&ServerName>) -> Vec<String> {
 
 /// Tells the user what the repair has achieved.
 fn report(repaired: &Repaired, from: Option<&ServerName>) {
-    let Repaired { stream, found, left, was_broken, broken, dead_letters, version, gaps, .. } = repaired;
+    let Repaired { stream, found, left, was_broken, broken, dead_letters, version, gaps, .. } =
+        repaired;
     if found.is_empty() && was_broken.is_none() {
         tell!("there is nothing to repair");
     }

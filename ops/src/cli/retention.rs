@@ -49,7 +49,9 @@ pub(super) async fn retire(client: &mut Client, json: bool) -> Result<()> {
 pub(super) async fn trim(client: &mut Client, args: TrimArgs, json: bool) -> Result<()> {
     let TrimArgs { stream, before, force, discarding } = args;
     let stream = escaped(stream);
-    let path = |dry_run| format!("/v1/admin/trim?stream={stream}&before={before}&force={force}&dry_run={dry_run}");
+    let path = |dry_run| {
+        format!("/v1/admin/trim?stream={stream}&before={before}&force={force}&dry_run={dry_run}")
+    };
     if discarding.asks() {
         let dry_run = true;
         let foreseen: Trimmed = client.post(path(dry_run)).await?;

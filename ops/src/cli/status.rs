@@ -83,7 +83,10 @@ fn print(status: &StatusBody, json: bool) -> Result<()> {
     if json {
         return output::json(status);
     }
-    let since = status.started_at.as_ref().map_or(String::new(), |time| format!(", and was started at {time}"));
+    let since = status
+        .started_at
+        .as_ref()
+        .map_or(String::new(), |time| format!(", and was started at {time}"));
     let last_exit = match status.last_exit.as_deref() {
         Some("clean") => "; its last run stopped cleanly",
         Some(_) => "; its last run ended in a crash",
@@ -131,14 +134,28 @@ fn print_totals(status: &StatusBody) -> Result<()> {
 }
 
 fn print_peers(status: &StatusBody) -> Result<()> {
-    let header =
-        ["PEER", "LINK", "OUTBOUND", "UNSETTLED", "FOLLOWER LAG", "OLDEST", "PER SECOND", "ACK DELAY", "LIVENESS"];
+    let header = [
+        "PEER",
+        "LINK",
+        "OUTBOUND",
+        "UNSETTLED",
+        "FOLLOWER LAG",
+        "OLDEST",
+        "PER SECOND",
+        "ACK DELAY",
+        "LIVENESS",
+    ];
     let json = false;
     let mut listing = Listing::new(header, json);
     listing.page(&status.peers, |peer| {
-        let relayed = if peer.relayed > 0 { format!(" ({} relayed)", peer.relayed) } else { String::new() };
+        let relayed =
+            if peer.relayed > 0 { format!(" ({} relayed)", peer.relayed) } else { String::new() };
         let still_counting = if peer.follower_lag_known { "" } else { "+" };
-        let oldest = if peer.waiting() == 0 { "-".into() } else { age(Duration::from_secs(peer.oldest_age_s)) };
+        let oldest = if peer.waiting() == 0 {
+            "-".into()
+        } else {
+            age(Duration::from_secs(peer.oldest_age_s))
+        };
         [
             peer.name.to_string(),
             link_cell(peer),
@@ -162,7 +179,9 @@ fn print_refusals(status: &StatusBody) -> Result<()> {
     output::line("")?;
     let json = false;
     let mut listing = Listing::new(["REFUSED", "COUNT", "THE LAST"], json);
-    listing.page(&status.refused, |refused| [refused.reason.clone(), refused.count.to_string(), refused.last.clone()])
+    listing.page(&status.refused, |refused| {
+        [refused.reason.clone(), refused.count.to_string(), refused.last.clone()]
+    })
 }
 
 /// The state of the link. For a peer that normally has none, it is how that peer is reached.

@@ -74,9 +74,13 @@ pub(super) async fn delete(client: &mut Client, args: DiscardArgs, json: bool) -
             None => format!("{stream}, of which there is no copy here"),
         };
         if discarding.dry_run && json {
-            return output::json(&serde_json::json!({ "stream": stream, "dry_run": true, "copy": copy }));
+            return output::json(
+                &serde_json::json!({ "stream": stream, "dry_run": true, "copy": copy }),
+            );
         } else if discarding.dry_run {
-            return output::line(format_args!("would delete {what}, at its host and at every follower"));
+            return output::line(format_args!(
+                "would delete {what}, at its host and at every follower"
+            ));
         }
         confirm(client, &format!("delete {what}, at its host and at every follower?")).await?;
     }

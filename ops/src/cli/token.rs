@@ -78,19 +78,32 @@ async fn add(client: &mut Client, entry: TokenEntry, json: bool) -> Result<()> {
 async fn list(client: &mut Client, json: bool) -> Result<()> {
     let mut listing = Listing::new(["TOKEN", "READ", "APPEND", "WRITE"], json);
     let row = |token: &TokenEntry| {
-        [token.name.to_string(), list_cell(&token.read), list_cell(&token.append), list_cell(&token.write)]
+        [
+            token.name.to_string(),
+            list_cell(&token.read),
+            list_cell(&token.append),
+            list_cell(&token.write),
+        ]
     };
     client.pages("/v1/admin/tokens?", |page| listing.page(&page, row)).await?;
     listing.finish("there are no tokens but admin.token; add one with `tidepost token add`")
 }
 
-async fn remove(client: &mut Client, name: &TokenName, discarding: Discarding, json: bool) -> Result<()> {
-    let call = |dry_run| Call::new(Method::DELETE, format!("/v1/admin/tokens?name={name}&dry_run={dry_run}"));
+async fn remove(
+    client: &mut Client,
+    name: &TokenName,
+    discarding: Discarding,
+    json: bool,
+) -> Result<()> {
+    let call = |dry_run| {
+        Call::new(Method::DELETE, format!("/v1/admin/tokens?name={name}&dry_run={dry_run}"))
+    };
     if discarding.asks() {
         // The dry run fails if there is no such token, which spares the user the question.
         let dry_run = true;
         client.request::<TokenRemoval>(call(dry_run)).await?;
-        confirm(client, &format!("remove the token {name}, and lock out whatever uses it?")).await?;
+        confirm(client, &format!("remove the token {name}, and lock out whatever uses it?"))
+            .await?;
     }
     let removal: TokenRemoval = client.request(call(discarding.dry_run)).await?;
     if json {

@@ -32,7 +32,12 @@ pub(super) struct VerifyArgs {
 pub(super) async fn run(client: &mut Client, args: VerifyArgs, json: bool) -> Result<()> {
     let mut listing = Listing::new(["STREAM", "VERSION", "HASH", "RESULT"], json);
     let row = |entry: &VerifyEntry| {
-        [entry.stream.clone(), entry.version.to_string(), short_hash(&entry.hash), result_cell(entry)]
+        [
+            entry.stream.clone(),
+            entry.version.to_string(),
+            short_hash(&entry.hash),
+            result_cell(entry),
+        ]
     };
     // The exit status is the result, so the check goes on even if nobody reads the table.
     let mut printed = Ok(());

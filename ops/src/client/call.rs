@@ -75,7 +75,9 @@ impl Upload {
     }
 }
 
-fn streamed(mut pieces: mpsc::Receiver<Bytes>) -> impl HttpBody<Data = Bytes, Error = Infallible> + Send + Sync {
+fn streamed(
+    mut pieces: mpsc::Receiver<Bytes>,
+) -> impl HttpBody<Data = Bytes, Error = Infallible> + Send + Sync {
     let pieces = stream::poll_fn(move |context| pieces.poll_recv(context));
     StreamBody::new(pieces.map(|piece| Ok(Frame::data(piece))))
 }
@@ -125,9 +127,12 @@ pub(crate) fn foreign_answer(response: &Response<Bytes>) -> anyhow::Error {
 }
 
 /// Parses the JSON body of a successful answer. Any other answer fails as in [`check_success`].
-pub(crate) fn parse_json<'a, T: serde::Deserialize<'a>>(response: &'a Response<Bytes>) -> Result<T> {
+pub(crate) fn parse_json<'a, T: serde::Deserialize<'a>>(
+    response: &'a Response<Bytes>,
+) -> Result<T> {
     check_success(response)?;
-    serde_json::from_slice(response.body()).context("the server's answer is not what this release expects")
+    serde_json::from_slice(response.body())
+        .context("the server's answer is not what this release expects")
 }
 
 #[cfg(test)]
@@ -149,6 +154,8 @@ mod tests {
         assert!(error_for("application/problem+json", problem(true)).is::<NotDone>());
         let refusal = error_for("application/problem+json", problem(false));
         assert!(!refusal.is::<NotDone>() && refusal.to_string() == "closed");
-        assert!(error_for("application/json", problem(true)).to_string().contains("not Tidepost's"));
+        assert!(
+            error_for("application/json", problem(true)).to_string().contains("not Tidepost's")
+        );
     }
 }

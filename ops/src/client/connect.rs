@@ -65,7 +65,9 @@ impl Client {
             return Ok((Connection::Http { url, token }, None));
         }
         match &self.target {
-            Target::Url { url, token } => Ok((Connection::Http { url: url.clone(), token: token.clone() }, None)),
+            Target::Url { url, token } => {
+                Ok((Connection::Http { url: url.clone(), token: token.clone() }, None))
+            }
             Target::Dir(home) => self.find_server_in(home).await,
         }
     }
@@ -92,7 +94,8 @@ impl Client {
             }
             if let Some(lock) = home.try_lock()? {
                 drop(queued);
-                let (server, turn) = OfflineServer::new(self.open_data(home.clone(), lock).await?).await;
+                let (server, turn) =
+                    OfflineServer::new(self.open_data(home.clone(), lock).await?).await;
                 return Ok((Connection::Offline(server), Some(turn)));
             }
             if !self.waits_for_lock {
@@ -106,7 +109,12 @@ impl Client {
 
     async fn open_data(&self, home: Home, lock: Lock) -> Result<Arc<Server>> {
         let config = Config::load(&home, &[])?;
-        let listener = if self.mode == Mode::Serve { bind("link.listen", config.link_listen)? } else { None };
-        Server::open(Opening { listener, ..Opening::for_command(home, lock.into(), config, self.mode) }).await
+        let listener =
+            if self.mode == Mode::Serve { bind("link.listen", config.link_listen)? } else { None };
+        Server::open(Opening {
+            listener,
+            ..Opening::for_command(home, lock.into(), config, self.mode)
+        })
+        .await
     }
 }

@@ -36,7 +36,11 @@ pub(super) fn http_client(with_tls: bool) -> Result<reqwest::Client> {
         .redirect(reqwest::redirect::Policy::none())
         .connect_timeout(CONNECT_TIMEOUT)
         .pool_idle_timeout(IDLE_TIMEOUT);
-    if with_tls { builder.build().context(UNTRUSTED) } else { Ok(builder.tls_certs_only([]).build()?) }
+    if with_tls {
+        builder.build().context(UNTRUSTED)
+    } else {
+        Ok(builder.tls_certs_only([]).build()?)
+    }
 }
 
 /// Sends a request to the API at `url`, and returns once the head of the answer has come.
@@ -47,8 +51,10 @@ pub(super) async fn send(
     request: Request<Upload>,
 ) -> Result<Response<Download>> {
     let (head, body) = request.into_parts();
-    let mut request =
-        client.request(head.method, format!("{url}{}", head.uri)).headers(head.headers).body(body.for_http());
+    let mut request = client
+        .request(head.method, format!("{url}{}", head.uri))
+        .headers(head.headers)
+        .body(body.for_http());
     if let Some(token) = token {
         request = request.bearer_auth(token);
     }
@@ -59,7 +65,8 @@ pub(super) async fn send(
         answer.chunk().await.map(|piece| piece.map(|piece| (piece, answer)))
     });
     let url = url.to_owned();
-    let mut response = Response::new(body.map_err(move |error| explain_failure(&url, error)).boxed());
+    let mut response =
+        Response::new(body.map_err(move |error| explain_failure(&url, error)).boxed());
     *response.status_mut() = status;
     *response.headers_mut() = headers;
     Ok(response)
@@ -78,7 +85,8 @@ pub(super) fn explain_failure(url: &str, error: reqwest::Error) -> anyhow::Error
     } else if cause.contains("corrupt message") {
         anyhow!("{url} does not speak TLS; use http://, or set api.cert there")
     } else {
-        NoAnswer(format!("the server at {url} did not answer ({cause}); check that it is running")).into()
+        NoAnswer(format!("the server at {url} did not answer ({cause}); check that it is running"))
+            .into()
     }
 }
 
@@ -86,8 +94,11 @@ pub(super) fn explain_failure(url: &str, error: reqwest::Error) -> anyhow::Error
 /// loopback.
 pub(super) fn local_url(mut listener: SocketAddr) -> String {
     if listener.ip().is_unspecified() {
-        let loopback =
-            if listener.is_ipv4() { IpAddr::V4(Ipv4Addr::LOCALHOST) } else { IpAddr::V6(Ipv6Addr::LOCALHOST) };
+        let loopback = if listener.is_ipv4() {
+            IpAddr::V4(Ipv4Addr::LOCALHOST)
+        } else {
+            IpAddr::V6(Ipv6Addr::LOCALHOST)
+        };
         listener.set_ip(loopback);
     }
     format!("http://{listener}")

@@ -73,8 +73,10 @@ impl Members {
     /// Takes note of the members that an answer names, if it names any.
     pub(super) fn learn(&mut self, answer: &HeaderMap, token: Option<&str>) {
         let named = answer.get_all(MEMBERS_HEADER).iter().filter_map(KnownMember::parse);
-        let usable: Vec<_> = named.filter(|member| self.allows_cleartext || !is_cleartext(&member.url)).collect();
-        if self.tls_client.is_none() && usable.iter().any(|member| member.url.starts_with("https:")) {
+        let usable: Vec<_> =
+            named.filter(|member| self.allows_cleartext || !is_cleartext(&member.url)).collect();
+        if self.tls_client.is_none() && usable.iter().any(|member| member.url.starts_with("https:"))
+        {
             // If the system's certificates cannot be loaded, members with TLS fail their probes.
             let with_tls = true;
             self.tls_client = http_client(with_tls).ok();
@@ -88,18 +90,26 @@ impl Members {
     /// Whether the member proves that it is the coordinator. The probe carries no token.
     async fn probe(&self, http: &reqwest::Client, member: &KnownMember) -> Result<bool> {
         let url = &member.url;
-        let request = self.client_or(http).request(Method::OPTIONS, format!("{url}/v1/admin/cluster"));
+        let request =
+            self.client_or(http).request(Method::OPTIONS, format!("{url}/v1/admin/cluster"));
         let answer = request.header(FOLLOW_HEADER, "true").timeout(PROBE_TIMEOUT).send().await;
         let answer = answer.map_err(|error| explain_failure(url, error))?;
-        let proof = answer.headers().get(PROOF_HEADER).and_then(|proof| blake3::Hash::from_hex(proof).ok());
+        let proof =
+            answer.headers().get(PROOF_HEADER).and_then(|proof| blake3::Hash::from_hex(proof).ok());
         Ok(proof.is_some_and(|proof| blake3::hash(proof.as_bytes()) == member.proof_hash))
     }
 
     /// Probes all members at once, other than the one at `except`, and gives the coordinator's URL.
-    pub(super) async fn find_coordinator(&self, http: &reqwest::Client, except: Option<&str>) -> Option<String> {
+    pub(super) async fn find_coordinator(
+        &self,
+        http: &reqwest::Client,
+        except: Option<&str>,
+    ) -> Option<String> {
         let others = self.known.iter().filter(|member| Some(member.url.as_str()) != except);
         let mut probes: FuturesUnordered<_> = others
-            .map(async |member| matches!(self.probe(http, member).await, Ok(true)).then_some(&member.url))
+            .map(async |member| {
+                matches!(self.probe(http, member).await, Ok(true)).then_some(&member.url)
+            })
             .collect();
         while let Some(found) = probes.next().await {
             if found.is_some() {
@@ -124,7 +134,9 @@ impl Members {
             None => "the token would go there in the clear; give --allow-cleartext if the way \
                      there is private"
                 .into(),
-            Some(_) if standby_urls.iter().any(|own| own == url) => "here that is this member's own address".into(),
+            Some(_) if standby_urls.iter().any(|own| own == url) => {
+                "here that is this member's own address".into()
+            }
             Some(member) => match self.probe(http, member).await {
                 Err(error) if !error.is::<NoAnswer>() => error.to_string(),
                 _ => return Ok(()),
@@ -143,7 +155,9 @@ impl Members {
         loop {
             tokio::time::sleep(WATCH_EVERY).await;
             if let Some(other) = self.find_coordinator(http, Some(url)).await {
-                let why = format!("the server at {url} did not answer, and the coordinator is now at {other}");
+                let why = format!(
+                    "the server at {url} did not answer, and the coordinator is now at {other}"
+                );
                 return NoAnswer(why).into();
             }
         }
@@ -157,7 +171,13 @@ mod tests {
     #[test]
     fn plain_http_is_followed_only_on_loopback_or_by_the_operators_choice() {
         let mut answer = HeaderMap::new();
-        for url in ["http://127.0.0.1:1", "http://[::1]:2", "http://b.example:3", "http://127.0.0.1.example:4", "x"] {
+        for url in [
+            "http://127.0.0.1:1",
+            "http://[::1]:2",
+            "http://b.example:3",
+            "http://127.0.0.1.example:4",
+            "x",
+        ] {
             answer.append(MEMBERS_HEADER, format!("{} {url}", blake3::hash(b"")).parse().unwrap());
         }
         for (allows_cleartext, followed) in [(false, 2), (true, 5)] {

@@ -169,7 +169,10 @@ impl Client {
     }
 
     /// Sends a `GET` as [`Client::send_resuming`] does, and parses its answer.
-    pub(crate) async fn get_resuming<T: DeserializeOwned>(&mut self, path: impl AsRef<str>) -> Result<T> {
+    pub(crate) async fn get_resuming<T: DeserializeOwned>(
+        &mut self,
+        path: impl AsRef<str>,
+    ) -> Result<T> {
         parse_json(&self.send_resuming(Call::new(Method::GET, path)).await?)
     }
 
@@ -192,7 +195,11 @@ impl Client {
 
     /// Sends `pieces` as the body, in place of the call's own. An answer with an error status is
     /// returned like any other.
-    pub(crate) async fn upload(&mut self, call: Call, pieces: mpsc::Receiver<Bytes>) -> Result<Response<Bytes>> {
+    pub(crate) async fn upload(
+        &mut self,
+        call: Call,
+        pieces: mpsc::Receiver<Bytes>,
+    ) -> Result<Response<Bytes>> {
         // The pieces cannot be sent twice, so a `HEAD` finds the coordinator first.
         if self.seems_running() {
             self.send(Call::new(Method::HEAD, "/v1/openapi.json")).await?;
@@ -220,7 +227,11 @@ impl Client {
         let mut after = String::new();
         loop {
             let call = Call::new(method.clone(), format!("{path}{after}"));
-            let response = if method.is_safe() { self.send_resuming(call).await? } else { self.send(call).await? };
+            let response = if method.is_safe() {
+                self.send_resuming(call).await?
+            } else {
+                self.send(call).await?
+            };
             let page: Page<T> = parse_json(&response)?;
             let flow = each(page.items)?;
             match page.next {
@@ -250,7 +261,10 @@ impl Client {
 
     /// Waits for `delay`, and then gives the status from the metrics listener if the server is
     /// still opening its data. The API does not answer until the data is open.
-    pub(crate) fn status_while_starting(&self, delay: Duration) -> impl Future<Output = Option<StatusBody>> + use<> {
+    pub(crate) fn status_while_starting(
+        &self,
+        delay: Duration,
+    ) -> impl Future<Output = Option<StatusBody>> + use<> {
         let http = self.http.clone();
         let home = self.home().cloned();
         async move {
@@ -269,14 +283,18 @@ impl Client {
     ///
     /// A standby changes nothing, so any request that one has answered can be sent again. A request
     /// that had no answer is sent again only if it is a read.
-    async fn begin_at_coordinator(&mut self, request: Request<Bytes>) -> Result<Response<Download>> {
+    async fn begin_at_coordinator(
+        &mut self,
+        request: Request<Bytes>,
+    ) -> Result<Response<Download>> {
         let began = Instant::now();
         let mut pause = Duration::ZERO;
         loop {
             let answer = self.begin(request.clone().map(Upload::Whole)).await;
             let may_follow = self.follows_coordinator && began.elapsed() < RETRY_TIMEOUT;
             let is_unanswered = answer.as_ref().is_err_and(|error| error.is::<NoAnswer>());
-            if may_follow && is_unanswered && request.method().is_safe() && self.members.are_known() {
+            if may_follow && is_unanswered && request.method().is_safe() && self.members.are_known()
+            {
                 self.connection = None;
                 tokio::time::sleep(FAILOVER_POLL).await;
                 continue;
@@ -285,7 +303,9 @@ impl Client {
             if !may_follow || !response.headers().contains_key(STANDBY_HEADER) {
                 return Ok(response);
             }
-            let Some(Connection::Http { url, .. }) = &mut self.connection else { return Ok(response) };
+            let Some(Connection::Http { url, .. }) = &mut self.connection else {
+                return Ok(response);
+            };
             tokio::time::sleep(pause).await;
             pause = FAILOVER_POLL;
             if let Some(coordinator) = self.members.find_coordinator(&self.http, None).await {
@@ -311,7 +331,10 @@ impl Client {
         Ok(response)
     }
 
-    async fn begin_over_http(&mut self, mut request: Request<Upload>) -> Result<Response<Download>> {
+    async fn begin_over_http(
+        &mut self,
+        mut request: Request<Upload>,
+    ) -> Result<Response<Download>> {
         let Some(Connection::Http { url, token }) = &self.connection else {
             unreachable!("a connection to a stopped server comes with a turn");
         };

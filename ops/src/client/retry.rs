@@ -35,7 +35,11 @@ pub(crate) enum RetryPolicy {
 
 impl Client {
     /// Sends a request that is safe to repeat, until `policy` sees no more use in waiting.
-    pub(crate) async fn send_with_policy(&mut self, call: Call, policy: RetryPolicy) -> Result<Response<Bytes>> {
+    pub(crate) async fn send_with_policy(
+        &mut self,
+        call: Call,
+        policy: RetryPolicy,
+    ) -> Result<Response<Bytes>> {
         let request = call.build()?;
         let mut failing_since = None;
         let mut away_since = None;
@@ -77,9 +81,11 @@ impl Client {
     /// it. A server that this process has opened is never away.
     fn is_away(&self, result: &Result<Response<Bytes>>) -> bool {
         match result.as_ref().map(Response::status) {
-            Ok(StatusCode::BAD_GATEWAY | StatusCode::SERVICE_UNAVAILABLE | StatusCode::GATEWAY_TIMEOUT) => {
-                !self.is_offline()
-            }
+            Ok(
+                StatusCode::BAD_GATEWAY
+                | StatusCode::SERVICE_UNAVAILABLE
+                | StatusCode::GATEWAY_TIMEOUT,
+            ) => !self.is_offline(),
             Ok(_) => false,
             Err(error) => error.is::<NoAnswer>(),
         }
@@ -89,7 +95,11 @@ impl Client {
 /// Whether the request did nothing, for want of room or because another command has the data open.
 fn is_busy(result: &Result<Response<Bytes>>) -> bool {
     match result.as_ref().map(Response::status) {
-        Ok(StatusCode::TOO_MANY_REQUESTS | StatusCode::INSUFFICIENT_STORAGE | StatusCode::REQUEST_TIMEOUT) => true,
+        Ok(
+            StatusCode::TOO_MANY_REQUESTS
+            | StatusCode::INSUFFICIENT_STORAGE
+            | StatusCode::REQUEST_TIMEOUT,
+        ) => true,
         Ok(_) => false,
         Err(error) => error.is::<Locked>(),
     }

@@ -62,7 +62,8 @@ async fn pass_on(mut answer: Download, locked: Option<Home>, reader: &Reader) ->
             if let Ok(permit) = timeout(CHECK_AFTER, reader.reserve()).await {
                 break permit?;
             }
-            let is_in_the_way = Instant::now() >= due || locked.as_ref().is_some_and(Home::has_waiter);
+            let is_in_the_way =
+                Instant::now() >= due || locked.as_ref().is_some_and(Home::has_waiter);
             // With no room for a file, the answer goes on at the reader's pace.
             if is_in_the_way && let Ok(ring) = block_in_place(Ring::new) {
                 return pass_through(ring, piece, answer, reader).await;
@@ -80,7 +81,12 @@ async fn pass_on(mut answer: Download, locked: Option<Home>, reader: &Reader) ->
 
 /// Passes on `unstored` and the rest of the answer by way of the file, which fills as fast as it
 /// has room.
-async fn pass_through(mut ring: Ring, mut unstored: Bytes, answer: Download, reader: &Reader) -> Result<()> {
+async fn pass_through(
+    mut ring: Ring,
+    mut unstored: Bytes,
+    answer: Download,
+    reader: &Reader,
+) -> Result<()> {
     const ADVICE: &str = "the output's reader is slow, and TMPDIR cannot hold the rest; set it to \
                           a directory with room";
     // The answer is dropped as soon as it ends, which lets go of a stopped server.
@@ -169,7 +175,8 @@ mod tests {
         let ring = Ring { capacity: 97, ..Ring::new().unwrap() };
         let answer = stream::iter(pieces.clone()).map(Ok).boxed();
         let (reader, mut received) = mpsc::channel(1);
-        let passing = tokio::spawn(async move { pass_through(ring, Bytes::new(), answer, &reader).await });
+        let passing =
+            tokio::spawn(async move { pass_through(ring, Bytes::new(), answer, &reader).await });
         let mut whole = Vec::new();
         while let Some(piece) = received.recv().await {
             whole.extend(piece.unwrap());

@@ -98,7 +98,11 @@ pub(crate) fn write_roles_ca(home: &Home, pem: &str) -> Result<String> {
     let path = home.dir.join(ROLES_CA);
     write_file(&path, pem)?;
     let is_beside = home.config.parent() == Some(&home.dir);
-    Ok(if is_beside { ROLES_CA.into() } else { std::path::absolute(path)?.to_string_lossy().into() })
+    Ok(if is_beside {
+        ROLES_CA.into()
+    } else {
+        std::path::absolute(path)?.to_string_lossy().into()
+    })
 }
 
 /// The text of the server's three files that all members share.
@@ -139,7 +143,8 @@ impl SharedFile {
 
     /// A hash of `text` that ignores spacing, and in a configuration the member's own settings.
     fn fingerprint(self, text: &str) -> blake3::Hash {
-        let without_spaces = || blake3::hash(text.split_whitespace().collect::<String>().as_bytes());
+        let without_spaces =
+            || blake3::hash(text.split_whitespace().collect::<String>().as_bytes());
         match self {
             Self::Key | Self::Token => without_spaces(),
             Self::Config => fingerprint(text).unwrap_or_else(|_| without_spaces()),
@@ -166,8 +171,14 @@ impl SharedFile {
 impl SharedFiles {
     /// The files as the cluster has replicated them.
     pub(crate) fn of(files: &ServerFiles) -> Result<Self> {
-        let text = |bytes: &[u8]| String::from_utf8(bytes.into()).context("one of the cluster's files is not text");
-        Ok(Self { config: text(&files.config)?, key: text(&files.key)?, token: text(&files.token)? })
+        let text = |bytes: &[u8]| {
+            String::from_utf8(bytes.into()).context("one of the cluster's files is not text")
+        };
+        Ok(Self {
+            config: text(&files.config)?,
+            key: text(&files.key)?,
+            token: text(&files.token)?,
+        })
     }
 
     fn text(&self, file: SharedFile) -> &str {
@@ -180,7 +191,8 @@ impl SharedFiles {
 
     /// Records in `cluster.written` that these are the files as the cluster has them.
     pub(crate) fn record_fingerprints(&self, home: &Home) -> Result<()> {
-        let lines = SharedFile::ALL.map(|file| format!("{}\n", file.fingerprint(self.text(file)))).concat();
+        let lines =
+            SharedFile::ALL.map(|file| format!("{}\n", file.fingerprint(self.text(file)))).concat();
         let path = home.dir.join(WRITTEN);
         if text::read_file(&path).is_ok_and(|recorded| recorded == lines) {
             return Ok(());
@@ -203,7 +215,8 @@ impl SharedFiles {
             if present == Some(file.fingerprint(self.text(file))) {
                 continue;
             }
-            let is_as_recorded = present.is_some_and(|present| recorded == Some(present.to_hex().as_str()));
+            let is_as_recorded =
+                present.is_some_and(|present| recorded == Some(present.to_hex().as_str()));
             let path = file.path(home);
             if !is_as_recorded && path.exists() {
                 copies.push(copy_aside(home, &path)?);
@@ -236,7 +249,8 @@ fn copy_aside(home: &Home, path: &Path) -> Result<PathBuf> {
 /// The sorted names of the wanted files in `dir`. A directory that cannot be read has none.
 fn names_in(dir: &Path, is_wanted: impl Fn(&str) -> bool) -> Vec<String> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    let mut names: Vec<_> =
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
     names.retain(|name| is_wanted(name));
     names.sort_unstable();
     names
@@ -245,7 +259,8 @@ fn names_in(dir: &Path, is_wanted: impl Fn(&str) -> bool) -> Vec<String> {
 /// The files that the member has set aside for its operator.
 pub(crate) fn kept_aside(home: &Home) -> KeptAside {
     let edited = names_in(&home.dir, |name| name.contains(SET_ASIDE));
-    let backups = names_in(&home.data(), |name| name.starts_with("diverged-") && name.ends_with(".backup"));
+    let backups =
+        names_in(&home.data(), |name| name.starts_with("diverged-") && name.ends_with(".backup"));
     KeptAside { edited, diverged: backups.iter().map(|name| format!("data/{name}")).collect() }
 }
 
@@ -265,7 +280,10 @@ pub(crate) struct NoCopy;
 /// Fails with [`NoCopy`] unless the member has a whole copy. One that was stopped while it received
 /// a snapshot would otherwise pass for a server with less history. The data must be locked.
 pub(crate) fn check_has_copy(home: &Home) -> Result<()> {
-    ensure!(has_journal(home) && StandbyStore(&LocalDisk::open(&home.data())?).applied()?.is_some(), NoCopy);
+    ensure!(
+        has_journal(home) && StandbyStore(&LocalDisk::open(&home.data())?).applied()?.is_some(),
+        NoCopy
+    );
     Ok(())
 }
 

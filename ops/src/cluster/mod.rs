@@ -99,7 +99,8 @@ impl Member {
             None => None,
         };
         let (mut options, roles) = options(&home, &config, bound)?;
-        let now = Timestamp(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64);
+        let now =
+            Timestamp(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64);
         let started_at = listening.is_some().then_some(now);
         options.listener = listening.map(|own| own.members);
         options.observer = observer.clone();
@@ -112,7 +113,10 @@ impl Member {
         };
         Ok(Arc::new(Self {
             entry: options.settings.entry.clone(),
-            proof_key: blake3::derive_key("tidepost coordinator's proof", options.key.to_pem().as_bytes()),
+            proof_key: blake3::derive_key(
+                "tidepost coordinator's proof",
+                options.key.to_pem().as_bytes(),
+            ),
             cluster: Cluster::open(options).await?,
             home,
             overrides,
@@ -157,7 +161,8 @@ impl Member {
         let status = self.cluster.status();
         let is_running = self.started_at.is_some();
         let files_error = self.lock_in_force().files_error.clone();
-        let findings = findings::of_cluster(&status, is_running, files_error, files::kept_aside(&self.home));
+        let findings =
+            findings::of_cluster(&status, is_running, files_error, files::kept_aside(&self.home));
         ClusterBody::new(&status, self.roles.url.clone(), is_running, findings)
     }
 

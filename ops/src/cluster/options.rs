@@ -35,15 +35,22 @@ fn cluster_section(config: &Config) -> Result<&ClusterConfig> {
 /// What the roster is to say of this member. With no `bound` addresses, the configured ones count.
 /// `seat` is a random number that tells this directory from any other that has joined under the
 /// same name.
-pub(crate) fn roster_entry(config: &Config, seat: u64, bound: Option<BoundAddresses>) -> Result<RosterEntry> {
+pub(crate) fn roster_entry(
+    config: &Config,
+    seat: u64,
+    bound: Option<BoundAddresses>,
+) -> Result<RosterEntry> {
     let identity = &cluster_section(config)?.identity;
-    let bound = bound.unwrap_or(BoundAddresses { members: identity.listen, api: config.api.listen });
+    let bound =
+        bound.unwrap_or(BoundAddresses { members: identity.listen, api: config.api.listen });
     let address = identity.advertise.clone().unwrap_or_else(|| bound.members.to_string());
     let api = identity.api_url.clone().unwrap_or_else(|| {
         let scheme = if config.api.tls.is_some() { "https" } else { "http" };
         match address.rsplit_once(':') {
             // An API that listens on every address is reached at the host that the members dial.
-            Some((host, _)) if bound.api.ip().is_unspecified() => format!("{scheme}://{host}:{}", bound.api.port()),
+            Some((host, _)) if bound.api.ip().is_unspecified() => {
+                format!("{scheme}://{host}:{}", bound.api.port())
+            }
             _ => format!("{scheme}://{}", bound.api),
         }
     });
@@ -62,10 +69,22 @@ pub(super) fn member_settings(config: &Config, entry: RosterEntry) -> Result<Mem
 
 /// The member's role log, which is not dialled yet, and the URL and certificate authority with
 /// which a new member can find it.
-pub(crate) fn open_role_log(home: &Home, identity: &MemberIdentity) -> Result<(Arc<dyn RoleLog>, RolesHint)> {
+pub(crate) fn open_role_log(
+    home: &Home,
+    identity: &MemberIdentity,
+) -> Result<(Arc<dyn RoleLog>, RolesHint)> {
     identity.check_roles()?;
-    let ca = identity.roles_ca.as_deref().map(text::read_file).transpose().context("cluster.roles_ca")?;
-    let log = role_log::open(&identity.roles, ca.as_deref().map(str::as_bytes), files::roles_token(home)?)?;
+    let ca = identity
+        .roles_ca
+        .as_deref()
+        .map(text::read_file)
+        .transpose()
+        .context("cluster.roles_ca")?;
+    let log = role_log::open(
+        &identity.roles,
+        ca.as_deref().map(str::as_bytes),
+        files::roles_token(home)?,
+    )?;
     Ok((log, RolesHint { url: identity.roles.to_string(), ca }))
 }
 
@@ -92,7 +111,10 @@ mod tests {
                     listen = '0.0.0.0:7403'\nadvertise = 'a.example:7403'";
         let config = Config::parse("t.toml".as_ref(), text, &[]).unwrap();
         assert_eq!(roster_entry(&config, 1, None).unwrap().api, "http://127.0.0.1:7401");
-        let bound = BoundAddresses { members: "0.0.0.0:7403".parse().unwrap(), api: "0.0.0.0:99".parse().unwrap() };
+        let bound = BoundAddresses {
+            members: "0.0.0.0:7403".parse().unwrap(),
+            api: "0.0.0.0:99".parse().unwrap(),
+        };
         assert_eq!(roster_entry(&config, 1, Some(bound)).unwrap().api, "http://a.example:99");
     }
 }

@@ -28,7 +28,9 @@ impl Member {
     /// settings as they are in its file. With `None` it installs the newest files that it was given
     /// before, if any. A failure is also logged, and shows in the status.
     pub(crate) fn install_files(&self, newer: Option<ServerFiles>) -> Result<()> {
-        let Some(files) = newer.or_else(|| self.lock_in_force().shared.clone()) else { return Ok(()) };
+        let Some(files) = newer.or_else(|| self.lock_in_force().shared.clone()) else {
+            return Ok(());
+        };
         let installed = block_in_place(|| self.write_and_apply(&files));
         let files_error = installed.as_ref().err().map(|why| format!("{why:#}"));
         let mut in_force = self.lock_in_force();
@@ -62,7 +64,8 @@ impl Member {
         // that a running server cannot make.
         let merge = |own_text: &str| -> Result<(Config, String)> {
             let text = with_own(&shared.config, own_text)?;
-            let config = Config::parse(&self.home.config, &text, &self.overrides)?.reloaded_over(&old)?;
+            let config =
+                Config::parse(&self.home.config, &text, &self.overrides)?.reloaded_over(&old)?;
             Ok((config, text))
         };
         // A mistake in the member's file must not keep it from taking over. Its own settings are
@@ -103,7 +106,12 @@ impl Member {
 
     /// Shares the configuration that was parsed from `text`, and `admin.token` as it is now, and
     /// then puts both in force at this member.
-    pub(crate) async fn share_config(&self, node: &Node, config: &Config, text: String) -> Result<()> {
+    pub(crate) async fn share_config(
+        &self,
+        node: &Node,
+        config: &Config,
+        text: String,
+    ) -> Result<()> {
         let admin_token = self.home.token()? + "\n";
         let shared_text = for_sharing(&text, &self.roles)?;
         self.apply_limits(config)?;
@@ -139,7 +147,11 @@ impl Member {
     /// Replicates the newest shared files with `change` made to them, unless it changes nothing.
     async fn share(&self, node: &Node, change: impl FnOnce(&mut ServerFiles)) -> Result<()> {
         let _one_at_a_time = self.sharing.lock().await;
-        let old = self.lock_in_force().shared.clone().context("this member has yet to take the cluster's configuration")?;
+        let old = self
+            .lock_in_force()
+            .shared
+            .clone()
+            .context("this member has yet to take the cluster's configuration")?;
         let mut new = old.clone();
         change(&mut new);
         if new == old {
@@ -149,7 +161,8 @@ impl Member {
         // The coordinator changes its own files directly, so their fingerprints are recorded here.
         // The change has been replicated by now, so a failure is only a warning. At worst a file is
         // later copied aside for no reason.
-        if let Err(why) = block_in_place(|| SharedFiles::of(&new)?.record_fingerprints(&self.home)) {
+        if let Err(why) = block_in_place(|| SharedFiles::of(&new)?.record_fingerprints(&self.home))
+        {
             warn!(
                 "the next change from another coordinator may take this one for an edit by hand: \
                  {why:#}"

@@ -76,7 +76,9 @@ impl MemberIdentity {
 const CLUSTER: Keys<ClusterConfig> = &[
     ("cluster.member", |c, v| set(&mut c.identity.member, parsed(v))),
     ("cluster.listen", |c, v| set(&mut c.identity.listen, text(v).and_then(parse_socket))),
-    ("cluster.advertise", |c, v| set(&mut c.identity.advertise, text(v).and_then(parse_address).map(Some))),
+    ("cluster.advertise", |c, v| {
+        set(&mut c.identity.advertise, text(v).and_then(parse_address).map(Some))
+    }),
     ("cluster.api_url", |c, v| set(&mut c.identity.api_url, text(v).and_then(parse_url).map(Some))),
     ("cluster.roles", |c, v| set(&mut c.identity.roles, parsed(v))),
     ("cluster.roles_ca", |c, v| set(&mut c.identity.roles_ca, parsed(v).map(Some))),
@@ -115,7 +117,12 @@ pub(super) fn build(file: &Path, entries: &[&Entry]) -> Result<Option<ClusterCon
         roles_ca: None,
         allow_cleartext: false,
     };
-    let mut config = ClusterConfig { identity, lease: Duration::from_secs(10), min_in_sync: 2, journal_bytes: 1 << 30 };
+    let mut config = ClusterConfig {
+        identity,
+        lease: Duration::from_secs(10),
+        min_in_sync: 2,
+        journal_bytes: 1 << 30,
+    };
     for entry in entries {
         apply(CLUSTER, &mut config, entry, &entry.path)?;
     }

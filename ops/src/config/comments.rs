@@ -50,7 +50,8 @@ fn with_comments_of(old: &Array, new: &Array) -> Option<Value> {
         item,
         beside: gaps[index + 1].first_line,
     });
-    let mut commented: Vec<_> = lines.filter(|line| line.beside.is_some() || !line.above.is_empty()).collect();
+    let mut commented: Vec<_> =
+        lines.filter(|line| line.beside.is_some() || !line.above.is_empty()).collect();
     if opening.is_none() && commented.is_empty() && closing.is_empty() {
         return None;
     }

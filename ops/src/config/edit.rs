@@ -16,8 +16,18 @@ use crate::base::home::{Home, Lock};
 use crate::schema::{PeerChange, PeerEntry, TokenEntry, TokenName};
 
 /// The configuration of a new server. If `auth` is false, its streams need no token.
-pub(crate) fn template(name: &ServerName, link: Listen, api: SocketAddr, metrics: Listen, auth: bool) -> String {
-    let auth = if auth { "" } else { "# Streams are open to every program on this machine.\nauth = false\n" };
+pub(crate) fn template(
+    name: &ServerName,
+    link: Listen,
+    api: SocketAddr,
+    metrics: Listen,
+    auth: bool,
+) -> String {
+    let auth = if auth {
+        ""
+    } else {
+        "# Streams are open to every program on this machine.\nauth = false\n"
+    };
     format!(
         "# A Tidepost server. SIGHUP reloads this file, apart from the name and the listen \
          addresses.\n\
@@ -41,7 +51,9 @@ pub(crate) fn add_peer(home: &Home, change: &PeerChange) -> Result<bool> {
         return Ok(true);
     }
     if present != added {
-        bail!("{name} is a peer already, with other settings; change them with `tidepost peer set`");
+        bail!(
+            "{name} is a peer already, with other settings; change them with `tidepost peer set`"
+        );
     }
     Ok(false)
 }
@@ -70,8 +82,14 @@ pub(crate) fn set_peer(home: &Home, change: &PeerChange) -> Result<bool> {
     let present = edit.peer_before(name)?;
     let mut document = edit.document()?;
     let peers = document.get_mut("peers").and_then(Item::as_table_like_mut);
-    let table = peers.and_then(|peers| peers.get_mut(&spelling_of(peers, name)?)?.as_table_like_mut());
-    let missing = || format!("{name} is not a peer in {}; add it with `tidepost peer add`", home.config.display());
+    let table =
+        peers.and_then(|peers| peers.get_mut(&spelling_of(peers, name)?)?.as_table_like_mut());
+    let missing = || {
+        format!(
+            "{name} is not a peer in {}; add it with `tidepost peer add`",
+            home.config.display()
+        )
+    };
     write_settings(home, table.with_context(missing)?, change)?;
     let changed = edit.peer_in(&document.to_string(), name).context("the peer was not changed")?;
     if changed == present {
@@ -85,7 +103,10 @@ pub(crate) fn set_peer(home: &Home, change: &PeerChange) -> Result<bool> {
 fn write_settings(home: &Home, table: &mut dyn TableLike, change: &PeerChange) -> Result<()> {
     let own_key = home.key()?.public();
     if change.key.as_ref().and_then(|key| key.parse().ok()) == Some(own_key) {
-        bail!("that is this server's own key; give the one that `tidepost id` prints at {}", change.name);
+        bail!(
+            "that is this server's own key; give the one that `tidepost id` prints at {}",
+            change.name
+        );
     }
     for (key, new) in change.settings() {
         if let Some(old) = table.get_mut(key).and_then(Item::as_value_mut) {
@@ -130,7 +151,9 @@ pub(crate) fn add_token(home: &Home, token: &TokenEntry, hash: blake3::Hash) -> 
     let mut document = edit.document()?;
     let mut table = Table::new();
     table["hash"] = value(hash.to_string());
-    for (key, patterns) in [("read", &token.read), ("append", &token.append), ("write", &token.write)] {
+    for (key, patterns) in
+        [("read", &token.read), ("append", &token.append), ("write", &token.write)]
+    {
         table[key] = value(Array::from_iter(patterns.iter().map(ToString::to_string)));
     }
     section(&mut document, "tokens")?.insert(name.as_str(), Item::Table(table));
@@ -232,5 +255,9 @@ impl Edit {
 /// The text of `document`, with the line endings of the text that it was made from.
 pub(super) fn with_line_endings_of(before: &str, document: &DocumentMut) -> String {
     let edited = document.to_string();
-    if before.contains("\r\n") { edited.replace("\r\n", "\n").replace('\n', "\r\n") } else { edited }
+    if before.contains("\r\n") {
+        edited.replace("\r\n", "\n").replace('\n', "\r\n")
+    } else {
+        edited
+    }
 }

@@ -66,7 +66,10 @@ pub(super) fn of_file(path: &Path, text: &str) -> Result<Vec<Entry>> {
 fn paste_hint(text: &str, offset: usize) -> &'static str {
     let line_start = text.get(..offset).unwrap_or_default().rfind('\n').map_or(0, |at| at + 1);
     let line = text[line_start..].lines().next().unwrap_or_default();
-    PASTE_HINTS.iter().find(|(characters, _)| line.contains(*characters)).map_or("", |(_, hint)| hint)
+    PASTE_HINTS
+        .iter()
+        .find(|(characters, _)| line.contains(*characters))
+        .map_or("", |(_, hint)| hint)
 }
 
 /// Says where a key was written.
@@ -80,7 +83,13 @@ fn flatten(table: &dyn TableLike, above: &[String], source: Source<'_>, entries:
 }
 
 /// Adds the entry for one item, or the entries within it if it is a table that is not empty.
-fn add(item: &Item, key: Option<&Key>, path: Vec<String>, source: Source<'_>, entries: &mut Vec<Entry>) {
+fn add(
+    item: &Item,
+    key: Option<&Key>,
+    path: Vec<String>,
+    source: Source<'_>,
+    entries: &mut Vec<Entry>,
+) {
     let value = match item.as_table_like() {
         Some(inner) if !inner.is_empty() => return flatten(inner, &path, source, entries),
         Some(_) => None,
@@ -110,7 +119,9 @@ impl Override {
     /// Whether this flag gives the setting `key` of the peer `name`.
     pub(crate) fn sets_peer(&self, name: &ServerName, key: &str) -> bool {
         self.entries().iter().any(|entry| match &entry.path[..] {
-            [peers, peer, setting] => peers == "peers" && peer.eq_ignore_ascii_case(name.as_str()) && setting == key,
+            [peers, peer, setting] => {
+                peers == "peers" && peer.eq_ignore_ascii_case(name.as_str()) && setting == key
+            }
             _ => false,
         })
     }
@@ -135,7 +146,8 @@ impl FromStr for Override {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         const SHAPE: &str = "write KEY=VALUE, such as api.wait=10s";
         let (key, value) = text.split_once('=').ok_or(SHAPE)?;
-        let path = Key::parse(key).map_err(|_| SHAPE)?.iter().map(|part| part.get().to_owned()).collect();
+        let path =
+            Key::parse(key).map_err(|_| SHAPE)?.iter().map(|part| part.get().to_owned()).collect();
         let value = value.trim().parse().unwrap_or_else(|_| Value::from(value.trim()));
         Ok(Self(Entry {
             path,

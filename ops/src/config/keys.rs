@@ -37,7 +37,9 @@ pub(super) fn check_known(
     known: impl Iterator<Item = &'static str> + Clone,
 ) -> Result<()> {
     let key = path.join(".");
-    let is_section = |name: &str| entry.value.is_none() && (key.is_empty() || name.split('.').next() == Some(&key));
+    let is_section = |name: &str| {
+        entry.value.is_none() && (key.is_empty() || name.split('.').next() == Some(&key))
+    };
     if known.clone().any(|name| name == key || is_section(name)) {
         return Ok(());
     }
@@ -46,11 +48,20 @@ pub(super) fn check_known(
     let nearest = known.min_by_key(|name| {
         (last_part(name) != last_part(&key), strsim::damerau_levenshtein(name, &key.to_lowercase()))
     });
-    Err(entry.error(format!("there is no setting {}; did you mean {}?", entry.name(), nearest.unwrap_or_default())))
+    Err(entry.error(format!(
+        "there is no setting {}; did you mean {}?",
+        entry.name(),
+        nearest.unwrap_or_default()
+    )))
 }
 
 /// Stores the entry's value in `target`, if `path` names one of `keys`.
-pub(super) fn apply<T>(keys: Keys<T>, target: &mut T, entry: &Entry, path: &[String]) -> Result<()> {
+pub(super) fn apply<T>(
+    keys: Keys<T>,
+    target: &mut T,
+    entry: &Entry,
+    path: &[String],
+) -> Result<()> {
     let key = path.join(".");
     match keys.iter().find(|(name, _)| *name == key) {
         Some((_, setter)) => value_of(entry, |value| setter(target, value)),
@@ -60,7 +71,8 @@ pub(super) fn apply<T>(keys: Keys<T>, target: &mut T, entry: &Entry, path: &[Str
 
 /// Parses an entry's value. The error says where the entry was written, and names the setting.
 pub(super) fn value_of<T>(entry: &Entry, parse: impl FnOnce(&Value) -> Parsed<T>) -> Result<T> {
-    let value = entry.value.as_ref().ok_or_else(|| "it takes a value, and is not a table".to_owned());
+    let value =
+        entry.value.as_ref().ok_or_else(|| "it takes a value, and is not a table".to_owned());
     value.and_then(parse).map_err(|why| entry.error(format!("{}: {why}", entry.name())))
 }
 

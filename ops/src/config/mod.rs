@@ -37,17 +37,19 @@ use tidepost_wire::ServerName;
 
 pub(crate) use self::cluster::{ClusterConfig, MemberIdentity, parse_lease};
 pub(crate) use self::edit::{
-    Edit, add_peer, add_token, adopt_peer, rehearse_peer, remove_peer, remove_token, set_peer, template,
+    Edit, add_peer, add_token, adopt_peer, rehearse_peer, remove_peer, remove_token, set_peer,
+    template,
 };
 pub(crate) use self::entries::Override;
 pub(crate) use self::origin::Origin;
 pub(crate) use self::shared::{
-    ClusterSetting, RolesHint, fingerprint, for_sharing, roles_hint, with_cleartext, with_cluster, with_own,
-    without_cluster,
+    ClusterSetting, RolesHint, fingerprint, for_sharing, roles_hint, with_cleartext, with_cluster,
+    with_own, without_cluster,
 };
 use self::token::Token;
 pub(crate) use self::values::{
-    Listen, LogFormat, duration_text, parse_address, parse_duration, parse_size, parse_socket, parse_url,
+    Listen, LogFormat, duration_text, parse_address, parse_duration, parse_size, parse_socket,
+    parse_url,
 };
 use crate::base::home::Home;
 use crate::schema::TokenName;
@@ -123,7 +125,11 @@ impl Config {
     /// Settings that need a restart keep their old values, with a warning. A change that is not
     /// allowed is an error.
     pub(crate) fn reloaded_over(mut self, old: &Self) -> Result<Self> {
-        ensure!(self.node.name == old.node.name, "a server's name cannot change; set it back to {}", old.node.name);
+        ensure!(
+            self.node.name == old.node.name,
+            "a server's name cannot change; set it back to {}",
+            old.node.name
+        );
         ensure!(
             self.cluster.is_some() == old.cluster.is_some(),
             "a running server can neither enter nor leave a cluster; put [cluster] back as it was"
@@ -140,7 +146,8 @@ impl Config {
         self.api.listen = old.api.listen;
         // An `old` with neither TLS nor a proxy off loopback is that of a stopped server that a
         // command has opened. No API listens there, so there is no protection to lose.
-        let stays_guarded = self.api.tls.is_some() || self.api.behind_proxy || !old.api.behind_proxy;
+        let stays_guarded =
+            self.api.tls.is_some() || self.api.behind_proxy || !old.api.behind_proxy;
         ensure!(
             self.api.listen.ip().is_loopback() || (self.api.auth && stays_guarded),
             "the API listens off loopback until the next start, so api.auth and api.behind_proxy \
@@ -173,11 +180,15 @@ impl Config {
             ("metrics", self.metrics_listen.0),
             ("cluster", self.cluster.as_ref().map(|cluster| cluster.identity.listen)),
         ];
-        let listeners: Vec<_> = all.into_iter().filter_map(|(section, address)| Some((section, address?))).collect();
+        let listeners: Vec<_> =
+            all.into_iter().filter_map(|(section, address)| Some((section, address?))).collect();
         for (index, (first, address)) in listeners.iter().enumerate() {
             let mut later = listeners[index + 1..].iter();
             if let Some((second, _)) = later.find(|(_, other)| compete(*address, *other)) {
-                bail!("{first}.listen and {second}.listen both use port {}; give each its own", address.port());
+                bail!(
+                    "{first}.listen and {second}.listen both use port {}; give each its own",
+                    address.port()
+                );
             }
         }
         Ok(())
@@ -201,6 +212,7 @@ impl Config {
 
 /// Whether two listeners cannot both be bound. With port 0 the system chooses a free port.
 fn compete(a: SocketAddr, b: SocketAddr) -> bool {
-    let has_wildcard = a.is_ipv4() == b.is_ipv4() && (a.ip().is_unspecified() || b.ip().is_unspecified());
+    let has_wildcard =
+        a.is_ipv4() == b.is_ipv4() && (a.ip().is_unspecified() || b.ip().is_unspecified());
     a.port() != 0 && a.port() == b.port() && (a.ip() == b.ip() || has_wildcard)
 }

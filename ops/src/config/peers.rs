@@ -14,7 +14,9 @@ use tidepost_wire::ServerName;
 
 use super::entries::Entry;
 use super::keys::{Keys, apply, check_known, names, set, value_of};
-use super::values::{DAY, LONGEST, duration, flag, list, number, parse_address, parsed, rate, size, text, timer};
+use super::values::{
+    DAY, LONGEST, duration, flag, list, number, parse_address, parsed, rate, size, text, timer,
+};
 use crate::schema::FollowFrom;
 
 /// The settings of a link, which are valid at the top of the file and in a peer's table.
@@ -40,7 +42,9 @@ const PEER: Keys<PeerSettings> = &[
     ("append", |p, v| set(&mut p.grants.append, list(v, parsed))),
     ("write", |p, v| set(&mut p.grants.write, list(v, parsed))),
     ("follow", |p, v| set(&mut p.follow, list(v, parsed))),
-    ("follow_from", |p, v| set(&mut p.follow_from_now, parsed(v).map(|from: FollowFrom| from == FollowFrom::Now))),
+    ("follow_from", |p, v| {
+        set(&mut p.follow_from_now, parsed(v).map(|from: FollowFrom| from == FollowFrom::Now))
+    }),
     ("expect_offline", |p, v| set(&mut p.expect_offline, duration(v, Duration::ZERO..=LONGEST))),
 ];
 
@@ -54,10 +58,14 @@ pub(super) fn build(
     for (name, entries) in group_by_peer(entries)? {
         let (peer, key_entry) = build_peer(&name, &entries, link)?;
         if name == *own_name {
-            return Err(key_entry.error(format!("{name} is this server, which cannot be its own peer")));
+            return Err(
+                key_entry.error(format!("{name} is this server, which cannot be its own peer"))
+            );
         }
         if let Some((other, _)) = peers.iter().find(|(_, other)| other.key == peer.key) {
-            return Err(key_entry.error(format!("the peers {other} and {name} have the same key; each needs its own")));
+            return Err(key_entry.error(format!(
+                "the peers {other} and {name} have the same key; each needs its own"
+            )));
         }
         peers.insert(name, peer);
     }
@@ -75,13 +83,18 @@ fn group_by_peer<'a>(entries: &[&'a Entry]) -> Result<BTreeMap<ServerName, Vec<&
         let [_, spelling, setting @ ..] = &entry.path[..] else { continue };
         if looks_like_rest_of_name(setting) {
             let whole = entry.path[1..entry.path.len() - 1].join(".");
-            return Err(entry.error(format!("a name with dots needs quotes: write [peers.{whole:?}]")));
+            return Err(
+                entry.error(format!("a name with dots needs quotes: write [peers.{whole:?}]"))
+            );
         }
         let name: ServerName = spelling.parse().map_err(|error| entry.error(error))?;
         let earlier = peers.entry(name.clone()).or_default();
         // Only a `--set` may spell the name differently from the file.
-        if earlier.first().is_some_and(|first| first.path[1] != *spelling) && !entry.source.starts_with("--set") {
-            return Err(entry.error(format!("the peer {name} is there twice, since names ignore letter case")));
+        if earlier.first().is_some_and(|first| first.path[1] != *spelling)
+            && !entry.source.starts_with("--set")
+        {
+            return Err(entry
+                .error(format!("the peer {name} is there twice, since names ignore letter case")));
         }
         earlier.push(entry);
     }
@@ -96,13 +109,18 @@ fn looks_like_rest_of_name(setting: &[String]) -> bool {
 }
 
 /// Builds one peer. It also gives the entry of the peer's key, to which later errors can point.
-fn build_peer<'a>(name: &ServerName, entries: &[&'a Entry], link: LinkSettings) -> Result<(PeerSettings, &'a Entry)> {
+fn build_peer<'a>(
+    name: &ServerName,
+    entries: &[&'a Entry],
+    link: LinkSettings,
+) -> Result<(PeerSettings, &'a Entry)> {
     for entry in entries {
         check_known(entry, &entry.path[2..], names(PEER).chain(names(LINK)))?;
     }
     let last_entry = |key| entries.iter().rfind(|entry| entry.path[2..] == [key]);
     let Some(key) = last_entry("key") else {
-        let why = format!("the peer {name} has no key; add the one that `tidepost id` prints there");
+        let why =
+            format!("the peer {name} has no key; add the one that `tidepost id` prints there");
         return Err(entries[0].error(why));
     };
     let mut peer = PeerSettings::new(value_of(key, parsed)?);
@@ -114,7 +132,9 @@ fn build_peer<'a>(name: &ServerName, entries: &[&'a Entry], link: LinkSettings) 
     if peer.via.contains(name)
         && let Some(via) = last_entry("via")
     {
-        return Err(via.error(format!("{name} cannot be reached via itself; name the relay that leads to it")));
+        return Err(via.error(format!(
+            "{name} cannot be reached via itself; name the relay that leads to it"
+        )));
     }
     Ok((peer, key))
 }

@@ -33,12 +33,19 @@ pub(super) fn build(entries: &[&Entry]) -> Result<Vec<RetentionRule>> {
     let mut rules = Vec::new();
     for list in entries {
         let Some(tables) = list.tables.as_ref().filter(|_| list.path.len() == 2) else {
-            return Err(list.error(format!("each rule is a table of its own, under [[{KEY}]] with two brackets")));
+            return Err(list.error(format!(
+                "each rule is a table of its own, under [[{KEY}]] with two brackets"
+            )));
         };
         if tables.len() > limits::PATTERNS {
-            return Err(list.error(format!("there may be at most {} retention rules", limits::PATTERNS)));
+            return Err(
+                list.error(format!("there may be at most {} retention rules", limits::PATTERNS))
+            );
         }
-        rules = (1..).zip(tables).map(|(number, table)| build_rule(list, number, table)).collect::<Result<_>>()?;
+        rules = (1..)
+            .zip(tables)
+            .map(|(number, table)| build_rule(list, number, table))
+            .collect::<Result<_>>()?;
     }
     Ok(rules)
 }
@@ -50,7 +57,10 @@ fn build_rule(list: &Entry, number: usize, entries: &[Entry]) -> Result<Retentio
     }
     let Some(streams) = entries.iter().find(|entry| entry.path[2..] == ["match"]) else {
         let remedy = "add a line such as match = \"logs/*\"";
-        return Err(entries.first().unwrap_or(list).error(format!("retention rule {number} has no match; {remedy}")));
+        return Err(entries
+            .first()
+            .unwrap_or(list)
+            .error(format!("retention rule {number} has no match; {remedy}")));
     };
     let (name, host) = value_of(streams, parsed::<StreamPattern>)?.into_parts();
     let mut rule = RetentionRule::new(name);

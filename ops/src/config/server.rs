@@ -15,8 +15,12 @@ use tidepost_wire::{ServerName, limits};
 use super::entries::Entry;
 use super::keys::{Keys, apply, check_known, names, resolve_path, set, value_of};
 use super::peers::LINK;
-use super::values::{DAY, LONGEST, LogFormat, duration, flag, list, number, parse_socket, parsed, size, text};
-use super::{API_LISTEN, ApiConfig, Config, LINK_LISTEN, METRICS_LISTEN, cluster, peers, rules, token};
+use super::values::{
+    DAY, LONGEST, LogFormat, duration, flag, list, number, parse_socket, parsed, size, text,
+};
+use super::{
+    API_LISTEN, ApiConfig, Config, LINK_LISTEN, METRICS_LISTEN, cluster, peers, rules, token,
+};
 
 /// The settings of the server as a whole, as opposed to those of a peer, a token or a rule.
 const SERVER: Keys<Config> = &[
@@ -27,20 +31,26 @@ const SERVER: Keys<Config> = &[
     ("api.listen", |c, v| set(&mut c.api.listen, text(v).and_then(parse_socket))),
     ("api.default_host", |c, v| set(&mut c.api.default_host, parsed(v))),
     ("api.wait", |c, v| set(&mut c.api.wait, duration(v, Duration::ZERO..=DAY))),
-    ("api.long_poll", |c, v| set(&mut c.api.long_poll, duration(v, Duration::from_millis(1)..=DAY))),
+    ("api.long_poll", |c, v| {
+        set(&mut c.api.long_poll, duration(v, Duration::from_millis(1)..=DAY))
+    }),
     ("api.auth", |c, v| set(&mut c.api.auth, flag(v))),
     ("api.behind_proxy", |c, v| set(&mut c.api.behind_proxy, flag(v))),
     ("api.cors_origins", |c, v| set(&mut c.api.cors_origins, list(v, parsed))),
     ("api.cert", |c, v| set(&mut c.api.tls.get_or_insert_default().cert, parsed(v))),
     ("api.key", |c, v| set(&mut c.api.tls.get_or_insert_default().key, parsed(v))),
     ("log.format", |c, v| set(&mut c.log_format, parsed(v))),
-    ("limits.max_delta", |c, v| set(&mut c.node.max_delta, size(v, 1..=limits::DELTA_BYTES as u64))),
+    ("limits.max_delta", |c, v| {
+        set(&mut c.node.max_delta, size(v, 1..=limits::DELTA_BYTES as u64))
+    }),
     ("limits.outbound_bytes", |c, v| set(&mut c.node.outbound_bytes, size(v, 1..=u64::MAX))),
     ("limits.relay_bytes", |c, v| set(&mut c.node.relay_bytes, size(v, 0..=u64::MAX))),
     ("limits.min_free_disk", |c, v| set(&mut c.node.min_free_disk, size(v, 0..=u64::MAX))),
     ("limits.streams", |c, v| set(&mut c.node.max_streams, number(v, 0..=u64::MAX))),
     ("retention.keep_recent", |c, v| set(&mut c.node.keep_recent, number(v, 0..=u64::MAX))),
-    ("retention.keep_sent", |c, v| set(&mut c.node.keep_sent, duration(v, Duration::ZERO..=LONGEST))),
+    ("retention.keep_sent", |c, v| {
+        set(&mut c.node.keep_sent, duration(v, Duration::ZERO..=LONGEST))
+    }),
 ];
 
 /// The entries, sorted by the builder that takes them. Each list keeps their order.
@@ -70,7 +80,10 @@ impl<'a> Sections<'a> {
 
     /// Where `api.KEY` was last set, unless it has its default.
     fn api_source(&self, key: &str) -> Option<String> {
-        self.server.iter().rfind(|entry| entry.path == ["api", key]).map(|entry| entry.source.clone())
+        self.server
+            .iter()
+            .rfind(|entry| entry.path == ["api", key])
+            .map(|entry| entry.source.clone())
     }
 }
 
@@ -82,7 +95,9 @@ pub(super) fn build(file: &Path, entries: &[Entry]) -> Result<Config> {
         check_known(entry, &entry.path, names(SERVER).chain(names(LINK)).chain([rules::KEY]))?;
     }
     let name = sections.server.iter().rfind(|entry| entry.path == ["name"]);
-    let missing = || anyhow!("{}: name is missing; add a first line such as name = \"north\"", file.display());
+    let missing = || {
+        anyhow!("{}: name is missing; add a first line such as name = \"north\"", file.display())
+    };
     let name: ServerName = value_of(name.ok_or_else(missing)?, parsed)?;
     let mut config = Config {
         api: ApiConfig {
@@ -119,12 +134,16 @@ pub(super) fn build(file: &Path, entries: &[Entry]) -> Result<Config> {
 fn finish_api(api: &mut ApiConfig, file: &Path, sections: &Sections) -> Result<()> {
     if !api.auth && (api.behind_proxy || !api.listen.ip().is_loopback()) {
         let source = sections.api_source("auth").unwrap_or_default();
-        bail!("{source}: api.auth = false is for an API on loopback, with no proxy; turn it on again");
+        bail!(
+            "{source}: api.auth = false is for an API on loopback, with no proxy; turn it on again"
+        );
     }
     let Some(tls) = &mut api.tls else { return Ok(()) };
     if tls.cert.as_os_str().is_empty() || tls.key.as_os_str().is_empty() {
         let source = sections.api_source("cert").or(sections.api_source("key")).unwrap_or_default();
-        bail!("{source}: TLS needs both api.cert and api.key; name a file for each, or leave both out");
+        bail!(
+            "{source}: TLS needs both api.cert and api.key; name a file for each, or leave both out"
+        );
     }
     tls.cert = resolve_path(file, &tls.cert);
     tls.key = resolve_path(file, &tls.key);

@@ -19,7 +19,10 @@ const OWN: [(&str, &[&str]); 5] = [
     ("api", &["listen", "cert", "key", "behind_proxy"]),
     ("metrics", &["listen"]),
     ("log", &["format"]),
-    (SECTION, &["member", "listen", "advertise", "api_url", "roles", "roles_ca", "allow_cleartext"]),
+    (
+        SECTION,
+        &["member", "listen", "advertise", "api_url", "roles", "roles_ca", "allow_cleartext"],
+    ),
 ];
 
 /// The key that holds the role log's certificate authority in the replicated text, where a path
@@ -38,7 +41,9 @@ pub(crate) struct RolesHint {
 pub(crate) type ClusterSetting = (&'static str, Option<String>);
 
 fn document(text: &str) -> Result<DocumentMut> {
-    text.parse().ok().context("the configuration is not valid TOML; `tidepost config check` names the line")
+    text.parse()
+        .ok()
+        .context("the configuration is not valid TOML; `tidepost config check` names the line")
 }
 
 /// The section with this name, which is made if it is missing.
@@ -51,7 +56,9 @@ fn section<'a>(document: &'a mut DocumentMut, name: &str) -> Result<&'a mut dyn 
 fn common_part(text: &str) -> Result<DocumentMut> {
     let mut document = document(text)?;
     for (name, keys) in OWN {
-        let Some(section) = document.get_mut(name).and_then(Item::as_table_like_mut) else { continue };
+        let Some(section) = document.get_mut(name).and_then(Item::as_table_like_mut) else {
+            continue;
+        };
         for key in keys.iter().chain([&CA_TEXT]) {
             section.remove(key);
         }
@@ -85,7 +92,10 @@ pub(crate) fn for_sharing(text: &str, roles: &RolesHint) -> Result<String> {
 pub(crate) fn roles_hint(shared: &str) -> Result<RolesHint> {
     let document = document(shared)?;
     let text = |key| Some(document.get(SECTION)?.get(key)?.as_str()?.to_owned());
-    Ok(RolesHint { url: text("roles").context("the cluster's configuration names no role log")?, ca: text(CA_TEXT) })
+    Ok(RolesHint {
+        url: text("roles").context("the cluster's configuration names no role log")?,
+        ca: text(CA_TEXT),
+    })
 }
 
 /// The common part of `shared`, with the member's own settings as they are in `own`.
@@ -94,7 +104,9 @@ pub(crate) fn with_own(shared: &str, own: &str) -> Result<String> {
     let own = document(own)?;
     for (name, keys) in OWN {
         let Some(own_section) = own.get(name) else { continue };
-        for (key, item) in keys.iter().filter_map(|key| own_section.as_table_like()?.get_key_value(key)) {
+        for (key, item) in
+            keys.iter().filter_map(|key| own_section.as_table_like()?.get_key_value(key))
+        {
             let section = merged.entry(name).or_insert_with(|| empty_section_like(own_section));
             copy_setting(section, key, item);
         }
@@ -176,29 +188,47 @@ mod tests {
                      listen = '10.0.0.2:2'\nroles = 'etcd://b:1/k'\n";
 
     fn shared(text: &str) -> String {
-        for_sharing(text, &RolesHint { url: "etcd://a:1/k".into(), ca: Some("PEM\nLINES\n".into()) }).unwrap()
+        for_sharing(
+            text,
+            &RolesHint { url: "etcd://a:1/k".into(), ca: Some("PEM\nLINES\n".into()) },
+        )
+        .unwrap()
     }
 
     #[test]
     fn a_member_takes_what_is_common_and_keeps_what_is_its_own() {
-        let inline = "name = 'north'\napi = { wait = '9s' }\ncluster.lease = '3s' # short\n# why\n[flow]\n";
+        let inline =
+            "name = 'north'\napi = { wait = '9s' }\ncluster.lease = '3s' # short\n# why\n[flow]\n";
         for text in [A, inline] {
             let merged = with_own(&shared(text), B).unwrap();
             let config = Config::parse("t.toml".as_ref(), &merged, &[]).unwrap();
             let cluster = config.cluster.unwrap();
             assert_eq!((config.api.wait.as_secs(), cluster.lease.as_secs()), (9, 3), "{merged}");
-            assert_eq!((cluster.identity.member.as_str(), config.api.listen.to_string()), ("b", "10.0.0.2:1".into()));
+            assert_eq!(
+                (cluster.identity.member.as_str(), config.api.listen.to_string()),
+                ("b", "10.0.0.2:1".into())
+            );
             assert_eq!(cluster.identity.roles, "etcd://b:1/k".parse().unwrap());
-            assert!(config.api.auth && merged.contains("# why") && !merged.contains("# ours"), "{merged}");
+            assert!(
+                config.api.auth && merged.contains("# why") && !merged.contains("# ours"),
+                "{merged}"
+            );
         }
         assert_eq!(roles_hint(&shared(A)).unwrap().ca.unwrap(), "PEM\nLINES\n");
     }
 
     #[test]
     fn only_an_edit_of_the_common_part_changes_the_fingerprint() {
-        let same =
-            [A.replace(":1'", ":7'"), format!("{A}\n[log]\nformat = 'json'\n"), with_own(&shared(A), A).unwrap()];
-        let other = [A.replace("9s", "8s"), A.replace("# why", "# why not"), format!("{A}min_in_sync = 1\n")];
+        let same = [
+            A.replace(":1'", ":7'"),
+            format!("{A}\n[log]\nformat = 'json'\n"),
+            with_own(&shared(A), A).unwrap(),
+        ];
+        let other = [
+            A.replace("9s", "8s"),
+            A.replace("# why", "# why not"),
+            format!("{A}min_in_sync = 1\n"),
+        ];
         assert!(same.iter().all(|text| fingerprint(text).unwrap() == fingerprint(A).unwrap()));
         assert!(other.iter().all(|text| fingerprint(text).unwrap() != fingerprint(A).unwrap()));
     }

@@ -36,7 +36,9 @@ fn retention_rules_keep_their_order_and_a_later_list_replaces_them() {
         let rules = parse(text, overrides).unwrap().node.retention.into_iter();
         let days = |age: Duration| age.as_secs() / 86_400;
         rules
-            .map(|rule| (rule.host.map(|host| host.to_string()), rule.max_age.map(days), rule.max_bytes))
+            .map(|rule| {
+                (rule.host.map(|host| host.to_string()), rule.max_age.map(days), rule.max_bytes)
+            })
             .collect::<Vec<_>>()
     };
     assert_eq!(parse(text, &[]).unwrap().node.keep_recent, 5);
@@ -47,10 +49,15 @@ fn retention_rules_keep_their_order_and_a_later_list_replaces_them() {
 
 #[test]
 fn a_rate_is_in_bytes_or_in_bits() {
-    for (text, bytes) in
-        [("'1 MiB'", 1 << 20), ("'500 kB/s'", 500_000), ("'2 Mbit/s'", 250_000), ("'64kbps'", 8000), ("1000", 1000)]
-    {
-        let config = parse(&format!("name = 'a'\n[peers.b]\nkey = KEY\nrate = {text}"), &[]).unwrap();
+    for (text, bytes) in [
+        ("'1 MiB'", 1 << 20),
+        ("'500 kB/s'", 500_000),
+        ("'2 Mbit/s'", 250_000),
+        ("'64kbps'", 8000),
+        ("1000", 1000),
+    ] {
+        let config =
+            parse(&format!("name = 'a'\n[peers.b]\nkey = KEY\nrate = {text}"), &[]).unwrap();
         assert_eq!(config.node.peers.values().next().unwrap().link.rate, Some(bytes), "{text}");
     }
 }
@@ -64,7 +71,10 @@ fn each_mistake_is_named_with_its_line_and_the_way_out() {
         ),
         ("name = 'a'\n[lnik]", "line 2: there is no setting lnik"),
         ("name = 'a'\n[api]\nwait = 5", "line 3: api.wait: write a time"),
-        ("name = 'a'\nlimits.max_delta = '17 MiB'", "line 2: limits.max_delta: the most allowed is 16"),
+        (
+            "name = 'a'\nlimits.max_delta = '17 MiB'",
+            "line 2: limits.max_delta: the most allowed is 16",
+        ),
         ("name = 'a'\nflow.retry_max = '25h'", "the most allowed is 24h"),
         ("name = 'a'\n[peers.b]\nread = ['*']", "line 3: the peer b has no key"),
         (
@@ -73,22 +83,43 @@ fn each_mistake_is_named_with_its_line_and_the_way_out() {
         ),
         ("name = 'a'\n[peers.b]\nkey = KEY\naddress = ['b.example']", "write HOST:PORT"),
         ("name = 'a'\n[peers.b.example]\nkey = KEY", "[peers.\"b.example\"]"),
-        ("name = 'a'\n[peers.b]\nkey = KEY\n[peers.c]\nkey = KEY", "line 5: the peers b and c have the same key"),
-        ("name = 'a'\n[peers.b]\nkey = KEY\n[peers.B]\nkey = KEY", "line 5: the peer b is there twice"),
+        (
+            "name = 'a'\n[peers.b]\nkey = KEY\n[peers.c]\nkey = KEY",
+            "line 5: the peers b and c have the same key",
+        ),
+        (
+            "name = 'a'\n[peers.b]\nkey = KEY\n[peers.B]\nkey = KEY",
+            "line 5: the peer b is there twice",
+        ),
         ("name = 'a'\n[peers.a]\nkey = KEY", "cannot be its own peer"),
-        ("name = 'a'\n[peers.b]\nkey = KEY\nvia = ['c', 'B']", "line 4: b cannot be reached via itself"),
-        ("name = 'a'\n[peers.b]\nkey = KEY\nrelay = 'yes'", "line 4: peers.b.relay: write true or false"),
+        (
+            "name = 'a'\n[peers.b]\nkey = KEY\nvia = ['c', 'B']",
+            "line 4: b cannot be reached via itself",
+        ),
+        (
+            "name = 'a'\n[peers.b]\nkey = KEY\nrelay = 'yes'",
+            "line 4: peers.b.relay: write true or false",
+        ),
         ("name = 'a'\nname = 'b'", "line 2"),
         ("name =\u{a0}'a'", "no-break space"),
         ("```toml\nname = 'a'\n```", "``` lines"),
         ("name = 'a'\n[api]\nauth = false\nbehind_proxy = true", "line 3: api.auth = false is for"),
         ("name = 'a'\napi.cert = 'a.pem'", "line 2: TLS needs both api.cert and api.key"),
         ("name = 'a'\nlog.format = 'yaml'", "line 2: log.format: write"),
-        ("name = 'a'\n[peers.b]\nkey = KEY\nfollow_from = 'end'", "line 4: peers.b.follow_from: write \"start\" or"),
+        (
+            "name = 'a'\n[peers.b]\nkey = KEY\nfollow_from = 'end'",
+            "line 4: peers.b.follow_from: write \"start\" or",
+        ),
         ("name = 'a'\n[retention.rules]\nmatch = '*'", "line 3: each rule is a table of its own"),
         ("name = 'a'\n[[retention.rule]]\nmatch = '*'", "did you mean retention.rules?"),
-        ("name = 'a'\n[[retention.rules]]\nmax_age = '1d'", "line 3: retention rule 1 has no match"),
-        ("name = 'a'\n[[retention.rules]]\nmatch = '*'\nmax_size = 1", "line 4: there is no setting"),
+        (
+            "name = 'a'\n[[retention.rules]]\nmax_age = '1d'",
+            "line 3: retention rule 1 has no match",
+        ),
+        (
+            "name = 'a'\n[[retention.rules]]\nmatch = '*'\nmax_size = 1",
+            "line 4: there is no setting",
+        ),
         (
             "name = 'a'\n[[retention.rules]]\nmatch = 'a'\n[[retention.rules]]\n\
              match = 'b'\nmax_age = 30",
@@ -125,7 +156,9 @@ fn a_reload_keeps_the_listeners_and_may_not_unguard_one_that_is_off_loopback() {
 
 #[test]
 fn two_listeners_share_a_port_only_on_different_addresses() {
-    let check = |link: &str| parse(&format!("name = 'a'\nlink.listen = '{link}'"), &[]).unwrap().check_ports();
+    let check = |link: &str| {
+        parse(&format!("name = 'a'\nlink.listen = '{link}'"), &[]).unwrap().check_ports()
+    };
     assert!(check("10.0.0.1:7401").is_ok());
     assert!(check("127.0.0.1:7401").is_err());
     assert!(check("0.0.0.0:7401").is_err());

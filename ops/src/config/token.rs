@@ -50,15 +50,19 @@ pub(super) fn build(entries: &[&Entry]) -> Result<BTreeMap<TokenName, Token>> {
     let mut tokens = BTreeMap::<TokenName, Token>::new();
     for (name, entries) in group_by_token(entries)? {
         let Some(hash_entry) = entries.iter().rfind(|entry| entry.path[2..] == ["hash"]) else {
-            let why = format!("the token {name} has no hash; make tokens with `tidepost token add`");
+            let why =
+                format!("the token {name} has no hash; make tokens with `tidepost token add`");
             return Err(entries[0].error(why));
         };
-        let mut token = Token { hash: value_of(hash_entry, values::hash)?, grants: TokenGrants::default() };
+        let mut token =
+            Token { hash: value_of(hash_entry, values::hash)?, grants: TokenGrants::default() };
         for entry in &entries {
             apply(TOKEN, &mut token, entry, &entry.path[2..])?;
         }
         if let Some((other, _)) = tokens.iter().find(|(_, other)| other.hash == token.hash) {
-            let why = format!("the tokens {other} and {name} have the same hash; each needs its own secret");
+            let why = format!(
+                "the tokens {other} and {name} have the same hash; each needs its own secret"
+            );
             return Err(hash_entry.error(why));
         }
         tokens.insert(name, token);
@@ -71,7 +75,9 @@ fn group_by_token<'a>(entries: &[&'a Entry]) -> Result<BTreeMap<TokenName, Vec<&
     let mut tables = BTreeMap::<TokenName, Vec<&Entry>>::new();
     for entry in entries {
         if entry.path.len() > 3 || (entry.path.len() < 3 && entry.value.is_some()) {
-            return Err(entry.error("each token is a table of its own, such as [tokens.app] or [tokens.\"my.app\"]"));
+            return Err(entry.error(
+                "each token is a table of its own, such as [tokens.app] or [tokens.\"my.app\"]",
+            ));
         }
         // An empty `[tokens]` names no token.
         let [_, name, setting @ ..] = &entry.path[..] else { continue };

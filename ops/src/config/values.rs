@@ -30,7 +30,11 @@ impl FromStr for Listen {
     type Err = String;
 
     fn from_str(text: &str) -> Parsed<Self> {
-        if text.eq_ignore_ascii_case("none") { Ok(Self(None)) } else { parse_socket(text).map(Some).map(Self) }
+        if text.eq_ignore_ascii_case("none") {
+            Ok(Self(None))
+        } else {
+            parse_socket(text).map(Some).map(Self)
+        }
     }
 }
 
@@ -64,20 +68,30 @@ impl FromStr for LogFormat {
 
 /// Parses an address to listen on, which is `IP:PORT` or `localhost:PORT`.
 pub(crate) fn parse_socket(text: &str) -> Parsed<SocketAddr> {
-    let local = text.strip_prefix("localhost:").and_then(|port| Some((Ipv4Addr::LOCALHOST, port.parse().ok()?).into()));
-    local
-        .or(text.parse().ok())
-        .ok_or_else(|| format!("{text:?} is no address to listen on; write IP:PORT, such as 127.0.0.1:7400"))
+    let local = text
+        .strip_prefix("localhost:")
+        .and_then(|port| Some((Ipv4Addr::LOCALHOST, port.parse().ok()?).into()));
+    local.or(text.parse().ok()).ok_or_else(|| {
+        format!("{text:?} is no address to listen on; write IP:PORT, such as 127.0.0.1:7400")
+    })
 }
 
 /// Checks a `HOST:PORT` that is to be dialled. The host is resolved at each dial, and not now.
 pub(crate) fn parse_address(text: &str) -> Parsed<String> {
-    let is_host = |host: &str| match host.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')) {
+    let is_host = |host: &str| match host
+        .strip_prefix('[')
+        .and_then(|inner| inner.strip_suffix(']'))
+    {
         Some(inner) => inner.split('%').next().is_some_and(|ip| ip.parse::<Ipv6Addr>().is_ok()),
-        None => !host.is_empty() && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte)),
+        None => {
+            !host.is_empty()
+                && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        }
     };
     match text.rsplit_once(':') {
-        Some((host, port)) if is_host(host) && port.parse::<u16>().is_ok_and(|port| port > 0) => Ok(text.to_owned()),
+        Some((host, port)) if is_host(host) && port.parse::<u16>().is_ok_and(|port| port > 0) => {
+            Ok(text.to_owned())
+        }
         _ => Err(format!(
             "{text:?} is no address; write HOST:PORT, such as north.example:7400 or \
              [2001:db8::1]:7400"
@@ -91,7 +105,9 @@ pub(crate) fn parse_url(text: &str) -> Parsed<String> {
         Ok(url) if ["http", "https"].contains(&url.scheme()) && url.query().is_none() => {
             Ok(url.as_str().trim_end_matches('/').into())
         }
-        _ => Err("write http://HOST:PORT or https://HOST:PORT, with the server's api.listen".into()),
+        _ => {
+            Err("write http://HOST:PORT or https://HOST:PORT, with the server's api.listen".into())
+        }
     }
 }
 
@@ -100,8 +116,11 @@ pub(crate) fn parse_duration(text: &str) -> Parsed<Duration> {
     let text = text.trim().to_ascii_lowercase();
     let span = if text == "0" { Ok(Span::new()) } else { text.parse::<Span>() };
     let signed = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours())).ok();
-    let duration = signed.and_then(|signed| Duration::try_from(signed).ok()).filter(|duration| *duration <= LONGEST);
-    duration.ok_or_else(|| "write a time with its unit, such as \"90s\", \"1h 30m\" or \"7d\"".into())
+    let duration = signed
+        .and_then(|signed| Duration::try_from(signed).ok())
+        .filter(|duration| *duration <= LONGEST);
+    duration
+        .ok_or_else(|| "write a time with its unit, such as \"90s\", \"1h 30m\" or \"7d\"".into())
 }
 
 /// Parses a size of at least one byte.
@@ -129,7 +148,9 @@ pub(super) fn parsed<T: FromStr<Err: fmt::Display>>(value: &Value) -> Parsed<T> 
 /// A list whose items are parsed by `item`. One item alone needs no brackets.
 pub(super) fn list<T>(value: &Value, item: impl Fn(&Value) -> Parsed<T>) -> Parsed<Vec<T>> {
     match value.as_array() {
-        Some(items) if items.len() > tidepost_wire::limits::PATTERNS => Err("a list holds at most 1024 items".into()),
+        Some(items) if items.len() > tidepost_wire::limits::PATTERNS => {
+            Err("a list holds at most 1024 items".into())
+        }
         Some(items) => items.iter().map(item).collect(),
         None => Ok(vec![item(value)?]),
     }
@@ -137,9 +158,9 @@ pub(super) fn list<T>(value: &Value, item: impl Fn(&Value) -> Parsed<T>) -> Pars
 
 /// The hash of a token. The error does not quote the value, which may be the secret itself.
 pub(super) fn hash(value: &Value) -> Parsed<blake3::Hash> {
-    text(value)?
-        .parse()
-        .map_err(|_| "write the BLAKE3 hash of the secret as 64 hex digits, and never the secret".into())
+    text(value)?.parse().map_err(|_| {
+        "write the BLAKE3 hash of the secret as 64 hex digits, and never the secret".into()
+    })
 }
 
 pub(super) fn flag(value: &Value) -> Parsed<bool> {
@@ -164,7 +185,10 @@ pub(super) fn timer(value: &Value) -> Parsed<Duration> {
 pub(super) fn size(value: &Value, allowed: RangeInclusive<u64>) -> Parsed<u64> {
     let bytes = match value.as_integer() {
         Some(bytes) => u64::try_from(bytes).ok(),
-        None => value.as_str().and_then(|text| text.trim().parse::<ByteSize>().ok()).map(|size| size.as_u64()),
+        None => value
+            .as_str()
+            .and_then(|text| text.trim().parse::<ByteSize>().ok())
+            .map(|size| size.as_u64()),
     };
     within(bytes.ok_or("write a size, such as \"512 KiB\" or \"10 GiB\"")?, allowed, |limit| {
         ByteSize(limit).to_string()
@@ -175,20 +199,28 @@ pub(super) fn size(value: &Value, allowed: RangeInclusive<u64>) -> Parsed<u64> {
 pub(super) fn rate(value: &Value) -> Parsed<u64> {
     let text = value.as_str().map_or_else(|| value.to_string(), str::to_ascii_lowercase);
     let text = text.trim().trim_end_matches("/s").trim_end();
-    let in_bits = text.strip_suffix("bit").or(text.strip_suffix("bits")).or(text.strip_suffix("bps"));
+    let in_bits =
+        text.strip_suffix("bit").or(text.strip_suffix("bits")).or(text.strip_suffix("bps"));
     let amount = in_bits.unwrap_or(text).trim().parse::<ByteSize>();
-    let amount = amount.map_err(|_| "write a rate, such as \"500 KiB/s\" or \"2 Mbit/s\"")?.as_u64();
+    let amount =
+        amount.map_err(|_| "write a rate, such as \"500 KiB/s\" or \"2 Mbit/s\"")?.as_u64();
     let bytes = if in_bits.is_some() { amount / 8 } else { amount };
     within(bytes, 100..=u64::MAX, |limit| format!("{limit} bytes a second"))
 }
 
 pub(super) fn number(value: &Value, allowed: RangeInclusive<u64>) -> Parsed<u64> {
     let number = value.as_integer().and_then(|number| u64::try_from(number).ok());
-    within(number.ok_or("write a whole number, with no quotes")?, allowed, |limit| limit.to_string())
+    within(number.ok_or("write a whole number, with no quotes")?, allowed, |limit| {
+        limit.to_string()
+    })
 }
 
 /// Fails unless `value` is `allowed`. The error gives the limit in the words of `show`.
-fn within<T: PartialOrd + Copy>(value: T, allowed: RangeInclusive<T>, show: impl Fn(T) -> String) -> Parsed<T> {
+fn within<T: PartialOrd + Copy>(
+    value: T,
+    allowed: RangeInclusive<T>,
+    show: impl Fn(T) -> String,
+) -> Parsed<T> {
     if value < *allowed.start() {
         Err(format!("the least allowed is {}", show(*allowed.start())))
     } else if value > *allowed.end() {

@@ -9,7 +9,9 @@
 
 use std::time::Duration;
 
-use tidepost_replicator::findings::{Cause, IndirectBacklog, IndirectPath, Outage, RelayPath, Route};
+use tidepost_replicator::findings::{
+    Cause, IndirectBacklog, IndirectPath, Outage, RelayPath, Route,
+};
 use tidepost_replicator::{Depth, Loss, TwinCopy, TwinStatus};
 use tidepost_wire::ServerName;
 
@@ -28,10 +30,17 @@ pub(super) fn describe(cause: &Cause) -> String {
             staleness(*is_current)
         ),
         Cause::DiskFailed { error, is_current } => {
-            format!("the disk has failed, so nothing is acknowledged: {error}{}", staleness(*is_current))
+            format!(
+                "the disk has failed, so nothing is acknowledged: {error}{}",
+                staleness(*is_current)
+            )
         }
         Cause::DiskLow { free_bytes, reserve_bytes } => {
-            format!("the disk has {} free, and new data is refused at {}", size(*free_bytes), size(*reserve_bytes))
+            format!(
+                "the disk has {} free, and new data is refused at {}",
+                size(*free_bytes),
+                size(*reserve_bytes)
+            )
         }
         Cause::Reopening => "the data is being opened again".into(),
         Cause::Recovering { loss, awaited, .. } => recovering(*loss, awaited),
@@ -44,21 +53,35 @@ pub(super) fn describe(cause: &Cause) -> String {
             format!("the recovery compares with {peer} {how}")
         }
         Cause::Paused { inbound } => format!("applying is paused, with {}", backlog(*inbound)),
-        Cause::Stopped { deltas } => format!("the server is stopped, with {} waiting", count(*deltas, "delta")),
+        Cause::Stopped { deltas } => {
+            format!("the server is stopped, with {} waiting", count(*deltas, "delta"))
+        }
         Cause::FormerPeer { peer, deltas } => {
             format!("{peer} is no longer a peer, and has {} queued", count(*deltas, "delta"))
         }
         Cause::Twin { peer, twins } => twin(peer, twins),
-        Cause::LinkHeld { peer, waiting } => format!("the link to {peer} is held{}", backlog_if_any(*waiting)),
+        Cause::LinkHeld { peer, waiting } => {
+            format!("the link to {peer} is held{}", backlog_if_any(*waiting))
+        }
         Cause::LinkRefused(outage) => link_not_up(outage, "is refused"),
-        Cause::LinkStalled(outage) => link_not_up(outage, &format!("has been stalled for {}", age(outage.duration))),
-        Cause::LinkDown(outage) => link_not_up(outage, &format!("has been down for {}", age(outage.duration))),
+        Cause::LinkStalled(outage) => {
+            link_not_up(outage, &format!("has been stalled for {}", age(outage.duration)))
+        }
+        Cause::LinkDown(outage) => {
+            link_not_up(outage, &format!("has been down for {}", age(outage.duration)))
+        }
         Cause::LinkError { error } | Cause::Damage { error } => error.clone(),
         Cause::OutcomesOverdue { peer, unsettled } => {
-            format!("{peer} has acked and not applied, with {}; it may be paused", backlog(*unsettled))
+            format!(
+                "{peer} has acked and not applied, with {}; it may be paused",
+                backlog(*unsettled)
+            )
         }
         Cause::NoProgress { peer, waiting } => {
-            format!("the link to {peer} is up and nothing has finished lately, with {}", backlog(*waiting))
+            format!(
+                "the link to {peer} is up and nothing has finished lately, with {}",
+                backlog(*waiting)
+            )
         }
         Cause::Backlog { peer, waiting, drain_per_s } => format!(
             "{peer} has {}, and takes {drain_per_s:.0} a second: about {} to go",
@@ -95,13 +118,21 @@ pub(super) fn describe(cause: &Cause) -> String {
             format!("{}; the direct link is down: {error}", how_reached(peer, path))
         }
         Cause::IndirectBacklog(facts) => indirect_backlog(facts),
-        Cause::BrokenStream { stream } => format!("{stream} is broken, and takes nothing more here"),
+        Cause::BrokenStream { stream } => {
+            format!("{stream} is broken, and takes nothing more here")
+        }
         Cause::MoreBrokenStreams { count } => format!("{count} more streams are broken"),
         Cause::Gaps { streams } => {
-            format!("records that were trimmed or lost before they came here leave a gap in {}", first_few(streams))
+            format!(
+                "records that were trimmed or lost before they came here leave a gap in {}",
+                first_few(streams)
+            )
         }
         Cause::TrimBlockedByDamage { streams } => {
-            format!("a retention rule cannot trim {}, because the oldest records are damaged", first_few(streams))
+            format!(
+                "a retention rule cannot trim {}, because the oldest records are damaged",
+                first_few(streams)
+            )
         }
         Cause::TrimBlockedByFollower { follower, streams } => format!(
             "a retention rule cannot trim {}, because {follower} has yet to take those records",
@@ -116,7 +147,9 @@ pub(crate) fn cause_of(loss: Loss) -> &'static str {
         Loss::Restored => "it was restored from a backup",
         Loss::Missing => "its data/ was missing",
         Loss::RolledBack => "a damaged log lost its newest commits",
-        Loss::Forced => "its cluster was recovered by force, from a member that may have been behind",
+        Loss::Forced => {
+            "its cluster was recovered by force, from a member that may have been behind"
+        }
         _ => "a peer holds something of its own that it has lost",
     }
 }
@@ -166,7 +199,8 @@ fn recovering(loss: Option<Loss>, awaited: &[ServerName]) -> String {
 
 /// Describes a twin, which is a second running copy of one server's directory.
 fn twin(peer: &ServerName, twins: &TwinStatus) -> String {
-    let identify = |copy: &TwinCopy| format!("at {}, started {}", copy.address, time_text(copy.started_at));
+    let identify =
+        |copy: &TwinCopy| format!("at {}, started {}", copy.address, time_text(copy.started_at));
     let linked = identify(&twins.linked);
     let refused = identify(&twins.refused);
     let whose_link = if twins.refused.is_this_one {
@@ -209,6 +243,7 @@ fn indirect_backlog(facts: &IndirectBacklog) -> String {
     } else {
         backlog(facts.waiting)
     };
-    let error = facts.error.as_ref().map_or(String::new(), |error| format!(" (the last error: {error})"));
+    let error =
+        facts.error.as_ref().map_or(String::new(), |error| format!(" (the last error: {error})"));
     format!("{}{heard}; {left}{error}", how_reached(&facts.peer, &facts.path))
 }

@@ -17,8 +17,12 @@ use crate::base::wording::{age, listed};
 /// Says what is wrong.
 pub(super) fn describe(cause: &ClusterCause) -> String {
     match cause {
-        ClusterCause::WritesWaitForRoleLog { members } => writes_wait(members, "the role log is out of reach"),
-        ClusterCause::WritesWaitForCopies { members } => writes_wait(members, "cluster.min_in_sync lets no more go"),
+        ClusterCause::WritesWaitForRoleLog { members } => {
+            writes_wait(members, "the role log is out of reach")
+        }
+        ClusterCause::WritesWaitForCopies { members } => {
+            writes_wait(members, "cluster.min_in_sync lets no more go")
+        }
         ClusterCause::DisplacedByTwin { member, address } => format!(
             "another copy of {member}'s directory runs at {address} and has its seat, so this twin \
              is sent nothing"
@@ -90,7 +94,9 @@ fn clause(remedy: &ClusterRemedy, cause: &ClusterCause) -> Clause {
             _ => step("bring back the role log"),
         },
         ClusterRemedy::CheckRoleLogSetting => match cause {
-            ClusterCause::ForeignRoleLog => step("correct cluster.roles, and start this member again"),
+            ClusterCause::ForeignRoleLog => {
+                step("correct cluster.roles, and start this member again")
+            }
             _ => step("check cluster.roles"),
         },
         ClusterRemedy::CheckDisk => step(
@@ -108,11 +114,17 @@ fn clause(remedy: &ClusterRemedy, cause: &ClusterCause) -> Clause {
             })
         }
         ClusterRemedy::InviteMember => step(match cause {
-            ClusterCause::TwinSeen { .. } => "add members with `tidepost cluster invite`, never by copying",
-            ClusterCause::Removed { .. } => "to come back, it needs a new `tidepost cluster invite`",
+            ClusterCause::TwinSeen { .. } => {
+                "add members with `tidepost cluster invite`, never by copying"
+            }
+            ClusterCause::Removed { .. } => {
+                "to come back, it needs a new `tidepost cluster invite`"
+            }
             _ => "add a member with `tidepost cluster invite MEMBER`",
         }),
-        ClusterRemedy::AskMembers => step("if this lasts, run `tidepost cluster status` on the others"),
+        ClusterRemedy::AskMembers => {
+            step("if this lasts, run `tidepost cluster status` on the others")
+        }
         ClusterRemedy::RecoverByForce => step(match cause {
             ClusterCause::RoleLogLost => {
                 "a running coordinator writes the log again by itself, and if there is none, run \
@@ -144,7 +156,9 @@ fn start_members(members: &[MemberName], cause: &ClusterCause) -> Clause {
         ClusterCause::CannotTakeOver { .. } => {
             step("start a member that is in sync, and check that it can reach this one")
         }
-        ClusterCause::MemberOutOfSync { .. } => step("check that it runs, and can be reached where it says"),
+        ClusterCause::MemberOutOfSync { .. } => {
+            step("check that it runs, and can be reached where it says")
+        }
         ClusterCause::SingleCopy => step("start the other members, and let them catch up"),
         _ => step(format!("start {}, or any member that can catch up", listed(members))),
     }

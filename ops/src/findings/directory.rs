@@ -32,13 +32,16 @@ pub(super) fn of_evidence(evidence: &[String]) -> Option<Finding> {
         "a start found a damaged log and went on without part of it; the files are kept in {}",
         first_few(evidence)
     );
-    let next = "check the disk, and run `tidepost verify`; delete those copies once nothing is missed";
+    let next =
+        "check the disk, and run `tidepost verify`; delete those copies once nothing is missed";
     Some(finding(Level::Warning, what, next))
 }
 
 /// Reports that the cluster's shared files could not be written to this member's directory.
 pub(super) fn of_unwritten_files(error: &str) -> Finding {
-    let what = format!("this member cannot take the cluster's configuration, so it cannot take over: {error}");
+    let what = format!(
+        "this member cannot take the cluster's configuration, so it cannot take over: {error}"
+    );
     let next = "mend that, or upgrade this member if the coordinator runs a newer release; it \
                 keeps trying";
     finding(Level::Error, what, next)
@@ -46,8 +49,10 @@ pub(super) fn of_unwritten_files(error: &str) -> Finding {
 
 /// The findings that a command adds when it reports on a stopped member's copy of the data.
 pub(crate) fn of_stopped_member(kept: KeptAside) -> impl Iterator<Item = Finding> {
-    let what = "this is a stopped member of a cluster, and its copy may be behind the coordinator's";
-    let stopped = finding(Level::Note, what.into(), "`tidepost cluster status` names the coordinator");
+    let what =
+        "this is a stopped member of a cluster, and its copy may be behind the coordinator's";
+    let stopped =
+        finding(Level::Note, what.into(), "`tidepost cluster status` names the coordinator");
     [stopped].into_iter().chain(of_kept_aside(kept))
 }
 

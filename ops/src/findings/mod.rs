@@ -28,8 +28,14 @@ use crate::schema::{Finding, Level};
 ///
 /// `is_running` is false for a stopped server whose data a command has opened. `evidence` names the
 /// directories in which earlier starts have kept damaged files.
-pub(crate) fn of(status: &Status, settings: &Settings, is_running: bool, evidence: &[String]) -> Vec<Finding> {
-    let mut found: Vec<_> = findings::of_server(status, settings, is_running).iter().map(worded).collect();
+pub(crate) fn of(
+    status: &Status,
+    settings: &Settings,
+    is_running: bool,
+    evidence: &[String],
+) -> Vec<Finding> {
+    let mut found: Vec<_> =
+        findings::of_server(status, settings, is_running).iter().map(worded).collect();
     found.extend(directory::of_evidence(evidence));
     found.sort_by_key(|finding| finding.level);
     found
@@ -51,7 +57,8 @@ pub(crate) fn of_cluster(
         next: cluster::advise(&finding.remedies, &finding.cause),
         blocks: finding.blocks,
     };
-    let mut found: Vec<_> = findings::of_cluster(status, is_running).into_iter().map(worded).collect();
+    let mut found: Vec<_> =
+        findings::of_cluster(status, is_running).into_iter().map(worded).collect();
     found.extend(files_error.as_deref().map(directory::of_unwritten_files));
     found.extend(directory::of_kept_aside(kept));
     found.sort_by_key(|finding| finding.level);
@@ -61,7 +68,10 @@ pub(crate) fn of_cluster(
 /// A one-line warning for each `via` in the settings that names no relay. A peer's `via` lists the
 /// servers that are to forward its traffic, and each must be a peer with `relay = true`. With
 /// `involving`, only those in which that server is the peer or the relay.
-pub(crate) fn unused_relay_warnings(settings: &Settings, involving: Option<&ServerName>) -> Vec<String> {
+pub(crate) fn unused_relay_warnings(
+    settings: &Settings,
+    involving: Option<&ServerName>,
+) -> Vec<String> {
     let is_wanted = |finding: &&findings::Finding| match (&finding.cause, involving) {
         (Cause::UnusedRelay { peer, relay, .. }, Some(name)) => peer == name || relay == name,
         _ => true,

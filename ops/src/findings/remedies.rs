@@ -11,7 +11,9 @@
 
 use std::time::Duration;
 
-use tidepost_replicator::findings::{Cause, IndirectBacklog, IndirectPath, RelayPath, Remedy, Route};
+use tidepost_replicator::findings::{
+    Cause, IndirectBacklog, IndirectPath, RelayPath, Remedy, Route,
+};
 use tidepost_wire::ServerName;
 
 use super::phrases::{Clause, after, and, or, sentence, step};
@@ -27,7 +29,9 @@ fn clause(remedy: &Remedy, cause: &Cause) -> Clause {
         Remedy::Wait => wait(cause),
 
         Remedy::FreeDisk => match cause {
-            Cause::DiskFull { .. } => step("free some space, and it goes on by itself; delete nothing under data/"),
+            Cause::DiskFull { .. } => {
+                step("free some space, and it goes on by itself; delete nothing under data/")
+            }
             _ => step("free some space"),
         },
         Remedy::CheckDisk => step(
@@ -50,15 +54,18 @@ fn clause(remedy: &Remedy, cause: &Cause) -> Clause {
             Cause::Stopped { .. } => or("run `tidepost queue drain`"),
             _ => step("`tidepost queue drain` waits for it"),
         },
-        Remedy::ShowQueueShape { host: None } => step("`tidepost queue shape --by-stream` shows what fills it"),
+        Remedy::ShowQueueShape { host: None } => {
+            step("`tidepost queue shape --by-stream` shows what fills it")
+        }
         Remedy::ShowQueueShape { host: Some(host) } => {
             or(format!("see `tidepost queue shape --peer {host} --by-stream` for what to drop"))
         }
         Remedy::ListDeadLetters => step("see `tidepost queue list --dead`"),
         Remedy::ShowDelta { id } => after(" or ", format!("`tidepost queue show {id}`")),
-        Remedy::RequeueDeadLetters { host } => {
-            after(", ", format!("mend the cause, then run `tidepost queue requeue --all --peer {host}`"))
-        }
+        Remedy::RequeueDeadLetters { host } => after(
+            ", ",
+            format!("mend the cause, then run `tidepost queue requeue --all --peer {host}`"),
+        ),
         Remedy::DropDamagedDelta => step(
             "if it is the outbound queue, `tidepost queue drop ID` gives up the damaged delta and \
              lets the rest go",
@@ -97,7 +104,9 @@ fn clause(remedy: &Remedy, cause: &Cause) -> Clause {
         )),
         Remedy::SetVia { peer } => set_via(peer, cause),
         Remedy::MakeRelay { relay } => step(format!("run `tidepost peer set {relay} --relay`")),
-        Remedy::AddRelay { relay } => step(format!("run `tidepost peer add {relay} --key KEY --relay`")),
+        Remedy::AddRelay { relay } => {
+            step(format!("run `tidepost peer add {relay} --key KEY --relay`"))
+        }
         Remedy::GrantRead { relay, stream } => step(format!(
             "let a relay read {stream} and the like, with \
                           `tidepost peer set {relay} --read PATTERN`"
@@ -122,7 +131,9 @@ fn clause(remedy: &Remedy, cause: &Cause) -> Clause {
             "`tidepost repair STREAM --from PEER` takes that follower's history and keeps what \
              differs here as dead letters",
         ),
-        Remedy::AcceptLoss { .. } => and("`tidepost repair STREAM --accept-loss` goes on with the history here"),
+        Remedy::AcceptLoss { .. } => {
+            and("`tidepost repair STREAM --accept-loss` goes on with the history here")
+        }
         Remedy::RepairFromHost { stream } => step(format!(
             "`tidepost repair STREAM --from {}` here takes the host's, and keeps what differs as \
              dead letters",
@@ -138,30 +149,43 @@ fn clause(remedy: &Remedy, cause: &Cause) -> Clause {
              `tidepost read STREAM` gives",
             stream.host
         )),
-        Remedy::Forget { .. } => and("`tidepost forget STREAM` then copies the host's history in its place"),
+        Remedy::Forget { .. } => {
+            and("`tidepost forget STREAM` then copies the host's history in its place")
+        }
         Remedy::ListStreams => step("`tidepost streams` lists them"),
         Remedy::ListGaps => step("`tidepost streams --json` gives the versions"),
-        Remedy::TrimPastGaps { .. } => step("a gap cannot be filled, and a trim past it here ends this finding"),
-        Remedy::ForceTrim { .. } => {
-            step("`tidepost trim STREAM --before VERSION --force` trims now, and leaves a gap there")
+        Remedy::TrimPastGaps { .. } => {
+            step("a gap cannot be filled, and a trim past it here ends this finding")
         }
+        Remedy::ForceTrim { .. } => step(
+            "`tidepost trim STREAM --before VERSION --force` trims now, and leaves a gap there",
+        ),
     }
 }
 
 /// Says what there is to wait for.
 fn wait(cause: &Cause) -> Clause {
     match cause {
-        Cause::Recovering { .. } => step("it ends by itself while the server runs and is not paused"),
+        Cause::Recovering { .. } => {
+            step("it ends by itself while the server runs and is not paused")
+        }
         Cause::LinkDown(outage) => {
             step(format!("nothing yet, since it may be away for {}", age(outage.expect_offline)))
         }
         Cause::NoProgress { .. } => step("on a thin line a large delta takes time"),
         Cause::QueueFull { .. } | Cause::QueueNearlyFull { .. } => step("let it drain"),
         Cause::DirectLinkDown { .. } => step("nothing, unless that link should be up"),
-        Cause::IndirectBacklog(IndirectBacklog { peer, path: IndirectPath::Relay { via, state }, .. }) => match state {
+        Cause::IndirectBacklog(IndirectBacklog {
+            peer,
+            path: IndirectPath::Relay { via, state },
+            ..
+        }) => match state {
             RelayPath::Open => step("it is on its way"),
             RelayPath::NoOnwardPath => step(format!("it goes on once {peer} meets its relay")),
-            _ => step(format!("it goes on with the next link to {}, or the next bundle", listed(via))),
+            _ => step(format!(
+                "it goes on with the next link to {}, or the next bundle",
+                listed(via)
+            )),
         },
         Cause::TrimBlockedByFollower { follower, .. } => step(format!("let {follower} catch up")),
         _ => step("look again in a moment"),
@@ -190,8 +214,9 @@ fn retry_peer(peer: &ServerName, cause: &Cause) -> Clause {
         _ => ("dials", None),
     };
     // Rounded up to a whole second, so that a try that is still to come is never "in 0s".
-    let next_try = retry_in
-        .map_or(String::new(), |wait| format!(" (the next try is in {})", age(wait + Duration::from_millis(999))));
+    let next_try = retry_in.map_or(String::new(), |wait| {
+        format!(" (the next try is in {})", age(wait + Duration::from_millis(999)))
+    });
     step(format!("`tidepost peer retry {peer}` {verb} now{next_try}"))
 }
 
@@ -251,6 +276,9 @@ mod tests {
         ];
         let advice = advise(&remedies, &Cause::BrokenStream { stream });
         let commands: Vec<_> = advice.split('`').skip(1).step_by(2).collect();
-        assert_eq!(commands, ["tidepost repair STREAM --from south", "tidepost repair STREAM --from north"]);
+        assert_eq!(
+            commands,
+            ["tidepost repair STREAM --from south", "tidepost repair STREAM --from north"]
+        );
     }
 }

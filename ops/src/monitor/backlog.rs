@@ -85,7 +85,10 @@ fn log_found(queue: &'static str, peer: Option<&ServerName>, depth: Depth) {
 fn log_start(status: &Status) {
     match status.last_exit {
         Some(Exit::Crash) => {
-            warn!(last_exit = "crash", "the last run ended in a crash; all that it acknowledged is on disk")
+            warn!(
+                last_exit = "crash",
+                "the last run ended in a crash; all that it acknowledged is on disk"
+            )
         }
         Some(Exit::Clean) => info!(last_exit = "clean", "the last run stopped cleanly"),
         None => info!("this is the first run"),
@@ -106,7 +109,12 @@ fn log_start(status: &Status) {
     for name in status.former_peers.iter().map(|former| former.name.as_str()) {
         warn!(peer = name, "{name} is no longer a peer, so its queue stays; see `tidepost status`");
     }
-    for name in status.peers.iter().filter(|peer| peer.link == LinkState::Held).map(|peer| peer.name.as_str()) {
+    for name in status
+        .peers
+        .iter()
+        .filter(|peer| peer.link == LinkState::Held)
+        .map(|peer| peer.name.as_str())
+    {
         warn!(peer = name, "the link to {name} is held; `tidepost peer release {name}` opens it");
     }
     if status.paused {
@@ -125,14 +133,17 @@ impl Watched {
     /// Logs what has changed, and returns whether the queue may still hold something from before
     /// the start.
     fn report(&mut self, status: &Status, running_for: Duration, line_is_due: bool) -> bool {
-        let Some(depth @ Depth { deltas, oldest, .. }) = self.queue.depth(status) else { return true };
+        let Some(depth @ Depth { deltas, oldest, .. }) = self.queue.depth(status) else {
+            return true;
+        };
         let peer = self.queue.peer();
         let name = self.queue.name();
         // A delta that is at least as old as this watch was queued before the start. One `POLL` is
         // allowed as slack, and a delta of unknown age counts as old.
         let has_backlog = deltas > 0 && oldest.is_none_or(|oldest| oldest + POLL >= running_for);
         if !has_backlog {
-            let is_removed = peer.is_some_and(|name| status.peers.iter().all(|peer| peer.name.as_str() != name));
+            let is_removed =
+                peer.is_some_and(|name| status.peers.iter().all(|peer| peer.name.as_str() != name));
             if self.told.is_some() && !is_removed {
                 info!(peer, "{name} has drained, {} after the start", age(running_for));
             }
@@ -170,9 +181,12 @@ pub(crate) async fn log_backlog(node: &Node) -> Result<(), Error> {
         None => current(node).await?,
     };
     log_start(&status);
-    let peers =
-        status.peers.iter().flat_map(|peer| [Queue::Sent(peer.name.clone()), Queue::Follower(peer.name.clone())]);
-    let mut watched: Vec<_> = peers.chain([Queue::Inbound]).map(|queue| Watched { queue, told: None }).collect();
+    let peers = status
+        .peers
+        .iter()
+        .flat_map(|peer| [Queue::Sent(peer.name.clone()), Queue::Follower(peer.name.clone())]);
+    let mut watched: Vec<_> =
+        peers.chain([Queue::Inbound]).map(|queue| Watched { queue, told: None }).collect();
     let began = Instant::now();
     let mut told_at = began;
     let mut had_any = false;

@@ -16,23 +16,38 @@ use crate::schema::holds_role;
 /// can repeat, and says whether to write it.
 pub(super) fn log(event: &ClusterEvent, admits: impl Fn(&'static str) -> bool) {
     match event {
-        ClusterEvent::Claimed { epoch } => info!(epoch, "this member has claimed the role, in epoch {epoch}"),
-        ClusterEvent::SteppedDown(cause) => warn!("this member is no longer the coordinator: {cause}"),
+        ClusterEvent::Claimed { epoch } => {
+            info!(epoch, "this member has claimed the role, in epoch {epoch}")
+        }
+        ClusterEvent::SteppedDown(cause) => {
+            warn!("this member is no longer the coordinator: {cause}")
+        }
         ClusterEvent::Following { coordinator, epoch } if admits("following") => {
             info!(%coordinator, epoch, "following {coordinator}, the coordinator in epoch {epoch}");
         }
-        ClusterEvent::InSync(members) => info!(in_sync = members.len(), "in sync: {}", listed(members)),
-        ClusterEvent::Rebuilding if admits("rebuilding") => info!("taking a whole copy of the coordinator's data"),
-        ClusterEvent::KeptAside(path) => {
-            warn!("this member has diverged from the cluster, and what it held is kept as {}", path.display());
+        ClusterEvent::InSync(members) => {
+            info!(in_sync = members.len(), "in sync: {}", listed(members))
         }
-        ClusterEvent::Rebuilt if admits("rebuilt") => info!("this member has a whole copy of the data"),
+        ClusterEvent::Rebuilding if admits("rebuilding") => {
+            info!("taking a whole copy of the coordinator's data")
+        }
+        ClusterEvent::KeptAside(path) => {
+            warn!(
+                "this member has diverged from the cluster, and what it held is kept as {}",
+                path.display()
+            );
+        }
+        ClusterEvent::Rebuilt if admits("rebuilt") => {
+            info!("this member has a whole copy of the data")
+        }
         ClusterEvent::RoleLog(Some(cause)) if admits("role log down") => {
             warn!("the role log is out of reach, so nothing can fail over: {cause}");
         }
         ClusterEvent::RoleLog(None) if admits("role log up") => info!("the role log answers again"),
         ClusterEvent::RoleLogLost if admits("role log lost") => {
-            warn!("the role log has lost what it had confirmed; it is written again once every in-sync member answers");
+            warn!(
+                "the role log has lost what it had confirmed; it is written again once every in-sync member answers"
+            );
         }
         ClusterEvent::Twin(twin) if admits("twin") => {
             let keeper = if twin.has_the_seat { "that" } else { "this" };
@@ -55,14 +70,26 @@ pub(super) fn render(status: &ClusterStatus) -> String {
         let leads = holds_role(status);
         // The roster is empty until the role log has been read.
         let is_read = !status.members.is_empty();
-        set_plain("tidepost_cluster_coordinator", "1 on the member that holds the role.", leads.into());
+        set_plain(
+            "tidepost_cluster_coordinator",
+            "1 on the member that holds the role.",
+            leads.into(),
+        );
         set_plain(
             "tidepost_cluster_hears_coordinator",
             "1 on that member, and on a standby that has heard it lately.",
             (leads || status.hears_coordinator).into(),
         );
-        set_plain("tidepost_cluster_journal_bytes", "Bytes in this member's journal.", status.journal_bytes as f64);
-        set_plain("tidepost_cluster_min_in_sync", "The setting cluster.min_in_sync.", status.min_in_sync as f64);
+        set_plain(
+            "tidepost_cluster_journal_bytes",
+            "Bytes in this member's journal.",
+            status.journal_bytes as f64,
+        );
+        set_plain(
+            "tidepost_cluster_min_in_sync",
+            "The setting cluster.min_in_sync.",
+            status.min_in_sync as f64,
+        );
         if is_read || status.role_log_error.is_some() {
             set_plain(
                 "tidepost_cluster_role_log_up",
@@ -72,7 +99,11 @@ pub(super) fn render(status: &ClusterStatus) -> String {
         }
         if is_read {
             set_plain("tidepost_cluster_epoch", "The coordinator's epoch.", status.epoch as f64);
-            set_plain("tidepost_cluster_members", "Members in the roster.", status.members.len() as f64);
+            set_plain(
+                "tidepost_cluster_members",
+                "Members in the roster.",
+                status.members.len() as f64,
+            );
             let in_sync = status.in_sync().count() as f64;
             set_plain(
                 "tidepost_cluster_in_sync",
@@ -89,7 +120,12 @@ pub(super) fn render(status: &ClusterStatus) -> String {
         }
         for member in status.members.iter().filter(|_| leads) {
             let labels = [("member", member.name.to_string())];
-            set("tidepost_cluster_member_in_sync", "1 while the member is in sync.", &labels, member.in_sync.into());
+            set(
+                "tidepost_cluster_member_in_sync",
+                "1 while the member is in sync.",
+                &labels,
+                member.in_sync.into(),
+            );
             if let Some(lag) = member.lag {
                 set(
                     "tidepost_cluster_member_lag",

@@ -24,7 +24,12 @@ pub(super) fn scrape_of(record: impl FnOnce()) -> String {
 }
 
 /// Sets a gauge. Call this only inside [`scrape_of`].
-pub(super) fn set(name: &'static str, help: &'static str, labels: &[(&'static str, String)], value: f64) {
+pub(super) fn set(
+    name: &'static str,
+    help: &'static str,
+    labels: &[(&'static str, String)],
+    value: f64,
+) {
     describe_gauge!(name, help);
     gauge!(name, labels).set(value);
 }
@@ -50,7 +55,12 @@ pub(super) fn render(state: State, seen: Option<(&Status, &Settings)>) -> String
             State::Twin,
         ] {
             let labels = [("state", each.word().into())];
-            set("tidepost_state", "1 for the state that the server is in.", &labels, (each == state).into());
+            set(
+                "tidepost_state",
+                "1 for the state that the server is in.",
+                &labels,
+                (each == state).into(),
+            );
         }
         // The free space is given even if the status is not current, because a full disk may be why
         // the data cannot be opened.
@@ -72,24 +82,51 @@ pub(super) fn render(state: State, seen: Option<(&Status, &Settings)>) -> String
 fn set_server(status: &Status) {
     let reserve = status.reserve_bytes as f64;
     let limit = status.outbound_limit_bytes as f64;
-    set("tidepost_disk_reserve_bytes", "The free bytes at which new data is refused.", &[], reserve);
+    set(
+        "tidepost_disk_reserve_bytes",
+        "The free bytes at which new data is refused.",
+        &[],
+        reserve,
+    );
     set(
         "tidepost_outbound_limit_bytes",
         "The most bytes that may wait for one host, with its dead letters.",
         &[],
         limit,
     );
-    set("tidepost_relay_bytes", "Bytes that are kept for other servers.", &[], status.relay.bytes as f64);
+    set(
+        "tidepost_relay_bytes",
+        "Bytes that are kept for other servers.",
+        &[],
+        status.relay.bytes as f64,
+    );
     set(
         "tidepost_relay_limit_bytes",
         "The most bytes that are kept for other servers.",
         &[],
         status.relay_limit_bytes as f64,
     );
-    count("tidepost_signatures_total", "Seals signed, over deltas or over notices and outcomes.", status.signatures);
-    count("tidepost_syncs_total", "Syncs of files and directories that transactions have taken.", status.syncs);
-    count("tidepost_archive_batch_reads_total", "Batches read from the archive.", status.archive_reads);
-    set("tidepost_recent_records", "Records whose history has not been retired.", &[], status.recent_records as f64);
+    count(
+        "tidepost_signatures_total",
+        "Seals signed, over deltas or over notices and outcomes.",
+        status.signatures,
+    );
+    count(
+        "tidepost_syncs_total",
+        "Syncs of files and directories that transactions have taken.",
+        status.syncs,
+    );
+    count(
+        "tidepost_archive_batch_reads_total",
+        "Batches read from the archive.",
+        status.archive_reads,
+    );
+    set(
+        "tidepost_recent_records",
+        "Records whose history has not been retired.",
+        &[],
+        status.recent_records as f64,
+    );
     set(
         "tidepost_held_trims",
         "Streams over a retention limit that are kept for a follower, up to 100.",
@@ -97,7 +134,12 @@ fn set_server(status: &Status) {
         status.held_trims.len() as f64,
     );
     set("tidepost_paused", "1 while an operator has paused applying.", &[], status.paused.into());
-    set("tidepost_broken_streams", "Streams that have stopped on a fork.", &[], status.broken_count as f64);
+    set(
+        "tidepost_broken_streams",
+        "Streams that have stopped on a fork.",
+        &[],
+        status.broken_count as f64,
+    );
     // The status leaves out these queues while they are empty, but their gauges must then be 0.
     for name in status.peers.iter().map(|peer| &peer.name).chain([&status.name]) {
         set_queue("inbound", name, Depth::default());
@@ -128,8 +170,16 @@ fn set_peer(peer: &PeerStatus, route: Route) {
     let is_stalled = peer.link == LinkState::Stalled;
     let down_for = peer.down_for.unwrap_or_default();
     let is_connected = is_stalled || peer.link == LinkState::Up;
-    set_for_peer("tidepost_link_up", "1 while there is a connection to the peer.", is_connected.into());
-    set_for_peer("tidepost_link_stalled", "1 while the oldest message is overdue for its ack.", is_stalled.into());
+    set_for_peer(
+        "tidepost_link_up",
+        "1 while there is a connection to the peer.",
+        is_connected.into(),
+    );
+    set_for_peer(
+        "tidepost_link_stalled",
+        "1 while the oldest message is overdue for its ack.",
+        is_stalled.into(),
+    );
     set_for_peer(
         "tidepost_link_held",
         "1 while an operator keeps the link closed.",
@@ -150,7 +200,11 @@ fn set_peer(peer: &PeerStatus, route: Route) {
         "1 for a peer that is reached by relay or bundle, so that having no link is normal.",
         (route != Route::Direct).into(),
     );
-    set_for_peer("tidepost_peer_live", "1 while the peer has been heard lately, directly or not.", peer.live.into());
+    set_for_peer(
+        "tidepost_peer_live",
+        "1 while the peer has been heard lately, directly or not.",
+        peer.live.into(),
+    );
     if let Some(age) = peer.heard {
         set_for_peer(
             "tidepost_peer_heard_seconds",
@@ -158,11 +212,19 @@ fn set_peer(peer: &PeerStatus, route: Route) {
             age.as_secs_f64(),
         );
     }
-    set_for_peer("tidepost_relayed_deltas", "Outbound deltas that are on a relay's disk.", peer.relayed as f64);
+    set_for_peer(
+        "tidepost_relayed_deltas",
+        "Outbound deltas that are on a relay's disk.",
+        peer.relayed as f64,
+    );
     set_for_peer("tidepost_in_flight", "Messages sent and not yet acked.", peer.in_flight as f64);
     if is_connected {
         set_for_peer("tidepost_window", "Messages that may be in flight.", peer.window as f64);
-        set_for_peer("tidepost_window_bytes", "Bytes that may be in flight.", peer.window_bytes as f64);
+        set_for_peer(
+            "tidepost_window_bytes",
+            "Bytes that may be in flight.",
+            peer.window_bytes as f64,
+        );
     }
 }
 
@@ -173,10 +235,16 @@ fn set_peer(peer: &PeerStatus, route: Route) {
 /// are kept for an operator, `relay` ones are stored here on their way between other servers, and
 /// `follower` ones are those of this server's streams that the peer has yet to copy.
 fn set_queue(queue: &'static str, peer: &ServerName, depth: Depth) {
-    let labels: Vec<_> = peer_label(peer).into_iter().chain([("queue", queue.to_owned())]).collect();
+    let labels: Vec<_> =
+        peer_label(peer).into_iter().chain([("queue", queue.to_owned())]).collect();
     set("tidepost_queue_depth", "Deltas in a queue.", &labels, depth.deltas as f64);
     set("tidepost_queue_bytes", "Bytes in a queue.", &labels, depth.bytes as f64);
     if let Some(age) = depth.oldest.or((depth.deltas == 0).then_some(Duration::ZERO)) {
-        set("tidepost_queue_oldest_age_seconds", "The age of the oldest delta in a queue.", &labels, age.as_secs_f64());
+        set(
+            "tidepost_queue_oldest_age_seconds",
+            "The age of the oldest delta in a queue.",
+            &labels,
+            age.as_secs_f64(),
+        );
     }
 }

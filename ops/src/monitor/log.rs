@@ -41,7 +41,8 @@ pub(crate) fn set_log_format(format: LogFormat) {
 /// where fjall, the storage engine, reports the failures of its workers.
 pub(crate) fn start_logging(format: LogFormat) {
     set_log_format(format);
-    let layer = || fmt::layer().with_target(false).with_writer(|| LogWriter).log_internal_errors(false);
+    let layer =
+        || fmt::layer().with_target(false).with_writer(|| LogWriter).log_internal_errors(false);
     // The text format shows only the message, which says in words what the other fields hold.
     let message = debug_fn(|writer, field, value| match field.name() {
         "message" => writer.write_str(&plain_line(&format!("{value:?}"))),
@@ -49,9 +50,12 @@ pub(crate) fn start_logging(format: LogFormat) {
     });
     let text = layer().with_ansi(std::io::stderr().is_terminal()).fmt_fields(message);
     let json = layer().json().flatten_event(true);
-    let is_in_force = |is_json| dynamic_filter_fn(move |_, _| IS_JSON.load(Ordering::Relaxed) == is_json);
-    let formats = text.with_filter(is_in_force(false)).and_then(json.with_filter(is_in_force(true)));
-    let level = EnvFilter::try_from_env("TIDEPOST_LOG").unwrap_or_else(|_| "warn,tidepost=info".into());
+    let is_in_force =
+        |is_json| dynamic_filter_fn(move |_, _| IS_JSON.load(Ordering::Relaxed) == is_json);
+    let formats =
+        text.with_filter(is_in_force(false)).and_then(json.with_filter(is_in_force(true)));
+    let level =
+        EnvFilter::try_from_env("TIDEPOST_LOG").unwrap_or_else(|_| "warn,tidepost=info".into());
     tracing_subscriber::registry().with(formats).with(level).init();
 }
 
@@ -81,19 +85,27 @@ impl Log {
     /// Logs an event, unless it is of a kind that gets no line or is over its rate limit.
     pub(super) fn write(&self, event: &Event) {
         match event {
-            Event::LinkUp { peer } if self.admits("link up", Some(peer)) => info!(%peer, "the link to {peer} is up"),
+            Event::LinkUp { peer } if self.admits("link up", Some(peer)) => {
+                info!(%peer, "the link to {peer} is up")
+            }
             Event::LinkDown { peer, cause } if self.admits("link down", Some(peer)) => {
                 warn!(%peer, "the link to {peer} is down: {cause}");
             }
-            Event::Refused { peer, reason, detail } if self.admits(reason, peer.as_ref()) => match peer {
-                Some(peer) => warn!(%peer, reason, "refused from {peer} ({reason}): {detail}"),
-                None => warn!(reason, "refused {detail} ({reason})"),
-            },
-            Event::Joined { peer } if self.admits("join", Some(peer)) => info!(%peer, "{peer} has joined by an invite"),
+            Event::Refused { peer, reason, detail } if self.admits(reason, peer.as_ref()) => {
+                match peer {
+                    Some(peer) => warn!(%peer, reason, "refused from {peer} ({reason}): {detail}"),
+                    None => warn!(reason, "refused {detail} ({reason})"),
+                }
+            }
+            Event::Joined { peer } if self.admits("join", Some(peer)) => {
+                info!(%peer, "{peer} has joined by an invite")
+            }
             Event::KeyChanged { peer, key } if self.admits("rotation", Some(peer)) => {
                 info!(%peer, "{peer} has rotated its key to {key}");
             }
-            Event::DeadLetter { id, stream, reason } if self.admits("dead letter", Some(&stream.host)) => {
+            Event::DeadLetter { id, stream, reason }
+                if self.admits("dead letter", Some(&stream.host)) =>
+            {
                 warn!(peer = %stream.host, %stream, %id, "{id} for {stream} was rejected, and is kept as a dead letter: {reason}");
             }
             Event::Broken { stream, reason } if self.admits("broken", Some(&stream.host)) => {
@@ -107,28 +119,40 @@ impl Log {
                 error!(%peer, "held back from {peer}: {detail}")
             }
             Event::DiskFull(true) if self.admits("disk full", None) => {
-                warn!("the disk is down to limits.min_free_disk, so new data is refused until there is space");
+                warn!(
+                    "the disk is down to limits.min_free_disk, so new data is refused until there is space"
+                );
             }
-            Event::DiskFull(false) if self.admits("disk space", None) => info!("the disk has space again"),
+            Event::DiskFull(false) if self.admits("disk space", None) => {
+                info!("the disk has space again")
+            }
             Event::Failed { cause } if self.admits("failure", None) => {
                 error!("nothing is acknowledged until the data has been opened again: {cause}");
             }
-            Event::Recovered if self.admits("recovery", None) => info!("the data is open again, and takes writes"),
+            Event::Recovered if self.admits("recovery", None) => {
+                info!("the data is open again, and takes writes")
+            }
             Event::Recovering(Some(loss)) if self.admits("loss", None) => {
                 warn!(
                     "recovering, because {}; writes to the streams hosted here are only queued until every peer has been met",
                     cause_of(*loss)
                 );
             }
-            Event::Recovering(None) if self.admits("end of recovery", None) => info!("the recovery has ended"),
-            Event::Gap { stream, after, through } if self.admits("gap in a stream", Some(&stream.host)) => {
+            Event::Recovering(None) if self.admits("end of recovery", None) => {
+                info!("the recovery has ended")
+            }
+            Event::Gap { stream, after, through }
+                if self.admits("gap in a stream", Some(&stream.host)) =>
+            {
                 warn!(peer = %stream.host, %stream, "{stream} goes on with a gap here, after version {after} and through {through}");
             }
             Event::Mended { stream } if self.admits("mended", Some(&stream.host)) => {
                 info!(peer = %stream.host, %stream, "{stream} is no longer broken");
             }
             Event::TailCut { segment, bytes } if self.admits("cut tail", None) => {
-                info!("cut {bytes} bytes that a crash had left at the end of {segment}; nobody had been told of them");
+                info!(
+                    "cut {bytes} bytes that a crash had left at the end of {segment}; nobody had been told of them"
+                );
             }
             Event::Cluster(event) => super::cluster::log(event, |kind| self.admits(kind, None)),
             _ => {}

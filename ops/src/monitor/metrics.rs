@@ -17,8 +17,8 @@ use tidepost_wire::ServerName;
 
 /// The upper bounds of every histogram's buckets, in seconds: from a fast disk to a day's outage.
 const BUCKETS: [f64; 20] = [
-    0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 60.0, 600.0,
-    3600.0, 86400.0,
+    0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5,
+    5.0, 10.0, 60.0, 600.0, 3600.0, 86400.0,
 ];
 
 // The names of the metrics. `Metrics::default` says what each one measures.
@@ -78,16 +78,37 @@ pub(super) struct Metrics(PrometheusRecorder);
 impl Default for Metrics {
     fn default() -> Self {
         // Without buckets, the exporter would make summaries.
-        let recorder = PrometheusBuilder::new().set_buckets(&BUCKETS).expect("there are buckets").build_recorder();
+        let recorder = PrometheusBuilder::new()
+            .set_buckets(&BUCKETS)
+            .expect("there are buckets")
+            .build_recorder();
         with_local_recorder(&recorder, || {
-            describe_histogram!(ACK_LATENCY, "Time from sending a message to its ack, which follows the peer's sync.");
-            describe_histogram!(COMMIT_LATENCY, "Time from accepting a batch here to its outcomes, by its host.");
+            describe_histogram!(
+                ACK_LATENCY,
+                "Time from sending a message to its ack, which follows the peer's sync."
+            );
+            describe_histogram!(
+                COMMIT_LATENCY,
+                "Time from accepting a batch here to its outcomes, by its host."
+            );
             describe_histogram!(SYNC_DURATION, "Time to write and sync one transaction.");
             describe_counter!(COMMITTED, "Records committed here, as host or as follower.");
-            describe_counter!(RETRANSMISSIONS, "Messages and commit notices resent for want of an ack.");
-            describe_counter!(DUPLICATES, "Deltas that came again and were not applied again, by their sender.");
-            describe_counter!(REFUSED, "Connections, frames, deltas and requests that were turned away.");
-            describe_counter!(DROPPED_LINES, "Lines of the log that were dropped because standard error took none.");
+            describe_counter!(
+                RETRANSMISSIONS,
+                "Messages and commit notices resent for want of an ack."
+            );
+            describe_counter!(
+                DUPLICATES,
+                "Deltas that came again and were not applied again, by their sender."
+            );
+            describe_counter!(
+                REFUSED,
+                "Connections, frames, deltas and requests that were turned away."
+            );
+            describe_counter!(
+                DROPPED_LINES,
+                "Lines of the log that were dropped because standard error took none."
+            );
             // Naming a series registers it at 0.
             let _ = histogram!(SYNC_DURATION);
             let _ = counter!(COMMITTED);
@@ -106,12 +127,20 @@ pub(super) fn peer_label(peer: &ServerName) -> [(&'static str, String); 1] {
 impl Metrics {
     pub(super) fn record(&self, event: &Event) {
         with_local_recorder(&self.0, || match event {
-            Event::Acked { peer, delay } => histogram!(ACK_LATENCY, &peer_label(peer)).record(*delay),
-            Event::Settled { host, delay } => histogram!(COMMIT_LATENCY, &peer_label(host)).record(*delay),
+            Event::Acked { peer, delay } => {
+                histogram!(ACK_LATENCY, &peer_label(peer)).record(*delay)
+            }
+            Event::Settled { host, delay } => {
+                histogram!(COMMIT_LATENCY, &peer_label(host)).record(*delay)
+            }
             Event::Synced(took) => histogram!(SYNC_DURATION).record(*took),
             Event::Committed { records, .. } => counter!(COMMITTED).increment(*records),
-            Event::Retransmitted { peer } => counter!(RETRANSMISSIONS, &peer_label(peer)).increment(1),
-            Event::Duplicates { from, deltas } => counter!(DUPLICATES, &peer_label(from)).increment(*deltas),
+            Event::Retransmitted { peer } => {
+                counter!(RETRANSMISSIONS, &peer_label(peer)).increment(1)
+            }
+            Event::Duplicates { from, deltas } => {
+                counter!(DUPLICATES, &peer_label(from)).increment(*deltas)
+            }
             Event::Refused { reason, .. } => {
                 debug_assert!(REASONS.contains(reason), "{reason} is missing from the reasons");
                 counter!(REFUSED, "reason" => *reason).increment(1);
@@ -132,7 +161,9 @@ impl Metrics {
     /// have series. It is not current while the data cannot be opened, and its list of peers may
     /// then be empty or out of date, so no series is added or left out.
     pub(super) fn render(&self, status: Option<&Status>) -> String {
-        with_local_recorder(&self.0, || counter!(DROPPED_LINES).absolute(crate::base::stderr::dropped_lines()));
+        with_local_recorder(&self.0, || {
+            counter!(DROPPED_LINES).absolute(crate::base::stderr::dropped_lines())
+        });
         let Some(status) = status.filter(|status| status.is_current) else {
             return self.0.handle().render();
         };

@@ -96,7 +96,9 @@ impl Monitor {
     async fn snapshot(&self) -> Result<Snapshot, State> {
         let seen = self.snapshot_of_server().await;
         match self.member() {
-            Some(member) => seen.ok().filter(|seen| seen.server.node.is_serving()).ok_or_else(|| member.state()),
+            Some(member) => {
+                seen.ok().filter(|seen| seen.server.node.is_serving()).ok_or_else(|| member.state())
+            }
             None => seen,
         }
     }

@@ -17,7 +17,11 @@ pub(super) fn render() -> String {
         ("process_open_fds", "Open file descriptors.", process.open_fds),
         ("process_max_fds", "The most file descriptors that may be open.", process.max_fds),
         ("process_threads", "Threads.", process.threads),
-        ("process_start_time_seconds", "When the process started, in seconds since 1970.", process.start_time_seconds),
+        (
+            "process_start_time_seconds",
+            "When the process started, in seconds since 1970.",
+            process.start_time_seconds,
+        ),
     ];
     let gauges = scrape_of(|| {
         for (name, help, value) in gauges {
@@ -28,7 +32,10 @@ pub(super) fn render() -> String {
     });
     // The recorder's counters are whole numbers, so the processor time is written out here.
     const CPU: &str = "process_cpu_seconds_total";
-    let cpu =
-        |seconds| format!("# HELP {CPU} Processor time, user and system.\n# TYPE {CPU} counter\n{CPU} {seconds}\n");
+    let cpu = |seconds| {
+        format!(
+            "# HELP {CPU} Processor time, user and system.\n# TYPE {CPU} counter\n{CPU} {seconds}\n"
+        )
+    };
     gauges + &process.cpu_seconds_total.map(cpu).unwrap_or_default()
 }

@@ -50,12 +50,19 @@ impl Monitor {
 /// Refuses a request whose `Host` is not this machine. A web page can point its own name at
 /// 127.0.0.1 (DNS rebinding), and then read a loopback listener through its visitor's browser. A
 /// request with no `Host` is not a browser's, and passes.
-async fn refuse_foreign_host(State(monitor): State<Arc<Monitor>>, request: Request, next: Next) -> Response {
-    let is_local = |host: &[u8]| Authority::try_from(host).is_ok_and(|authority| is_loopback(authority.host()));
+async fn refuse_foreign_host(
+    State(monitor): State<Arc<Monitor>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let is_local = |host: &[u8]| {
+        Authority::try_from(host).is_ok_and(|authority| is_loopback(authority.host()))
+    };
     if request.headers().get_all(header::HOST).iter().all(|host| is_local(host.as_bytes())) {
         return next.run(request).await;
     }
-    let detail = "a request to metrics.listen, whose Host is not localhost or a loopback address".into();
+    let detail =
+        "a request to metrics.listen, whose Host is not localhost or a loopback address".into();
     monitor.observe(&Event::Refused { peer: None, reason: "unauthorized", detail });
     let remedy = "this port is on loopback, so it serves only requests to localhost or a loopback address; \
                   use one of those, or have your proxy send one as Host\n";
@@ -75,15 +82,20 @@ async fn scrape(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
         let _ = timeout_at(deadline, monitor.server.subscribe().wait_for(Option::is_some)).await;
     }
     let mut seen = monitor.snapshot().await;
-    let is_counting = |status: &Status| status.is_current && status.peers.iter().any(|peer| !peer.lag_known);
+    let is_counting =
+        |status: &Status| status.is_current && status.peers.iter().any(|peer| !peer.lag_known);
     while seen.as_ref().is_ok_and(|seen| is_counting(&seen.status)) && Instant::now() < deadline {
         sleep(SCRAPE_POLL).await;
         seen = monitor.snapshot().await;
     }
     let status = seen.as_ref().ok().map(|seen| &seen.status);
     let config = seen.as_ref().ok().map(|seen| seen.server.config());
-    let gauges = gauges::render(state_of(&seen), status.zip(config.as_ref().map(|config| &config.node)));
-    let cluster = monitor.member().map(|member| cluster::render(&member.cluster.status())).unwrap_or_default();
+    let gauges =
+        gauges::render(state_of(&seen), status.zip(config.as_ref().map(|config| &config.node)));
+    let cluster = monitor
+        .member()
+        .map(|member| cluster::render(&member.cluster.status()))
+        .unwrap_or_default();
     let text = gauges + &cluster + &monitor.metrics.render(status) + &process::render();
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
@@ -91,7 +103,11 @@ async fn scrape(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
 /// `/readyz`: the server's state, with 200 only if that is `ready`.
 async fn ready(State(monitor): State<Arc<Monitor>>) -> (StatusCode, String) {
     let state = state_of(&monitor.snapshot().await);
-    let code = if state == schema::State::Ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    let code = if state == schema::State::Ready {
+        StatusCode::OK
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    };
     (code, format!("{}\n", state.word()))
 }
 

@@ -115,14 +115,25 @@ impl KeyValue {
 impl Etcd {
     pub(super) fn new(transport: Transport, scheme: &str, endpoints: &[String], key: &str) -> Self {
         let members = endpoints.iter().map(|endpoint| format!("{scheme}://{endpoint}")).collect();
-        Self { transport, members, key: BASE64.encode(key.as_bytes()), last_good: AtomicUsize::new(0) }
+        Self {
+            transport,
+            members,
+            key: BASE64.encode(key.as_bytes()),
+            last_good: AtomicUsize::new(0),
+        }
     }
 
     /// Sends one copy of a request to the member with this index.
-    async fn ask_one<T: DeserializeOwned>(&self, member: usize, call: &str, body: &Value) -> Result<T, Unanswered> {
+    async fn ask_one<T: DeserializeOwned>(
+        &self,
+        member: usize,
+        call: &str,
+        body: &Value,
+    ) -> Result<T, Unanswered> {
         let url = format!("{}/v3/kv/{call}", self.members[member]);
         let answer = send(self.transport.request(Method::POST, &url).json(body)).await?;
-        let parsed = serde_json::from_slice(&answer.body).ok().filter(|_| answer.status.is_success());
+        let parsed =
+            serde_json::from_slice(&answer.body).ok().filter(|_| answer.status.is_success());
         parsed.ok_or_else(|| {
             let why = match serde_json::from_slice(&answer.body) {
                 Ok(ErrorBody { message }) => {
@@ -144,7 +155,11 @@ impl Etcd {
     }
 
     /// Sends copies of a request round the members until one answers, or all have failed.
-    async fn ask<T: DeserializeOwned>(&self, call: &str, body: Value) -> Result<Hedged<T>, RoleLogError> {
+    async fn ask<T: DeserializeOwned>(
+        &self,
+        call: &str,
+        body: Value,
+    ) -> Result<Hedged<T>, RoleLogError> {
         let count = self.members.len();
         let body = &body;
         // A member that has failed gets no further copy.
@@ -153,8 +168,9 @@ impl Etcd {
         let mut copies = FuturesUnordered::new();
         let mut failed_copy_may_have_arrived = false;
         loop {
-            let candidate =
-                (next..next + count).map(|member| member % count).find(|member| failures[*member].is_none());
+            let candidate = (next..next + count)
+                .map(|member| member % count)
+                .find(|member| failures[*member].is_none());
             if let Some(member) = candidate
                 && copies.len() < MAX_COPIES
             {
@@ -173,7 +189,9 @@ impl Etcd {
                 }
                 Ok(None) => {
                     let first = failures.into_iter().flatten().next().unwrap_or_default();
-                    return Err(RoleLogError(first + if count > 1 { "; its other members failed too" } else { "" }));
+                    return Err(RoleLogError(
+                        first + if count > 1 { "; its other members failed too" } else { "" },
+                    ));
                 }
                 Err(_still_waiting) => {}
             }
@@ -184,17 +202,26 @@ impl Etcd {
         // A range is linearizable unless it asks not to be.
         let mut range: Range = self.ask("range", json!({ "key": self.key })).await?.answer;
         let Some(found) = range.kvs.pop() else { return Ok(Default::default()) };
-        let foreign =
-            || RoleLogError("that key of etcd holds something else; give the role log a key of its own".into());
+        let foreign = || {
+            RoleLogError(
+                "that key of etcd holds something else; give the role log a key of its own".into(),
+            )
+        };
         let Marked { page, .. } = found.marked().ok_or_else(foreign)?;
         Ok((LogTail(found.mod_revision), super::parse_page(page, foreign)?))
     }
 
     /// Writes `page` if the log still ends at `tail`, and gives the new tail. `None` means that the
     /// log had moved on, and that the page was certainly not written.
-    async fn append_at(&self, tail: &LogTail, page: &RolePage) -> Result<Option<LogTail>, RoleLogError> {
-        let mark = HEXLOWER.encode(&random_bytes::<8>().map_err(|error| RoleLogError(error.to_string()))?);
-        let value = serde_json::to_vec(&Marked { mark: mark.clone(), page: json!(page) }).expect("a page is JSON");
+    async fn append_at(
+        &self,
+        tail: &LogTail,
+        page: &RolePage,
+    ) -> Result<Option<LogTail>, RoleLogError> {
+        let mark =
+            HEXLOWER.encode(&random_bytes::<8>().map_err(|error| RoleLogError(error.to_string()))?);
+        let value = serde_json::to_vec(&Marked { mark: mark.clone(), page: json!(page) })
+            .expect("a page is JSON");
         // A key that is missing has the revision 0.
         let revision = if tail.0.is_empty() { "0" } else { &tail.0 };
         let transaction = json!({
@@ -209,7 +236,10 @@ impl Etcd {
         if succeeded {
             return Ok(Some(LogTail(header.revision)));
         }
-        let mut found = responses.into_iter().flat_map(|result| result.response_range).flat_map(|range| range.kvs);
+        let mut found = responses
+            .into_iter()
+            .flat_map(|result| result.response_range)
+            .flat_map(|range| range.kvs);
         match found.find(|found| found.marked().is_some_and(|marked| marked.mark == mark)) {
             // Another copy of this append has succeeded.
             Some(ours) => Ok(Some(LogTail(ours.mod_revision))),

@@ -49,7 +49,12 @@ pub fn open(url: &RolesUrl, ca: Option<&[u8]>, token: Option<String>) -> Result<
         }
         Backend::Etcd { endpoints, key } => {
             let transport = Transport::new(ca.map_or(Trust::Nobody, Trust::Only))?;
-            Arc::new(Etcd::new(transport, if ca.is_some() { "https" } else { "http" }, endpoints, key))
+            Arc::new(Etcd::new(
+                transport,
+                if ca.is_some() { "https" } else { "http" },
+                endpoints,
+                key,
+            ))
         }
     })
 }
@@ -58,7 +63,10 @@ pub fn open(url: &RolesUrl, ca: Option<&[u8]>, token: Option<String>) -> Result<
 ///
 /// A later release's page gets an error of its own. The error for foreign data advises the use of
 /// another log, and a member whose operator took that advice could become a second coordinator.
-fn parse_page(json: Value, foreign: impl FnOnce() -> RoleLogError) -> Result<RolePage, RoleLogError> {
+fn parse_page(
+    json: Value,
+    foreign: impl FnOnce() -> RoleLogError,
+) -> Result<RolePage, RoleLogError> {
     match json["format"].as_u64().filter(|format| RolePage::is_newer(*format)) {
         Some(format) => Err(RoleLogError(format!(
             "the role log has format {format}, which this release does not read; run a newer \

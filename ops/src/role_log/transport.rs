@@ -62,11 +62,16 @@ impl Transport {
             Trust::System => client,
             Trust::Only(pem) => {
                 let roots = Certificate::from_pem_bundle(pem).unwrap_or_default();
-                ensure!(!roots.is_empty(), "the role log's CA holds no whole certificate; give it as PEM");
+                ensure!(
+                    !roots.is_empty(),
+                    "the role log's CA holds no whole certificate; give it as PEM"
+                );
                 client.tls_certs_only(roots)
             }
         };
-        Ok(Self(client.build().context("there is no usable authority for the role log; give its CA with --roles-ca")?))
+        Ok(Self(client.build().context(
+            "there is no usable authority for the role log; give its CA with --roles-ca",
+        )?))
     }
 
     pub(super) fn request(&self, method: Method, url: &str) -> RequestBuilder {
@@ -77,11 +82,15 @@ impl Transport {
 /// Sends a request, and reads its whole answer.
 pub(super) async fn send(request: RequestBuilder) -> Result<Answer, Unanswered> {
     let mut response = request.send().await?;
-    let mut answer =
-        Answer { status: response.status(), headers: std::mem::take(response.headers_mut()), body: Vec::new() };
+    let mut answer = Answer {
+        status: response.status(),
+        headers: std::mem::take(response.headers_mut()),
+        body: Vec::new(),
+    };
     while let Some(piece) = response.chunk().await? {
         if answer.body.len() + piece.len() > MAX_ANSWER_BYTES {
-            let why = "answered with more than 8 MiB; check that the address is a role log's".into();
+            let why =
+                "answered with more than 8 MiB; check that the address is a role log's".into();
             return Err(Unanswered { why, may_have_arrived: true });
         }
         answer.body.extend_from_slice(&piece);

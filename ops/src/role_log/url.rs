@@ -67,18 +67,27 @@ fn parse_witness(text: &str) -> Result<Backend, String> {
     let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
     let url = url.ok_or_else(|| format!("that is not the URL of a role log; {FORMS}"))?;
     if !url.username().is_empty() || url.password().is_some() {
-        return Err("a witness takes no user or password; leave them out, and set TIDEPOST_ROLES_TOKEN".into());
+        return Err(
+            "a witness takes no user or password; leave them out, and set TIDEPOST_ROLES_TOKEN"
+                .into(),
+        );
     }
     if url.query().is_some() || url.fragment().is_some() {
-        return Err("a witness's URL ends with its stream; leave out the '?' or '#' and what follows".into());
+        return Err(
+            "a witness's URL ends with its stream; leave out the '?' or '#' and what follows"
+                .into(),
+        );
     }
-    let (prefix, stream) =
-        url.path().split_once(STREAM_ROUTE).ok_or_else(|| format!("that URL names no stream; {FORMS}"))?;
+    let (prefix, stream) = url
+        .path()
+        .split_once(STREAM_ROUTE)
+        .ok_or_else(|| format!("that URL names no stream; {FORMS}"))?;
     if prefix.ends_with('/') {
         return Err(format!("that URL has a '/' too many before {STREAM_ROUTE}; {FORMS}"));
     }
     let stream = percent_decode_str(stream).decode_utf8();
-    let stream = stream.map_err(|_| "the stream's name is not text; write it as percent-encoded UTF-8")?;
+    let stream =
+        stream.map_err(|_| "the stream's name is not text; write it as percent-encoded UTF-8")?;
     let checked = if stream.contains('@') {
         stream.parse::<StreamRef>().map(|stream| stream.to_string())
     } else {
@@ -92,7 +101,9 @@ fn parse_witness(text: &str) -> Result<Backend, String> {
 fn parse_etcd(text: &str) -> Result<Backend, String> {
     let (endpoints, key) = text.split_once('/').unwrap_or((text, ""));
     if !(1..=MAX_KEY_BYTES).contains(&key.len()) || key.contains(char::is_control) {
-        return Err(format!("etcd needs a key of 1 to {MAX_KEY_BYTES} bytes, with no control character; {FORMS}"));
+        return Err(format!(
+            "etcd needs a key of 1 to {MAX_KEY_BYTES} bytes, with no control character; {FORMS}"
+        ));
     }
     let endpoints = endpoints.split(',').map(parse_endpoint).collect::<Result<Vec<_>, _>>()?;
     if endpoints.len() > MAX_ENDPOINTS {
@@ -105,8 +116,13 @@ fn parse_endpoint(text: &str) -> Result<String, String> {
     if text.contains('@') {
         return Err("users of etcd are not supported; leave out the user and the password".into());
     }
-    let port = text.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok()).filter(|port| *port > 0);
-    let url = Url::parse(&format!("http://{text}")).ok().filter(|url| url.port_or_known_default() == port);
+    let port = text
+        .rsplit_once(':')
+        .and_then(|(_, port)| port.parse::<u16>().ok())
+        .filter(|port| *port > 0);
+    let url = Url::parse(&format!("http://{text}"))
+        .ok()
+        .filter(|url| url.port_or_known_default() == port);
     match url.as_ref().and_then(Url::host_str).zip(port) {
         Some((host, port)) => Ok(format!("{host}:{port}")),
         None => Err(format!("{text:?} is not the HOST:PORT of a member of etcd; {FORMS}")),
@@ -116,7 +132,9 @@ fn parse_endpoint(text: &str) -> Result<String, String> {
 impl fmt::Display for RolesUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Backend::Witness { server, stream } => write!(f, "{server}{STREAM_ROUTE}{}", escaped(stream)),
+            Backend::Witness { server, stream } => {
+                write!(f, "{server}{STREAM_ROUTE}{}", escaped(stream))
+            }
             Backend::Etcd { endpoints, key } => write!(f, "etcd://{}/{key}", endpoints.join(",")),
         }
     }

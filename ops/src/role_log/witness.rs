@@ -39,24 +39,42 @@ pub(super) struct Witness {
 }
 
 impl Witness {
-    pub(super) fn new(transport: Transport, server: &str, stream: &str, token: Option<String>) -> Result<Self> {
+    pub(super) fn new(
+        transport: Transport,
+        server: &str,
+        stream: &str,
+        token: Option<String>,
+    ) -> Result<Self> {
         let mut headers = HeaderMap::new();
         headers.insert(AT_HOST_HEADER, HeaderValue::from_static("true"));
         // A member of release 0.1 sends no `User-Agent`. With one, the witness knows that it may
         // give offsets that have a history hash.
-        headers.insert(header::USER_AGENT, HeaderValue::from_static(concat!("tidepost/", env!("CARGO_PKG_VERSION"))));
+        headers.insert(
+            header::USER_AGENT,
+            HeaderValue::from_static(concat!("tidepost/", env!("CARGO_PKG_VERSION"))),
+        );
         if let Some(token) = token.as_deref().map(str::trim).filter(|token| !token.is_empty()) {
             let mut bearer = HeaderValue::try_from(format!("Bearer {token}")).map_err(|_| {
-                anyhow!("TIDEPOST_ROLES_TOKEN is no token; set it to the one word that the witness gave")
+                anyhow!(
+                    "TIDEPOST_ROLES_TOKEN is no token; set it to the one word that the witness gave"
+                )
             })?;
             bearer.set_sensitive(true);
             headers.insert(header::AUTHORIZATION, bearer);
         }
-        Ok(Self { transport, server: server.into(), stream: escaped(stream), headers, may_trim: Arc::new(true.into()) })
+        Ok(Self {
+            transport,
+            server: server.into(),
+            stream: escaped(stream),
+            headers,
+            may_trim: Arc::new(true.into()),
+        })
     }
 
     fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        self.transport.request(method, &format!("{}{path}", self.server)).headers(self.headers.clone())
+        self.transport
+            .request(method, &format!("{}{path}", self.server))
+            .headers(self.headers.clone())
     }
 
     fn error(&self, why: impl std::fmt::Display) -> RoleLogError {
@@ -69,19 +87,22 @@ impl Witness {
 
     /// Reads the stream from `offset`.
     async fn get(&self, offset: impl std::fmt::Display) -> Result<Answer, RoleLogError> {
-        self.ask(self.request(Method::GET, &format!("/v1/stream/{}?offset={offset}", self.stream))).await
+        self.ask(self.request(Method::GET, &format!("/v1/stream/{}?offset={offset}", self.stream)))
+            .await
     }
 
     /// The error for an answer that is not the one expected, with its remedy.
     fn refusal(&self, answer: &Answer) -> RoleLogError {
         let stream = &self.stream;
         match (answer.status, problem(answer)) {
-            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, Some(ProblemBody { rejected: false, .. })) => self
-                .error(format_args!(
-                    "answered {}; set TIDEPOST_ROLES_TOKEN to a token that was added there with \
+            (
+                StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN,
+                Some(ProblemBody { rejected: false, .. }),
+            ) => self.error(format_args!(
+                "answered {}; set TIDEPOST_ROLES_TOKEN to a token that was added there with \
                      --read and --append for {stream}",
-                    answer.status
-                )),
+                answer.status
+            )),
             (_, Some(problem)) => self.error(format_args!("answered: {}", problem.detail)),
             (status, None) => self.error(format_args!(
                 "answered {status}, and not as Tidepost does; check that the address is the \
@@ -92,7 +113,10 @@ impl Witness {
 
     /// The offset that an answer gives as the stream's end. This fails unless it is a success.
     fn end(&self, answer: &Answer) -> Result<Offset, RoleLogError> {
-        let offset = answer.headers.get("stream-next-offset").and_then(|offset| Offset::parse(offset.to_str().ok()?));
+        let offset = answer
+            .headers
+            .get("stream-next-offset")
+            .and_then(|offset| Offset::parse(offset.to_str().ok()?));
         offset.filter(|_| answer.status.is_success()).ok_or_else(|| self.refusal(answer))
     }
 
@@ -102,7 +126,9 @@ impl Witness {
             return Ok(Default::default());
         }
         let end = self.end(&answer)?;
-        let Some(version) = end.version.checked_sub(1) else { return Ok((tail_at(end), RolePage::default())) };
+        let Some(version) = end.version.checked_sub(1) else {
+            return Ok((tail_at(end), RolePage::default()));
+        };
         // The read starts before the last page that was just seen. More may have come since, so the
         // tail is taken from this answer.
         let answer = self.get(Offset { version, history: None, ..end }).await?;
@@ -114,15 +140,25 @@ impl Witness {
             )));
         }
         let end = self.end(&answer)?;
-        let page =
-            serde_json::from_slice::<Vec<serde_json::Value>>(&answer.body).ok().and_then(|mut pages| pages.pop());
-        let foreign = || self.error(format_args!("has other records in {}; give a stream of its own", self.stream));
+        let page = serde_json::from_slice::<Vec<serde_json::Value>>(&answer.body)
+            .ok()
+            .and_then(|mut pages| pages.pop());
+        let foreign = || {
+            self.error(format_args!(
+                "has other records in {}; give a stream of its own",
+                self.stream
+            ))
+        };
         Ok((tail_at(end), super::parse_page(page.unwrap_or_default(), foreign)?))
     }
 
     /// Appends `page` if the log still ends at `tail`, and gives the new tail. `None` means that
     /// the log had moved on, and that the page was certainly not appended.
-    async fn append_at(&self, tail: &LogTail, page: &RolePage) -> Result<Option<LogTail>, RoleLogError> {
+    async fn append_at(
+        &self,
+        tail: &LogTail,
+        page: &RolePage,
+    ) -> Result<Option<LogTail>, RoleLogError> {
         let path = format!("/v1/stream/{}", self.stream);
         // An empty tail means that there is no stream yet. Of several members that create it, one
         // gets `201`, and only that one's page is kept.
@@ -141,22 +177,29 @@ impl Witness {
             return Ok(Some(tail_at(end)));
         }
         // A standby of a cluster has done nothing. Any other `503` may follow an accepted write.
-        let is_undecided = problem(&answer).is_some() && answer.status == StatusCode::SERVICE_UNAVAILABLE;
-        if answer.status == StatusCode::ACCEPTED || (is_undecided && !answer.headers.contains_key(STANDBY_HEADER)) {
+        let is_undecided =
+            problem(&answer).is_some() && answer.status == StatusCode::SERVICE_UNAVAILABLE;
+        if answer.status == StatusCode::ACCEPTED
+            || (is_undecided && !answer.headers.contains_key(STANDBY_HEADER))
+        {
             return Err(self.error(
                 "has not decided on the append; check that it is ready, and neither paused nor \
                  recovering",
             ));
         }
         // The status counts only if the answer is Tidepost's own, and not that of a proxy.
-        let is_lost = answer.status == lost && (self.end(&answer).is_ok() || problem(&answer).is_some());
+        let is_lost =
+            answer.status == lost && (self.end(&answer).is_ok() || problem(&answer).is_some());
         if is_lost || is_missing(&answer) { Ok(None) } else { Err(self.refusal(&answer)) }
     }
 
     /// Starts a trim in the background, if one is due now that the stream ends at `version`. The
     /// next trim makes up for one that fails.
     fn trim_if_due(&self, version: u64) {
-        if version <= KEPT_PAGES || !version.is_multiple_of(KEPT_PAGES) || !self.may_trim.load(Ordering::Relaxed) {
+        if version <= KEPT_PAGES
+            || !version.is_multiple_of(KEPT_PAGES)
+            || !self.may_trim.load(Ordering::Relaxed)
+        {
             return;
         }
         let stream = self.stream.clone();
@@ -188,7 +231,8 @@ fn problem(answer: &Answer) -> Option<ProblemBody> {
 /// Whether the answer says that the stream does not exist, and so that the log is empty. A `404`
 /// from a proxy, or for a route that is not there, says nothing of the log.
 fn is_missing(answer: &Answer) -> bool {
-    answer.status == StatusCode::NOT_FOUND && problem(answer).is_some_and(|problem| problem.detail != NO_ROUTE)
+    answer.status == StatusCode::NOT_FOUND
+        && problem(answer).is_some_and(|problem| problem.detail != NO_ROUTE)
 }
 
 impl RoleLog for Witness {

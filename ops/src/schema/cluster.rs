@@ -81,7 +81,12 @@ pub(crate) struct MemberBody {
 impl ClusterBody {
     /// `roles` is the URL of the role log. `is_running` is false if a command has opened the
     /// directory of a stopped member.
-    pub(crate) fn new(status: &ClusterStatus, roles: String, is_running: bool, findings: Vec<Finding>) -> Self {
+    pub(crate) fn new(
+        status: &ClusterStatus,
+        roles: String,
+        is_running: bool,
+        findings: Vec<Finding>,
+    ) -> Self {
         let state = match status.state {
             _ if !is_running => "stopped",
             MemberState::Coordinator => "coordinator",
@@ -96,7 +101,11 @@ impl ClusterBody {
         Self {
             member: status.member.clone(),
             state: state.into(),
-            error: if let MemberState::Failed(cause) = &status.state { Some(cause.clone()) } else { None },
+            error: if let MemberState::Failed(cause) = &status.state {
+                Some(cause.clone())
+            } else {
+                None
+            },
             coordinator: status.coordinator.clone(),
             hears_coordinator: status.hears_coordinator || holds_role(status),
             epoch: status.epoch,

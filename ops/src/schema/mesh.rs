@@ -84,7 +84,15 @@ pub(crate) struct Exported {
 
 impl From<tidepost_replicator::Exported> for Exported {
     fn from(exported: tidepost_replicator::Exported) -> Self {
-        let tidepost_replicator::Exported { deltas, outcomes, history, bytes, is_partial, met_damage, .. } = exported;
+        let tidepost_replicator::Exported {
+            deltas,
+            outcomes,
+            history,
+            bytes,
+            is_partial,
+            met_damage,
+            ..
+        } = exported;
         Self { deltas, outcomes, history, bytes, partial: is_partial, damaged: met_damage }
     }
 }

@@ -35,13 +35,18 @@ pub(crate) use self::cluster::{
     ClusterBody, Coordinator, ForcedRecovery, HandedOver, MemberInvited, MemberRemoval, holds_role,
 };
 pub(crate) use self::finding::{Finding, Level};
-pub(crate) use self::mesh::{ExportReport, Exported, Imported, Invitation, Invited, JoinRequest, Rotated};
+pub(crate) use self::mesh::{
+    ExportReport, Exported, Imported, Invitation, Invited, JoinRequest, Rotated,
+};
 pub(crate) use self::page::Page;
-pub(crate) use self::peer::{FollowFrom, PeerChange, PeerChanged, PeerEntry, PeerHold, PeerRemoval, Retried};
+pub(crate) use self::peer::{
+    FollowFrom, PeerChange, PeerChanged, PeerEntry, PeerHold, PeerRemoval, Retried,
+};
 pub(crate) use self::peer_status::{PeerStatusBody, Route};
 pub(crate) use self::problem::ProblemBody;
 pub(crate) use self::queue::{
-    AGE_LIMITS_S, AmendedEntry, Content, Ids, Paused, QueueDetail, QueueEntry, QueueState, Reported, ShapeRow,
+    AGE_LIMITS_S, AmendedEntry, Content, Ids, Paused, QueueDetail, QueueEntry, QueueState,
+    Reported, ShapeRow,
 };
 pub(crate) use self::receipt::{Appended, ReceiptBody};
 pub(crate) use self::records::{FeedBody, FeedGap, FeedOrder, RecordsPage};
@@ -50,4 +55,6 @@ pub(crate) use self::status::{State, StatusBody};
 pub(crate) use self::stream::{DryDelete, Forgotten, StreamEntry};
 pub(crate) use self::time::{time_text, timestamp_of};
 pub(crate) use self::token::{Grant, TokenAdded, TokenEntry, TokenGrants, TokenName, TokenRemoval};
-pub(crate) use self::upkeep::{Damage, Finished, Gap, Repaired, Retired, Trimmed, VerifyEntry, VerifyPage};
+pub(crate) use self::upkeep::{
+    Damage, Finished, Gap, Repaired, Retired, Trimmed, VerifyEntry, VerifyPage,
+};

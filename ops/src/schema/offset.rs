@@ -91,7 +91,10 @@ mod tests {
             let a = offset();
             let b = offset();
             assert_eq!(Offset::parse(&a.to_string()), Some(a));
-            assert!(a.version == b.version || (a.version < b.version) == (a.to_string() < b.to_string()));
+            assert!(
+                a.version == b.version
+                    || (a.version < b.version) == (a.to_string() < b.to_string())
+            );
             assert_eq!(Offset::parse(&a.to_string()[1..]), None);
             assert_eq!(Offset::parse(&format!("{a}_")), None);
         }

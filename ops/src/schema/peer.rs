@@ -43,7 +43,8 @@ pub(crate) struct PeerEntry {
 
 impl PeerEntry {
     pub(crate) fn new(name: &ServerName, peer: &PeerSettings) -> Self {
-        let PeerSettings { key, addresses, via, relay, grants, follow, expect_offline, .. } = peer.clone();
+        let PeerSettings { key, addresses, via, relay, grants, follow, expect_offline, .. } =
+            peer.clone();
         let expect_offline_s = expect_offline.as_secs_f64();
         let Grants { read, append, write } = grants;
         Self {
@@ -107,13 +108,19 @@ impl PeerChange {
     /// yet.
     pub(crate) fn of_guest(name: &ServerName, guest: &PeerSettings) -> Self {
         let Grants { read, append, write } = guest.grants.clone();
-        Self { read: Some(read), append: Some(append), write: Some(write), ..Self::new(name.clone(), guest.key) }
+        Self {
+            read: Some(read),
+            append: Some(append),
+            write: Some(write),
+            ..Self::new(name.clone(), guest.key)
+        }
     }
 
     /// The name and TOML value of each setting that the change gives.
     pub(crate) fn settings(&self) -> impl Iterator<Item = (&'static str, toml_edit::Value)> {
-        let patterns =
-            |list: &Option<Vec<Pattern>>| list.as_ref().map(|list| list.iter().map(Pattern::as_str).collect());
+        let patterns = |list: &Option<Vec<Pattern>>| {
+            list.as_ref().map(|list| list.iter().map(Pattern::as_str).collect())
+        };
         let all = [
             ("key", self.key.as_ref().map(Into::into)),
             ("address", self.address.as_ref().map(|list| list.iter().collect())),
@@ -191,7 +198,9 @@ impl FromStr for FollowFrom {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let named = [Self::Start, Self::Now].into_iter().find(|from| text.eq_ignore_ascii_case(from.word()));
+        let named = [Self::Start, Self::Now]
+            .into_iter()
+            .find(|from| text.eq_ignore_ascii_case(from.word()));
         named.ok_or("write \"start\" or \"now\"")
     }
 }

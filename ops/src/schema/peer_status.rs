@@ -86,7 +86,12 @@ pub(crate) struct PeerStatusBody {
 }
 
 impl PeerStatusBody {
-    pub(super) fn new(peer: &PeerStatus, status: &Status, settings: &Settings, is_running: bool) -> Self {
+    pub(super) fn new(
+        peer: &PeerStatus,
+        status: &Status,
+        settings: &Settings,
+        is_running: bool,
+    ) -> Self {
         let link = match peer.link {
             LinkState::Up => "up",
             LinkState::Stalled => "stalled",

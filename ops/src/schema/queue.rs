@@ -16,7 +16,19 @@ use utoipa::ToSchema;
 pub(crate) const AGE_LIMITS_S: [u64; 7] = [10, 60, 600, 3600, 6 * 3600, 86_400, 7 * 86_400];
 
 /// The queue that a delta is in.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum, ToSchema)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
+    ToSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum QueueState {
     Outbound,
@@ -161,7 +173,9 @@ impl AmendedEntry {
     pub(crate) fn new(id: &DeltaId, amended: &Amended) -> Self {
         let (from, new_id, reason) = match amended {
             Amended::Dropped(queue) => (Some((*queue).into()), None, None),
-            Amended::Requeued(new_id) => (Some(QueueState::Dead), new_id.map(|id| id.to_string()), None),
+            Amended::Requeued(new_id) => {
+                (Some(QueueState::Dead), new_id.map(|id| id.to_string()), None)
+            }
             Amended::Left(obstacle) => (None, None, Some(obstacle.to_string())),
         };
         Self { id: id.to_string(), from, new_id, reason, stops: amended.stops_the_rest() }

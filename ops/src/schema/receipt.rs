@@ -10,8 +10,7 @@ use tidepost_wire::{Outcome, Rejection};
 use utoipa::ToSchema;
 
 /// The `reason` of a receipt whose state is `unknown`.
-const UNKNOWN: &str =
-    "its outcome is unknown, since its host was removed or has lost the receipt: it may have committed there";
+const UNKNOWN: &str = "its outcome is unknown, since its host was removed or has lost the receipt: it may have committed there";
 
 /// How far one delta has come.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -38,10 +37,20 @@ impl From<&Receipt> for ReceiptBody {
             Progress::Settled(Outcome::Duplicate(tail) | Outcome::Resent { tail, .. }) => {
                 ("duplicate", Some(tail.version), None)
             }
-            Progress::Settled(Outcome::Rejected(why @ Rejection::Dropped)) => ("dropped", None, Some(why.to_string())),
-            Progress::Settled(Outcome::Rejected(rejection)) => ("rejected", None, Some(rejection.to_string())),
+            Progress::Settled(Outcome::Rejected(why @ Rejection::Dropped)) => {
+                ("dropped", None, Some(why.to_string()))
+            }
+            Progress::Settled(Outcome::Rejected(rejection)) => {
+                ("rejected", None, Some(rejection.to_string()))
+            }
         };
-        Self { id: receipt.id.to_string(), stream: receipt.stream.to_string(), state: state.into(), version, reason }
+        Self {
+            id: receipt.id.to_string(),
+            stream: receipt.stream.to_string(),
+            state: state.into(),
+            version,
+            reason,
+        }
     }
 }
 

@@ -133,7 +133,10 @@ impl From<&Recovering> for Recovery {
             Loss::Forced => "forced",
             _ => "shown",
         };
-        Self { cause: recovering.cause.map(|loss| word(loss).into()), awaited: recovering.awaited.clone() }
+        Self {
+            cause: recovering.cause.map(|loss| word(loss).into()),
+            awaited: recovering.awaited.clone(),
+        }
     }
 }
 
@@ -206,26 +209,39 @@ impl StatusBody {
     }
 
     /// `is_running` is false if a command has opened the data of a stopped server.
-    pub(crate) fn new(status: &Status, settings: &Settings, is_running: bool, findings: Vec<Finding>) -> Self {
+    pub(crate) fn new(
+        status: &Status,
+        settings: &Settings,
+        is_running: bool,
+        findings: Vec<Finding>,
+    ) -> Self {
         let refused = status.refused.iter().map(|refusals| Refused {
             reason: refusals.reason.into(),
             count: refusals.count,
             last: refusals.last.clone(),
         });
-        let former =
-            status.former_peers.iter().map(|peer| FormerPeer { name: peer.name.clone(), queued: peer.deltas() });
-        let held = status
-            .held_trims
+        let former = status
+            .former_peers
             .iter()
-            .map(|held| HeldTrim { stream: held.stream.to_string(), follower: held.follower.clone() });
+            .map(|peer| FormerPeer { name: peer.name.clone(), queued: peer.deltas() });
+        let held = status.held_trims.iter().map(|held| HeldTrim {
+            stream: held.stream.to_string(),
+            follower: held.follower.clone(),
+        });
         Self {
             state: if is_running { State::from(&status.health) } else { State::Stopped },
-            error: if let Health::Failed(cause) = &status.health { Some(cause.clone()) } else { None },
+            error: if let Health::Failed(cause) = &status.health {
+                Some(cause.clone())
+            } else {
+                None
+            },
             recovering: status.recovering.as_ref().map(Recovery::from),
             current: status.is_current,
             time: Some(time_text(status.time)),
             started_at: is_running.then(|| time_text(status.started_at)),
-            last_exit: status.last_exit.map(|exit| if exit == Exit::Clean { "clean" } else { "crash" }.into()),
+            last_exit: status
+                .last_exit
+                .map(|exit| if exit == Exit::Clean { "clean" } else { "crash" }.into()),
             paused: status.paused,
             inbound: status.inbound.deltas,
             inbound_age_s: status.inbound.oldest.unwrap_or_default().as_secs(),
@@ -233,7 +249,11 @@ impl StatusBody {
             dead_letters_made: status.dead_letters_made,
             free_bytes: status.free_bytes,
             broken_streams: status.broken.iter().map(ToString::to_string).collect(),
-            peers: status.peers.iter().map(|peer| PeerStatusBody::new(peer, status, settings, is_running)).collect(),
+            peers: status
+                .peers
+                .iter()
+                .map(|peer| PeerStatusBody::new(peer, status, settings, is_running))
+                .collect(),
             recent_records: status.recent_records,
             relay_deltas: status.relay.deltas,
             relay_bytes: status.relay.bytes,

@@ -79,8 +79,15 @@ pub(crate) struct TokenGrants {
 
 impl TokenGrants {
     /// Whether the token may do `grant` to `stream`.
-    pub(crate) fn allow(&self, grant: Grant, stream: &StreamRef, default_host: &ServerName) -> bool {
-        let covers = |patterns: &[StreamPattern]| patterns.iter().any(|pattern| pattern.grants(stream, default_host));
+    pub(crate) fn allow(
+        &self,
+        grant: Grant,
+        stream: &StreamRef,
+        default_host: &ServerName,
+    ) -> bool {
+        let covers = |patterns: &[StreamPattern]| {
+            patterns.iter().any(|pattern| pattern.grants(stream, default_host))
+        };
         match grant {
             Grant::Read => covers(&self.read),
             Grant::Append => covers(&self.append) || covers(&self.write),
@@ -90,7 +97,10 @@ impl TokenGrants {
 
     /// The patterns that name no host, and so cover only the default host's streams.
     pub(crate) fn bare_patterns(&self) -> impl Iterator<Item = &StreamPattern> {
-        [&self.read, &self.append, &self.write].into_iter().flatten().filter(|pattern| pattern.is_bare())
+        [&self.read, &self.append, &self.write]
+            .into_iter()
+            .flatten()
+            .filter(|pattern| pattern.is_bare())
     }
 }
 
@@ -109,11 +119,14 @@ impl FromStr for TokenName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+        let is_plain =
+            text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
         if is_plain && (1..=NAME_BYTES).contains(&text.len()) {
             Ok(Self(text.into()))
         } else {
-            Err(format!("a token's name is 1 to {NAME_BYTES} ASCII letters, digits, '-', '_' and '.'"))
+            Err(format!(
+                "a token's name is 1 to {NAME_BYTES} ASCII letters, digits, '-', '_' and '.'"
+            ))
         }
     }
 }

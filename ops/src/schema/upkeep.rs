@@ -62,7 +62,10 @@ impl Damage {
     /// stream, its range starts at the first version of the later one.
     pub(crate) fn of_fault(stream: &StreamRef, Fault { from, to, what, .. }: &Fault) -> Self {
         let after = if from.since == to.since { from.version } else { 0 };
-        Self { versions: Some(Gap { after, through: to.version }), ..Self::of_error(Some(stream), what) }
+        Self {
+            versions: Some(Gap { after, through: to.version }),
+            ..Self::of_error(Some(stream), what)
+        }
     }
 
     /// Describes a failed read. `error` is the text of a [`StoreError`], whose general remedy is

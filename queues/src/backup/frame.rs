@@ -52,7 +52,10 @@ impl FrameWriter {
     /// Encodes a frame whose body is the concatenation of `parts`.
     pub(super) fn frame(&mut self, kind: Kind, parts: &[&[u8]]) -> Bytes {
         let length: usize = parts.iter().map(|part| part.len()).sum();
-        assert!(length <= MOST_BODY_BYTES, "a frame's body is within the limit that readers enforce");
+        assert!(
+            length <= MOST_BODY_BYTES,
+            "a frame's body is within the limit that readers enforce"
+        );
         let mut frame = Vec::with_capacity(HEAD_BYTES + length + blake3::OUT_LEN);
         frame.push(kind as u8);
         frame.extend((length as u32).to_be_bytes());
@@ -83,10 +86,14 @@ impl<R: Read> FrameReader<R> {
         if magic.is_empty() || !MAGIC.starts_with(&magic) {
             return Err(BackupError::Foreign);
         }
-        for (what, oldest, known) in [("backup format", VERSION, VERSION), ("data format", OLDEST_FORMAT, FORMAT)] {
+        for (what, oldest, known) in
+            [("backup format", VERSION, VERSION), ("data format", OLDEST_FORMAT, FORMAT)]
+        {
             match u32::from_be_bytes(reader.array()?) {
                 found if found > known => return Err(BackupError::Newer { what, found, known }),
-                found if found < oldest => return Err(reader.altered("has a version that never was")),
+                found if found < oldest => {
+                    return Err(reader.altered("has a version that never was"));
+                }
                 _ => {}
             }
         }
@@ -134,7 +141,10 @@ impl<R: Read> FrameReader<R> {
     /// Reads and hashes `length` bytes, or fewer if the input ends.
     fn up_to(&mut self, length: usize) -> Result<Vec<u8>, BackupError> {
         let mut bytes = Vec::with_capacity(length);
-        (&mut self.input).take(length as u64).read_to_end(&mut bytes).map_err(BackupError::Unreadable)?;
+        (&mut self.input)
+            .take(length as u64)
+            .read_to_end(&mut bytes)
+            .map_err(BackupError::Unreadable)?;
         self.hasher.update(&bytes);
         Ok(bytes)
     }

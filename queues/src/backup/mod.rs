@@ -66,15 +66,23 @@ impl fmt::Debug for ServerFiles {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum BackupError {
-    #[error("it is not a Tidepost backup; give a file that `tidepost backup` wrote, unpacked if it was compressed")]
+    #[error(
+        "it is not a Tidepost backup; give a file that `tidepost backup` wrote, unpacked if it was compressed"
+    )]
     Foreign,
-    #[error("it has {what} {found}, and this release reads {known}; run a newer release of tidepost")]
+    #[error(
+        "it has {what} {found}, and this release reads {known}; run a newer release of tidepost"
+    )]
     Newer { what: &'static str, found: u32, known: u32 },
     #[error("it is cut short at byte {0}; copy it again, or use another backup")]
     Cut(u64),
-    #[error("it is damaged or was altered: the part at byte {at} {how}; copy it again, or use another backup")]
+    #[error(
+        "it is damaged or was altered: the part at byte {at} {how}; copy it again, or use another backup"
+    )]
     Altered { at: u64, how: &'static str },
-    #[error("other bytes follow its end, at byte {0}; give one backup, exactly as `tidepost backup` wrote it")]
+    #[error(
+        "other bytes follow its end, at byte {0}; give one backup, exactly as `tidepost backup` wrote it"
+    )]
     Trailing(u64),
     #[error("the server could not finish it: {0}")]
     Unfinished(String),

@@ -25,8 +25,14 @@ impl<R: Read> BackupReader<R> {
     ///
     /// On success all of it is synced, with [`Loss::Restored`] on record. After a failure or a
     /// crash the directory is unusable, so give a temporary path.
-    pub fn restore(mut self, data: &Path, name: &ServerName, key: &PublicKey) -> Result<BackupSummary, BackupError> {
-        std::fs::create_dir(data).map_err(|error| StoreError::io(format_args!("create {}", data.display()), error))?;
+    pub fn restore(
+        mut self,
+        data: &Path,
+        name: &ServerName,
+        key: &PublicKey,
+    ) -> Result<BackupSummary, BackupError> {
+        std::fs::create_dir(data)
+            .map_err(|error| StoreError::io(format_args!("create {}", data.display()), error))?;
         let disk = Arc::new(LocalDisk::open(data)?);
         let mut unsynced = None;
         while let Some(chunk) = self.next_chunk()? {

@@ -56,7 +56,9 @@ impl Backup {
         match chunk {
             SnapshotChunk::Rows(rows) => {
                 let mut body = Vec::new();
-                for (key, value) in rows.iter().filter_map(|(key, value)| Some((key, value.as_ref()?))) {
+                for (key, value) in
+                    rows.iter().filter_map(|(key, value)| Some((key, value.as_ref()?)))
+                {
                     body.extend_from_slice(&(key.len() as u16).to_be_bytes());
                     body.extend_from_slice(&(value.len() as u32).to_be_bytes());
                     body.extend_from_slice(key);
@@ -64,9 +66,9 @@ impl Backup {
                 }
                 Ok(self.frames.frame(Kind::Rows, &[within_bounds("a row", &body)?]))
             }
-            SnapshotChunk::Piece { segment, at, bytes } => {
-                Ok(self.frames.frame(Kind::Piece, &[&segment.0.to_be_bytes(), &at.to_be_bytes(), &bytes]))
-            }
+            SnapshotChunk::Piece { segment, at, bytes } => Ok(self
+                .frames
+                .frame(Kind::Piece, &[&segment.0.to_be_bytes(), &at.to_be_bytes(), &bytes])),
         }
     }
 }

@@ -25,7 +25,9 @@ pub enum StoreError {
         "{0} is damaged; keep the files as they are, and mend a stream's history with `tidepost repair STREAM --from PEER`; for anything else, `tidepost restore` a backup into a fresh directory, or move data/ aside and let the peers refill it (see docs/runbook.md)"
     )]
     Damaged(String),
-    #[error("{0} is no part of the database, which cannot be opened with it there; move it out of the data directory")]
+    #[error(
+        "{0} is no part of the database, which cannot be opened with it there; move it out of the data directory"
+    )]
     Stray(PathBuf),
     #[error(
         "{0} was removed, renamed or replaced while it was in use, so a write there would be lost; stop the server, put it back if you can, and start again (see docs/runbook.md)"
@@ -59,7 +61,9 @@ pub enum StoreError {
         "the server {0} has never run on this data with the key in server.key; put its own key back, or run it once with the new one and back it up then"
     )]
     OtherKey(ServerName),
-    #[error("this data belongs to the server {found}, not to {wanted}; set the name back, or use another directory")]
+    #[error(
+        "this data belongs to the server {found}, not to {wanted}; set the name back, or use another directory"
+    )]
     OtherServer { found: ServerName, wanted: ServerName },
     #[error(
         "deltas are queued here that came while the server ran with the Apply {0}, and followers may have seen its verdicts; run the program that has it until the inbound queue is empty"

@@ -9,7 +9,9 @@
 use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::{
+    DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown,
+};
 use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
@@ -66,7 +68,9 @@ pub fn sync(path: &Path) -> io::Result<()> {
 pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     let old = metadata_if_any(path)?;
     let may_not_replace = |error: &io::Error| match error.kind() {
-        ErrorKind::ResourceBusy | ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => true,
+        ErrorKind::ResourceBusy | ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => {
+            true
+        }
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
             old.as_ref().is_some_and(|old| content.len() as u64 <= old.len())
         }
@@ -79,7 +83,9 @@ pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
             let _ = fchown(new.file(), Some(old.uid()), None);
             let _ = fchown(new.file(), None, Some(old.gid()));
         }
-        new.file().set_permissions(old.as_ref().map_or(Permissions::from_mode(mode), Metadata::permissions))?;
+        new.file().set_permissions(
+            old.as_ref().map_or(Permissions::from_mode(mode), Metadata::permissions),
+        )?;
         new.file().write_all(content)?;
         new.finish()
     };
@@ -147,9 +153,10 @@ impl Replacement {
     pub fn finish_as(self, path: &Path) -> io::Result<()> {
         self.file().sync_all()?;
         self.partial.persist(path).map_err(|failed| match failed.error.kind() {
-            ErrorKind::ResourceBusy => {
-                io::Error::new(ErrorKind::ResourceBusy, "it is a mount point, so it cannot be replaced")
-            }
+            ErrorKind::ResourceBusy => io::Error::new(
+                ErrorKind::ResourceBusy,
+                "it is a mount point, so it cannot be replaced",
+            ),
             _ => failed.error,
         })?;
         sync(parent(&self.target))
@@ -162,7 +169,10 @@ fn remove_abandoned(dir: &Path, prefix: &str) {
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
         if entry.file_name().as_bytes().starts_with(prefix.as_bytes())
             && entry.metadata().is_ok_and(|found| found.is_file() && found.len() > 0)
-            && OpenOptions::new().write(true).open(entry.path()).is_ok_and(|file| file.try_lock().is_ok())
+            && OpenOptions::new()
+                .write(true)
+                .open(entry.path())
+                .is_ok_and(|file| file.try_lock().is_ok())
         {
             let _ = fs::remove_file(entry.path());
         }
@@ -179,7 +189,8 @@ fn resolve(path: &Path) -> io::Result<PathBuf> {
     let path = std::path::absolute(path)?;
     match fs::read_link(&path) {
         Ok(named) => resolve(&parent(&path).join(named)),
-        Err(_) => Ok(fs::canonicalize(parent(&path))?.join(path.file_name().ok_or(ErrorKind::InvalidFilename)?)),
+        Err(_) => Ok(fs::canonicalize(parent(&path))?
+            .join(path.file_name().ok_or(ErrorKind::InvalidFilename)?)),
     }
 }
 

@@ -23,7 +23,9 @@ pub(crate) const OLDEST_FORMAT: u32 = 1;
 pub(crate) fn check(found: Option<u32>, what: impl Display) -> Result<()> {
     match found {
         Some(OLDEST_FORMAT..=FORMAT) => Ok(()),
-        Some(found) if found > FORMAT => Err(StoreError::NewerFormat { what: what.to_string(), found, known: FORMAT }),
+        Some(found) if found > FORMAT => {
+            Err(StoreError::NewerFormat { what: what.to_string(), found, known: FORMAT })
+        }
         _ => Err(StoreError::damaged(what)),
     }
 }

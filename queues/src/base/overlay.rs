@@ -47,7 +47,8 @@ mod tests {
     #[test]
     fn changes_insert_replace_and_delete_in_key_order() {
         let rows = [(2, 'a'), (4, 'b'), (6, 'c'), (7, 'd')];
-        let changes = [(1, Some('w')), (2, None), (4, Some('x')), (5, Some('y')), (6, None), (9, Some('z'))];
+        let changes =
+            [(1, Some('w')), (2, None), (4, Some('x')), (5, Some('y')), (6, None), (9, Some('z'))];
         assert_eq!(merged(&rows, &changes), [(1, 'w'), (4, 'x'), (5, 'y'), (7, 'd'), (9, 'z')]);
     }
 

@@ -24,9 +24,12 @@ mod tests {
 
     #[test]
     fn a_chunk_has_the_bytes_that_members_of_earlier_releases_send() {
-        let rows = SnapshotChunk::Rows([(vec![1], Some(Bytes::from_static(b"v"))), (vec![2], None)].into());
+        let rows = SnapshotChunk::Rows(
+            [(vec![1], Some(Bytes::from_static(b"v"))), (vec![2], None)].into(),
+        );
         assert_eq!(*tidepost_wire::encode(&rows), [0, 2, 1, 1, 1, 1, b'v', 1, 2, 0]);
-        let piece = SnapshotChunk::Piece { segment: SegmentId(3), at: 4, bytes: Bytes::from_static(b"p") };
+        let piece =
+            SnapshotChunk::Piece { segment: SegmentId(3), at: 4, bytes: Bytes::from_static(b"p") };
         assert_eq!(*tidepost_wire::encode(&piece), [1, 3, 4, 1, b'p']);
     }
 }

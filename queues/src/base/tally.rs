@@ -27,7 +27,10 @@ impl Sub for Tally {
     type Output = Self;
 
     fn sub(self, other: Self) -> Self {
-        Self { deltas: self.deltas.saturating_sub(other.deltas), bytes: self.bytes.saturating_sub(other.bytes) }
+        Self {
+            deltas: self.deltas.saturating_sub(other.deltas),
+            bytes: self.bytes.saturating_sub(other.bytes),
+        }
     }
 }
 

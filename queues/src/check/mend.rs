@@ -21,8 +21,13 @@ impl HistoryTables<'_> {
         self.store.rows.open.rearranges = true;
         if let Some(IndexRow { records, entry: Some(old) }) = self.get(entry_key(position))? {
             self.release_payload(&old.run.payload)?;
-            self.put(entry_key(position), &IndexRow { records, entry: Some(HistoryEntry { run: sound, ..old }) });
-        } else if let Some(section) = self.sections_after(&sound.stream, sound.placement.before.place, 1)?.pop() {
+            self.put(
+                entry_key(position),
+                &IndexRow { records, entry: Some(HistoryEntry { run: sound, ..old }) },
+            );
+        } else if let Some(section) =
+            self.sections_after(&sound.stream, sound.placement.before.place, 1)?.pop()
+        {
             let mut runs = self.read_section(&section)?.to_vec();
             let stream = sound.stream.clone();
             if let Some(run) = runs.iter_mut().find(|run| run.position == position) {
@@ -36,11 +41,20 @@ impl HistoryTables<'_> {
 
     /// Replaces an unreadable archive section with a new one made from `entries`, which must have
     /// one entry for each of its runs, in order.
-    pub fn mend_section(&mut self, stream: &StreamRef, section: &Section, entries: Vec<HistoryEntry>) -> Result<()> {
+    pub fn mend_section(
+        &mut self,
+        stream: &StreamRef,
+        section: &Section,
+        entries: Vec<HistoryEntry>,
+    ) -> Result<()> {
         let mut archived = Vec::new();
         for (position, entry) in self.positions_of(section)?.into_iter().zip(entries) {
             let payload = self.store.take_from_row(&entry.run.payload)?;
-            archived.push(ArchivedRun { position, entry: HistoryEntry { time: section.time, ..entry }, payload });
+            archived.push(ArchivedRun {
+                position,
+                entry: HistoryEntry { time: section.time, ..entry },
+                payload,
+            });
         }
         self.replace_unreadable(stream, section, &archived)
     }

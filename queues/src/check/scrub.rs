@@ -57,8 +57,14 @@ struct Holder {
 }
 
 /// The tables whose rows [`Holder::decode`] reads.
-const HOLDER_TABLES: [Table; 6] =
-    [Table::HostFifo, Table::Staged, Table::FollowerFifo, Table::Sent, Table::Dead, Table::RetiredReceipts];
+const HOLDER_TABLES: [Table; 6] = [
+    Table::HostFifo,
+    Table::Staged,
+    Table::FollowerFifo,
+    Table::Sent,
+    Table::Dead,
+    Table::RetiredReceipts,
+];
 
 impl Holder {
     /// Decodes a row of one of the [`HOLDER_TABLES`].
@@ -70,7 +76,10 @@ impl Holder {
             needed(format!("the inbound batch that ends with {}", entry.last), Some(entry.payload))
         } else if is(Table::Staged) {
             let Staged { entry, .. } = decode_row(key, value)?;
-            needed(format!("the recovered batch that ends with {}", entry.last), Some(entry.payload))
+            needed(
+                format!("the recovered batch that ends with {}", entry.last),
+                Some(entry.payload),
+            )
         } else if is(Table::FollowerFifo) {
             let InboundRun { run, .. } = decode_row(key, value)?;
             needed(format!("an inbound run of {}", run.stream), Some(run.payload))
@@ -88,7 +97,11 @@ impl Holder {
             needed(format!("the dead letter {}", letter.id), letter.payload())
         } else {
             let ReceiptRange { last, extent } = decode_row(key, value)?;
-            Self { description: format!("the receipts through {last}"), payload: Some(extent), is_spare: true }
+            Self {
+                description: format!("the receipts through {last}"),
+                payload: Some(extent),
+                is_spare: true,
+            }
         })
     }
 }
@@ -96,7 +109,10 @@ impl Holder {
 impl Rows {
     /// Takes one step of a scrub. Returns the flaws that it found, and where to resume if there is
     /// more.
-    pub fn scrub(&self, ScrubCursor(mut from): ScrubCursor) -> Result<(Vec<Flaw>, Option<ScrubCursor>)> {
+    pub fn scrub(
+        &self,
+        ScrubCursor(mut from): ScrubCursor,
+    ) -> Result<(Vec<Flaw>, Option<ScrubCursor>)> {
         let mut flaws = Vec::new();
         let mut rows = 0;
         let mut bytes = 0;
@@ -151,9 +167,14 @@ impl Store {
     pub fn write_off(&mut self, Flaw { key, is_spare, .. }: &Flaw) -> Result<()> {
         match self.get_bytes(key)?.filter(|_| *is_spare) {
             Some(value) if key[0] == Table::Sent as u8 => {
-                self.put(Key::raw(key.clone()), &decode_row::<SentBatch>(key, &value)?.with_payload_kept());
+                self.put(
+                    Key::raw(key.clone()),
+                    &decode_row::<SentBatch>(key, &value)?.with_payload_kept(),
+                );
             }
-            Some(value) => self.receipts().give_up_receipts(decode_row::<ReceiptRange>(key, &value)?.last),
+            Some(value) => {
+                self.receipts().give_up_receipts(decode_row::<ReceiptRange>(key, &value)?.last)
+            }
             None => {}
         }
         Ok(())

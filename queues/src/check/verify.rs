@@ -123,7 +123,11 @@ impl Rows {
             }
             let positions = self.history_after(stream, from, PAGE)?;
             if positions.is_empty() && self.missing(stream)? == missing {
-                so_far.add_fault(mark.place, head.mark, describe(stream, &mark, "a run is missing"));
+                so_far.add_fault(
+                    mark.place,
+                    head.mark,
+                    describe(stream, &mark, "a run is missing"),
+                );
             }
             for position in positions {
                 runs += 1;
@@ -148,10 +152,15 @@ impl Rows {
         let stream = checker.stream;
         let mark = so_far.mark(stream);
         let entry = match self.load_history(position) {
-            Ok(Some(entry)) if mark.place < checker.head.mark.place && !missing.hides(&entry.run) => entry,
+            Ok(Some(entry))
+                if mark.place < checker.head.mark.place && !missing.hides(&entry.run) =>
+            {
+                entry
+            }
             Ok(_) => return Ok(None),
             Err(StoreError::Damaged(_))
-                if missing.skip(mark.place) > mark.place && self.is_given_up(stream, position)? =>
+                if missing.skip(mark.place) > mark.place
+                    && self.is_given_up(stream, position)? =>
             {
                 return Ok(None);
             }
@@ -159,8 +168,11 @@ impl Rows {
                 let (from, to) = match self.history_entry(position) {
                     Ok(Some(entry)) => (entry.run.placement.before.place, entry.run.after),
                     _ => {
-                        let section = self.sections_after(stream, missing.skip(mark.place), 1)?.pop();
-                        section.map_or((mark.place, checker.head.mark), |section| (section.before, section.after))
+                        let section =
+                            self.sections_after(stream, missing.skip(mark.place), 1)?.pop();
+                        section.map_or((mark.place, checker.head.mark), |section| {
+                            (section.before, section.after)
+                        })
                     }
                 };
                 so_far.add_fault(from, to, error.to_string());
@@ -173,12 +185,18 @@ impl Rows {
             // A jump is allowed only over history that is recorded as missing.
             let next = Place { index: mark.place.index + 1, ..mark.place };
             if self.missing(stream)?.skip(mark.place) < before.place.max(next) {
-                so_far.add_fault(mark.place, before, describe(stream, &mark, "a run is missing or out of place"));
+                so_far.add_fault(
+                    mark.place,
+                    before,
+                    describe(stream, &mark, "a run is missing or out of place"),
+                );
             }
         }
         match self.verify_run(&entry, checker, so_far) {
             Ok(()) => so_far.reached = Some(entry.run.after),
-            Err(what) => so_far.add_fault(before.place, entry.run.after, describe(stream, &before, what)),
+            Err(what) => {
+                so_far.add_fault(before.place, entry.run.after, describe(stream, &before, what))
+            }
         }
         Ok(Some(entry.run.payload.length()))
     }
@@ -195,13 +213,24 @@ impl Rows {
         let placement = &entry.run.placement;
         let ensure = |holds: bool, otherwise| if holds { Ok(()) } else { Err(otherwise) };
         let run = self.read_run(&entry.run).map_err(|_| "a run cannot be decoded")?;
-        let after = placement
-            .state_after(StreamState { mark: placement.before, life: entry.run.life_before(checker.head) }, &run);
-        ensure(run.stream == stream.name && after.mark == entry.run.after, "a run does not match its hash")?;
-        let is_signed =
-            !so_far.signed || checker.notices.check(Statement::notice(placement, &run, &after), &entry.notice).is_ok();
+        let after = placement.state_after(
+            StreamState { mark: placement.before, life: entry.run.life_before(checker.head) },
+            &run,
+        );
+        ensure(
+            run.stream == stream.name && after.mark == entry.run.after,
+            "a run does not match its hash",
+        )?;
+        let is_signed = !so_far.signed
+            || checker
+                .notices
+                .check(Statement::notice(placement, &run, &after), &entry.notice)
+                .is_ok();
         ensure(is_signed, "no key known for its host made the signature")?;
-        ensure(checker.keys.allow_author(placement, &stream.host, &run), "no key known for its origin made the seal")?;
+        ensure(
+            checker.keys.allow_author(placement, &stream.host, &run),
+            "no key known for its origin made the seal",
+        )?;
         for (_, delta) in run.deltas() {
             ensure(delta.check().is_ok(), "a delta's records are not what it says")?;
             so_far.deltas += 1;
@@ -211,7 +240,12 @@ impl Rows {
     }
 
     /// Checks the whole history of `stream`, taking all the steps at once.
-    pub fn verify_stream(&self, stream: &StreamRef, head: &StreamState, keys: &KnownKeys) -> Result<Verified> {
+    pub fn verify_stream(
+        &self,
+        stream: &StreamRef,
+        head: &StreamState,
+        keys: &KnownKeys,
+    ) -> Result<Verified> {
         let mut verified = Verified::default();
         while !verified.is_done {
             self.verify_some(stream, head, keys, &mut verified)?;
@@ -222,6 +256,9 @@ impl Rows {
 
 /// The text of a fault that begins at the mark `reached`.
 fn describe(stream: &StreamRef, reached: &Mark, what: &str) -> String {
-    StoreError::damaged(format_args!("the history of {stream} after version {} ({what})", reached.place.version))
-        .to_string()
+    StoreError::damaged(format_args!(
+        "the history of {stream} after version {} ({what})",
+        reached.place.version
+    ))
+    .to_string()
 }

@@ -147,8 +147,11 @@ impl Writer {
     }
 
     fn write_rows(&mut self, commit: &Commit, rows: &RowChanges) -> Result<Durable<CommitNumber>> {
-        let _latch =
-            if commit.rearranges { Some(self.latch.write().unwrap_or_else(PoisonError::into_inner)) } else { None };
+        let _latch = if commit.rearranges {
+            Some(self.latch.write().unwrap_or_else(PoisonError::into_inner))
+        } else {
+            None
+        };
         commit.write_rows(&*self.disk, rows)?;
         Ok(Durable(commit.number))
     }
@@ -214,7 +217,12 @@ mod tests {
             let dir = TempDir::new().unwrap();
             let disk = Arc::new(LocalDisk::open(dir.path()).unwrap());
             let store = Store::open(disk, &"north".parse().unwrap()).unwrap();
-            Self { writer: Writer::sharing_latch_with(&store), store, gate: Gate::default(), _dir: dir }
+            Self {
+                writer: Writer::sharing_latch_with(&store),
+                store,
+                gate: Gate::default(),
+                _dir: dir,
+            }
         }
 
         fn write_and_hold(&mut self, value: u8) {

@@ -92,12 +92,18 @@ fn sparse() -> Key<SegmentId> {
 impl Rows {
     /// Where a segment's bytes are. A segment that was never compacted is its own file.
     fn relocation(&self, segment: SegmentId) -> Result<Relocation> {
-        Ok(self.get(relocation_key(segment))?.unwrap_or(Relocation { file: segment, holes: Vec::new() }))
+        Ok(self
+            .get(relocation_key(segment))?
+            .unwrap_or(Relocation { file: segment, holes: Vec::new() }))
     }
 
     /// The file and the offset at which a segment's byte is now, or `None` if a compaction has left
     /// it out.
-    pub(super) fn locate_in_file(&self, segment: SegmentId, start: u64) -> Result<Option<(SegmentId, u64)>> {
+    pub(super) fn locate_in_file(
+        &self,
+        segment: SegmentId,
+        start: u64,
+    ) -> Result<Option<(SegmentId, u64)>> {
         let relocation = self.relocation(segment)?;
         if relocation.holes.iter().any(|hole| hole.contains(&start)) {
             return Ok(None);

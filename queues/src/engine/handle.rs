@@ -45,7 +45,12 @@ impl<G> Tables<'_, G> {
     }
 
     /// Stores one of several payloads that arrived together and take `total` bytes in all.
-    pub fn put_payload_among(&mut self, owner: PayloadOwner, bytes: &Bytes, total: usize) -> Result<Extent> {
+    pub fn put_payload_among(
+        &mut self,
+        owner: PayloadOwner,
+        bytes: &Bytes,
+        total: usize,
+    ) -> Result<Extent> {
         self.store.put_payload_among(owner, bytes, total)
     }
 

@@ -71,7 +71,8 @@ pub struct Extent {
 
 impl Extent {
     fn new(container: Container, start: u64, bytes: &[u8]) -> Self {
-        let length = u32::try_from(bytes.len()).expect("the protocol's limits keep a payload below 4 GiB");
+        let length =
+            u32::try_from(bytes.len()).expect("the protocol's limits keep a payload below 4 GiB");
         Self { container, start, length, crc: crc32fast::hash(bytes) }
     }
 
@@ -151,7 +152,8 @@ impl Rows {
                 bytes.filter(|bytes| crc32fast::hash(bytes) == extent.crc).ok_or_else(damaged)
             }
             Container::Segment(segment) => {
-                let (file, start) = self.locate_in_file(segment, extent.start)?.ok_or_else(damaged)?;
+                let (file, start) =
+                    self.locate_in_file(segment, extent.start)?.ok_or_else(damaged)?;
                 let bytes = self.read_file(file, start, length)?;
                 if crc32fast::hash(&bytes) != extent.crc {
                     // The error names the file that holds the bytes now, which the operator can
@@ -168,12 +170,17 @@ impl Rows {
     fn read_file(&self, file: SegmentId, start: u64, length: usize) -> Result<Bytes> {
         let appends = self.pending().flat_map(|commit| &commit.appends);
         let mut appends = appends.filter(|append| append.segment == file);
-        let unwritten = appends.find_map(|append| within(&append.bytes, start.checked_sub(append.at)?, length));
+        let unwritten =
+            appends.find_map(|append| within(&append.bytes, start.checked_sub(append.at)?, length));
         unwritten.map_or_else(|| self.disk.read(file, start, length), Ok)
     }
 
     /// Reads a payload and decodes it.
-    pub(crate) fn decoded<T, E>(&self, extent: &Extent, decode: impl FnOnce(Bytes) -> Result<T, E>) -> Result<T> {
+    pub(crate) fn decoded<T, E>(
+        &self,
+        extent: &Extent,
+        decode: impl FnOnce(Bytes) -> Result<T, E>,
+    ) -> Result<T> {
         decode(self.payload(extent)?).map_err(|_| StoreError::damaged(extent))
     }
 }
@@ -205,10 +212,18 @@ impl Store {
 
     /// Stores one of several payloads that arrived together and take `total` bytes in all. The
     /// total decides between a row and a segment.
-    pub fn put_payload_among(&mut self, owner: PayloadOwner, bytes: &Bytes, total: usize) -> Result<Extent> {
+    pub fn put_payload_among(
+        &mut self,
+        owner: PayloadOwner,
+        bytes: &Bytes,
+        total: usize,
+    ) -> Result<Extent> {
         if total < ROW_BYTES && owner != PayloadOwner::Archive {
             self.meta.last_payload += 1;
-            let row = PayloadRow { number: self.meta.last_payload, is_sent: owner != PayloadOwner::History };
+            let row = PayloadRow {
+                number: self.meta.last_payload,
+                is_sent: owner != PayloadOwner::History,
+            };
             // Copied, or the row would keep alive the whole buffer that the bytes arrived in.
             self.put_bytes(row_key(row).into_bytes(), Bytes::copy_from_slice(bytes));
             return Ok(Extent::new(Container::Row(row), 0, bytes));
@@ -232,7 +247,9 @@ impl Store {
         }
         self.meta.last_segment += 1;
         let segment = SegmentId(self.meta.last_segment);
-        let freed = matches!(owner, PayloadOwner::History | PayloadOwner::Archive | PayloadOwner::Relay).then_some(0);
+        let freed =
+            matches!(owner, PayloadOwner::History | PayloadOwner::Archive | PayloadOwner::Relay)
+                .then_some(0);
         self.open_segments.insert(owner, segment);
         Ok((segment, Segment { freed, ..Segment::default() }))
     }
@@ -279,7 +296,9 @@ impl Store {
             return self.release_payload(whole);
         }
         match whole.container {
-            Container::Row(row) if parts.len() > 1 => self.put(shares_key(row), &(parts.len() as u64)),
+            Container::Row(row) if parts.len() > 1 => {
+                self.put(shares_key(row), &(parts.len() as u64))
+            }
             Container::Row(_) => {}
             Container::Segment(segment) => {
                 let mut from = whole.start;

@@ -117,7 +117,11 @@ impl Rows {
     }
 
     /// The first `limit` values in `keys`.
-    pub(crate) fn scan<V: DeserializeOwned>(&self, keys: Range<Key<V>>, limit: usize) -> Result<Vec<V>> {
+    pub(crate) fn scan<V: DeserializeOwned>(
+        &self,
+        keys: Range<Key<V>>,
+        limit: usize,
+    ) -> Result<Vec<V>> {
         self.scan_with(keys, limit, decode_row)
     }
 
@@ -136,12 +140,16 @@ impl Rows {
         let mut changes = BTreeMap::new();
         for commit in self.pending() {
             changes.extend(
-                commit.rows.range::<Vec<u8>, _>(&keys.start..&keys.end).map(|(key, value)| (key, value.as_ref())),
+                commit
+                    .rows
+                    .range::<Vec<u8>, _>(&keys.start..&keys.end)
+                    .map(|(key, value)| (key, value.as_ref())),
             );
         }
         // Each pending deletion may hide one stored row, so that many more are read.
         let deletions = changes.values().filter(|value| value.is_none()).count();
-        let stored = self.disk.scan(&keys.start[..]..&keys.end[..], limit.saturating_add(deletions))?;
+        let stored =
+            self.disk.scan(&keys.start[..]..&keys.end[..], limit.saturating_add(deletions))?;
         let rows = overlay(stored.iter().map(|(key, value)| Ok((key, value))), changes);
         rows.take(limit).map(|row| row.and_then(|(key, value)| make(key, value))).collect()
     }
@@ -154,5 +162,6 @@ impl Rows {
 
 /// Decodes a row's value. A failure is reported as damage to the table that `key` names.
 pub(crate) fn decode_row<V: DeserializeOwned>(key: &[u8], value: &[u8]) -> Result<V> {
-    tidepost_wire::decode(value).map_err(|_| StoreError::damaged(format_args!("a row of table {:#04x}", key[0])))
+    tidepost_wire::decode(value)
+        .map_err(|_| StoreError::damaged(format_args!("a row of table {:#04x}", key[0])))
 }

@@ -41,8 +41,10 @@ fn is_whole(segment: &[u8]) -> bool {
 impl Header {
     pub(super) fn to_bytes(self) -> Vec<u8> {
         let Self { disk, promised, after, tenure } = self;
-        let [promised, before, tenure] = [promised, after.tenure, tenure].map(|tenure| [tenure.epoch, tenure.run]);
-        let words = [[MAGIC, disk.0], promised, before, tenure].concat().into_iter().chain([after.number]);
+        let [promised, before, tenure] =
+            [promised, after.tenure, tenure].map(|tenure| [tenure.epoch, tenure.run]);
+        let words =
+            [[MAGIC, disk.0], promised, before, tenure].concat().into_iter().chain([after.number]);
         let mut bytes: Vec<u8> = words.flat_map(u64::to_be_bytes).collect();
         bytes.extend(xxh3_64(&bytes).to_be_bytes());
         bytes.resize(HEADER_BYTES, 0);
@@ -51,7 +53,8 @@ impl Header {
 
     pub(super) fn read(segment: &[u8]) -> Option<Self> {
         let bytes = segment.get(..HEADER_BYTES)?;
-        let words: [u64; HEADER_WORDS] = std::array::from_fn(|n| word(bytes, 8 * n).unwrap_or_default());
+        let words: [u64; HEADER_WORDS] =
+            std::array::from_fn(|n| word(bytes, 8 * n).unwrap_or_default());
         let [magic, disk, .., number, _] = words;
         let tenure = |n: usize| Tenure { epoch: words[n], run: words[n + 1] };
         let is_readable = (OLDEST_FORMAT..=FORMAT).any(|format| magic == magic_of(format));
@@ -75,9 +78,17 @@ impl Header {
         self.disk.0 ^ self.tenure.run
     }
 
-    pub(super) fn write_record(&self, buffer: &mut Vec<u8>, number: u64, follows_a_sync: bool, body: &[u8]) {
+    pub(super) fn write_record(
+        &self,
+        buffer: &mut Vec<u8>,
+        number: u64,
+        follows_a_sync: bool,
+        body: &[u8],
+    ) {
         let start = buffer.len();
-        buffer.extend([0; 8].into_iter().chain(number.to_be_bytes()).chain((body.len() as u32).to_be_bytes()));
+        buffer.extend(
+            [0; 8].into_iter().chain(number.to_be_bytes()).chain((body.len() as u32).to_be_bytes()),
+        );
         buffer.push(follows_a_sync.into());
         buffer.extend_from_slice(body);
         let checksum = xxh3_64_with_seed(&buffer[start + 8..], self.seed());
@@ -86,7 +97,8 @@ impl Header {
 
     /// The length of the record with this number at the start of `bytes`, if it is there and sound.
     pub(super) fn record_length(&self, bytes: &[u8], number: u64) -> Option<usize> {
-        let length = RECORD_HEAD_BYTES + u32::from_be_bytes(*bytes.get(16..)?.first_chunk()?) as usize;
+        let length =
+            RECORD_HEAD_BYTES + u32::from_be_bytes(*bytes.get(16..)?.first_chunk()?) as usize;
         let covered = bytes.get(8..length).filter(|_| word(bytes, 8) == Some(number))?;
         (word(bytes, 0)? == xxh3_64_with_seed(covered, self.seed())).then_some(length)
     }
@@ -97,7 +109,9 @@ impl Header {
         let possible = number + 1..=number + (tail.len() / RECORD_HEAD_BYTES) as u64;
         (1..tail.len()).map(|at| &tail[at..]).any(|rest| {
             let later = word(rest, 8).filter(|later| possible.contains(later));
-            later.is_some_and(|later| self.record_length(rest, later).is_some() && rest[RECORD_HEAD_BYTES - 1] == 1)
+            later.is_some_and(|later| {
+                self.record_length(rest, later).is_some() && rest[RECORD_HEAD_BYTES - 1] == 1
+            })
         })
     }
 }

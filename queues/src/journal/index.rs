@@ -50,8 +50,12 @@ pub(super) struct Index {
 
 impl Index {
     pub(super) fn outline(&self) -> EpochIndex {
-        let mut outline = EpochIndex::after(self.segments.front().map(|first| first.header.after).unwrap_or_default());
-        self.segments.iter().for_each(|each| outline.extend(LogId { tenure: each.header.tenure, number: each.last }));
+        let mut outline = EpochIndex::after(
+            self.segments.front().map(|first| first.header.after).unwrap_or_default(),
+        );
+        self.segments.iter().for_each(|each| {
+            outline.extend(LogId { tenure: each.header.tenure, number: each.last })
+        });
         outline
     }
 
@@ -63,11 +67,19 @@ impl Index {
         }
         let last = header.after.number;
         self.segments.iter_mut().for_each(|segment| segment.last = segment.last.min(last));
-        self.segments.push_back_mut(Segment { id, header, last, length: HEADER_BYTES as u64, places: Vec::new() })
+        self.segments.push_back_mut(Segment {
+            id,
+            header,
+            last,
+            length: HEADER_BYTES as u64,
+            places: Vec::new(),
+        })
     }
 
     pub(super) fn holding(&self, number: u64) -> Option<&Segment> {
-        self.segments.iter().rfind(|segment| (segment.header.after.number + 1..=segment.last).contains(&number))
+        self.segments
+            .iter()
+            .rfind(|segment| (segment.header.after.number + 1..=segment.last).contains(&number))
     }
 
     pub(super) fn bytes(&self) -> u64 {
@@ -77,7 +89,9 @@ impl Index {
     /// Gives up the oldest segment, and those that a rewind has left with nothing after it.
     pub(super) fn drop_first(&mut self) {
         self.void.extend(self.segments.pop_front().map(|segment| segment.id));
-        while let Some(first) = self.segments.pop_front_if(|first| first.last < first.header.after.number) {
+        while let Some(first) =
+            self.segments.pop_front_if(|first| first.last < first.header.after.number)
+        {
             self.void.push(first.id);
         }
     }

@@ -41,7 +41,8 @@ pub struct Journal {
 /// be read to [`Journal::open`].
 pub(crate) fn refuse_newer(files: &dyn Files) -> Result<()> {
     for (id, length) in files.segments().unwrap_or_default() {
-        let start = files.read(id, 0, length.min(HEADER_BYTES as u64 + 1) as usize).unwrap_or_default();
+        let start =
+            files.read(id, 0, length.min(HEADER_BYTES as u64 + 1) as usize).unwrap_or_default();
         if let Some(found) = Header::newer_format(&start) {
             return crate::base::format::check(Some(found), format_args!("journal/{id}"));
         }
@@ -54,7 +55,8 @@ impl Journal {
     /// disk has that id from now on.
     pub fn open(files: Arc<dyn Files>, fresh: DiskId) -> Result<Self> {
         refuse_newer(&*files)?;
-        let (mut segments, mut index, mut is_damaged) = (files.segments()?, Index::default(), false);
+        let (mut segments, mut index, mut is_damaged) =
+            (files.segments()?, Index::default(), false);
         segments.sort();
         // Nothing follows a header until that is synced, so one that is alone may just be torn.
         while let Some(&(id, length)) = segments.last()
@@ -73,11 +75,14 @@ impl Journal {
                 continue;
             };
             let segment = index.begin(id, header);
-            while let Some(length) = header.record_length(&bytes[segment.length as usize..], segment.last + 1) {
+            while let Some(length) =
+                header.record_length(&bytes[segment.length as usize..], segment.last + 1)
+            {
                 segment.note(length);
             }
             // Damage to an older one shows as a journal that starts later.
-            is_damaged = Some(id) == newest && header.was_synced(&bytes[segment.length as usize..], segment.last + 1);
+            is_damaged = Some(id) == newest
+                && header.was_synced(&bytes[segment.length as usize..], segment.last + 1);
             if Some(id) == newest && !is_damaged {
                 // The last process may have ended before its sync.
                 files.cut(id, segment.length)?;
@@ -98,7 +103,8 @@ impl Journal {
 
     fn header(&self) -> Header {
         let none = Tenure::default();
-        let first = Header { disk: DiskId(0), promised: none, after: LogId::default(), tenure: none };
+        let first =
+            Header { disk: DiskId(0), promised: none, after: LogId::default(), tenure: none };
         self.index().segments.back().map_or(first, |segment| segment.header)
     }
 
@@ -108,7 +114,8 @@ impl Journal {
     }
 
     fn begin(&self, header: Header) -> Result<()> {
-        let id = SegmentId(self.files.segments()?.iter().map(|(id, _)| id.0).max().unwrap_or(0) + 1);
+        let id =
+            SegmentId(self.files.segments()?.iter().map(|(id, _)| id.0).max().unwrap_or(0) + 1);
         self.files.append(id, 0, &header.to_bytes())?;
         self.files.sync(id)?;
         self.index().begin(id, header);
@@ -135,8 +142,11 @@ impl Journal {
     pub fn append(&self, batches: &[Entries]) -> Result<()> {
         let mut rest = batches;
         while let Some(first) = rest.first() {
-            let is_next = |pair: &[Entries]| pair[1].after == pair[0].last() && pair[1].tenure == first.tenure;
-            let (run, later) = rest.split_at(1 + rest.windows(2).take_while(|pair| is_next(pair)).count());
+            let is_next = |pair: &[Entries]| {
+                pair[1].after == pair[0].last() && pair[1].tenure == first.tenure
+            };
+            let (run, later) =
+                rest.split_at(1 + rest.windows(2).take_while(|pair| is_next(pair)).count());
             self.make_room(first)?;
             self.write(run)?;
             rest = later;
@@ -146,11 +156,16 @@ impl Journal {
 
     fn make_room(&self, Entries { after, tenure, .. }: &Entries) -> Result<()> {
         let (header, index) = (self.header(), self.index());
-        let (outline, is_full) =
-            (index.outline(), index.segments.back().is_none_or(|last| last.length >= SEGMENT_BYTES));
+        let (outline, is_full) = (
+            index.outline(),
+            index.segments.back().is_none_or(|last| last.length >= SEGMENT_BYTES),
+        );
         drop(index);
         if !outline.contains(*after) {
-            return Err(StoreError::io("add to the journal", format_args!("it has no entry {}", after.number)));
+            return Err(StoreError::io(
+                "add to the journal",
+                format_args!("it has no entry {}", after.number),
+            ));
         } else if is_full || outline.head() != *after || header.tenure != *tenure {
             self.begin(Header { after: *after, tenure: *tenure, ..header })?;
         }
@@ -158,10 +173,15 @@ impl Journal {
     }
 
     fn write(&self, run: &[Entries]) -> Result<()> {
-        let last = self.index().segments.back().map(|last| (last.id, last.header, last.length, last.last + 1));
+        let last = self
+            .index()
+            .segments
+            .back()
+            .map(|last| (last.id, last.header, last.length, last.last + 1));
         let (id, header, at, first) = last.expect("room has been made");
         let bodies = || run.iter().flat_map(|entries| &entries.bodies);
-        let mut records = Vec::with_capacity(bodies().map(|body| RECORD_HEAD_BYTES + body.len()).sum());
+        let mut records =
+            Vec::with_capacity(bodies().map(|body| RECORD_HEAD_BYTES + body.len()).sum());
         for (number, body) in (first..).zip(bodies()) {
             header.write_record(&mut records, number, number == first, body);
         }
@@ -177,7 +197,8 @@ impl Journal {
     pub fn read(&self, after: u64, through: u64, bytes: u64) -> Result<Entries> {
         let index = self.index();
         let found = index.holding(after + 1).zip(index.outline().log_id(after));
-        let (segment, after) = found.ok_or_else(|| StoreError::damaged(format_args!("journal entry {}", after + 1)))?;
+        let (segment, after) = found
+            .ok_or_else(|| StoreError::damaged(format_args!("journal entry {}", after + 1)))?;
         let (id, header, through) = (segment.id, segment.header, through.min(segment.last));
         let (mut number, span) = segment.span(after.number + 1, bytes);
         drop(index);
@@ -185,7 +206,8 @@ impl Journal {
             (self.files.read(id, span.start, (span.end - span.start) as usize)?, Vec::new());
         while number <= through && !records.is_empty() {
             let length = header.record_length(&records, number);
-            let record = records.split_to(length.ok_or_else(|| StoreError::damaged(format_args!("journal/{id}")))?);
+            let record = records
+                .split_to(length.ok_or_else(|| StoreError::damaged(format_args!("journal/{id}")))?);
             bodies.extend((number > after.number).then(|| record.slice(RECORD_HEAD_BYTES..)));
             number += 1;
         }

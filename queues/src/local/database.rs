@@ -24,8 +24,13 @@ pub(super) const DIRECTORY: &str = "rows";
 const MIB: u64 = 1024 * 1024;
 
 /// Each [`Space`], with the size of its memtable. fjall's default is 64 MiB for each.
-pub(super) const KEYSPACES: [(&str, u64); 5] =
-    [("state", 4 * MIB), ("log", 4 * MIB), ("payload", 16 * MIB), ("sent", 8 * MIB), ("index", 4 * MIB)];
+pub(super) const KEYSPACES: [(&str, u64); 5] = [
+    ("state", 4 * MIB),
+    ("log", 4 * MIB),
+    ("payload", 16 * MIB),
+    ("sent", 8 * MIB),
+    ("index", 4 * MIB),
+];
 
 /// A row below every table, which counts the transactions. Every batch writes it in every keyspace.
 /// They are flushed at different times, so only equal counts show that they hold the same transactions.
@@ -56,7 +61,9 @@ impl Database {
     pub(super) fn create(data: &Path) -> Result<()> {
         let path = data.join(DIRECTORY);
         let database = open_fjall(&path)?;
-        keyspaces(&database).and_then(|_| database.persist(PersistMode::SyncAll)).map_err(failed("create", &path))
+        keyspaces(&database)
+            .and_then(|_| database.persist(PersistMode::SyncAll))
+            .map_err(failed("create", &path))
     }
 
     /// fjall cuts and deletes what it does not understand, so the files must have been checked.
@@ -65,11 +72,17 @@ impl Database {
         // fjall does not open without this empty file, which looks like one that may be removed after a crash.
         let lock = path.join("lock");
         if !lock.exists() {
-            File::create(&lock).map_err(|error| StoreError::io(format_args!("create {}", lock.display()), error))?;
+            File::create(&lock).map_err(|error| {
+                StoreError::io(format_args!("create {}", lock.display()), error)
+            })?;
         }
         let database = open_fjall(&path)?;
-        if let Some((name, _)) = KEYSPACES.iter().find(|(name, _)| !database.keyspace_exists(name)) {
-            return Err(StoreError::damaged(format_args!("{} (its keyspace {name} is missing)", path.display())));
+        if let Some((name, _)) = KEYSPACES.iter().find(|(name, _)| !database.keyspace_exists(name))
+        {
+            return Err(StoreError::damaged(format_args!(
+                "{} (its keyspace {name} is missing)",
+                path.display()
+            )));
         }
         let keyspaces = keyspaces(&database).map_err(failed("open", &path))?;
         // A process that was killed may have left a batch that reads back but is not yet synced.
@@ -81,7 +94,9 @@ impl Database {
     /// fjall panics at a key that is empty or too long, and those below the tables are the database's own.
     pub(super) fn check_key(key: &[u8]) -> Result<()> {
         let is_legal = key >= FIRST_TABLE_KEY && key.len() <= u16::MAX.into();
-        is_legal.then_some(()).ok_or_else(|| StoreError::damaged("a transaction (it has a key that is in no table)"))
+        is_legal
+            .then_some(())
+            .ok_or_else(|| StoreError::damaged("a transaction (it has a key that is in no table)"))
     }
 
     /// The transactions that it holds.
@@ -92,7 +107,9 @@ impl Database {
     /// Whether every keyspace holds the same transactions.
     pub(super) fn is_consistent(&self) -> Result<bool> {
         let count = self.count()?;
-        self.keyspaces.iter().try_fold(true, |is, keyspace| Ok(is && self.count_in(keyspace)? == count))
+        self.keyspaces
+            .iter()
+            .try_fold(true, |is, keyspace| Ok(is && self.count_in(keyspace)? == count))
     }
 
     fn count_in(&self, keyspace: &Keyspace) -> Result<u64> {
@@ -106,10 +123,12 @@ impl Database {
     pub(super) fn freeze(&self) -> FrozenRows {
         let (snapshot, path) = (self.database.snapshot(), self.path.clone());
         let spaces = [Space::State, Space::Log, Space::Index, Space::Payload, Space::Sent];
-        let rows =
-            spaces.map(|space| self.keyspaces[space as usize].tree.range(FIRST_TABLE_KEY.., snapshot.seqno(), None));
+        let rows = spaces.map(|space| {
+            self.keyspaces[space as usize].tree.range(FIRST_TABLE_KEY.., snapshot.seqno(), None)
+        });
         Box::new(rows.into_iter().flatten().map(move |row| {
-            let (key, value) = row.into_inner().map_err(|error| failed("read", &path)(error.into()))?;
+            let (key, value) =
+                row.into_inner().map_err(|error| failed("read", &path)(error.into()))?;
             Ok((key.to_vec(), value.into()))
         }))
     }
@@ -124,7 +143,9 @@ impl Database {
         for keyspace in &self.keyspaces {
             // A table's file stays for as long as a version that has it is held. A manifest goes once it is outdated.
             let version = keyspace.tree.current_version();
-            version.iter_tables().try_for_each(|table| placement::metadata(&table.path).map(drop))?;
+            version
+                .iter_tables()
+                .try_for_each(|table| placement::metadata(&table.path).map(drop))?;
             let manifest = placement::metadata(&keyspace.path().join(format!("v{}", version.id())));
             if keyspace.tree.current_version().id() == version.id() {
                 manifest?;
@@ -145,9 +166,14 @@ impl Database {
         Ok(self.keyspace(key).get(key).map_err(failed("read", &self.path))?.map(Bytes::from))
     }
 
-    pub(super) fn scan(&self, keys: Range<&[u8]>) -> impl Iterator<Item = Result<(Vec<u8>, Bytes)>> {
+    pub(super) fn scan(
+        &self,
+        keys: Range<&[u8]>,
+    ) -> impl Iterator<Item = Result<(Vec<u8>, Bytes)>> {
         let rows = self.keyspace(keys.start).range(keys).map(|row| row.into_inner());
-        rows.map(|row| row.map(|(key, value)| (key.to_vec(), value.into())).map_err(failed("read", &self.path)))
+        rows.map(|row| {
+            row.map(|(key, value)| (key.to_vec(), value.into())).map_err(failed("read", &self.path))
+        })
     }
 
     /// Syncs the changes, each of another key, as one batch. With them it holds `count` transactions.
@@ -176,9 +202,11 @@ impl Database {
 
     /// Whether the journal is long, and there is ample room for the tables that would take its place.
     pub(super) fn is_worth_flushing(&self) -> Result<bool> {
-        let journal_bytes = self.database.journal_disk_space().map_err(failed("measure", &self.path))?;
+        let journal_bytes =
+            self.database.journal_disk_space().map_err(failed("measure", &self.path))?;
         let memtables_bytes: u64 = KEYSPACES.iter().map(|(_, bytes)| bytes).sum();
-        Ok(journal_bytes >= LONG_JOURNAL_BYTES && super::LocalDisk::free_bytes(&self.path)? >= 4 * memtables_bytes)
+        Ok(journal_bytes >= LONG_JOURNAL_BYTES
+            && super::LocalDisk::free_bytes(&self.path)? >= 4 * memtables_bytes)
     }
 
     /// fjall reads its whole journal at every opening, flushed or not, and replaces it only at 64 MB. This
@@ -186,7 +214,10 @@ impl Database {
     /// after fjall has replaced one. Nothing may be committed afterwards, since fjall would write beyond the new end.
     pub(super) fn empty_journal(&self) -> Result<()> {
         let (failed_to_flush, began) = (|error| failed("flush", &self.path)(error), Instant::now());
-        self.keyspaces.iter().try_for_each(|keyspace| keyspace.rotate_memtable().map(drop)).map_err(failed_to_flush)?;
+        self.keyspaces
+            .iter()
+            .try_for_each(|keyspace| keyspace.rotate_memtable().map(drop))
+            .map_err(failed_to_flush)?;
         while self.keyspaces.iter().any(|keyspace| keyspace.sealed_memtable_count() > 0) {
             if began.elapsed() > FLUSH_PATIENCE {
                 return Ok(());
@@ -195,9 +226,10 @@ impl Database {
         }
         // A crash before the sync leaves rows in the journal that the tables have too, as at any other time.
         let emptied = journal::list(&self.path).and_then(|journals| match &journals[..] {
-            [only] => {
-                File::options().write(true).open(only).and_then(|file| file.set_len(0).and_then(|()| file.sync_all()))
-            }
+            [only] => File::options()
+                .write(true)
+                .open(only)
+                .and_then(|file| file.set_len(0).and_then(|()| file.sync_all())),
             _ => Ok(()),
         });
         emptied.map_err(|error| StoreError::io("empty the journal", error))
@@ -207,7 +239,9 @@ impl Database {
     pub(super) fn tidy(&self) -> Result<()> {
         for (space, (keyspace, tidying)) in self.keyspaces.iter().zip(&self.tidying).enumerate() {
             if space == Space::Sent as usize || self.last_commit().elapsed() >= QUIET {
-                tidying.step(&self.database, keyspace, &self.keyspaces).map_err(failed("tidy", &self.path))?;
+                tidying
+                    .step(&self.database, keyspace, &self.keyspaces)
+                    .map_err(failed("tidy", &self.path))?;
             }
         }
         Ok(())
@@ -242,12 +276,14 @@ fn failed(verb: &'static str, path: &Path) -> impl FnOnce(fjall::Error) -> Store
         let action = format_args!("{verb} {}", path.display());
         match error {
             fjall::Error::Locked => StoreError::Locked(path.to_owned()),
-            fjall::Error::Io(error) | fjall::Error::Storage(fjall::LsmError::Io(error)) => match error.kind() {
-                ErrorKind::UnexpectedEof | ErrorKind::InvalidData | ErrorKind::InvalidInput => {
-                    StoreError::damaged(format_args!("{} ({error})", path.display()))
+            fjall::Error::Io(error) | fjall::Error::Storage(fjall::LsmError::Io(error)) => {
+                match error.kind() {
+                    ErrorKind::UnexpectedEof | ErrorKind::InvalidData | ErrorKind::InvalidInput => {
+                        StoreError::damaged(format_args!("{} ({error})", path.display()))
+                    }
+                    _ => StoreError::io(action, error),
                 }
-                _ => StoreError::io(action, error),
-            },
+            }
             fjall::Error::Poisoned => StoreError::io(action, "a write or a sync failed"),
             other => StoreError::damaged(format_args!(
                 "the database {}, which no repair can mend ({other}),",

@@ -26,7 +26,8 @@ pub(super) fn ensure_made(path: &Path, loss: Option<Loss>) -> Result<()> {
         return Ok(());
     }
     // Another opening must not take this one's marker for a crash's, and remove what this one has made.
-    let lock = filesystem::create_private_dir(path).and_then(|()| File::open(path)).map_err(failed)?;
+    let lock =
+        filesystem::create_private_dir(path).and_then(|()| File::open(path)).map_err(failed)?;
     if lock.lock().and_then(|()| format.try_exists()).map_err(failed)? {
         return Ok(());
     }
@@ -34,7 +35,9 @@ pub(super) fn ensure_made(path: &Path, loss: Option<Loss>) -> Result<()> {
     if parts.iter().any(|part| part.exists()) && !marker.exists() {
         return Err(missing(&format));
     }
-    fs::write(&marker, format!("{FORMAT_PREFIX}{FORMAT}\n")).and_then(|()| sync(path)).map_err(failed)?;
+    fs::write(&marker, format!("{FORMAT_PREFIX}{FORMAT}\n"))
+        .and_then(|()| sync(path))
+        .map_err(failed)?;
     for part in parts.iter().filter(|part| part.exists()) {
         fs::remove_dir_all(part).map_err(failed)?;
     }
@@ -52,9 +55,12 @@ pub(super) fn ensure_made(path: &Path, loss: Option<Loss>) -> Result<()> {
 /// Refuses a newer format, and tells whether the directory has an older one. A later format may say more after its number.
 pub(super) fn check_format(path: &Path) -> Result<bool> {
     let file = path.join(FORMAT_FILE);
-    let text = fs::read(&file).map_err(|error| StoreError::io(format_args!("read {}", file.display()), error))?;
+    let text = fs::read(&file)
+        .map_err(|error| StoreError::io(format_args!("read {}", file.display()), error))?;
     let text = String::from_utf8_lossy(&text);
-    let found = text.strip_prefix(FORMAT_PREFIX).and_then(|rest| rest.split_whitespace().next()?.parse().ok());
+    let found = text
+        .strip_prefix(FORMAT_PREFIX)
+        .and_then(|rest| rest.split_whitespace().next()?.parse().ok());
     format::check(found, file.display())?;
     JournalFiles::refuse_newer(path)?;
     Ok(found != Some(FORMAT))
@@ -63,7 +69,11 @@ pub(super) fn check_format(path: &Path) -> Result<bool> {
 /// Gives the directory this release's format, so that older releases refuse it. A crash leaves the old number or the new.
 pub(super) fn raise_format(path: &Path) -> Result<()> {
     let file = path.join(FORMAT_FILE);
-    let raised = filesystem::replace(&file, format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes(), filesystem::PRIVATE);
+    let raised = filesystem::replace(
+        &file,
+        format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes(),
+        filesystem::PRIVATE,
+    );
     raised.map_err(|error| StoreError::io(format_args!("write {}", file.display()), error))
 }
 
@@ -72,7 +82,11 @@ fn sync_tree(directory: &Path) -> io::Result<()> {
         let entry = entry?;
         // A file system mounted here has a directory that only root may open.
         if entry.file_name() != "lost+found" {
-            if entry.file_type()?.is_dir() { sync_tree(&entry.path())? } else { sync(&entry.path())? }
+            if entry.file_type()?.is_dir() {
+                sync_tree(&entry.path())?
+            } else {
+                sync(&entry.path())?
+            }
         }
     }
     sync(directory)

@@ -17,10 +17,13 @@ fn numbered(data: &Path) -> Result<Vec<(u64, PathBuf)>> {
     let parent = data.join(DIRECTORY);
     let entries = match fs::read_dir(&parent).and_then(Iterator::collect::<io::Result<Vec<_>>>) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-        entries => entries.map_err(|error| StoreError::io(format_args!("list {}", parent.display()), error))?,
+        entries => entries
+            .map_err(|error| StoreError::io(format_args!("list {}", parent.display()), error))?,
     };
-    let mut all: Vec<_> =
-        entries.iter().filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.path()))).collect();
+    let mut all: Vec<_> = entries
+        .iter()
+        .filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.path())))
+        .collect();
     all.sort();
     Ok(all)
 }
@@ -32,10 +35,13 @@ impl Evidence {
 
     /// A new directory with synced copies of these files, or none at all.
     pub(super) fn of(data: &Path, files: &[PathBuf]) -> Result<Self> {
-        let (parent, last) = (data.join(DIRECTORY), numbered(data)?.pop().map_or(0, |(number, _)| number));
+        let (parent, last) =
+            (data.join(DIRECTORY), numbered(data)?.pop().map_or(0, |(number, _)| number));
         let evidence = Self(parent.join(last.saturating_add(1).to_string()));
         let made = filesystem::create_private_dir(&evidence.0);
-        let made = made.map_err(|error| StoreError::io(format_args!("create {}", evidence.0.display()), error));
+        let made = made.map_err(|error| {
+            StoreError::io(format_args!("create {}", evidence.0.display()), error)
+        });
         match made.and_then(|()| files.iter().try_for_each(|file| evidence.keep(file))) {
             Ok(()) => Ok(evidence),
             Err(error) => {
@@ -59,7 +65,9 @@ impl Evidence {
         if copy.exists() || !file.exists() {
             return Ok(());
         }
-        let copied = fs::copy(file, &partial).and_then(|_| sync(&partial)).and_then(|()| fs::rename(&partial, &copy));
+        let copied = fs::copy(file, &partial)
+            .and_then(|_| sync(&partial))
+            .and_then(|()| fs::rename(&partial, &copy));
         copied.and_then(|()| sync(&self.0)).map_err(|error| {
             let _ = fs::remove_file(&partial);
             StoreError::io(format_args!("copy {} to {}", file.display(), self.0.display()), error)

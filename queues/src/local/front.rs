@@ -98,10 +98,14 @@ impl FrontFile {
             file.take(FILE_BYTES as u64).read_to_end(&mut bytes)
         });
         let wiped = match read {
-            Ok(FILE_BYTES) => bytes.iter().rev().all(|byte| *byte == 0).then_some("holds only zeros"),
+            Ok(FILE_BYTES) => {
+                bytes.iter().rev().all(|byte| *byte == 0).then_some("holds only zeros")
+            }
             Ok(_) => Some("is too short"),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Some("is missing"),
-            Err(error) => return Err(StoreError::io(format_args!("read {}", path.display()), error)),
+            Err(error) => {
+                return Err(StoreError::io(format_args!("read {}", path.display()), error));
+            }
         };
         bytes.resize(FILE_BYTES, 0);
         Ok(Self { path, bytes, wiped })
@@ -127,7 +131,8 @@ impl FrontFile {
         let rest = self.bytes.get(seen.end + HEAD_BYTES..LOG_BYTES).unwrap_or_default();
         let (next, rest) = rest.split_at(TAG_BYTES.min(rest.len()));
         // No count is high enough to change a tag's first byte, so that is the salt's.
-        let starts = salt.into_iter().flat_map(|salt| memchr::memchr_iter(salt.to_be_bytes()[0], rest));
+        let starts =
+            salt.into_iter().flat_map(|salt| memchr::memchr_iter(salt.to_be_bytes()[0], rest));
         let tags = starts.filter_map(|start| rest.get(start..start + TAG_BYTES));
         // A record is written only once all before it are synced. The next one's own tag may be torn.
         let later = tags.filter_map(near).max().filter(|later| *later > seen.count);
@@ -140,10 +145,12 @@ impl FrontFile {
         let (length, rest) = self.bytes[seen.end..LOG_BYTES].split_first_chunk()?;
         let (stated, rest) = rest.split_first_chunk()?;
         let body = rest.get(..u32::from_be_bytes(*length) as usize)?;
-        let found = Some(checksum(seen.checksum, seen.count, body)).filter(|sum| sum.to_be_bytes() == *stated)?;
+        let found = Some(checksum(seen.checksum, seen.count, body))
+            .filter(|sum| sum.to_be_bytes() == *stated)?;
         seen.changes.extend(decode::<RowChanges>(body.get(TAG_BYTES..)?).ok()?);
         seen.newest = Some(seen.end);
-        (seen.end, seen.checksum, seen.count) = (seen.end + HEAD_BYTES + body.len(), found, seen.count + 1);
+        (seen.end, seen.checksum, seen.count) =
+            (seen.end + HEAD_BYTES + body.len(), found, seen.count + 1);
         Some(())
     }
 
@@ -155,12 +162,17 @@ impl FrontFile {
     /// Gives also the changes that it holds beyond the database's first `count` transactions.
     pub(super) fn open(self, count: u64) -> Result<(FrontLog, RowChanges)> {
         let Replay { changes, newest, end, checksum, count, .. } = self.replay(count);
-        let file = OpenOptions::new().read(true).write(true).create(true).truncate(false).open(&self.path);
+        let file =
+            OpenOptions::new().read(true).write(true).create(true).truncate(false).open(&self.path);
         let file = file.and_then(|file| forbid_read_ahead(&file).map(|()| file));
-        let file = file.map_err(|error| StoreError::io(format_args!("open {}", self.path.display()), error))?;
+        let file = file
+            .map_err(|error| StoreError::io(format_args!("open {}", self.path.display()), error))?;
         let salt = self.salt().unwrap_or_else(new_salt);
         let ending = self.bytes.last_chunk().copied().unwrap_or_default();
-        Ok((FrontLog { file, path: self.path, salt, ending, newest, end, checksum, count }, changes))
+        Ok((
+            FrontLog { file, path: self.path, salt, ending, newest, end, checksum, count },
+            changes,
+        ))
     }
 
     /// The same after a rollback. What cannot be read now is erased, so that no later count can bring it back.
@@ -170,7 +182,8 @@ impl FrontFile {
         let rest = [&vec![0; LOG_BYTES - log.end][..], &log.ending].concat();
         let wiped = log.file.write_all_at(&rest, log.end as u64).and_then(|()| log.file.sync_all());
         let wiped = wiped.and_then(|()| log.path.parent().map_or(Ok(()), super::sync));
-        wiped.map_err(|error| StoreError::io(format_args!("write {}", log.path.display()), error))?;
+        wiped
+            .map_err(|error| StoreError::io(format_args!("write {}", log.path.display()), error))?;
         Ok((log, changes))
     }
 }
@@ -191,15 +204,22 @@ impl FrontLog {
     /// Writes and syncs a transaction if it is small and there is room, and tells whether it did.
     /// A crash leaves it whole, or leaves a record that fails its checksum and is written over.
     pub(super) fn try_append(&mut self, changes: &RowChanges) -> Result<bool> {
-        let bytes: usize = changes.iter().map(|(key, value)| key.len() + value.as_ref().map_or(0, |v| v.len())).sum();
-        let body = (bytes <= MOST_BYTES).then(|| encode(&((self.count ^ self.salt).to_be_bytes(), changes)));
+        let bytes: usize = changes
+            .iter()
+            .map(|(key, value)| key.len() + value.as_ref().map_or(0, |v| v.len()))
+            .sum();
+        let body = (bytes <= MOST_BYTES)
+            .then(|| encode(&((self.count ^ self.salt).to_be_bytes(), changes)));
         let Some(body) = body.filter(|body| self.end + HEAD_BYTES + body.len() <= LOG_BYTES) else {
             return Ok(false);
         };
         let sum = checksum(self.checksum, self.count, &body);
         let record = [&(body.len() as u32).to_be_bytes()[..], &sum.to_be_bytes(), &body].concat();
-        let synced = self.file.write_all_at(&record, self.end as u64).and_then(|()| self.file.sync_data());
-        synced.map_err(|error| StoreError::io(format_args!("write {}", self.path.display()), error))?;
+        let synced =
+            self.file.write_all_at(&record, self.end as u64).and_then(|()| self.file.sync_data());
+        synced.map_err(|error| {
+            StoreError::io(format_args!("write {}", self.path.display()), error)
+        })?;
         self.newest = Some(self.end);
         (self.end, self.checksum, self.count) = (self.end + record.len(), sum, self.count + 1);
         Ok(true)
@@ -215,6 +235,11 @@ impl FrontLog {
     pub(super) fn check_contents(&self) -> Result<()> {
         placement::check_bytes(&self.file, &self.path, LOG_BYTES, self.ending)?;
         let Some(newest) = self.newest else { return Ok(()) };
-        placement::check_bytes(&self.file, &self.path, newest + LENGTH_BYTES, self.checksum.to_be_bytes())
+        placement::check_bytes(
+            &self.file,
+            &self.path,
+            newest + LENGTH_BYTES,
+            self.checksum.to_be_bytes(),
+        )
     }
 }

@@ -38,7 +38,11 @@ struct Guard<'a> {
 }
 
 /// Gives the database, the front log, and the rows that wait in that.
-pub(super) fn open(data: &Path, opening: Opening, high_water: &HighWater) -> Result<(Database, FrontLog, RowChanges)> {
+pub(super) fn open(
+    data: &Path,
+    opening: Opening,
+    high_water: &HighWater,
+) -> Result<(Database, FrontLog, RowChanges)> {
     let rows = data.join(database::DIRECTORY);
     manifests::check(&rows)?;
     let mut journals = Journals::survey(&rows)?;
@@ -47,11 +51,13 @@ pub(super) fn open(data: &Path, opening: Opening, high_water: &HighWater) -> Res
         journals.forget_cached()?;
         journals = Journals::survey(&rows)?;
     }
-    let opened = Guard { data, opening, high_water, journals, front: FrontFile::read(data)? }.open()?;
+    let opened =
+        Guard { data, opening, high_water, journals, front: FrontFile::read(data)? }.open()?;
     let consent = data.join(ACCEPT_LOSS);
     if opening.serves && consent.exists() {
         let removed = fs::remove_file(&consent).and_then(|()| super::sync(data));
-        removed.map_err(|error| StoreError::io(format_args!("remove {}", consent.display()), error))?;
+        removed
+            .map_err(|error| StoreError::io(format_args!("remove {}", consent.display()), error))?;
     }
     Ok(opened)
 }
@@ -61,7 +67,9 @@ impl Guard<'_> {
         let foreseen = self.rollback(self.journals.count);
         foreseen.iter().try_for_each(|rollback| self.permit(rollback))?;
         let is_only_torn = foreseen.is_none() && self.journals.count.is_some();
-        let evidence = (self.journals.unsound_at.is_some() && !is_only_torn).then(|| self.keep()).transpose()?;
+        let evidence = (self.journals.unsound_at.is_some() && !is_only_torn)
+            .then(|| self.keep())
+            .transpose()?;
         let (database, rollback) = match self.open_database(evidence.is_some()) {
             Ok(opened) => opened,
             // If they cannot be put back, the evidence stays.
@@ -97,7 +105,9 @@ impl Guard<'_> {
         let rollback = self.rollback(Some(database.count()?));
         if !database.is_consistent()? {
             let rows = self.data.join(database::DIRECTORY);
-            let file = if self.journals.unsound_at.is_some() { &self.journals.newest } else { &rows }.display();
+            let file =
+                if self.journals.unsound_at.is_some() { &self.journals.newest } else { &rows }
+                    .display();
             let how = "some tables have rows of commits that the others have lost";
             return Err(StoreError::damaged(format_args!("{file} ({how})")));
         }
@@ -150,13 +160,18 @@ impl Guard<'_> {
     }
 
     fn keep(&self) -> Result<Evidence> {
-        let files: [PathBuf; 3] =
-            [self.journals.newest.clone(), self.data.join(front::FILE), self.data.join(high_water::FILE)];
+        let files: [PathBuf; 3] = [
+            self.journals.newest.clone(),
+            self.data.join(front::FILE),
+            self.data.join(high_water::FILE),
+        ];
         Evidence::of(self.data, &files)
     }
 
     fn put_back(&self, evidence: Option<Evidence>) -> Result<()> {
-        self.journals.put_back(evidence.as_ref().map(|evidence| evidence.copy_of(&self.journals.newest)).as_deref())?;
+        self.journals.put_back(
+            evidence.as_ref().map(|evidence| evidence.copy_of(&self.journals.newest)).as_deref(),
+        )?;
         evidence.map_or(Ok(()), |evidence| self.high_water.put_back().map(|()| evidence.discard()))
     }
 }

@@ -36,8 +36,13 @@ impl HighWater {
     pub(super) fn lock(data: &Path) -> Result<Self> {
         let path = data.join(FILE);
         let failed = |error| StoreError::io(format_args!("open {}", path.display()), error);
-        let file =
-            OpenOptions::new().read(true).write(true).create(true).truncate(false).open(&path).map_err(failed)?;
+        let file = OpenOptions::new()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(&path)
+            .map_err(failed)?;
         for _ in 0..LOCK_TRIES {
             match file.try_lock() {
                 Ok(()) => {
@@ -82,8 +87,13 @@ impl HighWater {
     /// Undoes [`HighWater::raise`].
     pub(super) fn put_back(&self) -> Result<()> {
         self.marked.store(0, Ordering::Relaxed);
-        let cut =
-            || if self.found.len() < encode(0).len() { self.file.set_len(self.found.len() as u64) } else { Ok(()) };
+        let cut = || {
+            if self.found.len() < encode(0).len() {
+                self.file.set_len(self.found.len() as u64)
+            } else {
+                Ok(())
+            }
+        };
         let written = self.file.write_all_at(&self.found, 0).and_then(|()| cut());
         written.and_then(|()| self.file.sync_all()).map_err(|error| self.failed(error))
     }

@@ -46,7 +46,8 @@ struct Batch {
 
 /// Oldest first.
 pub(super) fn list(rows: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut files: Vec<_> = fs::read_dir(rows)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
+    let mut files: Vec<_> =
+        fs::read_dir(rows)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
     files.retain(|path| number_of(path).is_some());
     files.sort_by_key(|path| number_of(path));
     Ok(files)
@@ -60,15 +61,20 @@ pub(super) fn number_of(path: &Path) -> Option<u64> {
 impl Journals {
     /// Changes nothing. Only the newest may be unsound, since fjall would go on past a hole in another.
     pub(super) fn survey(rows: &Path) -> Result<Self> {
-        let paths = list(rows).map_err(|error| StoreError::io(format_args!("list {}", rows.display()), error))?;
+        let paths = list(rows)
+            .map_err(|error| StoreError::io(format_args!("list {}", rows.display()), error))?;
         let newest = paths.last().ok_or_else(|| super::missing(&rows.join("0.jnl")))?.clone();
-        let mut journals = Self { files: Vec::new(), newest, count: None, unsound_at: None, beyond: 0 };
+        let mut journals =
+            Self { files: Vec::new(), newest, count: None, unsound_at: None, beyond: 0 };
         for path in paths {
             let sound_bytes = journals.walk(&path);
-            let sound_bytes =
-                sound_bytes.map_err(|error| StoreError::io(format_args!("read {}", path.display()), error))?;
+            let sound_bytes = sound_bytes
+                .map_err(|error| StoreError::io(format_args!("read {}", path.display()), error))?;
             if path != journals.newest && (journals.unsound_at.is_some() || sound_bytes == 0) {
-                return Err(StoreError::damaged(format_args!("{} (from byte {sound_bytes})", path.display())));
+                return Err(StoreError::damaged(format_args!(
+                    "{} (from byte {sound_bytes})",
+                    path.display()
+                )));
             }
         }
         Ok(journals)
@@ -96,7 +102,8 @@ impl Journals {
             while let Some(start) = reader.find(from, begins_a_batch)? {
                 reader.seek(start)?;
                 let batch = reader.batch()?;
-                self.beyond = self.beyond.max(batch.as_ref().and_then(|batch| batch.count).unwrap_or(0));
+                self.beyond =
+                    self.beyond.max(batch.as_ref().and_then(|batch| batch.count).unwrap_or(0));
                 from = batch.map_or(start + 1, |batch| batch.end);
             }
         }
@@ -105,7 +112,8 @@ impl Journals {
 
     /// So that they are read from the disk itself.
     pub(super) fn forget_cached(&self) -> Result<()> {
-        let forgotten = self.files.iter().try_for_each(|(path, _)| super::forget_cached(&File::open(path)?));
+        let forgotten =
+            self.files.iter().try_for_each(|(path, _)| super::forget_cached(&File::open(path)?));
         forgotten.map_err(|error| StoreError::io("read the journal anew", error))
     }
 
@@ -115,7 +123,8 @@ impl Journals {
             let file = File::options().write(true).open(&self.newest)?;
             file.set_len(length).and_then(|()| file.sync_all())
         };
-        let failed = |error| StoreError::io(format_args!("shorten {}", self.newest.display()), error);
+        let failed =
+            |error| StoreError::io(format_args!("shorten {}", self.newest.display()), error);
         self.unsound_at.map_or(Ok(()), cut).map_err(failed)
     }
 
@@ -123,7 +132,8 @@ impl Journals {
     pub(super) fn put_back(&self, copy: Option<&Path>) -> Result<()> {
         let put_back = || {
             if let Some((copy, at)) = copy.zip(self.unsound_at) {
-                let (mut from, mut to) = (File::open(copy)?, File::options().write(true).open(&self.newest)?);
+                let (mut from, mut to) =
+                    (File::open(copy)?, File::options().write(true).open(&self.newest)?);
                 from.seek(SeekFrom::Start(at)).and_then(|_| to.seek(SeekFrom::Start(at)))?;
                 io::copy(&mut from, &mut to).and_then(|_| to.sync_all())?;
             }
@@ -134,7 +144,9 @@ impl Journals {
             }
             io::Result::Ok(())
         };
-        put_back().map_err(|error| StoreError::io(format_args!("put back {}", self.newest.display()), error))
+        put_back().map_err(|error| {
+            StoreError::io(format_args!("put back {}", self.newest.display()), error)
+        })
     }
 }
 
@@ -160,7 +172,14 @@ impl Reader {
     fn open(path: &Path) -> io::Result<Self> {
         let file = File::open(path)?;
         let (length, file) = (file.metadata()?.len(), BufReader::with_capacity(BUFFER_BYTES, file));
-        Ok(Self { file, length, at: 0, trusted: 0, hasher: Xxh3::new(), window: vec![0; BUFFER_BYTES] })
+        Ok(Self {
+            file,
+            length,
+            at: 0,
+            trusted: 0,
+            hasher: Xxh3::new(),
+            window: vec![0; BUFFER_BYTES],
+        })
     }
 
     fn seek(&mut self, to: u64) -> io::Result<()> {

@@ -30,7 +30,9 @@ impl JournalFiles {
     /// Makes it a single server's again.
     pub fn remove(data: &Path) -> Result<()> {
         let removed = fs::remove_dir_all(data.join(DIRECTORY)).and_then(|()| sync(data));
-        removed.map_err(|error| StoreError::io(format_args!("remove {}", data.join(DIRECTORY).display()), error))
+        removed.map_err(|error| {
+            StoreError::io(format_args!("remove {}", data.join(DIRECTORY).display()), error)
+        })
     }
 
     /// The data directory must be open, which keeps other processes out.
@@ -41,7 +43,9 @@ impl JournalFiles {
         sync(&directory).and_then(|()| sync(data)).map_err(failed)?;
         let segments = Segments::new(directory.clone());
         if let Some((newest, _)) = segments.list()?.into_iter().max() {
-            File::open(segments.path(newest)).and_then(|file| forget_cached(&file)).map_err(failed)?;
+            File::open(segments.path(newest))
+                .and_then(|file| forget_cached(&file))
+                .map_err(failed)?;
         }
         Ok(Self(segments))
     }
@@ -62,7 +66,9 @@ impl Files for JournalFiles {
     }
 
     fn read(&self, segment: SegmentId, start: u64, length: usize) -> Result<Bytes> {
-        self.0.read(segment, start, length).or_else(|error| placement::metadata(&self.0.path(segment)).and(Err(error)))
+        self.0
+            .read(segment, start, length)
+            .or_else(|error| placement::metadata(&self.0.path(segment)).and(Err(error)))
     }
 
     fn cut(&self, segment: SegmentId, length: u64) -> Result<()> {

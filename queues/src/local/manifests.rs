@@ -22,7 +22,8 @@ pub(super) fn check(rows: &Path) -> Result<()> {
         return Err(StoreError::damaged(version.display()));
     }
     // The first has the names of the others. Without one of those, fjall would drop its rows with the next journal.
-    let ours: Vec<_> = (0..=KEYSPACES.len()).map(|number| keyspaces.join(number.to_string())).collect();
+    let ours: Vec<_> =
+        (0..=KEYSPACES.len()).map(|number| keyspaces.join(number.to_string())).collect();
     ours.iter().try_for_each(|keyspace| check_keyspace(keyspace))?;
     // fjall deletes any other directory here, or panics at its name.
     refuse_strays(&keyspaces, |path| !path.is_file() && !ours.iter().any(|own| own == path))?;
@@ -38,14 +39,16 @@ fn refuse_strays(directory: &Path, is_stray: impl Fn(&Path) -> bool) -> Result<(
 
 /// Whether fjall would take it for a journal, or fail at its name, though it is none.
 fn is_no_journal(path: &Path) -> bool {
-    let is_taken_for_one = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("jnl"));
+    let is_taken_for_one =
+        path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("jnl"));
     let is_one = journal::number_of(path).is_some() && path.is_file();
     name_of(path).is_none() || (is_taken_for_one && !is_one)
 }
 
 /// Among the tables, fjall passes over only the files that macOS leaves.
 fn is_no_table(path: &Path) -> bool {
-    let is_known = |name: &str| name == ".DS_Store" || name.starts_with("._") || name.parse::<u64>().is_ok();
+    let is_known =
+        |name: &str| name == ".DS_Store" || name.starts_with("._") || name.parse::<u64>().is_ok();
     path.is_dir() || !name_of(path).is_some_and(is_known)
 }
 
@@ -56,7 +59,9 @@ fn name_of(path: &Path) -> Option<&str> {
 fn check_keyspace(keyspace: &Path) -> Result<()> {
     let current = keyspace.join("current");
     let pointer = read(&current)?;
-    let parts = pointer.split_first_chunk().and_then(|(number, rest)| Some((*number, *rest.first_chunk()?)));
+    let parts = pointer
+        .split_first_chunk()
+        .and_then(|(number, rest)| Some((*number, *rest.first_chunk()?)));
     let (number, checksum) = parts.ok_or_else(|| StoreError::damaged(current.display()))?;
     let manifest = keyspace.join(format!("v{}", u64::from_le_bytes(number)));
     if manifest.exists() && xxh3_128(&read(&manifest)?) == u128::from_le_bytes(checksum) {

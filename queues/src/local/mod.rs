@@ -70,7 +70,8 @@ impl LocalDisk {
 
     /// The same, for a server that may be able to repair a loss.
     pub fn open_as(path: &Path, opening: Opening) -> Result<Self> {
-        let disk = Self::try_open(path, opening).map_err(|error| permissions::explain(path, error))?;
+        let disk =
+            Self::try_open(path, opening).map_err(|error| permissions::explain(path, error))?;
         permissions::make_private(path);
         Ok(disk)
     }
@@ -78,7 +79,8 @@ impl LocalDisk {
     fn try_open(path: &Path, opening: Opening) -> Result<Self> {
         directory::ensure_made(path, opening.was_made.then_some(Loss::Missing))?;
         let has_old_format = directory::check_format(path)?.into();
-        let (rows, segments) = (Transactions::open(path, opening)?, Segments::new(path.join(segments::DIRECTORY)));
+        let (rows, segments) =
+            (Transactions::open(path, opening)?, Segments::new(path.join(segments::DIRECTORY)));
         Ok(Self {
             path: path.to_owned(),
             rows,
@@ -123,12 +125,17 @@ impl LocalDisk {
 
     /// Whether [`Loss::RolledBack`] is on record, and the protocol has not taken it up.
     fn is_rolled_back(&self) -> Result<bool> {
-        Loss::RolledBack.as_rows().iter().try_fold(true, |is, (key, value)| Ok(is && self.get(key)? == *value))
+        Loss::RolledBack
+            .as_rows()
+            .iter()
+            .try_fold(true, |is, (key, value)| Ok(is && self.get(key)? == *value))
     }
 
     /// The bytes that any user may still write where a data directory is, or would be made.
     pub fn free_bytes(path: &Path) -> Result<u64> {
-        let space = rustix::fs::statvfs(path.ancestors().find(|path| path.exists()).unwrap_or(Path::new(".")));
+        let space = rustix::fs::statvfs(
+            path.ancestors().find(|path| path.exists()).unwrap_or(Path::new(".")),
+        );
         let space = space.map_err(|error| StoreError::io("measure free space", error))?;
         Ok(space.f_bavail.saturating_mul(space.f_frsize))
     }
@@ -212,7 +219,9 @@ impl Files for LocalDisk {
     }
 
     fn read(&self, segment: SegmentId, start: u64, length: usize) -> Result<Bytes> {
-        self.segments.read(segment, start, length).or_else(|error| self.placement.check_root().and(Err(error)))
+        self.segments
+            .read(segment, start, length)
+            .or_else(|error| self.placement.check_root().and(Err(error)))
     }
 
     fn cut(&self, segment: SegmentId, length: u64) -> Result<()> {

@@ -56,7 +56,11 @@ impl Parts {
         // Afterwards, since whoever interrupts it may have changed the segments before they were read.
         let disk = &self.hold.0;
         let is_interrupted = disk.interruptions.load(Ordering::SeqCst) != self.interruptions;
-        if is_interrupted || disk.ends_backups.load(Ordering::Relaxed) { Err(StoreError::Closed) } else { part }
+        if is_interrupted || disk.ends_backups.load(Ordering::Relaxed) {
+            Err(StoreError::Closed)
+        } else {
+            part
+        }
     }
 
     fn read_part(&mut self) -> Result<Option<SnapshotChunk>> {
@@ -70,8 +74,14 @@ impl Parts {
         if !rows.is_empty() {
             return Ok(Some(SnapshotChunk::Rows(rows)));
         }
-        let (Some(&(segment, length)), at) = (self.segments.front(), self.at) else { return Ok(None) };
-        let bytes = self.hold.0.segments.read(segment, at, (length - at).min(PART_BYTES as u64) as usize)?;
+        let (Some(&(segment, length)), at) = (self.segments.front(), self.at) else {
+            return Ok(None);
+        };
+        let bytes = self.hold.0.segments.read(
+            segment,
+            at,
+            (length - at).min(PART_BYTES as u64) as usize,
+        )?;
         self.at += bytes.len() as u64;
         if self.at == length {
             self.segments.pop_front();

@@ -51,5 +51,6 @@ fn first_denied(path: PathBuf) -> Option<PathBuf> {
 
 fn is_denied(path: &Path) -> bool {
     let search = if path.is_dir() { Access::EXEC_OK } else { Access::empty() };
-    accessat(CWD, path, Access::READ_OK | Access::WRITE_OK | search, AtFlags::EACCESS) == Err(Errno::ACCESS)
+    accessat(CWD, path, Access::READ_OK | Access::WRITE_OK | search, AtFlags::EACCESS)
+        == Err(Errno::ACCESS)
 }

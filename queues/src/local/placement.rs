@@ -37,7 +37,11 @@ impl Identity {
     /// Fails unless its path still leads to it.
     pub(super) fn check(&self) -> Result<Metadata> {
         let found = metadata(&self.path)?;
-        if (found.dev(), found.ino()) == self.inode { Ok(found) } else { Err(StoreError::Removed(self.path.clone())) }
+        if (found.dev(), found.ino()) == self.inode {
+            Ok(found)
+        } else {
+            Err(StoreError::Removed(self.path.clone()))
+        }
     }
 }
 
@@ -46,7 +50,12 @@ pub(super) fn metadata(path: &Path) -> Result<Metadata> {
 }
 
 /// Fails unless an open file still has the bytes that were written at `at`.
-pub(super) fn check_bytes<const N: usize>(file: &File, path: &Path, at: usize, written: [u8; N]) -> Result<()> {
+pub(super) fn check_bytes<const N: usize>(
+    file: &File,
+    path: &Path,
+    at: usize,
+    written: [u8; N],
+) -> Result<()> {
     let mut found = [0; N];
     match file.read_exact_at(&mut found, at as u64) {
         Ok(()) if found == written => Ok(()),
@@ -57,7 +66,9 @@ pub(super) fn check_bytes<const N: usize>(file: &File, path: &Path, at: usize, w
 
 fn failed(path: &Path, error: io::Error) -> StoreError {
     match error.kind() {
-        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => StoreError::Removed(path.to_owned()),
+        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {
+            StoreError::Removed(path.to_owned())
+        }
         _ => StoreError::io(format_args!("look at {}", path.display()), error),
     }
 }
@@ -92,14 +103,20 @@ impl Placement {
         let rows = data.join(database::DIRECTORY);
         let keyspaces = rows.join("keyspaces");
         let mut directories = vec![data.to_owned(), rows.clone(), keyspaces.clone()];
-        let mut needed = vec![data.join(directory::FORMAT_FILE), data.join(segments::DIRECTORY), rows.join("version")];
+        let mut needed = vec![
+            data.join(directory::FORMAT_FILE),
+            data.join(segments::DIRECTORY),
+            rows.join("version"),
+        ];
         for keyspace in (0..=KEYSPACES.len()).map(|number| keyspaces.join(number.to_string())) {
             needed.extend([keyspace.join("current"), keyspace.join("tables")]);
             directories.extend([keyspace.clone(), keyspace.join("tables")]);
         }
         // fjall's own keyspace names the others, and does not change while they do not.
         for (own, prefix) in [(keyspaces.join("0"), "v"), (keyspaces.join("0/tables"), "")] {
-            let is_numbered = |name: &str| name.strip_prefix(prefix).is_some_and(|rest| rest.parse::<u64>().is_ok());
+            let is_numbered = |name: &str| {
+                name.strip_prefix(prefix).is_some_and(|rest| rest.parse::<u64>().is_ok())
+            };
             let entries = fs::read_dir(&own).map_err(|error| failed(&own, error))?.flatten();
             let files = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_numbered));
             needed.extend(files.map(|entry| entry.path()));
@@ -111,7 +128,14 @@ impl Placement {
             front: Identity::at(data.join(front::FILE))?,
             directories,
             needed,
-            state: State { journal, journal_bytes: Some(0), checks: 0, watch: None, is_surveyed: false }.into(),
+            state: State {
+                journal,
+                journal_bytes: Some(0),
+                checks: 0,
+                watch: None,
+                is_surveyed: false,
+            }
+            .into(),
         })
     }
 
@@ -149,7 +173,9 @@ impl Placement {
     pub(super) fn check_journal_length(&self) -> Result<()> {
         let mut state = self.state();
         // The database removes old journals itself, so only a survey can judge one that is gone.
-        let (Some(before), Ok(found)) = (state.journal_bytes, state.journal.check()) else { return Ok(()) };
+        let (Some(before), Ok(found)) = (state.journal_bytes, state.journal.check()) else {
+            return Ok(());
+        };
         if found.len() < before {
             return Err(StoreError::Removed(state.journal.path.clone()));
         }
@@ -179,7 +205,9 @@ impl Placement {
         };
         let is_complete = paths.len() >= wanted;
         let newest = match paths.pop() {
-            Some(newest) if journal::number_of(&newest) > journal::number_of(&known.path) => Identity::at(newest)?,
+            Some(newest) if journal::number_of(&newest) > journal::number_of(&known.path) => {
+                Identity::at(newest)?
+            }
             _ => Identity::new(known.path.clone(), &known.check()?),
         };
         if is_complete { Ok(newest) } else { Err(StoreError::Removed(rows.join("*.jnl"))) }

@@ -66,7 +66,11 @@ impl Segments {
             Some(open) => open,
             None => {
                 let is_new = at == 0;
-                let file = OpenOptions::new().write(true).create(is_new).truncate(is_new).open(self.path(segment));
+                let file = OpenOptions::new()
+                    .write(true)
+                    .create(is_new)
+                    .truncate(is_new)
+                    .open(self.path(segment));
                 Unsynced { file: file.map_err(failed)?, is_new }
             }
         };
@@ -89,8 +93,12 @@ impl Segments {
         let Some(Unsynced { file, is_new }) = self.unsynced().remove(&segment) else {
             return Ok(0);
         };
-        let synced = file.sync_data().and_then(|()| if is_new { super::sync(&self.directory) } else { Ok(()) });
-        let written = synced.and_then(|()| file.metadata()).map_err(|error| self.failed("sync", segment, error))?;
+        let synced = file
+            .sync_data()
+            .and_then(|()| if is_new { super::sync(&self.directory) } else { Ok(()) });
+        let written = synced
+            .and_then(|()| file.metadata())
+            .map_err(|error| self.failed("sync", segment, error))?;
         Identity::new(self.path(segment), &written).check()?;
         Ok(1 + u64::from(is_new))
     }
@@ -101,12 +109,16 @@ impl Segments {
             file.seek(SeekFrom::Start(start))?;
             file.take(length as u64).read_to_end(&mut bytes)
         });
-        let damaged = |how| Err(StoreError::damaged(format_args!("{} ({how})", self.path(segment).display())));
+        let damaged = |how| {
+            Err(StoreError::damaged(format_args!("{} ({how})", self.path(segment).display())))
+        };
         match read {
             Ok(read) if read == length => Ok(bytes.into()),
             Ok(_) => damaged("it is too short"),
             Err(error) if error.kind() == io::ErrorKind::NotFound => damaged("it is missing"),
-            Err(error) if Errno::from_io_error(&error) == Some(Errno::IO) => damaged("the disk cannot read it"),
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::IO) => {
+                damaged("the disk cannot read it")
+            }
             Err(error) => Err(self.failed("read", segment, error)),
         }
     }
@@ -159,7 +171,10 @@ impl Segments {
             for entry in fs::read_dir(&self.directory)? {
                 let entry = entry?;
                 let name = entry.file_name();
-                let segment = name.to_str().and_then(|name| name.strip_suffix(".seg")?.parse().ok()).map(SegmentId);
+                let segment = name
+                    .to_str()
+                    .and_then(|name| name.strip_suffix(".seg")?.parse().ok())
+                    .map(SegmentId);
                 // A stray `1.seg` is not segment 1, whose name has leading zeros.
                 if let Some(segment) = segment.filter(|segment| name == *segment.to_string()) {
                     segments.push((segment, entry.metadata()?.len()));
@@ -167,6 +182,8 @@ impl Segments {
             }
             io::Result::Ok(segments)
         };
-        list().map_err(|error| StoreError::io(format_args!("list {}", self.directory.display()), error))
+        list().map_err(|error| {
+            StoreError::io(format_args!("list {}", self.directory.display()), error)
+        })
     }
 }

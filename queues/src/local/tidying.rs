@@ -29,11 +29,19 @@ impl Tidying {
     }
 
     /// It starts only when a good part of the keyspace is deletions, so its cost stays in proportion to theirs.
-    pub(super) fn step(&self, database: &Database, keyspace: &Keyspace, all: &[Keyspace]) -> fjall::Result<()> {
-        let (deletions, step) = (self.deletions.load(Ordering::Relaxed), self.step.load(Ordering::Relaxed));
+    pub(super) fn step(
+        &self,
+        database: &Database,
+        keyspace: &Keyspace,
+        all: &[Keyspace],
+    ) -> fjall::Result<()> {
+        let (deletions, step) =
+            (self.deletions.load(Ordering::Relaxed), self.step.load(Ordering::Relaxed));
         let done = match step {
             _ if keyspace.sealed_memtable_count() > 0 => return Ok(()),
-            0 if deletions < LEAST_DELETIONS.max(keyspace.approximate_len() as u64 / 4) => return Ok(()),
+            0 if deletions < LEAST_DELETIONS.max(keyspace.approximate_len() as u64 / 4) => {
+                return Ok(());
+            }
             0 => {
                 self.deletions.fetch_sub(deletions, Ordering::Relaxed);
                 flush(database, slice::from_ref(keyspace))

@@ -61,7 +61,8 @@ impl Transactions {
     /// The waiting changes in `keys`, as far as the first `limit` that are not deletions.
     fn first_waiting(&self, keys: Range<&[u8]>, mut limit: usize) -> Vec<(Vec<u8>, Option<Bytes>)> {
         let waiting = self.waiting();
-        let changes = waiting.range::<[u8], _>((Bound::Included(keys.start), Bound::Excluded(keys.end)));
+        let changes =
+            waiting.range::<[u8], _>((Bound::Included(keys.start), Bound::Excluded(keys.end)));
         let first = changes.map_while(|(key, value)| {
             limit = (limit > 0).then(|| limit - usize::from(value.is_some()))?;
             Some((key.clone(), value.clone()))
@@ -88,13 +89,16 @@ impl Transactions {
         // Before the front log, from which such a key would come back at every start.
         changes.keys().try_for_each(|key| Database::check_key(key))?;
         let mut front = self.front();
-        let front = front.as_mut().ok_or_else(|| StoreError::io("write", "the data directory has been closed"))?;
+        let front = front
+            .as_mut()
+            .ok_or_else(|| StoreError::io("write", "the data directory has been closed"))?;
         // Space comes back only once the database knows of a deletion.
-        let frees_space = changes
-            .iter()
-            .any(|(key, value)| value.is_none() && matches!(Space::of(key), Space::Sent | Space::Payload));
+        let frees_space = changes.iter().any(|(key, value)| {
+            value.is_none() && matches!(Space::of(key), Space::Sent | Space::Payload)
+        });
         if !frees_space && front.try_append(changes)? {
-            self.waiting_mut().extend(changes.iter().map(|(key, value)| (key.clone(), value.clone())));
+            self.waiting_mut()
+                .extend(changes.iter().map(|(key, value)| (key.clone(), value.clone())));
         } else {
             self.hand_over(front, changes)?;
         }

@@ -101,7 +101,8 @@ impl StandbyStore<'_> {
     pub fn apply(&self, entries: &Entries) -> Result<()> {
         let mut all = Commit::default();
         for body in &entries.bodies {
-            let Commit { appends, rows, unused, .. } = decode_versioned(body, "an entry of the journal")?;
+            let Commit { appends, rows, unused, .. } =
+                decode_versioned(body, "an entry of the journal")?;
             all.appends.extend(appends);
             all.rows.extend(rows);
             all.unused.extend(unused);

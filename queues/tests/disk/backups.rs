@@ -8,8 +8,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tempfile::TempDir;
 use tidepost_queues::{
-    Backup, BackupError, BackupReader, Disk, Files, LocalDisk, Loss, Rows, SegmentId, ServerFiles, Store, StoreError,
-    Writer,
+    Backup, BackupError, BackupReader, Disk, Files, LocalDisk, Loss, Rows, SegmentId, ServerFiles,
+    Store, StoreError, Writer,
 };
 use tidepost_wire::{PublicKey, SecretKey};
 
@@ -41,12 +41,16 @@ fn put_segment(disk: &LocalDisk, number: u64, length: usize) -> Vec<u8> {
     let bytes: Vec<_> = (0..length).map(|n| (n % 251) as u8).collect();
     disk.append(SegmentId(number), 0, &bytes).and_then(|()| disk.sync(SegmentId(number))).unwrap();
     let row = tidepost_wire::encode(&(length as u64, length as u64, None::<u64>));
-    disk.commit(&[([&[SEGMENT_ROWS][..], &number.to_be_bytes()].concat(), Some(row))].into()).unwrap();
+    disk.commit(&[([&[SEGMENT_ROWS][..], &number.to_be_bytes()].concat(), Some(row))].into())
+        .unwrap();
     bytes
 }
 
 fn rows(disk: &LocalDisk) -> Vec<(Vec<u8>, Bytes)> {
-    TABLES.iter().flat_map(|table| disk.scan(&[*table][..]..&[table + 1], usize::MAX).unwrap()).collect()
+    TABLES
+        .iter()
+        .flat_map(|table| disk.scan(&[*table][..]..&[table + 1], usize::MAX).unwrap())
+        .collect()
 }
 
 fn whole(backup: Backup) -> Vec<u8> {
@@ -75,7 +79,8 @@ fn a_backup_is_of_its_first_moment_whatever_is_written_flushed_or_removed_meanwh
     let segment = put_segment(&disk, 7, 2_500_000);
     // These wait in the front log, over rows of the database.
     put(&disk, 2, Some(5));
-    disk.commit(&[(vec![TABLES[1], 3], None), (vec![TABLES[2], 200], Some(Bytes::new()))].into()).unwrap();
+    disk.commit(&[(vec![TABLES[1], 3], None), (vec![TABLES[2], 200], Some(Bytes::new()))].into())
+        .unwrap();
     let then = rows(&disk);
     let backup = Backup::start(disk.clone(), &files()).unwrap();
 
@@ -101,7 +106,10 @@ fn a_backup_that_is_cut_anywhere_or_has_any_bit_flipped_is_refused() {
     let bytes = small_backup();
     assert_eq!(BackupReader::start(&bytes[..]).unwrap().check().unwrap().bytes, bytes.len() as u64);
     for length in 1..bytes.len() {
-        assert!(matches!(refusal(&bytes[..length]), BackupError::Cut(at) if at == length as u64), "at {length}");
+        assert!(
+            matches!(refusal(&bytes[..length]), BackupError::Cut(at) if at == length as u64),
+            "at {length}"
+        );
     }
     for bit in 0..bytes.len() * 8 {
         let mut altered = bytes.clone();
@@ -122,14 +130,17 @@ fn other_files_and_trailing_bytes_are_each_named() {
 fn frames_with_good_hashes_must_still_make_sense() {
     let forged = |frames: &[(u8, Vec<u8>)]| {
         let mut bytes = small_header();
-        for (kind, body) in [(1, vec![]), (1, vec![]), (1, vec![])].iter().chain(frames).chain(&[(4, vec![])]) {
+        for (kind, body) in
+            [(1, vec![]), (1, vec![]), (1, vec![])].iter().chain(frames).chain(&[(4, vec![])])
+        {
             bytes.extend([&[*kind][..], &(body.len() as u32).to_be_bytes(), body].concat());
             bytes.extend(*blake3::hash(&bytes).as_bytes());
         }
         BackupReader::start(&bytes[..]).and_then(BackupReader::check)
     };
     let row = |key: &[u8]| (2, [&[0, key.len() as u8, 0, 0, 0, 0], key].concat());
-    let piece = |number: u64, at: u64| (3, [&number.to_be_bytes()[..], &at.to_be_bytes(), b"x"].concat());
+    let piece =
+        |number: u64, at: u64| (3, [&number.to_be_bytes()[..], &at.to_be_bytes(), b"x"].concat());
     forged(&[row(&[3]), row(&[4]), piece(1, 0), piece(1, 1), piece(2, 0)]).unwrap();
     for frames in [
         vec![row(&[])],
@@ -156,9 +167,13 @@ fn a_source_that_cannot_be_read_or_has_closed_ends_the_backup_with_the_reason() 
     put_segment(&disk, 1, 50);
     let [unreadable, ended] = [(); 2].map(|()| Backup::start(disk.clone(), &files()).unwrap());
     std::fs::write(dir.path().join("segments").join(SegmentId(1).to_string()), "short").unwrap();
-    assert!(matches!(refusal(&whole(unreadable)), BackupError::Unfinished(why) if why.contains("1.seg")));
+    assert!(
+        matches!(refusal(&whole(unreadable)), BackupError::Unfinished(why) if why.contains("1.seg"))
+    );
     disk.end_backups();
-    assert!(matches!(refusal(&whole(ended)), BackupError::Unfinished(why) if why.contains("stopped")));
+    assert!(
+        matches!(refusal(&whole(ended)), BackupError::Unfinished(why) if why.contains("stopped"))
+    );
 }
 
 #[test]
@@ -170,8 +185,12 @@ fn data_is_restored_only_under_its_own_name_and_key() {
     store.request_commit();
     Writer::new(disk.clone()).write(&store.take_commit().unwrap()).unwrap();
     let bytes = whole(Backup::start(disk, &files()).unwrap());
-    let restored = |name, key| restore(&bytes, &TempDir::new().unwrap().path().join("data"), name, key);
-    assert!(matches!(restored("south", key(1)), Err(BackupError::Store(StoreError::OtherServer { .. }))));
+    let restored =
+        |name, key| restore(&bytes, &TempDir::new().unwrap().path().join("data"), name, key);
+    assert!(matches!(
+        restored("south", key(1)),
+        Err(BackupError::Store(StoreError::OtherServer { .. }))
+    ));
     assert!(matches!(restored("north", key(2)), Err(BackupError::Store(StoreError::OtherKey(_)))));
     restored("north", key(1)).unwrap();
 }

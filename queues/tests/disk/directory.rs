@@ -10,7 +10,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tempfile::TempDir;
-use tidepost_queues::{Extent, Files, Gate, LocalDisk, PayloadOwner, Result, SegmentId, Store, StoreError, Writer};
+use tidepost_queues::{
+    Extent, Files, Gate, LocalDisk, PayloadOwner, Result, SegmentId, Store, StoreError, Writer,
+};
 
 struct Opened {
     store: Store,
@@ -29,7 +31,9 @@ impl Opened {
     }
 
     fn put(&mut self, length: usize) -> Extent {
-        self.store.put_payload_among(PayloadOwner::History, &Bytes::from(vec![7; length]), length).unwrap()
+        self.store
+            .put_payload_among(PayloadOwner::History, &Bytes::from(vec![7; length]), length)
+            .unwrap()
     }
 }
 
@@ -75,12 +79,14 @@ fn a_creation_that_was_cut_short_starts_again_but_lost_files_are_named() {
     fs::write(dir.path().join("format.new"), "").unwrap();
     fs::create_dir_all(dir.path().join("rows/keyspaces")).unwrap();
     drop(Opened::at(dir.path()).unwrap());
-    for file in
-        ["format", "front", "rows/0.jnl", "rows/version", "rows/keyspaces/1/current"].map(|file| dir.path().join(file))
+    for file in ["format", "front", "rows/0.jnl", "rows/version", "rows/keyspaces/1/current"]
+        .map(|file| dir.path().join(file))
     {
         let aside = dir.path().join("aside");
         fs::rename(&file, &aside).unwrap();
-        assert!(matches!(Opened::at(dir.path()), Err(error) if error.to_string().contains("it is missing")));
+        assert!(
+            matches!(Opened::at(dir.path()), Err(error) if error.to_string().contains("it is missing"))
+        );
         fs::rename(&aside, &file).unwrap();
     }
     Opened::at(dir.path()).unwrap();
@@ -92,7 +98,10 @@ fn another_servers_data_or_a_second_opening_is_refused() {
     let mut opened = Opened::at(dir.path()).unwrap();
     opened.put(1);
     opened.commit();
-    assert!(matches!(Store::open(opened.disk.clone(), &"south".parse().unwrap()), Err(StoreError::OtherServer { .. })));
+    assert!(matches!(
+        Store::open(opened.disk.clone(), &"south".parse().unwrap()),
+        Err(StoreError::OtherServer { .. })
+    ));
     assert!(matches!(Opened::at(dir.path()), Err(StoreError::Locked(_))));
 }
 

@@ -90,7 +90,9 @@ impl Data {
 fn a_hole_is_refused_untouched_unless_a_server_with_peers_can_repair_it() {
     // The holes lie within a value and over the start of a transaction, with and without a
     // high-water mark.
-    for ((log, length), before, knows) in LOGS.into_iter().flat_map(|log| [(log, 0, true), (log, 100, false)]) {
+    for ((log, length), before, knows) in
+        LOGS.into_iter().flat_map(|log| [(log, 0, true), (log, 100, false)])
+    {
         let data = Data::new(length);
         data.overwrite(log, data.place(log, 10) - before, &SECTOR);
         if !knows {
@@ -98,18 +100,32 @@ fn a_hole_is_refused_untouched_unless_a_server_with_peers_can_repair_it() {
         }
         let alone = data.refusal(ALONE);
         let reporting = data.refusal(REPORTING);
-        assert!([log, "tidepost restore", "aside", "accept-loss"].iter().all(|word| alone.contains(word)), "{alone}");
-        assert!(reporting.contains(log) && reporting.contains("start `tidepost serve`, which"), "{reporting}");
+        assert!(
+            [log, "tidepost restore", "aside", "accept-loss"]
+                .iter()
+                .all(|word| alone.contains(word)),
+            "{alone}"
+        );
+        assert!(
+            reporting.contains(log) && reporting.contains("start `tidepost serve`, which"),
+            "{reporting}"
+        );
 
-        let found = [log, "front", "high-water"].map(|file| (file.trim_start_matches("rows/"), data.read(file)));
+        let found = [log, "front", "high-water"]
+            .map(|file| (file.trim_start_matches("rows/"), data.read(file)));
         let disk = data.open(WITH_PEERS).unwrap();
         let kept = numbers(&disk);
-        assert!(kept.len() >= 8 && kept.iter().copied().eq(1..=kept.len().min(9) as u8), "{kept:?}");
+        assert!(
+            kept.len() >= 8 && kept.iter().copied().eq(1..=kept.len().min(9) as u8),
+            "{kept:?}"
+        );
         assert_eq!(
             (loss(&disk), LocalDisk::evidence(data.0.path()).unwrap()),
             (Some(Loss::RolledBack), vec![data.path("damaged/1")])
         );
-        assert!(found.iter().all(|(name, bytes)| data.read(&format!("damaged/1/{name}")) == *bytes));
+        assert!(
+            found.iter().all(|(name, bytes)| data.read(&format!("damaged/1/{name}")) == *bytes)
+        );
         put(&disk, 21, length);
         drop(disk);
         assert_eq!(numbers(&data.open(ALONE).unwrap()), [kept, vec![21]].concat());
@@ -118,7 +134,8 @@ fn a_hole_is_refused_untouched_unless_a_server_with_peers_can_repair_it() {
 
 #[test]
 fn a_torn_last_write_just_starts_unless_it_was_acknowledged() {
-    for (first, tear) in [1, 20].into_iter().flat_map(|first| (0..3).map(move |tear| (first, tear))) {
+    for (first, tear) in [1, 20].into_iter().flat_map(|first| (0..3).map(move |tear| (first, tear)))
+    {
         let data = Data::new(if first == 1 { 1000 } else { 20_000 });
         let before = data.read("high-water");
         put(&data.open(ALONE).unwrap(), 21, 20_000);
@@ -146,7 +163,10 @@ fn a_log_that_is_wiped_whole_needs_the_operators_consent_which_counts_once() {
         let wiped = vec![0; if is_zeroed { data.read(log).len() } else { 0 }];
         fs::write(data.path(log), &wiped).unwrap();
         let refused = data.open(WITH_PEERS).map(drop);
-        assert!(matches!(&refused, Err(StoreError::Wiped { file, .. }) if file.ends_with(log)), "{refused:?}");
+        assert!(
+            matches!(&refused, Err(StoreError::Wiped { file, .. }) if file.ends_with(log)),
+            "{refused:?}"
+        );
         assert!(data.read(log) == wiped && !data.path("damaged").exists());
 
         fs::write(data.path("accept-loss"), "").unwrap();
@@ -193,7 +213,10 @@ fn keyspaces_that_have_lost_different_transactions_are_refused_and_the_journal_i
     let files = || [JOURNAL, "front", "high-water"].map(|file| data.read(file));
     let before = files();
     let refused = data.open(WITH_PEERS).map(drop);
-    assert!(matches!(&refused, Err(StoreError::Damaged(what)) if what.contains(JOURNAL)), "{refused:?}");
+    assert!(
+        matches!(&refused, Err(StoreError::Damaged(what)) if what.contains(JOURNAL)),
+        "{refused:?}"
+    );
     assert!(files() == before && !data.path("damaged").exists());
 }
 
@@ -217,8 +240,10 @@ fn damage_in_an_older_journal_or_to_a_sequence_number_or_a_manifest_is_refused_u
 #[test]
 fn a_keyspace_that_is_missing_or_is_not_ours_is_refused_untouched() {
     let data = Data::new(20_000);
-    for (name, wanted) in [("aside", "keyspaces/3/current (it is missing)"), ("rows/keyspaces/3.copy", "keyspaces/3/")]
-    {
+    for (name, wanted) in [
+        ("aside", "keyspaces/3/current (it is missing)"),
+        ("rows/keyspaces/3.copy", "keyspaces/3/"),
+    ] {
         fs::rename(data.path("rows/keyspaces/3"), data.path(name)).unwrap();
         assert!(data.refusal(WITH_PEERS).contains(wanted));
         fs::rename(data.path(name), data.path("rows/keyspaces/3")).unwrap();
@@ -238,7 +263,9 @@ fn a_keyspace_that_is_missing_or_is_not_ours_is_refused_untouched() {
 #[test]
 fn files_that_hold_nothing_of_value_may_be_removed() {
     let data = Data::new(20_000);
-    ["rows/lock", "high-water"].into_iter().for_each(|file| fs::remove_file(data.path(file)).unwrap());
+    ["rows/lock", "high-water"]
+        .into_iter()
+        .for_each(|file| fs::remove_file(data.path(file)).unwrap());
     assert_eq!(numbers(&data.open(ALONE).unwrap()).len(), 20);
 }
 
@@ -252,7 +279,10 @@ fn segments_are_kept_as_evidence_before_they_are_cut_until_the_loss_is_taken_up(
     disk.cut(SegmentId(1), 4).and_then(|()| disk.cut(SegmentId(2), 0)).unwrap();
     disk.commit(&Loss::RolledBack.as_rows().into_keys().map(|key| (key, None)).collect()).unwrap();
     disk.cut(SegmentId(3), 0).unwrap();
-    assert_eq!([copy(1), copy(2), copy(3)], [Some(b"head and tail".into()), Some(b"head and tail".into()), None]);
+    assert_eq!(
+        [copy(1), copy(2), copy(3)],
+        [Some(b"head and tail".into()), Some(b"head and tail".into()), None]
+    );
     assert_eq!(disk.segments().unwrap(), [(SegmentId(1), 4)]);
 }
 

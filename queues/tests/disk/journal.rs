@@ -44,7 +44,8 @@ fn all(journal: &Journal) -> Vec<Bytes> {
 }
 
 fn files(data: &Path) -> Vec<PathBuf> {
-    let mut files: Vec<_> = fs::read_dir(data.join("journal")).unwrap().map(|entry| entry.unwrap().path()).collect();
+    let mut files: Vec<_> =
+        fs::read_dir(data.join("journal")).unwrap().map(|entry| entry.unwrap().path()).collect();
     files.sort();
     files
 }
@@ -58,12 +59,16 @@ fn any_entry_is_found_in_segments_of_about_ten_megabytes_also_after_a_restart() 
     let dir = tempdir().unwrap();
     let journal = open(dir.path(), FIRST);
     (0..25).for_each(|n| add(&journal, 1, 100 * n + 1..=100 * n + 100, 10_000));
-    let lengths = files(dir.path()).into_iter().map(|file| fs::metadata(file).unwrap().len() / 1_000_000);
+    let lengths =
+        files(dir.path()).into_iter().map(|file| fs::metadata(file).unwrap().len() / 1_000_000);
     assert_eq!(lengths.collect::<Vec<_>>(), [0, 10, 10, 5]);
     for journal in [journal, open(dir.path(), FRESH)] {
         assert_eq!(head(&journal), (FIRST, 2500));
         for after in [0, 6, 7, 999, 1000, 1717, 2499] {
-            assert_eq!(journal.read(after, after + 1, 1).unwrap().bodies, [body(1, after + 1, 10_000)]);
+            assert_eq!(
+                journal.read(after, after + 1, 1).unwrap().bodies,
+                [body(1, after + 1, 10_000)]
+            );
         }
         assert_eq!(all(&journal).len(), 2500);
     }
@@ -77,14 +82,18 @@ fn a_rewind_and_a_promise_outlast_a_restart_and_a_trim() {
     add(&journal, 2, 11..=12, 20);
     journal.promise(tenure(5)).unwrap();
     add(&journal, 3, 8..=15, 20);
-    let wanted: Vec<_> = (1..=15).map(|number| body(if number < 8 { 1 } else { 3 }, number, 20)).collect();
+    let wanted: Vec<_> =
+        (1..=15).map(|number| body(if number < 8 { 1 } else { 3 }, number, 20)).collect();
     assert_eq!((all(&journal), all(&open(dir.path(), FRESH))), (wanted.clone(), wanted.clone()));
 
     journal.trim(6, 15, u64::MAX).unwrap();
     assert_eq!(all(&journal), wanted);
     journal.trim(7, 15, u64::MAX).unwrap();
     let again = open(dir.path(), FRESH);
-    assert_eq!((all(&again), again.state(), files(dir.path()).len()), (wanted[7..].to_vec(), journal.state(), 1));
+    assert_eq!(
+        (all(&again), again.state(), files(dir.path()).len()),
+        (wanted[7..].to_vec(), journal.state(), 1)
+    );
     assert_eq!(again.state().promised, tenure(5));
 }
 
@@ -131,8 +140,12 @@ fn a_torn_header_is_dropped_and_a_damaged_or_missing_segment_shows() {
         let journal = open(dir.path(), FRESH);
         (journal.state().outline.base().number, head(&journal))
     };
-    let flip = |file: &Path| fs::write(file, [b"x", &fs::read(file).unwrap()[1..]].concat()).unwrap();
-    assert_eq!(spoil(3, |file| fs::write(file.with_file_name("000000000099.seg"), "tpj").unwrap()), (0, (FIRST, 3)));
+    let flip =
+        |file: &Path| fs::write(file, [b"x", &fs::read(file).unwrap()[1..]].concat()).unwrap();
+    assert_eq!(
+        spoil(3, |file| fs::write(file.with_file_name("000000000099.seg"), "tpj").unwrap()),
+        (0, (FIRST, 3))
+    );
     assert_eq!(spoil(3, flip), (0, (FRESH, 0)));
     assert_eq!(spoil(2, flip), (2, (FIRST, 3)));
     assert_eq!(spoil(2, |file| fs::remove_file(file).unwrap()), (2, (FIRST, 3)));

@@ -19,6 +19,12 @@ use std::path::{Path, PathBuf};
 fn tree(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     let paths = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
     paths
-        .flat_map(|path| if path.is_dir() { tree(&path) } else { [(path.clone(), fs::read(path).unwrap())].into() })
+        .flat_map(|path| {
+            if path.is_dir() {
+                tree(&path)
+            } else {
+                [(path.clone(), fs::read(path).unwrap())].into()
+            }
+        })
         .collect()
 }

@@ -12,8 +12,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tempfile::TempDir;
 use tidepost_queues::{
-    Backup, BackupReader, Commit, Disk, Files, Journal, JournalFiles, LocalDisk, Opening, SegmentId, ServerFiles,
-    StandbyStore,
+    Backup, BackupReader, Commit, Disk, Files, Journal, JournalFiles, LocalDisk, Opening,
+    SegmentId, ServerFiles, StandbyStore,
 };
 use tidepost_wire::{DiskId, Entries, LogId, SecretKey, Tenure};
 use xxhash_rust::xxh3::xxh3_64;
@@ -24,7 +24,10 @@ use crate::tree;
 /// remove.
 fn untidy_directory() -> TempDir {
     let dir = TempDir::new().unwrap();
-    LocalDisk::open(dir.path()).unwrap().commit(&[(vec![3, 1], Some(vec![1; 20_000].into()))].into()).unwrap();
+    LocalDisk::open(dir.path())
+        .unwrap()
+        .commit(&[(vec![3, 1], Some(vec![1; 20_000].into()))].into())
+        .unwrap();
     let journal = dir.path().join("rows/0.jnl");
     fs::write(&journal, [&fs::read(&journal).unwrap()[..], b"torn"].concat()).unwrap();
     fs::write(dir.path().join("accept-loss"), "").unwrap();
@@ -32,7 +35,11 @@ fn untidy_directory() -> TempDir {
 }
 
 #[track_caller]
-fn assert_refused_untouched<T, E: Display>(dir: &Path, what: &str, open: impl FnOnce() -> Result<T, E>) {
+fn assert_refused_untouched<T, E: Display>(
+    dir: &Path,
+    what: &str,
+    open: impl FnOnce() -> Result<T, E>,
+) {
     let before = tree(dir);
     let message = open().err().expect("it is refused").to_string();
     let words = [what, "format 3", "this release reads", "run a newer release of tidepost"];
@@ -50,12 +57,16 @@ fn entries(bodies: Vec<Bytes>) -> Entries {
 
 #[test]
 fn a_newer_data_directory_is_refused() {
-    for text in ["tidepost data 3\n", "tidepost data 3 and more\n", "tidepost data 3\nanother line\n"] {
+    for text in
+        ["tidepost data 3\n", "tidepost data 3 and more\n", "tidepost data 3\nanother line\n"]
+    {
         // The second has none of the files that this release knows.
         for dir in [untidy_directory(), TempDir::new().unwrap()] {
             fs::write(dir.path().join("format"), text).unwrap();
             for opening in openings() {
-                assert_refused_untouched(dir.path(), "/format", || LocalDisk::open_as(dir.path(), opening));
+                assert_refused_untouched(dir.path(), "/format", || {
+                    LocalDisk::open_as(dir.path(), opening)
+                });
             }
         }
     }
@@ -88,7 +99,8 @@ fn member() -> (TempDir, [PathBuf; 3]) {
     let journal = open_journal(dir.path()).unwrap();
     journal.append(&[entries(vec!["entry".into()])]).unwrap();
     journal.promise(Tenure { epoch: 2, run: 8 }).unwrap();
-    let files = [1, 2, 3].map(|number| dir.path().join("journal").join(SegmentId(number).to_string()));
+    let files =
+        [1, 2, 3].map(|number| dir.path().join("journal").join(SegmentId(number).to_string()));
     (dir, files)
 }
 
@@ -127,7 +139,9 @@ fn an_entry_from_a_newer_coordinator_is_refused_with_those_that_came_with_it() {
     let ours = Commit::of_rows([(vec![3, 1], Some("x".into()))].into()).to_entry();
     assert_eq!(ours[..], [2, 0, 1, 2, 3, 1, 1, 1, b'x', 0]);
     let newer = [&[3], &ours[1..]].concat().into();
-    assert_refused_untouched(dir.path(), "journal", || StandbyStore(&disk).apply(&entries(vec![ours.clone(), newer])));
+    assert_refused_untouched(dir.path(), "journal", || {
+        StandbyStore(&disk).apply(&entries(vec![ours.clone(), newer]))
+    });
 
     StandbyStore(&disk).apply(&entries(vec![ours])).unwrap();
     assert_eq!((disk.get(&[3, 1]).unwrap(), disk.segments().unwrap()), (Some("x".into()), vec![]));

@@ -50,7 +50,8 @@ fn no_commit_succeeds_without_a_file_that_the_next_opening_needs() {
         match commit(&disk, 2) {
             Ok(()) => {
                 drop(disk);
-                let reopened = LocalDisk::open(&data).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
+                let reopened = LocalDisk::open(&data)
+                    .unwrap_or_else(|error| panic!("{}: {error}", path.display()));
                 assert_eq!(reopened.get(&[1, 1]).unwrap().unwrap().len(), 2);
             }
             Err(StoreError::Removed(_)) => refusals += 1,
@@ -68,7 +69,9 @@ fn replace_with_a_copy(path: &Path) {
 #[test]
 fn no_commit_goes_to_a_log_that_has_been_replaced() {
     let logs = [("front", 1), ("rows/0.jnl", 100_000)];
-    for ((log, value_bytes), is_watched) in logs.into_iter().flat_map(|log| [(log, false), (log, true)]) {
+    for ((log, value_bytes), is_watched) in
+        logs.into_iter().flat_map(|log| [(log, false), (log, true)])
+    {
         let (_dir, data) = with_tables();
         let disk = LocalDisk::open(&data).unwrap();
         commit(&disk, value_bytes).unwrap();
@@ -77,14 +80,18 @@ fn no_commit_goes_to_a_log_that_has_been_replaced() {
         }
         replace_with_a_copy(&data.join(log));
         for _ in 0..2 {
-            assert!(matches!(commit(&disk, value_bytes), Err(StoreError::Removed(path)) if path.ends_with(log)));
+            assert!(
+                matches!(commit(&disk, value_bytes), Err(StoreError::Removed(path)) if path.ends_with(log))
+            );
         }
     }
 }
 
 #[test]
 fn no_commit_follows_a_file_that_was_emptied_or_overwritten_with_an_older_copy() {
-    for (file, value_bytes) in [("front", 1), ("high-water", 1), ("high-water", 100_000), ("rows/0.jnl", 100_000)] {
+    for (file, value_bytes) in
+        [("front", 1), ("high-water", 1), ("high-water", 100_000), ("rows/0.jnl", 100_000)]
+    {
         for (is_emptied, next_bytes) in [(false, 1), (true, 1), (false, 400_000), (true, 400_000)] {
             let (_dir, data) = with_tables();
             let disk = LocalDisk::open(&data).unwrap();
@@ -94,8 +101,16 @@ fn no_commit_follows_a_file_that_was_emptied_or_overwritten_with_an_older_copy()
             commit(&disk, value_bytes).unwrap();
             check_often(&disk);
             fs::write(&path, &older).unwrap();
-            for result in [commit(&disk, next_bytes), disk.check_in_place(), commit(&disk, next_bytes), disk.close()] {
-                assert!(matches!(&result, Err(StoreError::Removed(named)) if *named == path), "{file}: {result:?}");
+            for result in [
+                commit(&disk, next_bytes),
+                disk.check_in_place(),
+                commit(&disk, next_bytes),
+                disk.close(),
+            ] {
+                assert!(
+                    matches!(&result, Err(StoreError::Removed(named)) if *named == path),
+                    "{file}: {result:?}"
+                );
             }
             assert!(fs::read(&path).unwrap() == older, "{file} was written to");
         }
@@ -117,7 +132,12 @@ fn a_directory_that_has_taken_the_open_ones_place_is_not_touched() {
     let (_other_dir, other) = with_tables();
     let disk = LocalDisk::open(&data).unwrap();
     fs::rename(&data, dir.path().join("aside")).and_then(|()| fs::rename(&other, &data)).unwrap();
-    for result in [disk.append(SegmentId(1), 0, b"bytes"), disk.cut(SegmentId(1), 0), commit(&disk, 1), disk.close()] {
+    for result in [
+        disk.append(SegmentId(1), 0, b"bytes"),
+        disk.cut(SegmentId(1), 0),
+        commit(&disk, 1),
+        disk.close(),
+    ] {
         assert!(matches!(result, Err(StoreError::Removed(_))), "{result:?}");
     }
     assert_eq!(LocalDisk::open(&data).unwrap().segments().unwrap(), []);

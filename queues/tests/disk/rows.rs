@@ -24,7 +24,11 @@ fn put(disk: &LocalDisk, number: u8, length: usize) {
 }
 
 fn numbers(disk: &LocalDisk) -> Vec<u8> {
-    disk.scan(&[TABLES[0]][..]..&[TABLES[0] + 1], usize::MAX).unwrap().iter().map(|(key, _)| key[1]).collect()
+    disk.scan(&[TABLES[0]][..]..&[TABLES[0] + 1], usize::MAX)
+        .unwrap()
+        .iter()
+        .map(|(key, _)| key[1])
+        .collect()
 }
 
 /// A directory with the rows 1 to 100, each from a transaction of its own.
@@ -37,7 +41,10 @@ fn hundred_rows(length: usize) -> TempDir {
 
 fn journal(data: &Path) -> PathBuf {
     let files = fs::read_dir(data.join("rows")).unwrap().map(|entry| entry.unwrap().path());
-    files.into_iter().find(|path| path.extension().is_some_and(|extension| extension == "jnl")).unwrap()
+    files
+        .into_iter()
+        .find(|path| path.extension().is_some_and(|extension| extension == "jnl"))
+        .unwrap()
 }
 
 fn overwrite(file: &Path, at: usize, bytes: &[u8]) {
@@ -55,7 +62,9 @@ fn reads_agree_with_a_map_through_full_logs_crashes_and_clean_stops() {
         let (tables, longest) = if step / 300 % 2 == 0 { (3, 4000) } else { (4, 9000) };
         let mut changes = RowChanges::new();
         for _ in 0..rng.usize(1..=4) {
-            let value = rng.bool().then(|| Bytes::from(step.to_be_bytes().repeat(rng.usize(..=longest / 4))));
+            let value = rng
+                .bool()
+                .then(|| Bytes::from(step.to_be_bytes().repeat(rng.usize(..=longest / 4))));
             let value = value.or_else(|| rng.bool().then(|| vec![0; longest].into()));
             changes.insert(vec![TABLES[rng.usize(..tables)], rng.u8(..24)], value);
         }
@@ -76,8 +85,14 @@ fn reads_agree_with_a_map_through_full_logs_crashes_and_clean_stops() {
             let start = vec![table, rng.u8(..8)];
             let end = vec![table, rng.u8(8..30)];
             let limit = rng.usize(..20);
-            let expected = model.range(start.clone()..end.clone()).take(limit).map(|(k, v)| (k.clone(), v.clone()));
-            assert!(disk.scan(&start[..]..&end, limit).unwrap() == expected.collect::<Vec<_>>(), "at step {step}");
+            let expected = model
+                .range(start.clone()..end.clone())
+                .take(limit)
+                .map(|(k, v)| (k.clone(), v.clone()));
+            assert!(
+                disk.scan(&start[..]..&end, limit).unwrap() == expected.collect::<Vec<_>>(),
+                "at step {step}"
+            );
         }
     }
 }
@@ -106,7 +121,10 @@ fn a_transaction_that_a_power_cut_tore_is_not_there_and_is_written_over() {
         fs::write(&high_water, mark).unwrap();
 
         put(&LocalDisk::open(dir.path()).unwrap(), 102, 1);
-        assert_eq!(numbers(&LocalDisk::open(dir.path()).unwrap()), (1..=100).chain([102]).collect::<Vec<_>>());
+        assert_eq!(
+            numbers(&LocalDisk::open(dir.path()).unwrap()),
+            (1..=100).chain([102]).collect::<Vec<_>>()
+        );
     }
 }
 
@@ -130,7 +148,10 @@ fn what_an_earlier_pass_left_in_the_front_log_does_not_come_back() {
 fn a_front_log_that_was_cut_is_named() {
     let dir = hundred_rows(SHORT);
     File::options().write(true).open(dir.path().join("front")).unwrap().set_len(4096).unwrap();
-    assert!(matches!(LocalDisk::open(dir.path()), Err(StoreError::Wiped { how: "is too short", .. })));
+    assert!(matches!(
+        LocalDisk::open(dir.path()),
+        Err(StoreError::Wiped { how: "is too short", .. })
+    ));
 }
 
 #[test]
@@ -149,7 +170,10 @@ fn a_clean_stop_leaves_no_journal_to_read_and_takes_no_more_commits() {
     assert_eq!(numbers(&disk), (1..=101).collect::<Vec<_>>());
     put(&disk, 1, LONG + 1);
     drop(disk);
-    assert_eq!(LocalDisk::open(dir.path()).unwrap().get(&[TABLES[0], 1]).unwrap().unwrap().len(), LONG + 1);
+    assert_eq!(
+        LocalDisk::open(dir.path()).unwrap().get(&[TABLES[0], 1]).unwrap().unwrap().len(),
+        LONG + 1
+    );
 }
 
 #[test]
@@ -168,7 +192,9 @@ fn a_key_that_fjall_cannot_take_or_that_is_the_databases_own_is_refused() {
 fn bytes_in(dir: &Path) -> u64 {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     let size = |entry: fs::DirEntry| entry.metadata().map_or(0, |file| file.len());
-    entries.map(|entry| if entry.path().is_dir() { bytes_in(&entry.path()) } else { size(entry) }).sum()
+    entries
+        .map(|entry| if entry.path().is_dir() { bytes_in(&entry.path()) } else { size(entry) })
+        .sum()
 }
 
 #[test]

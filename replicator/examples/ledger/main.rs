@@ -47,10 +47,16 @@ async fn run() -> Result<Vec<String>> {
     ] {
         // Once `submit` returns, the delta is on the shop's disk, even if the depot is out of
         // reach.
-        let append = Submission::append(ledger.clone(), ContentType::json(), Records::json(movements.into())?);
+        let append = Submission::append(
+            ledger.clone(),
+            ContentType::json(),
+            Records::json(movements.into())?,
+        );
         let id = shop.submit(append).await??.id;
         lines.push(match shop.receipt(id, TIMEOUT).await?.map(|receipt| receipt.progress) {
-            Some(Progress::Settled(Outcome::Committed(tail))) => format!("committed through version {}", tail.version),
+            Some(Progress::Settled(Outcome::Committed(tail))) => {
+                format!("committed through version {}", tail.version)
+            }
             Some(Progress::Settled(Outcome::Rejected(why))) => format!("rejected: {why}"),
             _ => "no outcome yet".into(),
         });
@@ -63,7 +69,11 @@ async fn run() -> Result<Vec<String>> {
     }
     for (name, node) in [("depot", depot), ("shop", shop)] {
         for (item, balance) in node.state(ledger.clone(), "").await?.entries {
-            lines.push(format!("at the {name}: {} {}", str::from_utf8(&balance)?, str::from_utf8(&item)?));
+            lines.push(format!(
+                "at the {name}: {} {}",
+                str::from_utf8(&balance)?,
+                str::from_utf8(&item)?
+            ));
         }
         node.stop().await?;
     }

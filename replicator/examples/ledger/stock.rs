@@ -29,11 +29,17 @@ impl Apply for Stock {
             if item.len() > State::KEY_BYTES {
                 return Err("the item's name is too long".into());
             }
-            let balance: u64 = state.get(&item).map_or(Ok(0), |stored| serde_json::from_slice(&stored))?;
+            let balance: u64 =
+                state.get(&item).map_or(Ok(0), |stored| serde_json::from_slice(&stored))?;
             match balance.checked_add_signed(change) {
                 Some(0) => state.delete(&item),
                 Some(left) => state.put(&item, left.to_string()),
-                None => return Err(format!("there are {balance} of {item}, which cannot change by {change}").into()),
+                None => {
+                    return Err(format!(
+                        "there are {balance} of {item}, which cannot change by {change}"
+                    )
+                    .into());
+                }
             }
         }
         Ok(())

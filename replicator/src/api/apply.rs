@@ -31,7 +31,11 @@ pub trait Apply: Send + Sync {
     ///
     /// An error rejects the delta, and its text goes to the delta's origin, the server where it was
     /// submitted. A panic rejects it too. Either way the writes to `state` are dropped.
-    fn apply(&self, delta: &StoredDelta, state: &mut State<'_>) -> Result<(), Box<dyn std::error::Error>>;
+    fn apply(
+        &self,
+        delta: &StoredDelta,
+        state: &mut State<'_>,
+    ) -> Result<(), Box<dyn std::error::Error>>;
 }
 
 /// The rules that a node runs with, by the name that a stream is created with.
@@ -90,8 +94,9 @@ impl State<'_> {
         let length = |value: Option<&[u8]>| value.map_or(0, <[u8]>::len);
         let replaced = self.writes.get(key).map_or(0, |old| key.len() + length(old.as_deref()));
         let written = self.written - replaced + key.len() + length(value);
-        self.is_over_limit |=
-            key.len() > Self::KEY_BYTES || length(value) > Self::VALUE_BYTES || written > Self::DELTA_BYTES;
+        self.is_over_limit |= key.len() > Self::KEY_BYTES
+            || length(value) > Self::VALUE_BYTES
+            || written > Self::DELTA_BYTES;
         if !self.is_over_limit {
             self.written = written;
             self.writes.insert(Bytes::copy_from_slice(key), value.map(Bytes::copy_from_slice));
@@ -132,21 +137,35 @@ pub(crate) fn run(
     of: StateId<'_>,
     delta: &StoredDelta,
 ) -> Result<Option<Objection>, StoreError> {
-    let mut state =
-        State { rows: tables, of, writes: BTreeMap::new(), written: 0, is_over_limit: false, failure: OnceCell::new() };
-    let verdict = catch_unwind(AssertUnwindSafe(|| apply.apply(delta, &mut state).map_err(|why| why.to_string())));
+    let mut state = State {
+        rows: tables,
+        of,
+        writes: BTreeMap::new(),
+        written: 0,
+        is_over_limit: false,
+        failure: OnceCell::new(),
+    };
+    let verdict = catch_unwind(AssertUnwindSafe(|| {
+        apply.apply(delta, &mut state).map_err(|why| why.to_string())
+    }));
     let State { writes, is_over_limit, failure, .. } = state;
     if let Some(error) = failure.into_inner() {
         return Err(error);
     }
     Ok(match verdict {
         Err(panic) => {
-            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            Some(Objection::Failed(format!("it panicked: {}", shortened(text.unwrap_or("with no text")))))
+            let text = panic
+                .downcast_ref::<String>()
+                .map(String::as_str)
+                .or(panic.downcast_ref::<&str>().copied());
+            Some(Objection::Failed(format!(
+                "it panicked: {}",
+                shortened(text.unwrap_or("with no text"))
+            )))
         }
-        Ok(_) if is_over_limit => {
-            Some(Objection::Failed("it wrote a key over 1 KiB, a value over 64 KiB, or over 16 MiB in all".into()))
-        }
+        Ok(_) if is_over_limit => Some(Objection::Failed(
+            "it wrote a key over 1 KiB, a value over 64 KiB, or over 16 MiB in all".into(),
+        )),
         Ok(Err(reason)) => Some(Objection::Declined(shortened(&reason).into())),
         Ok(Ok(())) => {
             for (key, value) in writes {

@@ -39,7 +39,9 @@ pub enum Error {
     )]
     VoidCursor,
     /// This stream has no `Apply` state on this server.
-    #[error("{0} has no state here: it does not exist, is not copied here, or was created with no Apply")]
+    #[error(
+        "{0} has no state here: it does not exist, is not copied here, or was created with no Apply"
+    )]
     NoState(StreamRef),
     /// The stream's state reflects its records only through `version`.
     #[error(

@@ -40,7 +40,9 @@ pub struct FeedCursor {
 
 /// The error for text that is not a [`FeedCursor`].
 #[derive(Debug, Clone, thiserror::Error)]
-#[error("that is no cursor of a feed; give one that an earlier page ended with, or none to start from the beginning")]
+#[error(
+    "that is no cursor of a feed; give one that an earlier page ended with, or none to start from the beginning"
+)]
 pub struct BadCursor;
 
 impl fmt::Display for FeedCursor {
@@ -121,12 +123,12 @@ impl FeedRun {
     pub fn records(&self) -> Result<Vec<FeedRecord<'_>>, RecordsError> {
         let mut records = Vec::new();
         for delta in &self.deltas {
-            let all = (delta.version..).zip(delta.records.split()?).map(|(version, data)| FeedRecord {
-                delta,
-                version,
-                data,
-            });
-            records.extend(all.filter(|record| (self.after + 1..=self.through).contains(&record.version)));
+            let all = (delta.version..)
+                .zip(delta.records.split()?)
+                .map(|(version, data)| FeedRecord { delta, version, data });
+            records.extend(
+                all.filter(|record| (self.after + 1..=self.through).contains(&record.version)),
+            );
         }
         Ok(records)
     }
@@ -163,11 +165,17 @@ pub struct LamportPage {
 
 /// Moves `cursor` past the trims so far. Returns false if one of them has removed wanted records
 /// ahead of it. A cursor at the start of the feed is never overtaken.
-fn pass_trims(rows: &Rows, cursor: &mut FeedCursor, wanted: &dyn Fn(&StreamRef) -> bool) -> Result<bool> {
+fn pass_trims(
+    rows: &Rows,
+    cursor: &mut FeedCursor,
+    wanted: &dyn Fn(&StreamRef) -> bool,
+) -> Result<bool> {
     let reached = (cursor.position, cursor.version.unwrap_or(u64::MAX));
     while let trims @ [.., last] = &rows.trims_after(cursor.trim, TRIMS)?[..] {
         if cursor.position.0 > 0
-            && trims.iter().any(|trim| (trim.position, trim.version) > reached && wanted(&trim.stream))
+            && trims
+                .iter()
+                .any(|trim| (trim.position, trim.version) > reached && wanted(&trim.stream))
         {
             return Ok(false);
         }
@@ -214,7 +222,8 @@ pub(crate) fn read(
             break;
         }
         let at = FeedCursor { position, version: Some(from), ..after };
-        let run = match summary.map_or(Ok(None), |run| run_at(rows, &run.stream, at, left.records)) {
+        let run = match summary.map_or(Ok(None), |run| run_at(rows, &run.stream, at, left.records))
+        {
             // The runs before the error are returned, and the next page reports it.
             Err(_) if !runs.is_empty() => break,
             run => run?,
@@ -224,7 +233,8 @@ pub(crate) fn read(
         if let Some((run, stored)) = run {
             left.records -= run.through - run.after;
             left.bytes = left.bytes.saturating_sub(stored.payload.length() as usize);
-            cursor.version = Some(run.through).filter(|through| *through < stored.after.place.version);
+            cursor.version =
+                Some(run.through).filter(|through| *through < stored.after.place.version);
             runs.push(run);
         }
     }
@@ -245,26 +255,38 @@ pub(crate) fn gap_before(missing: &Missing, version: u64) -> Option<RangeInclusi
 
 /// Up to `most` records of the run at a cursor. It returns `None` if there are none, or they have
 /// been trimmed or deleted since.
-fn run_at(rows: &Rows, stream: &StreamRef, at: FeedCursor, most: u64) -> Result<Option<(FeedRun, StoredRun)>> {
+fn run_at(
+    rows: &Rows,
+    stream: &StreamRef,
+    at: FeedCursor,
+    most: u64,
+) -> Result<Option<(FeedRun, StoredRun)>> {
     let state = rows.stream_state(stream)?;
     let missing = rows.missing(stream)?;
     let is_there = |run: &StoredRun| {
-        state.mark.place.since == run.after.place.since && run.after.place <= state.mark.place && !missing.hides(run)
+        state.mark.place.since == run.after.place.since
+            && run.after.place <= state.mark.place
+            && !missing.hides(run)
     };
     let entry = match rows.load_history(at.position) {
         // An operator has accepted the loss of this run, so the feed passes over it.
         Err(StoreError::Damaged(_)) if rows.is_given_up(stream, at.position)? => None,
         entry => entry?,
     };
-    let (Some(stored), Some(life)) = (entry.map(|entry| entry.run).filter(is_there), state.life.clone()) else {
+    let (Some(stored), Some(life)) =
+        (entry.map(|entry| entry.run).filter(is_there), state.life.clone())
+    else {
         return Ok(None);
     };
     let mut deltas = reading::deltas_of(rows, &stored, true)?;
     let from = at.version.max(missing.missing_before(&stored)).unwrap_or(0);
-    let after = deltas.first().map_or(stored.after.place.version, |first| from.max(first.version - 1));
+    let after =
+        deltas.first().map_or(stored.after.place.version, |first| from.max(first.version - 1));
     let gap = gap_before(&missing, after);
     // A run with no record to show is still returned if it opens a gap, to report that gap.
-    let opens_gap = gap.is_some() && after == stored.after.place.version && missing.missing_before(&stored).is_some();
+    let opens_gap = gap.is_some()
+        && after == stored.after.place.version
+        && missing.missing_before(&stored).is_some();
     if after >= stored.after.place.version && !opens_gap {
         return Ok(None);
     }

@@ -36,7 +36,14 @@ impl MemberSettings {
     /// Settings with the default limits: a lease of 10 s, two members in sync, and 1 GiB of
     /// journal.
     pub fn new(role: RoleName, member: MemberName, entry: RosterEntry) -> Self {
-        Self { role, member, entry, lease: Duration::from_secs(10), min_in_sync: 2, journal_bytes: 1 << 30 }
+        Self {
+            role,
+            member,
+            entry,
+            lease: Duration::from_secs(10),
+            min_in_sync: 2,
+            journal_bytes: 1 << 30,
+        }
     }
 
     /// Copies the settings that may change while a member runs.

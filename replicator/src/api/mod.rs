@@ -31,14 +31,15 @@ pub use self::error::Error;
 pub use self::event::{Event, Observer, Step};
 pub use self::feed::{BadCursor, FeedCursor, FeedPage, FeedRecord, FeedRun, LamportPage};
 pub use self::membership::{
-    ClusterEvent, ClusterStatus, Forced, MemberLink, MemberSettings, MemberState, MemberStatus, MemberTwin,
+    ClusterEvent, ClusterStatus, Forced, MemberLink, MemberSettings, MemberState, MemberStatus,
+    MemberTwin,
 };
 pub use self::queued::{Amended, Amendment, Obstacle, OpenedDelta, Queue, QueuedDelta, Selection};
 pub use self::reading::{Enough, Head, StoredDelta};
 pub use self::settings::{LinkSettings, PeerSettings, RetentionRule, Settings};
 pub use self::status::{
-    DeadLetters, Depth, Exit, FormerPeer, Health, LinkState, PeerStatus, Recovering, Refusals, Status, TwinCopy,
-    TwinStatus,
+    DeadLetters, Depth, Exit, FormerPeer, Health, LinkState, PeerStatus, Recovering, Refusals,
+    Status, TwinCopy, TwinStatus,
 };
 pub use self::submission::{Progress, Receipt, Refusal, Submission};
 pub use self::upkeep::{HeldTrim, RepairError, Retired, Trimmed};

@@ -13,7 +13,8 @@ use std::sync::Arc;
 
 use tidepost_queues::{Missing, Result, Rows, StoreError, StoredRun};
 use tidepost_wire::{
-    Delta, DeltaId, Hash, Place, Placement, Records, Run, ServerName, StreamRef, StreamState, Timestamp,
+    Delta, DeltaId, Hash, Place, Placement, Records, Run, ServerName, StreamRef, StreamState,
+    Timestamp,
 };
 
 /// The most runs that are looked up at a time.
@@ -70,7 +71,9 @@ impl Head {
     /// The last version before the first record that is kept here. It is 0 if nothing was trimmed
     /// or lost at the start.
     pub fn floor(&self) -> u64 {
-        self.missing.versions().fold(0, |floor, range| if range.after <= floor { range.through } else { floor })
+        self.missing
+            .versions()
+            .fold(0, |floor, range| if range.after <= floor { range.through } else { floor })
     }
 
     /// The ranges of versions that never came or were lost, and that no trim here has passed.
@@ -124,13 +127,19 @@ impl StoredDelta {
     /// What [`Node::history_hash`](crate::Node::history_hash) returns for one of this delta's
     /// versions, or for the version just before them.
     pub fn history_hash(&self, version: u64) -> Option<Hash> {
-        let hashes = self.hashes.filter(|_| (self.version - 1..=self.last_version()).contains(&version))?;
+        let hashes =
+            self.hashes.filter(|_| (self.version - 1..=self.last_version()).contains(&version))?;
         Some(if version < self.version { hashes.before } else { hashes.after })
     }
 
     /// Builds the stored form of one delta of a run, from its number in its lane and the `version`
     /// of its first record. It counts as committed, and has no hashes.
-    pub(crate) fn placed(placement: &Placement, run: &Run, (number, delta): (u64, &Delta), version: u64) -> Self {
+    pub(crate) fn placed(
+        placement: &Placement,
+        run: &Run,
+        (number, delta): (u64, &Delta),
+        version: u64,
+    ) -> Self {
         Self {
             id: placement.lane.delta(number),
             origin: placement.origin.clone(),
@@ -159,7 +168,11 @@ pub struct Enough {
 pub fn read(rows: &Rows, head: &Head, after: u64, enough: Enough) -> Result<Vec<StoredDelta>> {
     // A caller that asks for no record only wants to know where the stream stands, so no gap fails
     // it.
-    let through = if enough.records == 0 { after } else { head.missing.readable_through(&head.stream, after)? };
+    let through = if enough.records == 0 {
+        after
+    } else {
+        head.missing.readable_through(&head.stream, after)?
+    };
     let mut page = Page { deltas: Vec::new(), after, through, left: enough };
     match page.fill(rows, head) {
         Err(error) if page.deltas.is_empty() => Err(error),
@@ -207,9 +220,13 @@ impl Page {
             {
                 return Ok(());
             }
-            for position in rows.history_after(&head.stream, from, self.left.records.min(RUNS) as usize)? {
+            for position in
+                rows.history_after(&head.stream, from, self.left.records.min(RUNS) as usize)?
+            {
                 if self.after < committed.version && !self.is_full() {
-                    let entry = rows.load_history(position)?.ok_or_else(|| missing(&head.stream, self.after))?;
+                    let entry = rows
+                        .load_history(position)?
+                        .ok_or_else(|| missing(&head.stream, self.after))?;
                     self.add(rows, &entry.run, true)?;
                 }
             }
@@ -220,7 +237,10 @@ impl Page {
         for run in head.tentative.iter().filter(|run| run.after.place.since == end.since) {
             // A tentative run that cannot be read may have committed and been retired since. The
             // next read finds it in the history.
-            if self.after < run.after.place.version && !self.is_full() && self.add(rows, run, false).is_err() {
+            if self.after < run.after.place.version
+                && !self.is_full()
+                && self.add(rows, run, false).is_err()
+            {
                 break;
             }
         }
@@ -230,7 +250,8 @@ impl Page {
     /// Adds the deltas of a run. It fails if records are missing before them.
     fn add(&mut self, rows: &Rows, stored: &StoredRun, committed: bool) -> Result<()> {
         let deltas = deltas_of(rows, stored, committed)?;
-        if deltas.first().is_none_or(|first| first.version > self.after + 1) && stored.after.place.version > self.after
+        if deltas.first().is_none_or(|first| first.version > self.after + 1)
+            && stored.after.place.version > self.after
         {
             return Err(missing(&stored.stream, self.after));
         }
@@ -245,7 +266,8 @@ impl Page {
             let end = delta.last_version();
             if end > self.after && !self.is_full() {
                 self.left.records = self.left.records.saturating_sub(end - self.after);
-                self.left.bytes = self.left.bytes.saturating_sub(delta.records.body().len() + DELTA_COST);
+                self.left.bytes =
+                    self.left.bytes.saturating_sub(delta.records.body().len() + DELTA_COST);
                 self.after = end;
                 self.deltas.push(delta);
             }
@@ -255,7 +277,11 @@ impl Page {
 
 /// The deltas of a run that hold records. The stream must not be deleted at the run's end, because
 /// their versions are counted back from there.
-pub(crate) fn deltas_of(rows: &Rows, stored: &StoredRun, committed: bool) -> Result<Vec<StoredDelta>> {
+pub(crate) fn deltas_of(
+    rows: &Rows,
+    stored: &StoredRun,
+    committed: bool,
+) -> Result<Vec<StoredDelta>> {
     let run = rows.read_run(stored)?;
     let placement = &stored.placement;
     let end = stored.after.place.version;
@@ -264,8 +290,11 @@ pub(crate) fn deltas_of(rows: &Rows, stored: &StoredRun, committed: bool) -> Res
     let mut hashes = Hashes { before: placement.before.hash, after: stored.after.hash };
     let mut deltas = Vec::new();
     for numbered in run.deltas().filter(|(_, delta)| delta.records().count() > 0) {
-        let delta =
-            StoredDelta { committed, hashes: Some(hashes), ..StoredDelta::placed(placement, &run, numbered, next) };
+        let delta = StoredDelta {
+            committed,
+            hashes: Some(hashes),
+            ..StoredDelta::placed(placement, &run, numbered, next)
+        };
         next = delta.last_version() + 1;
         // Hashes are kept only between runs, so a later delta of the run starts from the run's own.
         hashes.before = hashes.after;
@@ -282,7 +311,12 @@ pub(crate) fn hash_at_end(state: &StreamState) -> Option<Hash> {
 
 /// The hash after the run that holds `version`, in the incarnation (one lifetime of the stream,
 /// from a create to a delete) that began at the index `since`.
-pub(crate) fn history_hash(rows: &Rows, stream: &StreamRef, since: u64, version: u64) -> Result<Option<Hash>> {
+pub(crate) fn history_hash(
+    rows: &Rows,
+    stream: &StreamRef,
+    since: u64,
+    version: u64,
+) -> Result<Option<Hash>> {
     let Some(before) = version.checked_sub(1) else { return Ok(None) };
     let run = match rows.run_after(stream, Place { since, version: before, index: u64::MAX }) {
         Ok(Some(entry)) if entry.run.after.place.since == since => entry.run,

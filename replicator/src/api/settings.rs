@@ -68,7 +68,9 @@ impl Settings {
     /// set.
     pub fn via<'a>(&'a self, peer: &'a ServerName) -> impl Iterator<Item = &'a ServerName> {
         let named = self.peers.get(peer).into_iter().flat_map(|settings| &settings.via);
-        named.filter(move |relay| *relay != peer && self.peers.get(relay).is_some_and(|settings| settings.relay))
+        named.filter(move |relay| {
+            *relay != peer && self.peers.get(relay).is_some_and(|settings| settings.relay)
+        })
     }
 }
 
@@ -94,7 +96,8 @@ impl RetentionRule {
     }
 
     pub(crate) fn matches(&self, stream: &StreamRef) -> bool {
-        self.host.as_ref().is_none_or(|host| *host == stream.host) && self.pattern.matches(&stream.name)
+        self.host.as_ref().is_none_or(|host| *host == stream.host)
+            && self.pattern.matches(&stream.name)
     }
 }
 

@@ -10,8 +10,8 @@
 use std::time::Duration;
 
 use tidepost_wire::{
-    ApplyName, Change, Condition, ContentType, DeltaId, Hash, IdempotencyKey, Outcome, Records, Rejection, ServerName,
-    StreamRef,
+    ApplyName, Change, Condition, ContentType, DeltaId, Hash, IdempotencyKey, Outcome, Records,
+    Rejection, ServerName, StreamRef,
 };
 
 /// One delta, before it has an id.
@@ -41,13 +41,25 @@ pub struct Submission {
 impl Submission {
     /// A submission with no key, which does not wait for its outcome.
     pub fn new(stream: StreamRef, change: Change, records: Records) -> Self {
-        Self { stream, change, records, key: None, conditions: Vec::new(), wait: Duration::ZERO, needs_host: false }
+        Self {
+            stream,
+            change,
+            records,
+            key: None,
+            conditions: Vec::new(),
+            wait: Duration::ZERO,
+            needs_host: false,
+        }
     }
 
     /// A submission that creates a stream, under the rules named `apply` if any. It is no error if
     /// the stream exists with the same properties.
     pub fn create(stream: StreamRef, content_type: ContentType, apply: Option<ApplyName>) -> Self {
-        Self::new(stream, Change::Create { content_type, close: false, expiry: None, apply }, Records::none())
+        Self::new(
+            stream,
+            Change::Create { content_type, close: false, expiry: None, apply },
+            Records::none(),
+        )
     }
 
     /// A submission that appends to a stream that exists.
@@ -91,7 +103,15 @@ pub struct Receipt {
 
 impl Receipt {
     pub(crate) fn new(id: DeltaId, stream: StreamRef, progress: Progress) -> Self {
-        Self { id, stream, progress, joined: false, last_seq: None, is_doubted: false, history_hash: None }
+        Self {
+            id,
+            stream,
+            progress,
+            joined: false,
+            last_seq: None,
+            is_doubted: false,
+            history_hash: None,
+        }
     }
 
     /// Returns the rejection as an error, if that is the outcome. Otherwise the delta has
@@ -125,7 +145,9 @@ pub enum Progress {
 #[non_exhaustive]
 pub enum Refusal {
     /// The stream's host is neither this server nor one of its peers.
-    #[error("{0} is not a peer of this server; check the name after the '@', or add it with `tidepost peer add`")]
+    #[error(
+        "{0} is not a peer of this server; check the name after the '@', or add it with `tidepost peer add`"
+    )]
     NotAPeer(ServerName),
     /// The host has not granted this server that kind of change to this stream.
     #[error(
@@ -161,7 +183,9 @@ pub enum Refusal {
     )]
     DiskFull { free: u64, reserve: u64 },
     /// The idempotency key was used before, with other records.
-    #[error("this idempotency key is in use with other records; send the same records, or use a new key")]
+    #[error(
+        "this idempotency key is in use with other records; send the same records, or use a new key"
+    )]
     KeyReused,
     /// The change, the records and the conditions do not fit together.
     #[error(

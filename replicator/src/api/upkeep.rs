@@ -54,16 +54,22 @@ pub enum RepairError {
     #[error("there is no link to {0}; see `tidepost status`, and repair again once it is up")]
     NoLink(ServerName),
     /// The server to repair from has no copy of the stream, or does not grant it.
-    #[error("{0} has no copy of the stream, or does not grant it; name another peer, or give --accept-loss")]
+    #[error(
+        "{0} has no copy of the stream, or does not grant it; name another peer, or give --accept-loss"
+    )]
     NoCopy(ServerName),
     /// Another repair is under way.
     #[error("another repair is under way; wait for it")]
     Busy,
     /// The host is paused or recovering, and so cannot apply its inbound queue first.
-    #[error("the host must apply its queue first, and is paused or recovering; see `tidepost status`")]
+    #[error(
+        "the host must apply its queue first, and is paused or recovering; see `tidepost status`"
+    )]
     NotApplying,
     /// The stream is a copy whose history conflicts with its host's, and no server to repair from
     /// was named. Only a host can go on with its own history.
-    #[error("a broken copy cannot go on by itself; repair it --from its host, or run `tidepost repair --from` there")]
+    #[error(
+        "a broken copy cannot go on by itself; repair it --from its host, or run `tidepost repair --from` there"
+    )]
     BrokenCopy,
 }

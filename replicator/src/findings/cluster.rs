@@ -154,12 +154,17 @@ fn of_own_state(status: &ClusterStatus, is_running: bool) -> Option<ClusterFindi
             ClusterCause::Removed { member: status.member.clone() },
             vec![ClusterRemedy::DiscardThisMember, ClusterRemedy::InviteMember],
         ),
-        MemberState::RoleLogLost => {
-            error(ClusterCause::RoleLogLost, vec![ClusterRemedy::CheckRoleLogSetting, ClusterRemedy::RecoverByForce])
+        MemberState::RoleLogLost => error(
+            ClusterCause::RoleLogLost,
+            vec![ClusterRemedy::CheckRoleLogSetting, ClusterRemedy::RecoverByForce],
+        ),
+        MemberState::ForeignRoleLog => {
+            error(ClusterCause::ForeignRoleLog, vec![ClusterRemedy::CheckRoleLogSetting])
         }
-        MemberState::ForeignRoleLog => error(ClusterCause::ForeignRoleLog, vec![ClusterRemedy::CheckRoleLogSetting]),
         MemberState::Coordinator | MemberState::TakingOver => None,
-        MemberState::Standby | MemberState::Rebuilding if lacks_coordinator => Some(of_missing_coordinator(status)),
+        MemberState::Standby | MemberState::Rebuilding if lacks_coordinator => {
+            Some(of_missing_coordinator(status))
+        }
         MemberState::Rebuilding => {
             let remedies = vec![ClusterRemedy::Wait];
             Some(ClusterFinding::advisory(Severity::Warning, ClusterCause::Rebuilding, remedies))
@@ -193,7 +198,8 @@ fn of_member(status: &ClusterStatus, member: &MemberStatus) -> Option<ClusterFin
         return None;
     }
     let name = || member.name.clone();
-    let cause = ClusterCause::MemberOutOfSync { member: name(), link, error: member.last_error.clone() };
+    let cause =
+        ClusterCause::MemberOutOfSync { member: name(), link, error: member.last_error.clone() };
     Some(match link {
         MemberLink::Up | MemberLink::Rebuilding => {
             ClusterFinding::advisory(Severity::Note, cause, vec![ClusterRemedy::Wait])
@@ -214,7 +220,9 @@ fn of_copies(status: &ClusterStatus) -> Option<ClusterFinding> {
         ClusterRemedy::InviteMember
     } else {
         let out_of_sync = status.members.iter().filter(|member| !member.in_sync);
-        ClusterRemedy::StartMembers { members: out_of_sync.map(|member| member.name.clone()).collect() }
+        ClusterRemedy::StartMembers {
+            members: out_of_sync.map(|member| member.name.clone()).collect(),
+        }
     };
     Some(ClusterFinding::advisory(Severity::Warning, ClusterCause::SingleCopy, vec![remedy]))
 }

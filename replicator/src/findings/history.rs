@@ -31,7 +31,11 @@ pub(super) fn of_recovery(status: &Status, settings: &Settings, is_running: bool
     if awaited.is_empty() {
         return vec![Finding::blocking(Severity::Warning, cause, vec![Remedy::Wait])];
     }
-    let meet_peers = if is_running { Remedy::RestoreLinks { peers: awaited.clone() } } else { Remedy::StartServer };
+    let meet_peers = if is_running {
+        Remedy::RestoreLinks { peers: awaited.clone() }
+    } else {
+        Remedy::StartServer
+    };
     let remedies = vec![meet_peers, Remedy::FinishRecovery];
     let mut found = vec![Finding::blocking(Severity::Error, cause, remedies)];
     let named = status.peers.iter().filter(|peer| awaited.contains(&peer.name)).take(MAX_NAMED);
@@ -48,7 +52,9 @@ fn of_awaited_peer(peer: &PeerStatus, settings: &Settings) -> Option<Finding> {
         (Route::Relay, vec![grant, Remedy::ExchangeBundles { peer: name() }])
     } else if peer.is_bundled {
         (Route::Bundle, vec![Remedy::ExchangeBundles { peer: name() }])
-    } else if configured.is_some_and(|configured| configured.relay && configured.addresses.is_empty()) {
+    } else if configured
+        .is_some_and(|configured| configured.relay && configured.addresses.is_empty())
+    {
         // A relay that is several hops away never connects, and holds nothing to take back.
         (Route::Direct, vec![Remedy::FinishRecovery])
     } else {
@@ -76,20 +82,30 @@ pub(super) fn of_streams(status: &Status) -> Vec<Finding> {
     for trim in &status.held_trims {
         blocked.entry(trim.follower.as_ref()).or_default().push(trim.stream.clone());
     }
-    found.extend(blocked.into_iter().map(|(follower, streams)| of_blocked_trims(follower, streams)));
+    found
+        .extend(blocked.into_iter().map(|(follower, streams)| of_blocked_trims(follower, streams)));
     found
 }
 
 fn of_broken_stream(status: &Status, broken: &StreamRef) -> Finding {
     let stream = || broken.clone();
     let host = status.peers.iter().find(|peer| peer.name == broken.host);
-    let is_host_indirect =
-        host.is_some_and(|host| host.link != LinkState::Up && (host.is_bundled || !host.via.is_empty()));
+    let is_host_indirect = host.is_some_and(|host| {
+        host.link != LinkState::Up && (host.is_bundled || !host.via.is_empty())
+    });
     let remedies = if broken.host == status.name {
-        vec![Remedy::Verify, Remedy::RepairFromFollower { stream: stream() }, Remedy::AcceptLoss { stream: stream() }]
+        vec![
+            Remedy::Verify,
+            Remedy::RepairFromFollower { stream: stream() },
+            Remedy::AcceptLoss { stream: stream() },
+        ]
     } else if is_host_indirect {
         // A repair needs a direct link.
-        vec![Remedy::Verify, Remedy::SaveRecords { stream: stream() }, Remedy::Forget { stream: stream() }]
+        vec![
+            Remedy::Verify,
+            Remedy::SaveRecords { stream: stream() },
+            Remedy::Forget { stream: stream() },
+        ]
     } else {
         vec![
             Remedy::Verify,
@@ -105,7 +121,11 @@ fn of_broken_stream(status: &Status, broken: &StreamRef) -> Finding {
 fn of_blocked_trims(follower: Option<&ServerName>, streams: Vec<StreamRef>) -> Finding {
     let Some(follower) = follower else {
         let remedies = vec![Remedy::Verify, Remedy::RepairDamage];
-        return Finding::advisory(Severity::Warning, Cause::TrimBlockedByDamage { streams }, remedies);
+        return Finding::advisory(
+            Severity::Warning,
+            Cause::TrimBlockedByDamage { streams },
+            remedies,
+        );
     };
     let remedies = vec![Remedy::Wait, Remedy::ForceTrim { streams: streams.clone() }];
     let cause = Cause::TrimBlockedByFollower { follower: follower.clone(), streams };

@@ -57,7 +57,8 @@ pub(super) fn of_link(status: &Status, settings: &Settings, peer: &PeerStatus) -
         }
         LinkState::Stalled => {
             let severity = outage_severity(peer, is_dialled);
-            let remedies = vec![Remedy::AskPeer { peer: name() }, Remedy::RetryPeer { peer: name() }];
+            let remedies =
+                vec![Remedy::AskPeer { peer: name() }, Remedy::RetryPeer { peer: name() }];
             Finding::blocking(severity, Cause::LinkStalled(outage(peer)), remedies)
         }
         LinkState::Down => {

@@ -103,7 +103,11 @@ fn diagnose_relay_path(status: &Status, peer: &PeerStatus) -> (RelayPath, Vec<Re
 }
 
 /// The finding about a peer with no link. `remedies` are those for a backlog on `path`.
-fn of_indirect_peer(peer: &PeerStatus, path: IndirectPath, mut remedies: Vec<Remedy>) -> Option<Finding> {
+fn of_indirect_peer(
+    peer: &PeerStatus,
+    path: IndirectPath,
+    mut remedies: Vec<Remedy>,
+) -> Option<Finding> {
     if let Some(damage) = of_damage(peer) {
         return Some(damage);
     }
@@ -112,7 +116,9 @@ fn of_indirect_peer(peer: &PeerStatus, path: IndirectPath, mut remedies: Vec<Rem
         // An operator who gave the peer an address as well may believe that it has a link.
         let error = peer.last_error.clone().filter(|_| peer.retry_in.is_some())?;
         let cause = Cause::DirectLinkDown { peer: peer.name.clone(), path, error };
-        return Some(Finding::advisory(Severity::Note, cause, vec![Remedy::Wait]).about(&peer.name));
+        return Some(
+            Finding::advisory(Severity::Note, cause, vec![Remedy::Wait]).about(&peer.name),
+        );
     }
     let mut severity = Severity::Note;
     if waiting.oldest.is_some_and(|oldest| oldest > OVERDUE.max(peer.expect_offline)) {

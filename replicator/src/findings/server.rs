@@ -49,7 +49,12 @@ pub fn of_server(status: &Status, settings: &Settings, is_running: bool) -> Vec<
 }
 
 /// Applies the rule that fits the way in which the peer is reached.
-fn of_path(status: &Status, settings: &Settings, peer: &PeerStatus, is_running: bool) -> Option<Finding> {
+fn of_path(
+    status: &Status,
+    settings: &Settings,
+    peer: &PeerStatus,
+    is_running: bool,
+) -> Option<Finding> {
     let is_refused_twin = peer.twins.iter().any(|twins| twins.refused.is_this_one);
     if peer.link == LinkState::Refused && is_refused_twin {
         // The finding about the twin already says why the link is refused.
@@ -69,7 +74,8 @@ fn of_disk(status: &Status, settings: &Settings) -> Option<Finding> {
     let reserve_bytes = settings.min_free_disk.max(status.reserve_bytes);
     match &status.health {
         Health::DiskFull => {
-            let cause = Cause::DiskFull { free_bytes: status.free_bytes, reserve_bytes, is_current };
+            let cause =
+                Cause::DiskFull { free_bytes: status.free_bytes, reserve_bytes, is_current };
             Some(Finding::blocking(Severity::Error, cause, vec![Remedy::FreeDisk]))
         }
         Health::Failed(error) => {
@@ -77,7 +83,9 @@ fn of_disk(status: &Status, settings: &Settings) -> Option<Finding> {
             let remedies = vec![Remedy::CheckDisk, Remedy::RestoreBackup];
             Some(Finding::blocking(Severity::Error, cause, remedies))
         }
-        _ if !is_current => Some(Finding::blocking(Severity::Warning, Cause::Reopening, vec![Remedy::Wait])),
+        _ if !is_current => {
+            Some(Finding::blocking(Severity::Warning, Cause::Reopening, vec![Remedy::Wait]))
+        }
         _ => {
             let free_bytes = status.free_bytes.filter(|free| free / 2 < status.reserve_bytes)?;
             let cause = Cause::DiskLow { free_bytes, reserve_bytes };
@@ -106,7 +114,8 @@ fn of_stopped_server(status: &Status, settings: &Settings) -> Option<Finding> {
 fn of_former_peer(former: &FormerPeer) -> Finding {
     let peer = &former.name;
     let cause = Cause::FormerPeer { peer: peer.clone(), deltas: former.deltas() };
-    let remedies = vec![Remedy::AddPeer { peer: peer.clone() }, Remedy::RemovePeer { peer: peer.clone() }];
+    let remedies =
+        vec![Remedy::AddPeer { peer: peer.clone() }, Remedy::RemovePeer { peer: peer.clone() }];
     Finding::blocking(Severity::Warning, cause, remedies).about(peer)
 }
 
@@ -117,7 +126,11 @@ fn of_quota(status: &Status, host: &ServerName, queued: Depth) -> Option<Finding
     if used_bytes < limit_bytes - limit_bytes / 5 {
         return None;
     }
-    let remedies = vec![Remedy::Wait, Remedy::RaiseOutboundLimit, Remedy::ShowQueueShape { host: Some(host.clone()) }];
+    let remedies = vec![
+        Remedy::Wait,
+        Remedy::RaiseOutboundLimit,
+        Remedy::ShowQueueShape { host: Some(host.clone()) },
+    ];
     let finding = if used_bytes >= limit_bytes {
         let cause = Cause::QueueFull { host: host.clone(), used_bytes, limit_bytes };
         Finding::advisory(Severity::Error, cause, remedies)
@@ -134,5 +147,6 @@ fn of_dead_letters(dead: &DeadLetters) -> Finding {
         Remedy::ShowDelta { id: dead.oldest },
         Remedy::RequeueDeadLetters { host: dead.host.clone() },
     ];
-    Finding::advisory(Severity::Warning, Cause::DeadLetters(dead.clone()), remedies).about(&dead.host)
+    Finding::advisory(Severity::Warning, Cause::DeadLetters(dead.clone()), remedies)
+        .about(&dead.host)
 }

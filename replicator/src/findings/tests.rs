@@ -12,8 +12,8 @@ use tidepost_wire::{MemberName, RosterEntry, SecretKey, ServerName, StreamRef, T
 
 use super::*;
 use crate::api::{
-    ClusterStatus, Depth, Health, LinkState, MemberLink, MemberSettings, MemberState, MemberStatus, PeerSettings,
-    PeerStatus, Recovering, Settings, Status,
+    ClusterStatus, Depth, Health, LinkState, MemberLink, MemberSettings, MemberState, MemberStatus,
+    PeerSettings, PeerStatus, Recovering, Settings, Status,
 };
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -102,7 +102,8 @@ impl Server {
 fn a_down_link_is_an_error_only_once_deltas_have_waited_longer_than_is_expected() {
     let mut server = Server::new();
     assert!(server.findings().is_empty());
-    let retry = vec![Remedy::CheckPeer { peer: name("south") }, Remedy::RetryPeer { peer: name("south") }];
+    let retry =
+        vec![Remedy::CheckPeer { peer: name("south") }, Remedy::RetryPeer { peer: name("south") }];
     server.south().link = LinkState::Down;
     server.south().down_for = Some(SECOND);
     server.south().outbound = waited(4 * SECOND);
@@ -120,14 +121,19 @@ fn a_stopped_server_is_told_to_start_and_its_down_links_are_no_fault() {
     assert!(of_server(&server.status, &server.settings, false).is_empty());
     server.south().outbound = waited(SECOND);
     let found = of_server(&server.status, &server.settings, false);
-    assert!(matches!(found[..], [Finding { cause: Cause::Stopped { deltas: 1 }, .. }]), "{found:?}");
+    assert!(
+        matches!(found[..], [Finding { cause: Cause::Stopped { deltas: 1 }, .. }]),
+        "{found:?}"
+    );
     assert_eq!(found[0].remedies, [Remedy::StartServer, Remedy::Drain]);
 }
 
 #[test]
 fn a_quota_is_a_warning_from_four_fifths_and_an_error_once_it_is_full() {
     let mut server = Server::new();
-    for (bytes, expected) in [(799, None), (800, Some(Severity::Warning)), (1000, Some(Severity::Error))] {
+    for (bytes, expected) in
+        [(799, None), (800, Some(Severity::Warning)), (1000, Some(Severity::Error))]
+    {
         server.south().outbound = Depth { bytes, ..waited(SECOND) };
         assert_eq!(server.findings().first().map(|finding| finding.severity), expected);
     }
@@ -140,7 +146,8 @@ fn findings_are_sorted_worst_first() {
     server.south().link = LinkState::Held;
     server.status.peers[1].link = LinkState::Refused;
     server.status.health = Health::DiskFull;
-    let first_remedies: Vec<_> = server.findings().iter().map(|found| found.remedies[0].clone()).collect();
+    let first_remedies: Vec<_> =
+        server.findings().iter().map(|found| found.remedies[0].clone()).collect();
     let send_key = Remedy::SendKey { peer: name("hub"), own_name: name("north") };
     let release = Remedy::ReleasePeer { peer: name("south") };
     assert_eq!(first_remedies, [Remedy::FreeDisk, send_key, Remedy::Resume, release]);
@@ -173,7 +180,8 @@ fn a_via_that_names_no_relay_is_reported_with_the_step_that_is_missing() {
     server.add_peer("east").via = vec![name("hub"), name("south"), name("west")];
     let found = unused_relays(&server.settings);
     let first_remedies: Vec<_> = found.iter().map(|finding| finding.remedies[0].clone()).collect();
-    let expected = [Remedy::MakeRelay { relay: name("south") }, Remedy::AddRelay { relay: name("west") }];
+    let expected =
+        [Remedy::MakeRelay { relay: name("south") }, Remedy::AddRelay { relay: name("west") }];
     assert_eq!(first_remedies, expected);
 }
 
@@ -203,7 +211,8 @@ fn only_the_first_broken_streams_are_named() {
 fn finishing_a_recovery_is_advised_only_while_a_peer_is_awaited() {
     let mut server = Server::new();
     let awaited = vec![name("south")];
-    server.status.recovering = Some(Recovering { cause: Some(Loss::Missing), awaited: awaited.clone() });
+    server.status.recovering =
+        Some(Recovering { cause: Some(Loss::Missing), awaited: awaited.clone() });
     let remedies = vec![Remedy::RestoreLinks { peers: awaited }, Remedy::FinishRecovery];
     assert_eq!(server.advice(), (Severity::Error, remedies));
     server.status.recovering = Some(Recovering { cause: None, awaited: Vec::new() });

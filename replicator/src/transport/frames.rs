@@ -27,11 +27,16 @@ pub(crate) async fn write_frame(stream: &mut Stream, frame: &impl Serialize) -> 
 
 /// Reads one frame of at most `most_bytes`. It reads nothing past the frame, and allocates only for
 /// the bytes that have come.
-pub(crate) async fn read_frame<F: DeserializeOwned>(stream: &mut Stream, most_bytes: usize) -> io::Result<F> {
+pub(crate) async fn read_frame<F: DeserializeOwned>(
+    stream: &mut Stream,
+    most_bytes: usize,
+) -> io::Result<F> {
     let read = async {
         let length = stream.read_u32().await? as usize;
         if length > most_bytes {
-            return Err(io::Error::other(format!("a frame is longer than the limit of {most_bytes} bytes")));
+            return Err(io::Error::other(format!(
+                "a frame is longer than the limit of {most_bytes} bytes"
+            )));
         }
         let mut bytes = Vec::new();
         if stream.take(length as u64).read_to_end(&mut bytes).await? < length {
@@ -70,7 +75,11 @@ pub(crate) async fn write_frames<F>(
 
 /// Runs both directions of a connection to their ends, but for at most [`LINGER`] once `closed` has
 /// completed. A failed write needs no report: the reads fail too, or the link goes silent.
-pub(crate) async fn run_both(reading: impl Future, writing: impl Future, closed: oneshot::Receiver<()>) {
+pub(crate) async fn run_both(
+    reading: impl Future,
+    writing: impl Future,
+    closed: oneshot::Receiver<()>,
+) {
     tokio::select! {
         () = async { tokio::join!(async { reading.await; }, async { writing.await; }); } => {}
         () = async { let _ = closed.await; tokio::time::sleep(LINGER).await } => {}

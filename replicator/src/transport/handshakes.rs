@@ -42,7 +42,10 @@ pub(crate) struct Incoming {
 
 impl PendingHandshakes {
     /// Waits for the next connection. It also returns the address of any that was evicted for it.
-    pub(crate) async fn accept(&mut self, listener: &TcpListener) -> (Incoming, Option<SocketAddr>) {
+    pub(crate) async fn accept(
+        &mut self,
+        listener: &TcpListener,
+    ) -> (Incoming, Option<SocketAddr>) {
         loop {
             if let Ok((socket, from)) = listener.accept().await {
                 let evicted = self.make_room();
@@ -64,7 +67,9 @@ impl PendingHandshakes {
             *counts.entry(pending.from.ip()).or_default() += 1;
         }
         // `max_by_key` takes the last of equals, which in reverse is the oldest.
-        let victim = (0..self.pending.len()).rev().max_by_key(|index| counts[&self.pending[*index].from.ip()])?;
+        let victim = (0..self.pending.len())
+            .rev()
+            .max_by_key(|index| counts[&self.pending[*index].from.ip()])?;
         self.pending.remove(victim).map(|pending| pending.from)
     }
 

@@ -30,7 +30,10 @@ pub(crate) use self::versions::Mismatch;
 pub(crate) const STRANGER_BYTES: usize = 64 << 10;
 
 /// Runs `work` with a time limit, and turns a timeout into an error.
-pub(crate) async fn within<T>(limit: Duration, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+pub(crate) async fn within<T>(
+    limit: Duration,
+    work: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
     let result = tokio::time::timeout(limit, work).await;
     result.unwrap_or_else(|_| Err(io::Error::other(format!("no answer within {limit:?}"))))
 }

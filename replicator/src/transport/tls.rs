@@ -11,14 +11,16 @@ use std::sync::Arc;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
 use rustls::crypto::{CryptoProvider, aws_lc_rs, verify_tls13_signature_with_raw_key};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
+use rustls::pki_types::{
+    CertificateDer, PrivateKeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime,
+};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{Acceptor, AlwaysResolvesServerRawPublicKeys, NoServerSessionStorage};
 use rustls::sign::CertifiedKey;
 use rustls::version::TLS13;
 use rustls::{
-    AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
-    SignatureScheme,
+    AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName,
+    Error, ServerConfig, SignatureScheme,
 };
 use tidepost_wire::{JOIN_PROTOCOL, PROTOCOLS, PublicKey, SecretKey};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -49,7 +51,8 @@ impl Tls {
     /// Accepts the `protocols`, in this order of preference.
     pub(crate) fn new(key: &SecretKey, protocols: &[&[u8]]) -> Result<Self, Error> {
         let provider = Arc::new(aws_lc_rs::default_provider());
-        let signer = provider.key_provider.load_private_key(PrivateKeyDer::Pkcs8(key.to_der().into()))?;
+        let signer =
+            provider.key_provider.load_private_key(PrivateKeyDer::Pkcs8(key.to_der().into()))?;
         let identity = Arc::new(CertifiedKey::new(vec![key.public().to_spki().into()], signer));
         let mut config = ServerConfig::builder_with_provider(provider.clone())
             .with_protocol_versions(&[&TLS13])?
@@ -69,7 +72,8 @@ impl Tls {
         let ours = Protocols::among(self.accepting.alpn_protocols.iter().map(Vec::as_slice));
         let offered = || start.client_hello().alpn().into_iter().flatten();
         let theirs = Protocols::among(offered());
-        let is_spoken = offered().any(|name| self.accepting.alpn_protocols.iter().any(|own| own == name));
+        let is_spoken =
+            offered().any(|name| self.accepting.alpn_protocols.iter().any(|own| own == name));
         if is_spoken || theirs.is_empty() {
             let stream = start.into_stream(self.accepting.clone()).await?.into();
             let key = proven_key(&stream)?;
@@ -98,15 +102,20 @@ impl Tls {
             .with_protocol_versions(&[&TLS13])
             .map_err(io::Error::other)?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(AnyRawKey { provider: self.provider.clone() }))
-            .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(self.identity.clone())));
+            .with_custom_certificate_verifier(Arc::new(AnyRawKey {
+                provider: self.provider.clone(),
+            }))
+            .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(
+                self.identity.clone(),
+            )));
         config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
         config.resumption = Resumption::disabled();
         let socket = TcpStream::connect(address).await?;
         // TLS is given the IP address as the name, so that no host name goes out in the clear.
         let name = ServerName::from(socket.peer_addr()?.ip());
         let ours = Protocols::among(protocols.iter().copied());
-        let connected = TlsConnector::from(Arc::new(config)).connect(name, Socket::new(socket)?).await;
+        let connected =
+            TlsConnector::from(Arc::new(config)).connect(name, Socket::new(socket)?).await;
         let stream = connected.map_err(|error| explain(error, &ours))?.into();
         let key = proven_key(&stream)?;
         if has_protocol(&stream) {
@@ -117,7 +126,11 @@ impl Tls {
         // What came before an error still counts.
         let _ = stream.take(LIST_BYTES as u64).read_to_end(&mut list).await;
         let theirs = Protocols::from_list(&list);
-        Err(if theirs.is_empty() { not_tidepost() } else { io::Error::other(Mismatch { key, ours, theirs }) })
+        Err(if theirs.is_empty() {
+            not_tidepost()
+        } else {
+            io::Error::other(Mismatch { key, ours, theirs })
+        })
     }
 }
 
@@ -131,7 +144,8 @@ fn not_tidepost() -> io::Error {
 
 fn proven_key(stream: &Stream) -> io::Result<PublicKey> {
     let spki = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-    PublicKey::from_spki(spki.ok_or_else(|| io::Error::other("it showed no key"))?).map_err(io::Error::other)
+    PublicKey::from_spki(spki.ok_or_else(|| io::Error::other("it showed no key"))?)
+        .map_err(io::Error::other)
 }
 
 /// Whether the connection is only for presenting an invite.
@@ -147,10 +161,14 @@ pub(crate) fn speaks(stream: &Stream, protocol: &[u8]) -> bool {
 /// Replaces the common errors of a handshake by their likely cause and remedy.
 fn explain(error: io::Error, offered: &Protocols) -> io::Error {
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        Some(Error::InvalidMessage(_)) => io::Error::other("it does not speak TLS; give the peer's link.listen port"),
-        Some(Error::AlertReceived(AlertDescription::NoApplicationProtocol)) => io::Error::other(format!(
-            "it does not speak {offered}, and does not say what it speaks; check the address, or upgrade tidepost here"
-        )),
+        Some(Error::InvalidMessage(_)) => {
+            io::Error::other("it does not speak TLS; give the peer's link.listen port")
+        }
+        Some(Error::AlertReceived(AlertDescription::NoApplicationProtocol)) => {
+            io::Error::other(format!(
+                "it does not speak {offered}, and does not say what it speaks; check the address, or upgrade tidepost here"
+            ))
+        }
         _ => error,
     }
 }

@@ -52,7 +52,9 @@ impl Protocols {
 
     /// Each name as its kind and its version, such as `tidepost-member` and 2.
     fn versions(&self) -> impl Iterator<Item = (&str, u64)> {
-        self.0.iter().filter_map(|name| name.split_once('/').and_then(|(kind, n)| Some((kind, n.parse().ok()?))))
+        self.0.iter().filter_map(|name| {
+            name.split_once('/').and_then(|(kind, n)| Some((kind, n.parse().ok()?)))
+        })
     }
 }
 
@@ -82,11 +84,14 @@ impl Mismatch {
     }
 
     fn remedy(&self) -> &'static str {
-        let is_newer = |(kind, theirs)| Some(theirs > self.ours.versions().find(|(ours, _)| *ours == kind)?.1);
+        let is_newer =
+            |(kind, theirs)| Some(theirs > self.ours.versions().find(|(ours, _)| *ours == kind)?.1);
         match self.theirs.versions().find_map(is_newer) {
             Some(true) => "upgrade tidepost here",
             Some(false) => "upgrade tidepost there",
-            None => "check the address that is dialled, since peers and the members of a cluster have separate ports",
+            None => {
+                "check the address that is dialled, since peers and the members of a cluster have separate ports"
+            }
         }
     }
 }

@@ -9,9 +9,10 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use tidepost_queues::{BatchReceipt, LocalDisk, SteadyTime, Store, QueuedAt, Writer};
+use tidepost_queues::{BatchReceipt, LocalDisk, QueuedAt, SteadyTime, Store, Writer};
 use tidepost_wire::{
-    Batch, BatchHeader, Change, ContentType, Delta, LaneId, Records, Run, SecretKey, ServerName, Slot,
+    Batch, BatchHeader, Change, ContentType, Delta, LaneId, Records, Run, SecretKey, ServerName,
+    Slot,
 };
 
 use crate::process::Server;
@@ -45,24 +46,29 @@ impl Backlog {
     pub fn queue(&self, origin: &Server, host: &str) {
         let name: ServerName = origin.name.parse().unwrap();
         let host: ServerName = host.parse().unwrap();
-        let key = SecretKey::from_pem(&std::fs::read_to_string(origin.dir().join("server.key")).unwrap()).unwrap();
+        let key =
+            SecretKey::from_pem(&std::fs::read_to_string(origin.dir().join("server.key")).unwrap())
+                .unwrap();
         let disk = Arc::new(LocalDisk::open(&origin.dir().join("data")).unwrap());
         let mut store = Store::open(disk.clone(), &name).unwrap();
         let mut writer = Writer::new(disk);
         let mut cursors = store.outbox_cursors(&host).unwrap();
-        let time = SteadyTime((SystemTime::UNIX_EPOCH.elapsed().unwrap() - self.age).as_millis() as u64);
+        let time =
+            SteadyTime((SystemTime::UNIX_EPOCH.elapsed().unwrap() - self.age).as_millis() as u64);
         let lane = LaneId(cursors.end.deltas + 1);
         let before = cursors.newest;
         for first in (0..self.deltas).step_by(self.in_batch as usize) {
             let end = self.deltas.min(first + self.in_batch);
             // A lane's first batch names the last delta that was queued before the lane.
             let follows = before.filter(|_| first == 0);
-            let header = BatchHeader { origin: name.clone(), host: host.clone(), lane, follows, lamport: 0 };
+            let header =
+                BatchHeader { origin: name.clone(), host: host.clone(), lane, follows, lamport: 0 };
             let batch = Batch::seal(header, self.runs(first..end), &key);
             store.origin().enqueue_outbound(&batch, time, &mut cursors).unwrap();
-            store
-                .receipts()
-                .set_batch_receipt(batch.last(), BatchReceipt::submitted(&batch, QueuedAt::Sent(cursors.end.deltas)));
+            store.receipts().set_batch_receipt(
+                batch.last(),
+                BatchReceipt::submitted(&batch, QueuedAt::Sent(cursors.end.deltas)),
+            );
             if end == self.deltas || store.unwritten_bytes() >= COMMIT_BYTES {
                 let durable = writer.write(&store.take_commit().unwrap()).unwrap();
                 store.confirm(durable);
@@ -74,8 +80,13 @@ impl Backlog {
     fn runs(&self, numbers: std::ops::Range<u64>) -> Vec<Run> {
         let mut runs = Vec::<Run>::new();
         for n in numbers {
-            let change = Change::Append { content_type: ContentType::json(), create: self.create, close: false };
-            let delta = Delta::new(change, Vec::new(), Records::json(n.to_string().into()).unwrap());
+            let change = Change::Append {
+                content_type: ContentType::json(),
+                create: self.create,
+                close: false,
+            };
+            let delta =
+                Delta::new(change, Vec::new(), Records::json(n.to_string().into()).unwrap());
             let stream = format!("s{}", n % self.streams).parse().unwrap();
             let slot = Slot::Delta(Box::new(delta));
             match runs.last_mut().filter(|run| run.continues_with(&stream)) {

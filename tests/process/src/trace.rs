@@ -32,16 +32,21 @@ impl Trace {
     /// Reads `NAME.json.gz`, or generates a trace and says so on standard error.
     pub fn load(name: &str) -> Self {
         let beside = || PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../../shared/traces");
-        let path =
-            std::env::var_os("TIDEPOST_TRACES").map_or_else(beside, PathBuf::from).join(format!("{name}.json.gz"));
+        let path = std::env::var_os("TIDEPOST_TRACES")
+            .map_or_else(beside, PathBuf::from)
+            .join(format!("{name}.json.gz"));
         let Ok(file) = File::open(&path) else {
             // Written directly, because the test runner hides what `eprintln!` prints in a passing
             // test.
-            let notice = format!("note: there is no {}, so a generated trace stands in for it\n", path.display());
+            let notice = format!(
+                "note: there is no {}, so a generated trace stands in for it\n",
+                path.display()
+            );
             std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap();
             return Self::generated(1);
         };
-        serde_json::from_str(&std::io::read_to_string(flate2::read::GzDecoder::new(file)).unwrap()).unwrap()
+        serde_json::from_str(&std::io::read_to_string(flate2::read::GzDecoder::new(file)).unwrap())
+            .unwrap()
     }
 
     /// Generates 36,000 small edits, of which one inserts enough text to be stored in a segment
@@ -54,11 +59,15 @@ impl Trace {
             let position = rng.usize(..=document.len());
             let deleted = rng.usize(..=(document.len() - position).min(2));
             let length = if n == 20_000 { 70_000 } else { rng.usize(..4) };
-            let inserted: String =
-                (0..length).map(|_| rng.choice(['a', 'b', ' ', '\n', '"', 'é', '🌊']).unwrap()).collect();
+            let inserted: String = (0..length)
+                .map(|_| rng.choice(['a', 'b', ' ', '\n', '"', 'é', '🌊']).unwrap())
+                .collect();
             document.splice(position..position + deleted, inserted.chars());
             txns.push(
-                serde_json::value::to_raw_value(&Transaction { patches: vec![(position, deleted, inserted)] }).unwrap(),
+                serde_json::value::to_raw_value(&Transaction {
+                    patches: vec![(position, deleted, inserted)],
+                })
+                .unwrap(),
             );
         }
         Self { start_content: String::new(), end_content: document.into_iter().collect(), txns }
@@ -73,7 +82,9 @@ impl Trace {
     pub fn rebuild<'a>(&self, records: impl IntoIterator<Item = &'a str>) -> String {
         let mut document: Vec<char> = self.start_content.chars().collect();
         for record in records {
-            for (position, deleted, inserted) in serde_json::from_str::<Transaction>(record).unwrap().patches {
+            for (position, deleted, inserted) in
+                serde_json::from_str::<Transaction>(record).unwrap().patches
+            {
                 document.splice(position..position + deleted, inserted.chars());
             }
         }

@@ -73,7 +73,9 @@ const CUT_SHORT: Malformed = Malformed("cut short");
 fn unreadable(error: postcard::Error) -> Malformed {
     match error {
         postcard::Error::DeserializeUnexpectedEnd => CUT_SHORT,
-        _ => Malformed("a field has an impossible value, or a list is longer than the protocol allows"),
+        _ => Malformed(
+            "a field has an impossible value, or a list is longer than the protocol allows",
+        ),
     }
 }
 
@@ -162,7 +164,8 @@ impl<'a> Decoder<'a> {
     }
 
     pub(crate) fn take<T: DeserializeOwned>(&mut self) -> Result<T, Malformed> {
-        let (value, rest) = postcard::take_from_bytes(&self.bytes[self.at..]).map_err(unreadable)?;
+        let (value, rest) =
+            postcard::take_from_bytes(&self.bytes[self.at..]).map_err(unreadable)?;
         self.at = self.bytes.len() - rest.len();
         Ok(value)
     }

@@ -54,7 +54,8 @@ impl FromStr for DeltaId {
             let (lane, number) = text.split_once('-').filter(|(lane, _)| lane.len() == 16)?;
             Some(LaneId(u64::from_str_radix(lane, 16).ok()?).delta(number.parse().ok()?))
         };
-        parse().ok_or_else(|| NameError::new("receipt id", text, "it looks like 5f0c2a9e41d7b386-1"))
+        parse()
+            .ok_or_else(|| NameError::new("receipt id", text, "it looks like 5f0c2a9e41d7b386-1"))
     }
 }
 

@@ -27,13 +27,19 @@ const MEMBER_TEXT: TextForm = TextForm { kind: "tpm", check_bytes: 4 };
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum InviteError {
-    #[error("this is not a Tidepost invite: give the one word that `tidepost invite` printed at the other server")]
+    #[error(
+        "this is not a Tidepost invite: give the one word that `tidepost invite` printed at the other server"
+    )]
     NotAnInvite,
-    #[error("this is not an invite to a cluster: give the one word that `tidepost cluster invite` printed")]
+    #[error(
+        "this is not an invite to a cluster: give the one word that `tidepost cluster invite` printed"
+    )]
     NotForAMember,
     #[error("this invite was cut or mistyped: copy all of it again")]
     Mistyped,
-    #[error("this invite has format {0}, and this release reads 1; run a newer release of tidepost here")]
+    #[error(
+        "this invite has format {0}, and this release reads 1; run a newer release of tidepost here"
+    )]
     Newer(u32),
 }
 
@@ -53,7 +59,13 @@ pub struct Invite {
 
 impl Invite {
     #[doc(hidden)]
-    pub fn new(inviter: ServerName, key: PublicKey, address: String, guest: ServerName, secret: [u8; 16]) -> Self {
+    pub fn new(
+        inviter: ServerName,
+        key: PublicKey,
+        address: String,
+        guest: ServerName,
+        secret: [u8; 16],
+    ) -> Self {
         Self { inviter, key, address, guest, secret }
     }
 
@@ -81,7 +93,9 @@ impl FromStr for Invite {
 
     fn from_str(text: &str) -> Result<Self, InviteError> {
         let invite = read_code::<Self>(text, &PEER_TEXT)?;
-        invite.filter(|invite| !invite.address.chars().any(char::is_control)).ok_or(InviteError::NotAnInvite)
+        invite
+            .filter(|invite| !invite.address.chars().any(char::is_control))
+            .ok_or(InviteError::NotAnInvite)
     }
 }
 
@@ -115,7 +129,9 @@ impl FromStr for MemberInvite {
 
     fn from_str(text: &str) -> Result<Self, InviteError> {
         let invite = read_code::<Self>(text, &MEMBER_TEXT)?;
-        invite.filter(|invite| !invite.address.chars().any(char::is_control)).ok_or(InviteError::NotForAMember)
+        invite
+            .filter(|invite| !invite.address.chars().any(char::is_control))
+            .ok_or(InviteError::NotForAMember)
     }
 }
 
@@ -176,10 +192,23 @@ mod tests {
     fn an_invite_survives_pasting_but_not_a_cut() {
         let north = "north".parse().unwrap();
         let south = "south".parse().unwrap();
-        let invite = Invite::new(north, SecretKey::from_seed([1; 32]).public(), "north:7400".into(), south, [2; 16]);
+        let invite = Invite::new(
+            north,
+            SecretKey::from_seed([1; 32]).public(),
+            "north:7400".into(),
+            south,
+            [2; 16],
+        );
         let code = invite.to_string();
-        let pasted = format!("> `{}\r\n> {} \u{a0}{}`\n", &code[..2], code[2..60].to_uppercase(), &code[60..]);
+        let pasted = format!(
+            "> `{}\r\n> {} \u{a0}{}`\n",
+            &code[..2],
+            code[2..60].to_uppercase(),
+            &code[60..]
+        );
         assert_eq!(pasted.parse(), Ok(invite));
-        assert!((4..code.len()).all(|end| code[..end].parse::<Invite>() == Err(InviteError::Mistyped)));
+        assert!(
+            (4..code.len()).all(|end| code[..end].parse::<Invite>() == Err(InviteError::Mistyped))
+        );
     }
 }

@@ -13,7 +13,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use data_encoding::BASE64;
 use ed25519_dalek::pkcs8::spki::der::pem::LineEnding;
-use ed25519_dalek::pkcs8::{DecodePrivateKey, DecodePublicKey, EncodePrivateKey, EncodePublicKey, KeypairBytes};
+use ed25519_dalek::pkcs8::{
+    DecodePrivateKey, DecodePublicKey, EncodePrivateKey, EncodePublicKey, KeypairBytes,
+};
 use ed25519_dalek::{Signer, SigningKey, VerifyingKey};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -38,19 +40,29 @@ const LINEAGE_END: &str = "-----END TIDEPOST LINEAGE-----";
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum KeyError {
-    #[error("this is not a Tidepost public key: give the one word that `tidepost id` prints on that server")]
+    #[error(
+        "this is not a Tidepost public key: give the one word that `tidepost id` prints on that server"
+    )]
     NotAKey,
     #[error("this public key was cut or mistyped: copy it again from `tidepost id` on that server")]
     Mistyped,
-    #[error("this public key is weak, so anyone could sign for it: make a new one with `tidepost init`")]
+    #[error(
+        "this public key is weak, so anyone could sign for it: make a new one with `tidepost init`"
+    )]
     Weak,
     #[error("this is not an ed25519 private key in PKCS#8 PEM form")]
     NotPem,
-    #[error("the block of former keys after this private key was cut or altered: put the file back from a backup")]
+    #[error(
+        "the block of former keys after this private key was cut or altered: put the file back from a backup"
+    )]
     BadLineage,
-    #[error("this public key has format {0}, and this release reads 1; run a newer release of tidepost here")]
+    #[error(
+        "this public key has format {0}, and this release reads 1; run a newer release of tidepost here"
+    )]
     Newer(u32),
-    #[error("this key file has a block that this release does not know; keep it, and run a newer release of tidepost")]
+    #[error(
+        "this key file has a block that this release does not know; keep it, and run a newer release of tidepost"
+    )]
     NewerFile,
 }
 
@@ -97,7 +109,11 @@ impl PublicKey {
     }
 
     /// Checks that this key signed `fields`, by the strict rules that refuse malleable signatures.
-    pub(crate) fn verify(&self, fields: &Fields, signature: &Signature) -> Result<(), BadSignature> {
+    pub(crate) fn verify(
+        &self,
+        fields: &Fields,
+        signature: &Signature,
+    ) -> Result<(), BadSignature> {
         let signature = ed25519_dalek::Signature::from_components(signature.0, signature.1);
         self.0.verify_strict(fields.as_bytes(), &signature).map_err(|_| BadSignature)
     }
@@ -111,7 +127,8 @@ impl Serialize for PublicKey {
 
 impl<'de> Deserialize<'de> for PublicKey {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let key = VerifyingKey::from_bytes(&Deserialize::deserialize(deserializer)?).map_err(|_| KeyError::NotAKey);
+        let key = VerifyingKey::from_bytes(&Deserialize::deserialize(deserializer)?)
+            .map_err(|_| KeyError::NotAKey);
         key.and_then(Self::checked).map_err(serde::de::Error::custom)
     }
 }
@@ -206,11 +223,16 @@ impl SecretKey {
 
     /// The text of a key file. It holds the secret, unencrypted.
     pub fn to_pem(&self) -> String {
-        let key = self.pkcs8().to_pkcs8_pem(LineEnding::LF).expect("an ed25519 key has a PEM form").to_string();
+        let key = self
+            .pkcs8()
+            .to_pkcs8_pem(LineEnding::LF)
+            .expect("an ed25519 key has a PEM form")
+            .to_string();
         if self.lineage.steps() == 0 {
             return key;
         }
-        let lines: String = encode(&self.lineage).chunks(48).map(|line| BASE64.encode(line) + "\n").collect();
+        let lines: String =
+            encode(&self.lineage).chunks(48).map(|line| BASE64.encode(line) + "\n").collect();
         format!("{key}{LINEAGE_BEGIN}\n{lines}{LINEAGE_END}\n")
     }
 
@@ -265,15 +287,20 @@ mod tests {
         let text = key.to_string();
         assert_eq!(format!(" {}\r\n", text.to_uppercase()).parse(), Ok(key));
         assert_eq!(text[..text.len() - 1].parse::<PublicKey>(), Err(KeyError::Mistyped));
-        let typo = format!("{}{}{}", &text[..9], if &text[9..10] == "a" { "b" } else { "a" }, &text[10..]);
+        let typo =
+            format!("{}{}{}", &text[..9], if &text[9..10] == "a" { "b" } else { "a" }, &text[10..]);
         assert_eq!(typo.parse::<PublicKey>(), Err(KeyError::Mistyped));
     }
 
     #[test]
     fn a_key_or_a_key_file_of_a_newer_format_is_named_as_such() {
         let key = SecretKey::from_seed([7; 32]).rotated(&"north".parse().unwrap(), [8; 32]);
-        assert_eq!(key.public().to_string().replacen("tp1", "tp2", 1).parse::<PublicKey>(), Err(KeyError::Newer(2)));
-        let added = key.to_pem() + "-----BEGIN TIDEPOST MORE-----\nAA==\n-----END TIDEPOST MORE-----\n";
+        assert_eq!(
+            key.public().to_string().replacen("tp1", "tp2", 1).parse::<PublicKey>(),
+            Err(KeyError::Newer(2))
+        );
+        let added =
+            key.to_pem() + "-----BEGIN TIDEPOST MORE-----\nAA==\n-----END TIDEPOST MORE-----\n";
         for pem in [key.to_pem().replace("LINEAGE", "LINEAGE 2"), added] {
             assert_eq!(SecretKey::from_pem(&pem).unwrap_err(), KeyError::NewerFile);
         }
@@ -297,7 +324,10 @@ mod tests {
         let fields = Fields::signed_as("anything");
         let lax = ed25519_dalek::Signature::from_components(identity, [0; 32]);
         assert!(ed25519_dalek::Verifier::verify(&weak, fields.as_bytes(), &lax).is_ok());
-        assert_eq!(PublicKey(weak).verify(&fields, &Signature(identity, [0; 32])), Err(BadSignature));
+        assert_eq!(
+            PublicKey(weak).verify(&fields, &Signature(identity, [0; 32])),
+            Err(BadSignature)
+        );
     }
 
     #[test]

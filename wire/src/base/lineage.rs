@@ -51,7 +51,9 @@ impl Succession {
 /// The steps from one server's former keys to its present one, oldest first. It holds no name and
 /// no secret.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Lineage(#[serde(deserialize_with = "at_most::<{ limits::FORMER_KEYS }, _, _>")] Vec<Succession>);
+pub struct Lineage(
+    #[serde(deserialize_with = "at_most::<{ limits::FORMER_KEYS }, _, _>")] Vec<Succession>,
+);
 
 /// What a lineage proves to someone who has pinned one of its keys.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -97,7 +99,8 @@ impl Lineage {
         old_secret: Option<&SecretKey>,
         new: &SecretKey,
     ) {
-        let by_old = old_secret.map(|secret| secret.sign(&signed(OLD_KEY_CONTEXT, name, &old, &new.public())));
+        let by_old = old_secret
+            .map(|secret| secret.sign(&signed(OLD_KEY_CONTEXT, name, &old, &new.public())));
         let by_new = new.sign(&signed(NEW_KEY_CONTEXT, name, &old, &new.public()));
         self.merge(&Self(vec![Succession { old, new: new.public(), by_old, by_new }]));
     }
@@ -109,8 +112,11 @@ impl Lineage {
         let leads_on = |keys: &[_], step: &Succession| {
             step.by_old.is_some() && keys.contains(&step.old) && !keys.contains(&step.new)
         };
-        while let Some(step) =
-            self.0.iter().find(|step| leads_on(&keys, step)).filter(|step| step.is_signed_by_old(name))
+        while let Some(step) = self
+            .0
+            .iter()
+            .find(|step| leads_on(&keys, step))
+            .filter(|step| step.is_signed_by_old(name))
         {
             keys.push(step.new);
         }
@@ -125,7 +131,8 @@ impl Lineage {
         // Forwards from the pin, along steps that both keys signed.
         let mut present = pinned;
         let mut superseded = Vec::new();
-        while let Some(step) = self.0.iter().find(|step| step.old == present && step.by_old.is_some())
+        while let Some(step) =
+            self.0.iter().find(|step| step.old == present && step.by_old.is_some())
             && step.new != present
             && !superseded.contains(&step.new)
             && step.is_signed_by_old(name)
@@ -138,7 +145,8 @@ impl Lineage {
         // Backwards from the present key, where the newer key's signature is enough.
         let mut keys = vec![present];
         let mut is_valid = vec![false; self.0.len()];
-        while let Some(n) = (0..self.0.len()).rfind(|n| !is_valid[*n] && keys.contains(&self.0[*n].new))
+        while let Some(n) =
+            (0..self.0.len()).rfind(|n| !is_valid[*n] && keys.contains(&self.0[*n].new))
             && let step = &self.0[n]
             && step.is_signed_by_new(name)
             && (step.by_old.is_none() || step.is_signed_by_old(name))
@@ -170,11 +178,19 @@ mod tests {
     fn a_pin_follows_the_rotations_of_its_own_server_only() {
         let first = SecretKey::from_seed([1; 32]);
         let second = first.rotated(&north(), [2; 32]);
-        let third = SecretKey::from_pem(&second.rotated(&north(), [3; 32]).to_pem().replace('\n', "\r\n")).unwrap();
+        let third =
+            SecretKey::from_pem(&second.rotated(&north(), [3; 32]).to_pem().replace('\n', "\r\n"))
+                .unwrap();
         let descent = third.lineage().key_history(&north(), first.public());
-        assert_eq!((descent.present, descent.former), (third.public(), vec![second.public(), first.public()]));
+        assert_eq!(
+            (descent.present, descent.former),
+            (third.public(), vec![second.public(), first.public()])
+        );
         assert_eq!(third.lineage().key_history(&north(), third.public()).former.len(), 2);
-        assert_eq!(third.lineage().key_history(&"south".parse().unwrap(), first.public()).present, first.public());
+        assert_eq!(
+            third.lineage().key_history(&"south".parse().unwrap(), first.public()).present,
+            first.public()
+        );
     }
 
     #[test]

@@ -44,7 +44,11 @@ impl Tree {
         let mut levels = vec![leaves];
         while let Some(level) = levels.last().filter(|level| level.len() > 1) {
             let pairs = level.chunks(2);
-            levels.push(pairs.map(|pair| pair.get(1).map_or(pair[0], |right| parent(&pair[0], right))).collect());
+            levels.push(
+                pairs
+                    .map(|pair| pair.get(1).map_or(pair[0], |right| parent(&pair[0], right)))
+                    .collect(),
+            );
         }
         Self { levels }
     }
@@ -57,7 +61,9 @@ impl Tree {
     pub(crate) fn proof(&self, leaf: usize) -> Proof {
         assert!(leaf < self.levels[0].len(), "the leaf is in the tree");
         let levels = self.levels.iter().enumerate();
-        Proof(levels.filter_map(|(height, level)| level.get((leaf >> height) ^ 1).copied()).collect())
+        Proof(
+            levels.filter_map(|(height, level)| level.get((leaf >> height) ^ 1).copied()).collect(),
+        )
     }
 }
 

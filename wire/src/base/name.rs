@@ -94,7 +94,8 @@ impl FromStr for ServerName {
 
     fn from_str(text: &str) -> Result<Self, NameError> {
         let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-        let bad_label = |label: &str| label.is_empty() || label.starts_with('-') || label.ends_with('-');
+        let bad_label =
+            |label: &str| label.is_empty() || label.starts_with('-') || label.ends_with('-');
         let rule = if text.is_empty() || text.len() > 253 {
             "use 1 to 253 characters"
         } else if !text.bytes().all(allowed) {
@@ -155,7 +156,8 @@ impl FromStr for ApplyName {
     type Err = NameError;
 
     fn from_str(text: &str) -> Result<Self, NameError> {
-        let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte));
+        let is_plain =
+            text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte));
         if !is_plain || !(1..=64).contains(&text.len()) {
             let rule = "use 1 to 64 ASCII letters, digits, '-', '_', '.' and '/'";
             return Err(NameError::new("Apply name", text, rule));
@@ -175,7 +177,11 @@ pub struct StreamRef {
 impl StreamRef {
     /// Reads `NAME@HOST`, or `NAME` at `default_host`.
     pub fn parse(text: &str, default_host: &ServerName) -> Result<Self, NameError> {
-        if text.contains('@') { text.parse() } else { Ok(text.parse::<StreamName>()?.at(default_host)) }
+        if text.contains('@') {
+            text.parse()
+        } else {
+            Ok(text.parse::<StreamName>()?.at(default_host))
+        }
     }
 }
 
@@ -183,7 +189,9 @@ impl FromStr for StreamRef {
     type Err = NameError;
 
     fn from_str(text: &str) -> Result<Self, NameError> {
-        let (name, host) = text.rsplit_once('@').ok_or_else(|| NameError::new("stream", text, "write NAME@HOST"))?;
+        let (name, host) = text
+            .rsplit_once('@')
+            .ok_or_else(|| NameError::new("stream", text, "write NAME@HOST"))?;
         Ok(Self { name: name.parse()?, host: host.parse()? })
     }
 }
@@ -258,8 +266,20 @@ mod tests {
         let here = "south".parse().unwrap();
         assert_eq!(StreamRef::parse("a/b ü", &here).unwrap().to_string(), "a/b ü@south");
         assert_eq!(StreamRef::parse("Notes@NORTH", &here).unwrap().to_string(), "Notes@north");
-        for bad in ["", "a@b@c", "a//b", "/a", "a/", "a/../b", ".", "a\n", "a\u{9b}", "@north", "a@", &"é".repeat(128)]
-        {
+        for bad in [
+            "",
+            "a@b@c",
+            "a//b",
+            "/a",
+            "a/",
+            "a/../b",
+            ".",
+            "a\n",
+            "a\u{9b}",
+            "@north",
+            "a@",
+            &"é".repeat(128),
+        ] {
             assert!(StreamRef::parse(bad, &here).is_err(), "{bad:?}");
         }
     }

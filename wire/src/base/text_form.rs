@@ -49,7 +49,8 @@ impl TextForm {
         }
         let digits = rest.as_str().to_ascii_uppercase();
         let mut bytes = BASE32_NOPAD.decode(digits.as_bytes()).map_err(|_| TextError::Mistyped)?;
-        let check = bytes.split_off(bytes.len().checked_sub(self.check_bytes).ok_or(TextError::Mistyped)?);
+        let check =
+            bytes.split_off(bytes.len().checked_sub(self.check_bytes).ok_or(TextError::Mistyped)?);
         if Hash::of(&bytes).0.starts_with(&check) { Ok(bytes) } else { Err(TextError::Mistyped) }
     }
 }

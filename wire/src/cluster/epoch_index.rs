@@ -53,7 +53,10 @@ impl EpochIndex {
 
     /// The id of the entry with this number, if it lies from the base through the head.
     pub fn log_id(&self, number: u64) -> Option<LogId> {
-        let end = self.boundaries().find(|end| end.number >= number).filter(|_| number >= self.base.number)?;
+        let end = self
+            .boundaries()
+            .find(|end| end.number >= number)
+            .filter(|_| number >= self.base.number)?;
         Some(LogId { number, ..end })
     }
 
@@ -126,7 +129,10 @@ mod tests {
     fn each_number_belongs_to_the_tenure_that_wrote_it() {
         let index = index(&[(1, 5), (1, 10), (4, 20)]);
         let ids = [4, 5, 10, 11, 20, 21].map(|number| index.log_id(number));
-        assert_eq!(ids, [None, Some(id(1, 5)), Some(id(1, 10)), Some(id(4, 11)), Some(id(4, 20)), None]);
+        assert_eq!(
+            ids,
+            [None, Some(id(1, 5)), Some(id(1, 10)), Some(id(4, 11)), Some(id(4, 20)), None]
+        );
         assert!(index.contains(id(4, 11)));
         assert!(!index.contains(id(1, 11)));
     }

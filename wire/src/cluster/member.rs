@@ -37,7 +37,10 @@ pub struct Entries {
 impl Entries {
     /// The id of the last entry.
     pub fn last(&self) -> LogId {
-        LogId { tenure: self.tenure, number: self.after.number.saturating_add(self.bodies.len() as u64) }
+        LogId {
+            tenure: self.tenure,
+            number: self.after.number.saturating_add(self.bodies.len() as u64),
+        }
     }
 
     /// The total size of the bodies.

@@ -14,7 +14,9 @@ use serde::{Deserialize, Deserializer, Serialize};
 use crate::base::name::{MemberName, RoleName};
 
 /// One unbroken period in which a member holds a role, like a term in Raft.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Tenure {
     /// The position in the role log of the claim. It rises with each claim, and serves as the
     /// fencing token.
@@ -25,7 +27,9 @@ pub struct Tenure {
 }
 
 /// The random id of one member's unbroken journal. A member that loses any data takes a new id.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct DiskId(pub u64);
 
 /// What a role's list of members records about one of them. An application's worker leaves every
@@ -150,8 +154,12 @@ mod tests {
     #[test]
     fn a_page_of_a_newer_format_is_refused_by_name_and_a_further_field_is_passed_over() {
         let read = serde_json::from_str::<RolePage>;
-        for newer in [r#"{"format":2,"position":1,"records":[]}"#, r#"{"format":2,"position":"far"}"#] {
-            assert!(read(newer).unwrap_err().to_string().contains("format 2, and this release reads 1"));
+        for newer in
+            [r#"{"format":2,"position":1,"records":[]}"#, r#"{"format":2,"position":"far"}"#]
+        {
+            assert!(
+                read(newer).unwrap_err().to_string().contains("format 2, and this release reads 1")
+            );
         }
         assert_eq!(read(r#"{"format":1,"position":1,"records":[],"note":0}"#).unwrap().position, 1);
     }

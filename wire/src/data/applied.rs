@@ -56,11 +56,17 @@ impl Placement {
 
     /// The history hash after all of `run`.
     pub fn hash_after(&self, run: &Run) -> Hash {
-        run.deltas().fold(self.before.hash, |hash, (number, delta)| self.chain(&hash, run, number, delta))
+        run.deltas()
+            .fold(self.before.hash, |hash, (number, delta)| self.chain(&hash, run, number, delta))
     }
 
     /// Checks that the origin sealed (signed) `run` for `host`. The host's own runs carry no seal.
-    pub fn verify_author(&self, origin_key: &PublicKey, host: &ServerName, run: &Run) -> Result<(), BadSignature> {
+    pub fn verify_author(
+        &self,
+        origin_key: &PublicKey,
+        host: &ServerName,
+        run: &Run,
+    ) -> Result<(), BadSignature> {
         if self.origin == *host {
             return Ok(());
         }

@@ -107,9 +107,13 @@ impl Batch {
     /// Panics if there is no run.
     pub fn seal(header: BatchHeader, runs: Vec<Run>, key: &SecretKey) -> Self {
         assert!(!runs.is_empty(), "a batch has at least one run");
-        let signature =
-            if header.origin == header.host { None } else { Some(key.sign(&header.signed(&tree(&runs).root()))) };
-        let mut encoder = Encoder::with_capacity(runs.iter().map(Run::size).sum::<usize>() + HEADER_BYTES);
+        let signature = if header.origin == header.host {
+            None
+        } else {
+            Some(key.sign(&header.signed(&tree(&runs).root())))
+        };
+        let mut encoder =
+            Encoder::with_capacity(runs.iter().map(Run::size).sum::<usize>() + HEADER_BYTES);
         encoder.put(&(&header, signature, runs.len()));
         let mut ranges = Vec::with_capacity(runs.len());
         for run in &runs {
@@ -149,8 +153,14 @@ impl Batch {
         for _ in 0..decoder.take_count(limits::BATCH_RUNS)? {
             let start = decoder.at();
             let run = Run::decode(&mut decoder, room)?;
-            ensure(runs.last().is_none_or(|before| before.last() + 1 == run.first), "a batch skips a number")?;
-            ensure(!run.slots.iter().any(|slot| matches!(slot, Slot::Withheld(_))), "a batch withholds a delta")?;
+            ensure(
+                runs.last().is_none_or(|before| before.last() + 1 == run.first),
+                "a batch skips a number",
+            )?;
+            ensure(
+                !run.slots.iter().any(|slot| matches!(slot, Slot::Withheld(_))),
+                "a batch withholds a delta",
+            )?;
             room -= run.slots.len();
             runs.push(run);
             ranges.push(start..decoder.at());
@@ -162,7 +172,10 @@ impl Batch {
 
     /// Checks the origin's seal. A batch that has none fails.
     pub fn verify(&self, origin_key: &PublicKey) -> Result<(), BadSignature> {
-        origin_key.verify(&self.header.signed(&tree(&self.runs).root()), &self.signature.ok_or(BadSignature)?)
+        origin_key.verify(
+            &self.header.signed(&tree(&self.runs).root()),
+            &self.signature.ok_or(BadSignature)?,
+        )
     }
 
     /// For each run, the proof of its origin that a follower checks. All are `None` if the batch
@@ -174,7 +187,14 @@ impl Batch {
         let tree = tree(&self.runs);
         let BatchHeader { follows, lamport, .. } = &self.header;
         (0..self.runs.len())
-            .map(|n| Some(Authorship { follows: *follows, lamport: *lamport, signature, proof: tree.proof(n) }))
+            .map(|n| {
+                Some(Authorship {
+                    follows: *follows,
+                    lamport: *lamport,
+                    signature,
+                    proof: tree.proof(n),
+                })
+            })
             .collect()
     }
 

@@ -60,7 +60,9 @@ impl Producer {
     /// The idempotency key that every repeat of this write shares.
     #[doc(hidden)]
     pub fn key(&self) -> IdempotencyKey {
-        IdempotencyKey(short(Fields::hashed_in(Domain::Producer).bytes(&self.id).number(self.epoch).number(self.seq)))
+        IdempotencyKey(short(
+            Fields::hashed_in(Domain::Producer).bytes(&self.id).number(self.epoch).number(self.seq),
+        ))
     }
 }
 

@@ -67,14 +67,26 @@ impl FromStr for ContentType {
     fn from_str(text: &str) -> Result<Self, NameError> {
         let parsed = Self(text.trim().into());
         let is_token = |part: &str| {
-            !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"!#$&^_.+-".contains(&byte))
+            !part.is_empty()
+                && part
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"!#$&^_.+-".contains(&byte))
         };
-        let shaped =
-            parsed.essence().split_once('/').is_some_and(|(kind, subtype)| is_token(kind) && is_token(subtype));
-        if shaped && parsed.0.len() <= 255 && parsed.0.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+        let shaped = parsed
+            .essence()
+            .split_once('/')
+            .is_some_and(|(kind, subtype)| is_token(kind) && is_token(subtype));
+        if shaped
+            && parsed.0.len() <= 255
+            && parsed.0.bytes().all(|byte| (b' '..=b'~').contains(&byte))
+        {
             Ok(parsed)
         } else {
-            Err(NameError::new("content type", text, "write one like application/json or text/plain"))
+            Err(NameError::new(
+                "content type",
+                text,
+                "write one like application/json or text/plain",
+            ))
         }
     }
 }

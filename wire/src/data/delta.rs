@@ -26,7 +26,12 @@ use crate::base::name::ApplyName;
 #[non_exhaustive]
 pub enum Change {
     /// Creates the stream, and closes it too if `close` is set.
-    Create { content_type: ContentType, close: bool, expiry: Option<Expiry>, apply: Option<ApplyName> },
+    Create {
+        content_type: ContentType,
+        close: bool,
+        expiry: Option<Expiry>,
+        apply: Option<ApplyName>,
+    },
     /// Appends at least one record. With `create` a missing stream is created first, and with
     /// `close` the stream is closed afterwards.
     Append { content_type: ContentType, create: bool, close: bool },
@@ -49,7 +54,9 @@ impl Change {
     /// change never creates one.
     pub fn creates(&self) -> Option<&ContentType> {
         match self {
-            Self::Create { content_type, .. } | Self::Append { content_type, create: true, .. } => Some(content_type),
+            Self::Create { content_type, .. } | Self::Append { content_type, create: true, .. } => {
+                Some(content_type)
+            }
             _ => None,
         }
     }
@@ -141,7 +148,10 @@ impl Delta {
     /// cover.
     pub fn hash(&self) -> Hash {
         *self.hash.get_or_init(|| {
-            Fields::hashed_in(Domain::Delta).bytes(&self.head_bytes).hash(&self.records.hash()).finish()
+            Fields::hashed_in(Domain::Delta)
+                .bytes(&self.head_bytes)
+                .hash(&self.records.hash())
+                .finish()
         })
     }
 
@@ -167,8 +177,11 @@ impl Delta {
     pub fn is_coherent(&self) -> bool {
         let Head { change, conditions, framing, count } = &self.head;
         for (n, condition) in conditions.iter().enumerate() {
-            let is_repeated = conditions[..n].iter().any(|earlier| discriminant(earlier) == discriminant(condition));
-            let is_misplaced = matches!(condition, Condition::Expired { .. }) && *change != Change::Delete;
+            let is_repeated = conditions[..n]
+                .iter()
+                .any(|earlier| discriminant(earlier) == discriminant(condition));
+            let is_misplaced =
+                matches!(condition, Condition::Expired { .. }) && *change != Change::Delete;
             if is_repeated || is_misplaced {
                 return false;
             }
@@ -200,7 +213,8 @@ impl Delta {
         let head_bytes = decoder.take_bytes(limits::DELTA_HEAD_BYTES)?;
         let head: Head = decode(&head_bytes)?;
         ensure(head.count as usize <= limits::DELTA_RECORDS, "a delta has too many records")?;
-        let records = Records::unchecked(head.framing, head.count, decoder.take_bytes(limits::BODY_BYTES)?);
+        let records =
+            Records::unchecked(head.framing, head.count, decoder.take_bytes(limits::BODY_BYTES)?);
         Ok(Self { head, head_bytes, records, hash: OnceLock::new() })
     }
 }

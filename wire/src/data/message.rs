@@ -49,9 +49,12 @@ impl Message {
     /// The flow-control credit that the message uses. Compression does not change it.
     pub fn cost(&self) -> u64 {
         match self {
-            Self::Deltas(items) | Self::Carried(items) => items.iter().map(|item| Self::cost_of_item(item.len())).sum(),
+            Self::Deltas(items) | Self::Carried(items) => {
+                items.iter().map(|item| Self::cost_of_item(item.len())).sum()
+            }
             Self::History(runs) => {
-                Self::cost_of_item(0) + runs.iter().map(|applied| Self::cost_of_item(applied.run.len())).sum::<u64>()
+                Self::cost_of_item(0)
+                    + runs.iter().map(|applied| Self::cost_of_item(applied.run.len())).sum::<u64>()
             }
             Self::Answer(bytes) => Self::cost_of_item(bytes.len()),
         }
@@ -107,8 +110,10 @@ impl Message {
         )?;
         let packed = decoder.take_bytes(limits::MESSAGE_BYTES)?;
         decoder.finish()?;
-        let plain = zstd::bulk::decompress(&packed, length).ok().filter(|plain| plain.len() == length);
-        let plain = plain.ok_or(Malformed("a message does not decompress to the length that it states"))?;
+        let plain =
+            zstd::bulk::decompress(&packed, length).ok().filter(|plain| plain.len() == length);
+        let plain =
+            plain.ok_or(Malformed("a message does not decompress to the length that it states"))?;
         Self::from_plain(&plain.into())
     }
 
@@ -123,9 +128,15 @@ impl Message {
         }
         let items = 0..decoder.take_count(limits::BATCH_RUNS)?;
         let message = match kind {
-            DELTAS => Self::Deltas(items.map(|_| decoder.take_bytes(limits::BATCH_BYTES)).collect::<Result<_, _>>()?),
-            CARRIED => Self::Carried(items.map(|_| decoder.take_bytes(limits::ITEM_BYTES)).collect::<Result<_, _>>()?),
-            HISTORY => Self::History(items.map(|_| applied_run(&mut decoder)).collect::<Result<_, _>>()?),
+            DELTAS => Self::Deltas(
+                items.map(|_| decoder.take_bytes(limits::BATCH_BYTES)).collect::<Result<_, _>>()?,
+            ),
+            CARRIED => Self::Carried(
+                items.map(|_| decoder.take_bytes(limits::ITEM_BYTES)).collect::<Result<_, _>>()?,
+            ),
+            HISTORY => {
+                Self::History(items.map(|_| applied_run(&mut decoder)).collect::<Result<_, _>>()?)
+            }
             _ => return Err(Malformed("a message is of no known kind")),
         };
         decoder.finish()?;

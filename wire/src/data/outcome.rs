@@ -29,7 +29,9 @@ pub enum Rejection {
         "its records take {bytes} bytes and the host admits {limit}; send smaller deltas, or raise limits.max_delta at the host"
     )]
     TooLarge { bytes: u64, limit: u64 },
-    #[error("its records are not what the delta says they are; submit them again from their source")]
+    #[error(
+        "its records are not what the delta says they are; submit them again from their source"
+    )]
     Malformed,
     #[error("the stream does not exist; create it first, or append with --create")]
     NoStream,
@@ -43,7 +45,9 @@ pub enum Rejection {
     WrongType { content_type: ContentType },
     #[error("the stream is closed at version {}; append to another one", .0.version)]
     Closed(Tail),
-    #[error("its idempotency key was used before with other records; send the same records, or use a new key")]
+    #[error(
+        "its idempotency key was used before with other records; send the same records, or use a new key"
+    )]
     KeyReused,
     #[error(
         "this server has made {limit} streams at the host, which is its quota; delete some, or raise limits.streams at the host"
@@ -51,7 +55,9 @@ pub enum Rejection {
     TooManyStreams { limit: u64 },
     #[error("an operator dropped it before it was sent; submit it again if it is still wanted")]
     Dropped,
-    #[error("the stream does not end at the offset that was given; read what is new, and try again from there")]
+    #[error(
+        "the stream does not end at the offset that was given; read what is new, and try again from there"
+    )]
     NotAtTail(Option<Tail>),
     #[error("its sequence does not sort after that of an earlier append; send a later one")]
     SequenceNotLater,
@@ -65,11 +71,17 @@ pub enum Rejection {
     ProducerGap { expected: u64 },
     #[error("the stream's rules do not allow it: {0}")]
     Declined(String),
-    #[error("the stream's Apply failed on it, and changed nothing; ask the host's operator, whose log has the cause")]
+    #[error(
+        "the stream's Apply failed on it, and changed nothing; ask the host's operator, whose log has the cause"
+    )]
     ApplyFailed,
-    #[error("its host runs no Apply named {0}; check the name, or send it again once the host's program has that one")]
+    #[error(
+        "its host runs no Apply named {0}; check the name, or send it again once the host's program has that one"
+    )]
     NoApply(ApplyName),
-    #[error("the stream is broken at its host; send it again once the operator there has run `tidepost repair`")]
+    #[error(
+        "the stream is broken at its host; send it again once the operator there has run `tidepost repair`"
+    )]
     Broken,
     #[error(
         "its host lost data, and has later deltas again but not this one; look in the stream, and submit it again if it is still wanted"
@@ -155,7 +167,8 @@ pub struct Outcomes {
 impl Outcomes {
     /// Each outcome, with its lane number and its run.
     pub fn iter(&self) -> impl Iterator<Item = (u64, &RunOutcomes, &Outcome)> {
-        let outcomes = self.runs.iter().flat_map(|run| run.outcomes.iter().map(move |outcome| (run, outcome)));
+        let outcomes =
+            self.runs.iter().flat_map(|run| run.outcomes.iter().map(move |outcome| (run, outcome)));
         (0..).zip(outcomes).map(|(n, (run, outcome))| (self.first.saturating_add(n), run, outcome))
     }
 

@@ -30,7 +30,12 @@ impl Statement {
     /// also covers the run and its placement, so that whoever forwards the run can change nothing
     /// in it.
     pub fn notice(placement: &Placement, run: &Run, after: &StreamState) -> Self {
-        Self(Fields::hashed_in(Domain::Notice).hash(&run.leaf()).bytes(&encode(&(placement, after))).finish())
+        Self(
+            Fields::hashed_in(Domain::Notice)
+                .hash(&run.leaf())
+                .bytes(&encode(&(placement, after)))
+                .finish(),
+        )
     }
 
     /// A skip: the host has nothing of `stream` between `from` and the run that ends at `after`,

@@ -44,7 +44,10 @@ pub enum Question {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
     /// One page of streams, each with the end of its copy. An empty page is the last.
-    Marks(#[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")] Vec<(StreamName, Mark)>),
+    Marks(
+        #[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")]
+        Vec<(StreamName, Mark)>,
+    ),
     /// The runs of as many streams as fit, in the order asked, and at least those of the first.
     Runs(#[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")] Vec<StreamRuns>),
     /// One page of lanes. `next` is the offset to ask from if there are more.

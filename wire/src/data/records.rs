@@ -150,7 +150,8 @@ impl Records {
                 }
             }
             (Framing::JsonArray, body @ [b'[', ..]) => {
-                let text = str::from_utf8(body).map_err(|_| RecordsError::NotJson("it is not UTF-8".into()))?;
+                let text = str::from_utf8(body)
+                    .map_err(|_| RecordsError::NotJson("it is not UTF-8".into()))?;
                 let mut json = serde_json::Deserializer::from_str(text);
                 json.deserialize_seq(Elements(each)).and_then(|()| json.end()).map_err(not_json)?;
                 if !text.ends_with(']') {
@@ -260,7 +261,10 @@ mod tests {
 
     #[test]
     fn an_array_opens_one_level_and_its_elements_keep_their_text() {
-        assert_eq!(json(" [1.10, {\"b\":1, \"a\":1e400}, [2]]\n").unwrap(), ["1.10", "{\"b\":1, \"a\":1e400}", "[2]"]);
+        assert_eq!(
+            json(" [1.10, {\"b\":1, \"a\":1e400}, [2]]\n").unwrap(),
+            ["1.10", "{\"b\":1, \"a\":1e400}", "[2]"]
+        );
         assert_eq!(json(" {\"a\": 1}\r\n").unwrap(), ["{\"a\": 1}"]);
         assert_eq!(json("[]").unwrap(), [""; 0]);
     }
@@ -283,7 +287,10 @@ mod tests {
         assert!(json(format!("[{}0]", "0,".repeat(99_999))).is_ok());
         assert_eq!(json(format!("[{}0]", "0,".repeat(100_000))), Err(RecordsError::TooMany));
         assert!(Records::whole(vec![0; limits::DELTA_BYTES].into()).is_ok());
-        assert_eq!(Records::whole(vec![0; limits::DELTA_BYTES + 1].into()).unwrap_err(), RecordsError::TooLarge);
+        assert_eq!(
+            Records::whole(vec![0; limits::DELTA_BYTES + 1].into()).unwrap_err(),
+            RecordsError::TooLarge
+        );
     }
 
     #[test]

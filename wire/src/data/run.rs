@@ -74,7 +74,10 @@ impl Run {
 
     /// The lane numbers of the slots that hold no delta.
     pub fn empty_slots(&self) -> impl Iterator<Item = u64> {
-        (self.first..).zip(&self.slots).filter(|(_, slot)| slot.delta().is_none()).map(|(number, _)| number)
+        (self.first..)
+            .zip(&self.slots)
+            .filter(|(_, slot)| slot.delta().is_none())
+            .map(|(number, _)| number)
     }
 
     /// The lane number of the last slot.

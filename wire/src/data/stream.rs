@@ -104,15 +104,21 @@ pub struct StreamState {
 impl StreamState {
     /// The state before any history.
     pub fn start(stream: &StreamRef) -> Self {
-        let hash =
-            Fields::hashed_in(Domain::HistoryStart).text(stream.name.as_str()).text(stream.host.as_str()).finish();
+        let hash = Fields::hashed_in(Domain::HistoryStart)
+            .text(stream.name.as_str())
+            .text(stream.host.as_str())
+            .finish();
         Self { mark: Mark { place: Place::default(), hash }, life: None }
     }
 
     /// The stream's end, or `None` if the stream does not exist.
     pub fn tail(&self) -> Option<Tail> {
         let life = self.life.as_ref()?;
-        Some(Tail { incarnation: life.incarnation, version: self.mark.place.version, closed: life.closed })
+        Some(Tail {
+            incarnation: life.incarnation,
+            version: self.mark.place.version,
+            closed: life.closed,
+        })
     }
 
     /// Moves past a delta that the host has accepted. `hash` is the history hash after that delta.
@@ -130,7 +136,13 @@ impl StreamState {
                 Change::Create { expiry, apply, .. } => (*expiry, apply.clone()),
                 _ => (None, None),
             };
-            self.life = Some(Life { incarnation, content_type: content_type.clone(), closed: false, expiry, apply });
+            self.life = Some(Life {
+                incarnation,
+                content_type: content_type.clone(),
+                closed: false,
+                expiry,
+                apply,
+            });
             self.mark.place = fresh;
         }
         if let Some(life) = &mut self.life {

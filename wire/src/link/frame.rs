@@ -264,7 +264,9 @@ impl Frame {
         let heap_bytes = match self {
             Self::Data { bytes, .. } => bytes.len(),
             Self::Notices { proofs, .. } => proofs.len() * ITEM,
-            Self::Outcomes { batches, .. } => batches.iter().map(|sealed| sealed.encoded.len() + ITEM).sum(),
+            Self::Outcomes { batches, .. } => {
+                batches.iter().map(|sealed| sealed.encoded.len() + ITEM).sum()
+            }
             Self::Marks { marks, .. } => marks.len() * ITEM,
             Self::Lineage(lineage) => lineage.steps() * ITEM,
             Self::Gossip(_, gossip) => gossip.memory_bytes(),
@@ -282,7 +284,8 @@ impl Frame {
 
     /// Removes the first frame from `buffer`. Returns `None` if the frame is incomplete.
     pub fn read_from(buffer: &mut BytesMut) -> Result<Option<Self>, Malformed> {
-        let frame = read_framed(buffer, limits::FRAME_BYTES, "a frame is longer than the limit of 2 MiB")?;
+        let frame =
+            read_framed(buffer, limits::FRAME_BYTES, "a frame is longer than the limit of 2 MiB")?;
         if let Some(Self::Hello(hello)) = &frame {
             ensure(
                 hello.lanes.iter().all(|lane| lane.floor <= lane.length && lane.length < 1 << 62),

@@ -75,7 +75,9 @@ impl Topic {
     pub fn addressee(&self) -> Option<&ServerName> {
         match self {
             Self::RouteCard | Self::Heartbeat => None,
-            Self::Page(to, _) | Self::PairSettings(to) | Self::PairStatus(to) | Self::Reads(to) => Some(to),
+            Self::Page(to, _) | Self::PairSettings(to) | Self::PairStatus(to) | Self::Reads(to) => {
+                Some(to)
+            }
         }
     }
 }
@@ -213,12 +215,23 @@ fn signed(author: &ServerName, serial: Serial, speaks: u32, encoded: &[u8]) -> F
 }
 
 impl Announcement {
-    pub fn sign(author: &ServerName, serial: Serial, body: &AnnouncementBody, key: &SecretKey) -> Self {
+    pub fn sign(
+        author: &ServerName,
+        serial: Serial,
+        body: &AnnouncementBody,
+        key: &SecretKey,
+    ) -> Self {
         Self::sign_speaking(VERSION, author, serial, body, key)
     }
 
     /// Signs an announcement that claims the version `speaks`.
-    fn sign_speaking(speaks: u32, author: &ServerName, serial: Serial, body: &AnnouncementBody, key: &SecretKey) -> Self {
+    fn sign_speaking(
+        speaks: u32,
+        author: &ServerName,
+        serial: Serial,
+        body: &AnnouncementBody,
+        key: &SecretKey,
+    ) -> Self {
         let encoded = encode(body);
         let signature = key.sign(&signed(author, serial, speaks, &encoded));
         Self { author: author.clone(), serial, speaks, encoded, signature }
@@ -230,7 +243,10 @@ impl Announcement {
 
     /// Decodes the content. This does not check the signature: [`Self::verify`] does.
     pub fn body(&self) -> Result<AnnouncementBody, Malformed> {
-        ensure(self.encoded.len() <= limits::ANNOUNCEMENT_BYTES, "a bulletin is longer than the limit of 1 MiB")?;
+        ensure(
+            self.encoded.len() <= limits::ANNOUNCEMENT_BYTES,
+            "a bulletin is longer than the limit of 1 MiB",
+        )?;
         decode(&self.encoded)
     }
 }
@@ -243,9 +259,18 @@ mod tests {
     fn an_announcement_from_a_later_release_is_read_and_no_relay_can_change_what_it_speaks() {
         let key = SecretKey::from_seed([1; 32]);
         let body = AnnouncementBody::RouteCard(RouteCard::default());
-        let later = Announcement::sign_speaking(VERSION + 1, &"north".parse().unwrap(), Serial(1), &body, &key);
+        let later = Announcement::sign_speaking(
+            VERSION + 1,
+            &"north".parse().unwrap(),
+            Serial(1),
+            &body,
+            &key,
+        );
         let read: Announcement = decode(&encode(&later)).unwrap();
         assert_eq!((read.verify(&key.public()), read.body()), (Ok(()), Ok(body)));
-        assert_eq!(Announcement { speaks: VERSION, ..read }.verify(&key.public()), Err(BadSignature));
+        assert_eq!(
+            Announcement { speaks: VERSION, ..read }.verify(&key.public()),
+            Err(BadSignature)
+        );
     }
 }

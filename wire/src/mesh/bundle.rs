@@ -48,17 +48,25 @@ pub enum BundleError {
     Foreign,
     #[error("it has format {0}, and this release reads {VERSION}; run a newer release of tidepost")]
     Newer(u32),
-    #[error("it is cut short at byte {0}; what came before is kept, so copy it again or export another")]
+    #[error(
+        "it is cut short at byte {0}; what came before is kept, so copy it again or export another"
+    )]
     Cut(u64),
     #[error(
         "it is damaged or was altered in the part at byte {0}; what came before is kept, so copy it again or export another"
     )]
     Altered(u64),
-    #[error("other bytes follow its end, at byte {0}; what came before is kept, so import each bundle by itself")]
+    #[error(
+        "other bytes follow its end, at byte {0}; what came before is kept, so import each bundle by itself"
+    )]
     Trailing(u64),
-    #[error("{from} made it for {to}, and this is {here}; import it there, or export one with --for {here}")]
+    #[error(
+        "{from} made it for {to}, and this is {here}; import it there, or export one with --for {here}"
+    )]
     Misaddressed { from: ServerName, to: ServerName, here: ServerName },
-    #[error("it says that it is from {0}, which is not a peer here; add that with `tidepost peer add`")]
+    #[error(
+        "it says that it is from {0}, which is not a peer here; add that with `tidepost peer add`"
+    )]
     Stranger(ServerName),
     #[error(
         "it was altered, or signed with another key than the one that {0} has here; compare that key with `tidepost id` there"
@@ -101,7 +109,10 @@ pub enum BundlePart {
 impl BundleId {
     /// The bytes that the exporter signs for one part.
     fn signed(&self, number: u64, body: &[u8]) -> Fields {
-        Fields::signed_as("tidepost 1 bundle").bytes(&encode(self)).number(number).hash(&Hash::of(body))
+        Fields::signed_as("tidepost 1 bundle")
+            .bytes(&encode(self))
+            .number(number)
+            .hash(&Hash::of(body))
     }
 
     /// Puts the length and the signature before a part's body.
@@ -163,7 +174,9 @@ impl SealedPart {
         match &self.body[..] {
             [END] => Ok(BundlePart::End),
             [GOSSIP, rest @ ..] => decode(rest).map(BundlePart::Gossip),
-            [ITEMS, ..] if let Message::Carried(items) = Message::from_bytes(&self.body.slice(1..))? => {
+            [ITEMS, ..]
+                if let Message::Carried(items) = Message::from_bytes(&self.body.slice(1..))? =>
+            {
                 Ok(BundlePart::Items(items))
             }
             _ => Err(Malformed("a part is of no known kind")),
@@ -200,7 +213,9 @@ impl BundleSplitter {
         if self.at == 0 && !self.take_opening()? {
             return Ok(None);
         }
-        let Some((length, rest)) = self.buffer.split_first_chunk::<U32_BYTES>() else { return Ok(None) };
+        let Some((length, rest)) = self.buffer.split_first_chunk::<U32_BYTES>() else {
+            return Ok(None);
+        };
         let length = u32::from_be_bytes(*length) as usize;
         let offset = self.at;
         if !(SIGNATURE_BYTES..=PART_BYTES).contains(&length) {
@@ -210,8 +225,14 @@ impl BundleSplitter {
             return Ok(None);
         }
         let bytes = self.buffer.split_to(U32_BYTES + length).freeze().slice(U32_BYTES..);
-        let signature = decode(&bytes[..SIGNATURE_BYTES]).map_err(|_| BundleError::Altered(offset))?;
-        let part = SealedPart { number: self.parts, offset, signature, body: bytes.slice(SIGNATURE_BYTES..) };
+        let signature =
+            decode(&bytes[..SIGNATURE_BYTES]).map_err(|_| BundleError::Altered(offset))?;
+        let part = SealedPart {
+            number: self.parts,
+            offset,
+            signature,
+            body: bytes.slice(SIGNATURE_BYTES..),
+        };
         self.at += (U32_BYTES + length) as u64;
         self.parts += 1;
         self.has_ended = part.body[..] == [END];
@@ -223,10 +244,17 @@ impl BundleSplitter {
         if !MAGIC.starts_with(&self.buffer[..self.buffer.len().min(MAGIC.len())]) {
             return Err(BundleError::Foreign);
         }
-        match self.buffer.get(MAGIC.len()..).and_then(<[u8]>::first_chunk).map(|bytes| u32::from_be_bytes(*bytes)) {
+        match self
+            .buffer
+            .get(MAGIC.len()..)
+            .and_then(<[u8]>::first_chunk)
+            .map(|bytes| u32::from_be_bytes(*bytes))
+        {
             None => return Ok(false),
             Some(VERSION) => {}
-            Some(version @ VERSION..IMPLAUSIBLE_VERSION) => return Err(BundleError::Newer(version)),
+            Some(version @ VERSION..IMPLAUSIBLE_VERSION) => {
+                return Err(BundleError::Newer(version));
+            }
             Some(_) => return Err(BundleError::Altered(0)),
         }
         self.at = (MAGIC.len() + U32_BYTES) as u64;
@@ -237,6 +265,10 @@ impl BundleSplitter {
     /// Fails if the bundle lacks its last part. Call this once all bytes have been pushed and all
     /// parts taken.
     pub fn finish(&self) -> Result<(), BundleError> {
-        if self.has_ended { Ok(()) } else { Err(BundleError::Cut(self.at + self.buffer.len() as u64)) }
+        if self.has_ended {
+            Ok(())
+        } else {
+            Err(BundleError::Cut(self.at + self.buffer.len() as u64))
+        }
     }
 }

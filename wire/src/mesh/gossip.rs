@@ -81,7 +81,10 @@ impl Holding {
 impl Gossip {
     /// Roughly the bytes of memory that the gossip holds.
     pub fn memory_bytes(&self) -> usize {
-        let announcements = self.announcements.iter().map(|(announcement, _)| announcement.encoded.len() + 128);
-        announcements.chain(self.holdings.iter().map(|(_, holding)| holding.estimated_bytes())).sum()
+        let announcements =
+            self.announcements.iter().map(|(announcement, _)| announcement.encoded.len() + 128);
+        announcements
+            .chain(self.holdings.iter().map(|(_, holding)| holding.estimated_bytes()))
+            .sum()
     }
 }

@@ -84,7 +84,12 @@ pub struct EnvelopeHeader {
 impl Statement {
     /// The statement that a sender signs for an envelope with this header and body.
     pub fn envelope(header: &EnvelopeHeader, body: &[u8]) -> Self {
-        Self(Fields::hashed_in(Domain::Envelope).hash(&Hash::of(body)).bytes(&encode(header)).finish())
+        Self(
+            Fields::hashed_in(Domain::Envelope)
+                .hash(&Hash::of(body))
+                .bytes(&encode(header))
+                .finish(),
+        )
     }
 }
 

@@ -29,7 +29,10 @@ impl From<Vec<(Place, Place)>> for RangeSet {
             }
             merges
         });
-        debug_assert!(ranges.windows(2).all(|pair| pair[0].1 < pair[1].0), "ranges are sorted and apart");
+        debug_assert!(
+            ranges.windows(2).all(|pair| pair[0].1 < pair[1].0),
+            "ranges are sorted and apart"
+        );
         Self(ranges)
     }
 }
@@ -51,7 +54,8 @@ impl RangeSet {
 
     /// Removes what lies after `from` and through `to`, which may split a range in two.
     pub fn remove(&mut self, from: Place, to: Place) {
-        let sides = self.iter().flat_map(|(start, end)| [(start, end.min(from)), (start.max(to), end)]);
+        let sides =
+            self.iter().flat_map(|(start, end)| [(start, end.min(from)), (start.max(to), end)]);
         *self = Self::from(sides.collect::<Vec<_>>());
     }
 
@@ -67,7 +71,9 @@ impl RangeSet {
     }
 
     /// Decodes a set from a peer, and fails if it lists more than [`limits::RANGES`] ranges.
-    pub(crate) fn deserialize_capped<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+    pub(crate) fn deserialize_capped<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Self, D::Error> {
         at_most::<{ limits::RANGES }, _, (Place, Place)>(deserializer).map(Self::from)
     }
 
@@ -153,7 +159,10 @@ mod tests {
     #[test]
     fn reach_stops_at_a_gap_and_next_after_finds_its_end() {
         let ranges = set(&[(2, 4), (6, 8)]);
-        assert_eq!([1, 2, 3, 4, 6, 9].map(|n| ranges.contiguous_end(at(n)).index), [1, 4, 4, 4, 8, 9]);
+        assert_eq!(
+            [1, 2, 3, 4, 6, 9].map(|n| ranges.contiguous_end(at(n)).index),
+            [1, 4, 4, 4, 8, 9]
+        );
         let next = [1, 2, 5, 6].map(|n| ranges.next_after(at(n)));
         assert_eq!(next, [Some(at(2)), Some(at(6)), Some(at(6)), None]);
     }
@@ -161,8 +170,9 @@ mod tests {
     #[test]
     fn a_peer_decodes_a_capped_set_and_refuses_a_longer_one() {
         let pairs: Vec<_> = (0..=limits::RANGES as u64).map(|n| (2 * n, 2 * n + 1)).collect();
-        let read =
-            |ranges: &RangeSet| RangeSet::deserialize_capped(&mut postcard::Deserializer::from_bytes(&encode(ranges)));
+        let read = |ranges: &RangeSet| {
+            RangeSet::deserialize_capped(&mut postcard::Deserializer::from_bytes(&encode(ranges)))
+        };
         assert!(read(&set(&pairs)).is_err());
         assert_eq!(listed(&read(&set(&pairs).capped()).unwrap()), pairs[..limits::RANGES]);
     }

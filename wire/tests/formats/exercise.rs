@@ -9,13 +9,15 @@
 
 use bytes::{Bytes, BytesMut};
 use tidepost_wire::{
-    Answer, Batch, BundleSplitter, Frame, Item, MemberFrame, Message, Outcomes, Run, SecretKey, StreamState, decode,
-    encode,
+    Answer, Batch, BundleSplitter, Frame, Item, MemberFrame, Message, Outcomes, Run, SecretKey,
+    StreamState, decode, encode,
 };
 
 /// Decodes the bytes as frames, and asserts that each reads the same when it is encoded again.
 pub(crate) fn frames(bytes: &[u8]) {
-    if let Ok(Some(frame)) = MemberFrame::read_from(&mut BytesMut::from(bytes), MemberFrame::JOIN_BYTES) {
+    if let Ok(Some(frame)) =
+        MemberFrame::read_from(&mut BytesMut::from(bytes), MemberFrame::JOIN_BYTES)
+    {
         assert_eq!(decode(&encode(&frame)), Ok(frame));
     }
     let mut buffer = BytesMut::from(bytes);
@@ -24,12 +26,16 @@ pub(crate) fn frames(bytes: &[u8]) {
         frame.write_to(&mut again);
         assert_eq!(Frame::read_from(&mut BytesMut::from(&again[..])), Ok(Some(frame.clone())));
         if let Frame::Gossip(_, gossip) = &frame {
-            for body in gossip.announcements.iter().filter_map(|(announcement, _)| announcement.body().ok()) {
+            for body in
+                gossip.announcements.iter().filter_map(|(announcement, _)| announcement.body().ok())
+            {
                 assert_eq!(decode(&encode(&body)), Ok(body));
             }
         }
         if let Frame::Outcomes { batches, .. } = frame {
-            for outcomes in batches.iter().filter_map(|sealed| decode::<Outcomes>(&sealed.encoded).ok()) {
+            for outcomes in
+                batches.iter().filter_map(|sealed| decode::<Outcomes>(&sealed.encoded).ok())
+            {
                 assert!(outcomes.iter().map(|(number, ..)| number).is_sorted());
                 assert_eq!(decode(&encode(&outcomes)), Ok(outcomes));
             }
@@ -51,10 +57,11 @@ pub(crate) fn deltas(bytes: &[u8]) {
     match Message::from_bytes(&bytes) {
         Ok(Message::Deltas(batches)) => batches.into_iter().for_each(batch),
         Ok(Message::History(runs)) => {
-            for (placement, run) in
-                runs.iter().filter_map(|applied| Some((&applied.placement, Run::from_bytes(&applied.run).ok()?)))
-            {
-                let after = placement.state_after(StreamState { mark: placement.before, life: None }, &run);
+            for (placement, run) in runs.iter().filter_map(|applied| {
+                Some((&applied.placement, Run::from_bytes(&applied.run).ok()?))
+            }) {
+                let after =
+                    placement.state_after(StreamState { mark: placement.before, life: None }, &run);
                 assert_eq!(after.mark.hash, placement.hash_after(&run));
                 records(&run);
             }
@@ -77,12 +84,19 @@ pub(crate) fn deltas(bytes: &[u8]) {
 /// does not verify it.
 fn batch(bytes: Bytes) {
     let Ok(batch) = Batch::from_bytes(bytes) else { return };
-    static STRANGER: std::sync::LazyLock<SecretKey> = std::sync::LazyLock::new(|| SecretKey::from_seed([9; 32]));
+    static STRANGER: std::sync::LazyLock<SecretKey> =
+        std::sync::LazyLock::new(|| SecretKey::from_seed([9; 32]));
     assert!(batch.verify(&STRANGER.public()).is_err());
-    assert_eq!(batch.delta_count(), batch.runs().iter().map(|run| run.slots.len() as u64).sum::<u64>());
+    assert_eq!(
+        batch.delta_count(),
+        batch.runs().iter().map(|run| run.slots.len() as u64).sum::<u64>()
+    );
     assert_eq!(batch.authorships().len(), batch.runs().len());
     for (n, run) in batch.runs().iter().enumerate() {
-        assert_eq!(Run::from_bytes(&batch.bytes().slice(batch.range_of(n))).unwrap().to_bytes(), run.to_bytes());
+        assert_eq!(
+            Run::from_bytes(&batch.bytes().slice(batch.range_of(n))).unwrap().to_bytes(),
+            run.to_bytes()
+        );
         records(run);
     }
 }

@@ -34,10 +34,9 @@ fn flipped(bytes: &[u8], at: Index, bit: u8) -> Vec<u8> {
 
 /// Everything in a batch that its signature must cover.
 fn meaning(batch: &Batch) -> impl PartialEq + std::fmt::Debug + use<> {
-    let deltas = batch
-        .runs()
-        .iter()
-        .flat_map(|run| run.deltas().map(|(number, delta)| (run.stream.clone(), number, delta.hash())));
+    let deltas = batch.runs().iter().flat_map(|run| {
+        run.deltas().map(|(number, delta)| (run.stream.clone(), number, delta.hash()))
+    });
     (batch.header().clone(), deltas.collect::<Vec<_>>())
 }
 
@@ -229,12 +228,16 @@ fn a_frame_is_refused_on_its_length_alone() {
 
 #[test]
 fn a_list_is_refused_at_its_limit() {
-    let read =
-        |lanes| Frame::read_from(&mut BytesMut::from(&frame_bytes(&Frame::Welcome { admitted: vec![0; lanes] })[..]));
+    let read = |lanes| {
+        Frame::read_from(&mut BytesMut::from(
+            &frame_bytes(&Frame::Welcome { admitted: vec![0; lanes] })[..],
+        ))
+    };
     assert!(read(limits::HELLO_LANES).is_ok());
     assert!(read(limits::HELLO_LANES + 1).is_err());
     let holding = |count| {
-        let ranges: Vec<_> = (0..count as u64).map(|n| (Place::after(2 * n), Place::after(2 * n + 1))).collect();
+        let ranges: Vec<_> =
+            (0..count as u64).map(|n| (Place::after(2 * n), Place::after(2 * n + 1))).collect();
         decode::<Holding>(&encode(&Holding { ranges: ranges.into(), copied: Place::END }))
     };
     assert!(holding(limits::RANGES).is_ok() && holding(limits::RANGES + 1).is_err());
@@ -242,12 +245,24 @@ fn a_list_is_refused_at_its_limit() {
 
 #[test]
 fn a_message_cannot_decompress_past_its_limit_or_its_stated_length() {
-    let of_zeros = |length| Message::compress(&Message::Deltas(vec![vec![0; length].into()]).to_bytes()).unwrap();
+    let of_zeros = |length| {
+        Message::compress(&Message::Deltas(vec![vec![0; length].into()]).to_bytes()).unwrap()
+    };
     assert!(Message::from_bytes(&of_zeros(limits::BATCH_BYTES)).is_ok());
-    assert!(Message::from_bytes(&of_zeros(limits::MESSAGE_BYTES)).unwrap_err().to_string().contains("18 MiB"));
+    assert!(
+        Message::from_bytes(&of_zeros(limits::MESSAGE_BYTES))
+            .unwrap_err()
+            .to_string()
+            .contains("18 MiB")
+    );
     let mut understated = of_zeros(1000).to_vec();
     understated[2] -= 1;
-    assert!(Message::from_bytes(&Bytes::from(understated)).unwrap_err().to_string().contains("length that it states"));
+    assert!(
+        Message::from_bytes(&Bytes::from(understated))
+            .unwrap_err()
+            .to_string()
+            .contains("length that it states")
+    );
 }
 
 /// Writes a seed corpus for the fuzzers, since they would seldom come upon a valid batch by chance.
@@ -259,15 +274,22 @@ fn write_fuzz_corpus() {
     let deltas = prop_oneof![
         batch().prop_map(|batch| batch.bytes().to_vec()),
         message().prop_map(|message| message.to_bytes().to_vec()),
-        message().prop_filter_map("it compresses", |message| Some(Message::compress(&message.to_bytes())?.to_vec())),
+        message().prop_filter_map("it compresses", |message| Some(
+            Message::compress(&message.to_bytes())?.to_vec()
+        )),
     ];
-    for (target, inputs) in
-        [("frames", frame().prop_map(|frame| frame_bytes(&frame)).boxed()), ("deltas", deltas.boxed())]
-    {
+    for (target, inputs) in [
+        ("frames", frame().prop_map(|frame| frame_bytes(&frame)).boxed()),
+        ("deltas", deltas.boxed()),
+    ] {
         let dir = format!("{}/../fuzz/corpus/{target}", env!("CARGO_MANIFEST_DIR"));
         std::fs::create_dir_all(&dir).unwrap();
         for n in 0..200 {
-            std::fs::write(format!("{dir}/start-{n}"), inputs.new_tree(&mut runner).unwrap().current()).unwrap();
+            std::fs::write(
+                format!("{dir}/start-{n}"),
+                inputs.new_tree(&mut runner).unwrap().current(),
+            )
+            .unwrap();
         }
     }
 }

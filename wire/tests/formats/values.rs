@@ -44,17 +44,25 @@ fn number() -> impl Strategy<Value = u64> {
 }
 
 pub(crate) fn mark() -> impl Strategy<Value = Mark> {
-    (number(), number(), number(), hash())
-        .prop_map(|(since, version, index, hash)| Mark { place: Place { since, version, index }, hash })
+    (number(), number(), number(), hash()).prop_map(|(since, version, index, hash)| Mark {
+        place: Place { since, version, index },
+        hash,
+    })
 }
 
 fn stream_mark() -> impl Strategy<Value = StreamMark> {
-    (stream(), mark(), any::<bool>())
-        .prop_map(|(stream, mark, has_diverged)| StreamMark { stream, mark, has_diverged })
+    (stream(), mark(), any::<bool>()).prop_map(|(stream, mark, has_diverged)| StreamMark {
+        stream,
+        mark,
+        has_diverged,
+    })
 }
 
 pub(crate) fn json_text() -> impl Strategy<Value = String> {
-    let leaf = prop_oneof!["null|true|-?[1-9][0-9]{0,25}(\\.[0-9]0)?(e400)?", "\"([a-z\\[{é]|\\\\\"|\\\\u00e9){0,6}\""];
+    let leaf = prop_oneof![
+        "null|true|-?[1-9][0-9]{0,25}(\\.[0-9]0)?(e400)?",
+        "\"([a-z\\[{é]|\\\\\"|\\\\u00e9){0,6}\""
+    ];
     leaf.prop_recursive(3, 8, 3, |inner| {
         prop_oneof![
             vec(inner.clone(), 0..3).prop_map(|items| format!("[{}]", items.join(", "))),
@@ -74,32 +82,48 @@ fn apply() -> impl Strategy<Value = ApplyName> {
 
 fn delta() -> impl Strategy<Value = Delta> {
     let content = prop_oneof![
-        vec(json_text(), 1..4)
-            .prop_map(|texts| (ContentType::json(), Records::json(format!("[{}]", texts.join(",")).into()))),
-        bytes().prop_map(|body| ("text/plain; charset=utf-8".parse().unwrap(), Records::lines(body))),
+        vec(json_text(), 1..4).prop_map(|texts| (
+            ContentType::json(),
+            Records::json(format!("[{}]", texts.join(",")).into())
+        )),
+        bytes()
+            .prop_map(|body| ("text/plain; charset=utf-8".parse().unwrap(), Records::lines(body))),
         bytes().prop_map(|body| (ContentType::binary(), Records::whole(body))),
     ];
     let condition = prop_oneof![
         any::<u64>().prop_map(|n| Condition::Incarnation(Incarnation(n))),
         bytes().prop_map(|key| Condition::Once(IdempotencyKey::new(&key))),
-        (any::<u64>(), number()).prop_map(|(n, version)| Condition::AtTail { incarnation: Incarnation(n), version }),
-        (bytes(), number(), number()).prop_map(|(id, epoch, seq)| Condition::Producer(Producer::new(&id, epoch, seq))),
+        (any::<u64>(), number())
+            .prop_map(|(n, version)| Condition::AtTail { incarnation: Incarnation(n), version }),
+        (bytes(), number(), number())
+            .prop_map(|(id, epoch, seq)| Condition::Producer(Producer::new(&id, epoch, seq))),
         bytes().prop_map(Condition::Sequence),
         (number(), number()).prop_map(|(since, through)| Condition::Expired { since, through }),
     ];
-    (0..8, content, any::<[bool; 2]>(), vec(condition, 0..3), expiry(), option::of(apply())).prop_map(
-        |(kind, (content_type, records), [create, close], conditions, expiry, apply)| match kind {
-            0 => Delta::new(Change::Close, conditions, Records::none()),
-            1 => Delta::new(Change::Delete, conditions, Records::none()),
-            2 => Delta::new(Change::Create { content_type, close, expiry, apply }, conditions, records.unwrap()),
-            _ => Delta::new(Change::Append { content_type, create, close }, conditions, records.unwrap()),
-        },
-    )
+    (0..8, content, any::<[bool; 2]>(), vec(condition, 0..3), expiry(), option::of(apply()))
+        .prop_map(|(kind, (content_type, records), [create, close], conditions, expiry, apply)| {
+            match kind {
+                0 => Delta::new(Change::Close, conditions, Records::none()),
+                1 => Delta::new(Change::Delete, conditions, Records::none()),
+                2 => Delta::new(
+                    Change::Create { content_type, close, expiry, apply },
+                    conditions,
+                    records.unwrap(),
+                ),
+                _ => Delta::new(
+                    Change::Append { content_type, create, close },
+                    conditions,
+                    records.unwrap(),
+                ),
+            }
+        })
 }
 
 /// A batch of up to six deltas for two streams, which is signed with [`origin_key`].
 pub(crate) fn batch() -> impl Strategy<Value = Batch> {
-    let follows = option::of((any::<u64>(), 1..1000u64).prop_map(|(lane, number)| LaneId(lane).delta(number)));
+    let follows = option::of(
+        (any::<u64>(), 1..1000u64).prop_map(|(lane, number)| LaneId(lane).delta(number)),
+    );
     let deltas = vec((0..2usize, option::weighted(0.9, delta())), 1..7);
     (server(), any::<u64>(), follows, number(), number(), [stream(), stream()], deltas).prop_map(
         |(origin, lane, follows, lamport, floor, streams, deltas)| {
@@ -112,8 +136,13 @@ pub(crate) fn batch() -> impl Strategy<Value = Batch> {
                     None => runs.push(Run { stream, first, slots: vec![slot] }),
                 }
             }
-            let header =
-                BatchHeader { origin, host: "the-host".parse().unwrap(), lane: LaneId(lane), follows, lamport };
+            let header = BatchHeader {
+                origin,
+                host: "the-host".parse().unwrap(),
+                lane: LaneId(lane),
+                follows,
+                lamport,
+            };
             Batch::seal(header, runs, &origin_key())
         },
     )
@@ -135,8 +164,10 @@ pub(crate) fn placement_of(batch: &Batch, run: usize) -> Placement {
 }
 
 fn sealed_outcomes() -> impl Strategy<Value = SealedOutcomes> {
-    (outcomes(), proofs())
-        .prop_map(|(outcomes, mut words)| SealedOutcomes { encoded: encode(&outcomes), proof: words.remove(0) })
+    (outcomes(), proofs()).prop_map(|(outcomes, mut words)| SealedOutcomes {
+        encoded: encode(&outcomes),
+        proof: words.remove(0),
+    })
 }
 
 fn question() -> impl Strategy<Value = Question> {
@@ -151,7 +182,11 @@ fn question() -> impl Strategy<Value = Question> {
 
 fn answer() -> impl Strategy<Value = Answer> {
     let run = (batch(), proofs()).prop_map(|(batch, mut words)| {
-        let applied = AppliedRun { placement: placement_of(&batch, 0), start: None, run: batch.runs()[0].to_bytes() };
+        let applied = AppliedRun {
+            placement: placement_of(&batch, 0),
+            start: None,
+            run: batch.runs()[0].to_bytes(),
+        };
         CommittedRun { applied, life: None, notice: words.remove(0) }
     });
     let runs = (vec(run, 0..2), mark(), any::<bool>()).prop_map(|(runs, mark, more)| StreamRuns {
@@ -168,7 +203,8 @@ fn answer() -> impl Strategy<Value = Answer> {
     prop_oneof![
         vec((stream(), mark()), 0..3).prop_map(Answer::Marks),
         vec(runs, 0..2).prop_map(Answer::Runs),
-        (vec(lane, 0..3), option::of(number())).prop_map(|(lanes, next)| Answer::Lanes { lanes, next }),
+        (vec(lane, 0..3), option::of(number()))
+            .prop_map(|(lanes, next)| Answer::Lanes { lanes, next }),
         (vec((bytes(), sealed_outcomes()), 0..2), number())
             .prop_map(|(batches, reached)| Answer::Kept { batches, reached }),
     ]
@@ -178,7 +214,11 @@ pub(crate) fn message() -> impl Strategy<Value = Message> {
     let history = |batch: Batch| {
         let applied = |(n, run): (usize, &Run)| AppliedRun {
             placement: placement_of(&batch, n),
-            start: (n % 2 == 1).then_some(ResumePoint { life: None, floor: run.first, is_chosen: n == 1 }),
+            start: (n % 2 == 1).then_some(ResumePoint {
+                life: None,
+                floor: run.first,
+                is_chosen: n == 1,
+            }),
             run: run.to_bytes(),
         };
         Message::History(batch.runs().iter().enumerate().map(applied).collect())
@@ -230,11 +270,8 @@ pub(crate) fn outcomes() -> impl Strategy<Value = Outcomes> {
             _ => Rejection::TooManyStreams { limit: version },
         })
     });
-    let run = (stream(), number(), vec(outcome, 1..4)).prop_map(|(stream, index, outcomes)| RunOutcomes {
-        stream,
-        index,
-        outcomes,
-    });
+    let run = (stream(), number(), vec(outcome, 1..4))
+        .prop_map(|(stream, index, outcomes)| RunOutcomes { stream, index, outcomes });
     (any::<[u64; 2]>(), [number(), number()], hash(), vec(run, 1..3)).prop_map(
         |([lane, time], [first, lamport], digest, runs)| Outcomes {
             lane: LaneId(lane),
@@ -248,16 +285,23 @@ pub(crate) fn outcomes() -> impl Strategy<Value = Outcomes> {
 }
 
 fn branch_position() -> impl Strategy<Value = BranchPosition> {
-    (number(), any::<u64>()).prop_map(|(position, branch)| BranchPosition { position: Position(position), branch })
+    (number(), any::<u64>())
+        .prop_map(|(position, branch)| BranchPosition { position: Position(position), branch })
 }
 
 fn cursor() -> impl Strategy<Value = Option<Cursor>> {
-    option::of((hash(), branch_position()).prop_map(|(patterns_hash, committed)| Cursor { patterns_hash, committed }))
+    option::of(
+        (hash(), branch_position())
+            .prop_map(|(patterns_hash, committed)| Cursor { patterns_hash, committed }),
+    )
 }
 
 fn proofs() -> impl Strategy<Value = Vec<CommitProof>> {
-    let notices =
-        vec((stream(), mark()).prop_map(|(stream, mark)| Statement::skip(&stream, Place::default(), &mark, 0)), 1..5);
+    let notices = vec(
+        (stream(), mark())
+            .prop_map(|(stream, mark)| Statement::skip(&stream, Place::default(), &mark, 0)),
+        1..5,
+    );
     (server(), notices).prop_map(|(host, notices)| CommitProof::seal(&host, &host_key(), &notices))
 }
 
@@ -266,7 +310,11 @@ pub(crate) fn lineage() -> Lineage {
 }
 
 fn route() -> impl Strategy<Value = Route> {
-    let kind = prop_oneof![Just(EnvelopeKind::Deltas), Just(EnvelopeKind::Outcomes), Just(EnvelopeKind::Answer)];
+    let kind = prop_oneof![
+        Just(EnvelopeKind::Deltas),
+        Just(EnvelopeKind::Outcomes),
+        Just(EnvelopeKind::Answer)
+    ];
     (server(), server(), kind, number()).prop_map(|(from, to, kind, series)| Route {
         from,
         to,
@@ -287,8 +335,20 @@ pub(crate) fn items() -> impl Strategy<Value = Vec<Bytes>> {
         let host = batch.header().host.clone();
         let placement = placement_of(&batch, 0);
         let run = batch.runs()[0].to_bytes();
-        let skip = words.get(1).map(|word| Skip { from: Place::default(), floor: 1, proof: word.clone() });
-        Item::Run(CarriedRun { host, era: Era(1), placement, run, life: None, notice: words.remove(0), skip }.into())
+        let skip =
+            words.get(1).map(|word| Skip { from: Place::default(), floor: 1, proof: word.clone() });
+        Item::Run(
+            CarriedRun {
+                host,
+                era: Era(1),
+                placement,
+                run,
+                life: None,
+                notice: words.remove(0),
+                skip,
+            }
+            .into(),
+        )
     });
     vec(prop_oneof![envelope, run].prop_map(|item| encode(&item)), 0..3)
 }
@@ -306,14 +366,23 @@ pub(crate) fn gossip() -> impl Strategy<Value = Gossip> {
             0,
             [(StreamId::of(&name), CopyMark { mark, is_broken: false })].into()
         )),
-        number().prop_map(|clock_ms| AnnouncementBody::Heartbeat(Heartbeat { instance: Serial(1), clock_ms })),
+        number().prop_map(|clock_ms| AnnouncementBody::Heartbeat(Heartbeat {
+            instance: Serial(1),
+            clock_ms
+        })),
     ];
-    let announcement =
-        (server(), body).prop_map(|(author, body)| Announcement::sign(&author, Serial(1), &body, &origin_key()));
+    let announcement = (server(), body)
+        .prop_map(|(author, body)| Announcement::sign(&author, Serial(1), &body, &origin_key()));
     let holding = (route(), mark(), mark()).prop_map(|(route, from, to)| {
-        (Subject::Envelopes(route), Holding { ranges: vec![(from.place, to.place)].into(), copied: to.place })
+        (
+            Subject::Envelopes(route),
+            Holding { ranges: vec![(from.place, to.place)].into(), copied: to.place },
+        )
     });
-    let summary = option::of(number().prop_map(|messages_received| GossipSummary { messages_received, ..GossipSummary::default() }));
+    let summary = option::of(number().prop_map(|messages_received| GossipSummary {
+        messages_received,
+        ..GossipSummary::default()
+    }));
     (vec((announcement, option::of(number())), 0..3), vec(holding, 0..3), summary)
         .prop_map(|(announcements, holdings, summary)| Gossip { announcements, holdings, summary })
 }
@@ -325,7 +394,8 @@ fn hello() -> impl Strategy<Value = Hello> {
         acked: a,
         length: a.max(b),
     });
-    let partial = option::of((number(), hash()).prop_map(|(length, hash)| PartialMessage { length, hash }));
+    let partial =
+        option::of((number(), hash()).prop_map(|(length, hash)| PartialMessage { length, hash }));
     let lists = [patterns(), patterns(), patterns(), patterns()];
     (
         [server(), server()],
@@ -363,7 +433,11 @@ fn hello() -> impl Strategy<Value = Hello> {
 }
 
 pub(crate) fn frame() -> impl Strategy<Value = Frame> {
-    let goodbye = prop_oneof![Just(Goodbye::Leaving), ".*".prop_map(Goodbye::Refused), ".*".prop_map(Goodbye::Fault)];
+    let goodbye = prop_oneof![
+        Just(Goodbye::Leaving),
+        ".*".prop_map(Goodbye::Refused),
+        ".*".prop_map(Goodbye::Fault)
+    ];
     let ack = (any::<[u64; 5]>(), option::of(number().prop_map(Position))).prop_map(
         |([received, credit, committed, settled, clock_us], announced)| Ack {
             received,
@@ -374,13 +448,23 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
             clock_us,
         },
     );
-    let instance = || (number(), number()).prop_map(|(id, time)| Instance { id, started_at: Timestamp(time) });
-    let introduction = (any::<[u64; 3]>(), instance()).prop_map(|([bits, epoch, redial_max_ms], instance)| {
-        Introduction { capabilities: Capabilities::from_bits_retain(bits), instance, epoch, redial_max_ms }
-    });
+    let instance =
+        || (number(), number()).prop_map(|(id, time)| Instance { id, started_at: Timestamp(time) });
+    let introduction =
+        (any::<[u64; 3]>(), instance()).prop_map(|([bits, epoch, redial_max_ms], instance)| {
+            Introduction {
+                capabilities: Capabilities::from_bits_retain(bits),
+                instance,
+                epoch,
+                redial_max_ms,
+            }
+        });
     let twin = || (instance(), ".*").prop_map(|(instance, address)| Twin { instance, address });
-    let twins =
-        (twin(), twin(), number()).prop_map(|(linked, refused, valid_for_ms)| Twins { linked, refused, valid_for_ms });
+    let twins = (twin(), twin(), number()).prop_map(|(linked, refused, valid_for_ms)| Twins {
+        linked,
+        refused,
+        valid_for_ms,
+    });
     prop_oneof![
         introduction.prop_map(Frame::Introduction),
         number().prop_map(Frame::Flush),
@@ -397,20 +481,25 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
             bytes
         }),
         ack.prop_map(Frame::Ack),
-        (number(), proofs(), cursor(), branch_position()).prop_map(|(message, words, cursor, reach)| Frame::Notices {
-            message,
-            proofs: words,
-            cursor,
-            host_committed: reach
-        }),
-        (number(), vec(sealed_outcomes(), 0..3)).prop_map(|(number, batches)| Frame::Outcomes { number, batches }),
+        (number(), proofs(), cursor(), branch_position()).prop_map(
+            |(message, words, cursor, reach)| Frame::Notices {
+                message,
+                proofs: words,
+                cursor,
+                host_committed: reach
+            }
+        ),
+        (number(), vec(sealed_outcomes(), 0..3))
+            .prop_map(|(number, batches)| Frame::Outcomes { number, batches }),
         number().prop_map(|page| Frame::AskMarks { page }),
         (number(), vec(stream_mark(), 0..3), any::<bool>())
             .prop_map(|(page, marks, more)| Frame::Marks { page, marks, more }),
         stream().prop_map(Frame::Diverged),
         stream().prop_map(Frame::Agreed),
-        (number(), any::<u64>(), number())
-            .prop_map(|(number, lane, last)| Frame::OutcomesLost { number, through: LaneId(lane).delta(last) }),
+        (number(), any::<u64>(), number()).prop_map(|(number, lane, last)| Frame::OutcomesLost {
+            number,
+            through: LaneId(lane).delta(last)
+        }),
         (number(), question()).prop_map(|(number, question)| Frame::Question(number, question)),
         Just(Frame::Replayed),
         Just(Frame::Lineage(lineage())),

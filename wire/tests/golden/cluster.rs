@@ -21,7 +21,9 @@ pub(crate) fn check(samples: &mut Samples) {
         frame.write_to(&mut bytes);
         bytes
     };
-    let read = |bytes: &[u8]| MemberFrame::read_from(&mut BytesMut::from(bytes), MemberFrame::BYTES).unwrap().unwrap();
+    let read = |bytes: &[u8]| {
+        MemberFrame::read_from(&mut BytesMut::from(bytes), MemberFrame::BYTES).unwrap().unwrap()
+    };
     samples.variants_as(frames(), write, read);
 
     let charter = ClusterState {
@@ -38,7 +40,9 @@ pub(crate) fn check(samples: &mut Samples) {
     ];
     let tombstones = [RoleChange::Member { name: of("c"), entry: None }, RoleChange::Lease(None)];
     let records = (100..).zip(changes.iter().cloned().chain(tombstones));
-    let records = records.map(|(position, change)| RoleRecord { role: of("north"), position, change }).collect();
+    let records = records
+        .map(|(position, change)| RoleRecord { role: of("north"), position, change })
+        .collect();
     let page = RolePage { position: 106, records };
     let released = samples.bytes("RolePage", serde_json::to_vec(&page).unwrap());
     assert_eq!(serde_json::from_slice::<RolePage>(&released).unwrap(), page);
@@ -61,13 +65,22 @@ fn frames() -> Vec<MemberFrame> {
         MemberFrame::Follow(MemberDisk { disk: DISK, epochs, committed: Some(STAMP) }),
         MemberFrame::Outranked(TENURE),
         MemberFrame::Refused("who?".into()),
-        MemberFrame::Entries(Entries { after: STAMP, tenure: TENURE, bodies: vec!["".into(), "an entry".into()] }),
+        MemberFrame::Entries(Entries {
+            after: STAMP,
+            tenure: TENURE,
+            bodies: vec!["".into(), "an entry".into()],
+        }),
         MemberFrame::Heartbeat { clock_us: 95, committed: 96, discardable: 97 },
         MemberFrame::Ack { synced: 98, chunks: 99, clock_us: Some(95) },
         MemberFrame::Rebuild { has_diverged: true },
         MemberFrame::Chunk("a part".into()),
         MemberFrame::Rebuilt(STAMP),
         MemberFrame::Join { member: of("b"), secret: [6; 16], entry: entry() },
-        MemberFrame::Welcome { key: north_key().to_pem(), config: "config".into(), server_key: "key".into(), admin_token: "token".into() },
+        MemberFrame::Welcome {
+            key: north_key().to_pem(),
+            config: "config".into(),
+            server_key: "key".into(),
+            admin_token: "token".into(),
+        },
     ]
 }

@@ -15,7 +15,12 @@ use crate::values::*;
 pub(crate) fn check(samples: &mut Samples) {
     let content_type = ContentType::json;
     samples.variants([
-        Change::Create { content_type: content_type(), close: true, expiry: life().expiry, apply: life().apply },
+        Change::Create {
+            content_type: content_type(),
+            close: true,
+            expiry: life().expiry,
+            apply: life().apply,
+        },
         Change::Append { content_type: content_type(), create: true, close: false },
         Change::Close,
         Change::Delete,
@@ -32,9 +37,13 @@ fn batches(samples: &mut Samples) {
     let read = Batch::from_bytes(samples.bytes("Batch/sealed", batch().bytes())).unwrap();
     read.verify(&south_key().public()).unwrap();
     assert_eq!(read.header(), batch().header());
-    assert_eq!(Batch::seal(read.header().clone(), read.runs().to_vec(), &south_key()).bytes(), read.bytes());
+    assert_eq!(
+        Batch::seal(read.header().clone(), read.runs().to_vec(), &south_key()).bytes(),
+        read.bytes()
+    );
     samples.bytes("hash/batch", read.digest().as_bytes());
-    let records = |delta: &Delta| (delta.check().unwrap(), delta.records().split().unwrap().concat());
+    let records =
+        |delta: &Delta| (delta.check().unwrap(), delta.records().split().unwrap().concat());
     let written = batch();
     for ((number, read), (_, written)) in
         read.runs().iter().flat_map(Run::deltas).zip(written.runs().iter().flat_map(Run::deltas))
@@ -55,8 +64,15 @@ fn batches(samples: &mut Samples) {
     let own = Batch::seal(header.clone(), read.runs()[1..2].to_vec(), &north_key());
     let own = Batch::from_bytes(samples.bytes("Batch/own", own.bytes())).unwrap();
     assert_eq!((own.header(), own.authorships()), (&header, vec![None]));
-    let first = Batch::seal(BatchHeader { origin: of("south"), ..header }, read.runs()[..1].to_vec(), &south_key());
-    Batch::from_bytes(samples.bytes("Batch/first", first.bytes())).unwrap().verify(&south_key().public()).unwrap();
+    let first = Batch::seal(
+        BatchHeader { origin: of("south"), ..header },
+        read.runs()[..1].to_vec(),
+        &south_key(),
+    );
+    Batch::from_bytes(samples.bytes("Batch/first", first.bytes()))
+        .unwrap()
+        .verify(&south_key().public())
+        .unwrap();
 }
 
 fn runs(samples: &mut Samples) {

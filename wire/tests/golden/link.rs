@@ -18,26 +18,39 @@ pub(crate) fn check(samples: &mut Samples) {
         frame.write_to(&mut bytes);
         bytes
     };
-    samples.variants_as(frames(), write, |bytes| Frame::read_from(&mut BytesMut::from(bytes)).unwrap().unwrap());
-    samples.variants([Goodbye::Leaving, Goodbye::Refused("who?".into()), Goodbye::Fault("full".into())]);
+    samples.variants_as(frames(), write, |bytes| {
+        Frame::read_from(&mut BytesMut::from(bytes)).unwrap().unwrap()
+    });
+    samples.variants([
+        Goodbye::Leaving,
+        Goodbye::Refused("who?".into()),
+        Goodbye::Fault("full".into()),
+    ]);
     samples.variants([
         Question::Marks { after: Some(of("notes")) },
         Question::Runs { host: of("north"), after: vec![(of("notes"), PLACE)] },
         Question::Lanes { from: 60 },
         Question::Kept { after: 61, through: 62 },
     ]);
-    let noticed = CommittedRun { applied: started_run(), life: Some(life()), notice: proofs().remove(1) };
+    let noticed =
+        CommittedRun { applied: started_run(), life: Some(life()), notice: proofs().remove(1) };
     samples.variants([
         Answer::Marks(vec![(of("notes"), mark())]),
         Answer::Runs(vec![StreamRuns { runs: vec![noticed], head: PLACE, more: true }]),
-        Answer::Lanes { lanes: vec![KeptLane { lane: LANE, start: 63, settled: 64, sent: 65 }], next: Some(66) },
+        Answer::Lanes {
+            lanes: vec![KeptLane { lane: LANE, start: 63, settled: 64, sent: 65 }],
+            next: Some(66),
+        },
         Answer::Kept { batches: vec![(batch().bytes().clone(), sealed_outcomes())], reached: 67 },
     ]);
     messages(samples);
 }
 
 fn started_run() -> AppliedRun {
-    AppliedRun { start: Some(ResumePoint { life: Some(life()), floor: 68, is_chosen: true }), ..applied_runs().remove(1) }
+    AppliedRun {
+        start: Some(ResumePoint { life: Some(life()), floor: 68, is_chosen: true }),
+        ..applied_runs().remove(1)
+    }
 }
 
 fn messages(samples: &mut Samples) {
@@ -67,13 +80,20 @@ fn messages(samples: &mut Samples) {
 
 fn frames() -> Vec<Frame> {
     let host_committed = BranchPosition { position: Position(10), branch: 0x0a0b_0c0d_0e0f_1011 };
-    let cursor = Some(Cursor { patterns_hash: Hash::of(b"a view"), committed: BranchPosition { position: Position(9), ..host_committed } });
+    let cursor = Some(Cursor {
+        patterns_hash: Hash::of(b"a view"),
+        committed: BranchPosition { position: Position(9), ..host_committed },
+    });
     let hello = Hello {
         from: of("south"),
         to: of("north"),
         former_keys: vec![SecretKey::from_seed([4; 32]).public()],
         dead_after_ms: 30_000,
-        grants: Grants { read: vec![of("*")], append: vec![of("in/*")], write: vec![of("a"), of("b")] },
+        grants: Grants {
+            read: vec![of("*")],
+            append: vec![of("in/*")],
+            write: vec![of("a"), of("b")],
+        },
         max_delta: 1 << 24,
         follow: vec![of("notes")],
         follows_from_now: true,
@@ -84,11 +104,19 @@ fn frames() -> Vec<Frame> {
         partial: Some(PartialMessage { length: 14, hash: Hash::of(b"a start") }),
         epoch: 15,
     };
-    let ack =
-        Ack { received: 18, credit: u64::MAX, committed: 19, settled: 20, announced: Some(Position(21)), clock_us: 22 };
+    let ack = Ack {
+        received: 18,
+        credit: u64::MAX,
+        committed: 19,
+        settled: 20,
+        announced: Some(Position(21)),
+        clock_us: 22,
+    };
     let instance = Instance { id: 0x1213_1415_1617_1819, started_at: Timestamp(34) };
-    let twin = |id, address: &str| Twin { instance: Instance { id, ..instance }, address: address.into() };
-    let twins = Twins { linked: twin(1, "192.0.2.1:1"), refused: twin(2, "192.0.2.2:2"), valid_for_ms: 39 };
+    let twin =
+        |id, address: &str| Twin { instance: Instance { id, ..instance }, address: address.into() };
+    let twins =
+        Twins { linked: twin(1, "192.0.2.1:1"), refused: twin(2, "192.0.2.2:2"), valid_for_ms: 39 };
     vec![
         Frame::Hello(hello.into()),
         Frame::Welcome { admitted: vec![16] },
@@ -98,7 +126,11 @@ fn frames() -> Vec<Frame> {
         Frame::Notices { message: 23, proofs: proofs()[..3].to_vec(), cursor, host_committed },
         Frame::Outcomes { number: 24, batches: vec![sealed_outcomes()] },
         Frame::AskMarks { page: 25 },
-        Frame::Marks { page: 26, marks: vec![StreamMark { stream: of("notes"), mark: mark(), has_diverged: true }], more: false },
+        Frame::Marks {
+            page: 26,
+            marks: vec![StreamMark { stream: of("notes"), mark: mark(), has_diverged: true }],
+            more: false,
+        },
         Frame::Diverged(of("notes")),
         Frame::Replayed,
         Frame::Resume { offset: 27 },
@@ -111,7 +143,12 @@ fn frames() -> Vec<Frame> {
         Frame::GossipAck(33),
         Frame::Join(invite().request()),
         Frame::Joined(Joining::Expired),
-        Frame::Introduction(Introduction { capabilities: Capabilities::TWINS, instance, epoch: 35, redial_max_ms: 36 }),
+        Frame::Introduction(Introduction {
+            capabilities: Capabilities::TWINS,
+            instance,
+            epoch: 35,
+            redial_max_ms: 36,
+        }),
         Frame::Probe(37),
         Frame::ProbeReply(38),
         Frame::Twins(twins.into()),

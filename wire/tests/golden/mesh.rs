@@ -19,12 +19,20 @@ pub(crate) fn check(samples: &mut Samples) {
     samples.value("StreamId", notes);
     samples.variants([EnvelopeKind::Deltas, EnvelopeKind::Outcomes, EnvelopeKind::Answer]);
     samples.variants([Subject::Envelopes(route()), Subject::History(north(), notes)]);
-    samples.value("EnvelopeOutcomes", EnvelopeOutcomes { last: LANE.delta(7), batches: vec![sealed_outcomes()] });
+    samples.value(
+        "EnvelopeOutcomes",
+        EnvelopeOutcomes { last: LANE.delta(7), batches: vec![sealed_outcomes()] },
+    );
     samples.variants(bodies());
     samples.variants(bodies().iter().map(AnnouncementBody::topic));
-    let announcement =
-        samples.value("Announcement", Announcement::sign(&of("south"), Serial(70), &bodies()[0], &south_key()));
-    assert_eq!((announcement.verify(&south_key().public()), announcement.body()), (Ok(()), Ok(bodies().remove(0))));
+    let announcement = samples.value(
+        "Announcement",
+        Announcement::sign(&of("south"), Serial(70), &bodies()[0], &south_key()),
+    );
+    assert_eq!(
+        (announcement.verify(&south_key().public()), announcement.body()),
+        (Ok(()), Ok(bodies().remove(0)))
+    );
     samples.variants_as(items(), |item| encode(item).into(), checked_item);
     bundles(samples);
 }
@@ -45,13 +53,25 @@ fn bodies() -> Vec<AnnouncementBody> {
         series: Serial(74),
         settled: 75,
         last_settled: Some(LANE.delta(76)),
-        admitted: [(Serial(77), SeriesProgress::TOMBSTONE), (Serial(78), SeriesProgress { through: 79, last: Some(LANE.delta(80)) })].into(),
+        admitted: [
+            (Serial(77), SeriesProgress::TOMBSTONE),
+            (Serial(78), SeriesProgress { through: 79, last: Some(LANE.delta(80)) }),
+        ]
+        .into(),
         question: Some((Serial(81), Question::Marks { after: None })),
         diverged: [(notes, mark())].into(),
     };
     vec![
-        AnnouncementBody::RouteCard(RouteCard { era: Era(71), relays, endpoints: [north()].into() }),
-        AnnouncementBody::Page(north(), notes.page(), [(notes, CopyMark { mark: mark(), is_broken: true })].into()),
+        AnnouncementBody::RouteCard(RouteCard {
+            era: Era(71),
+            relays,
+            endpoints: [north()].into(),
+        }),
+        AnnouncementBody::Page(
+            north(),
+            notes.page(),
+            [(notes, CopyMark { mark: mark(), is_broken: true })].into(),
+        ),
         AnnouncementBody::PairSettings(north(), terms),
         AnnouncementBody::PairStatus(north(), standing.into()),
         AnnouncementBody::Reads(north(), [notes].into()),
@@ -65,13 +85,22 @@ fn checked_item(bytes: &[u8]) -> Item {
     match &item {
         Item::Envelope(envelope) => {
             let statement = Statement::envelope(&envelope.header, &envelope.body);
-            ProofVerifier::new(of("south"), &[south_key().public()]).check(statement, &envelope.proof).unwrap();
+            ProofVerifier::new(of("south"), &[south_key().public()])
+                .check(statement, &envelope.proof)
+                .unwrap();
         }
         Item::Run(carried) => {
-            let applied = AppliedRun { placement: carried.placement.clone(), start: None, run: carried.run.clone() };
+            let applied = AppliedRun {
+                placement: carried.placement.clone(),
+                start: None,
+                run: carried.run.clone(),
+            };
             assert_north_said(notice(&applied), &carried.notice);
             let Skip { from, floor, proof } = carried.skip.as_ref().unwrap();
-            assert_north_said(Statement::skip(&of("notes"), *from, &state_after(&applied).mark, *floor), proof);
+            assert_north_said(
+                Statement::skip(&of("notes"), *from, &state_after(&applied).mark, *floor),
+                proof,
+            );
         }
     }
     item
@@ -83,7 +112,8 @@ fn bundles(samples: &mut Samples) {
         lineages: vec![lineage()],
     };
     let write = |parts: &[BundlePart]| {
-        let sealed = (1..).zip(parts).map(|(number, part)| head.id.seal(number, part.clone(), &south_key()));
+        let sealed =
+            (1..).zip(parts).map(|(number, part)| head.id.seal(number, part.clone(), &south_key()));
         [head.seal(&south_key())].into_iter().chain(sealed).collect::<Vec<_>>().concat()
     };
     let read = |file: Bytes| {
@@ -101,6 +131,7 @@ fn bundles(samples: &mut Samples) {
     // that has one.
     plain.iter().for_each(|(BundlePart::Gossip(_) | BundlePart::Items(_) | BundlePart::End)| ());
     assert_eq!(read(samples.bytes("bundle/plain", write(&plain))), plain);
-    let packed = [BundlePart::Items(items().iter().chain(&items()).map(encode).collect()), BundlePart::End];
+    let packed =
+        [BundlePart::Items(items().iter().chain(&items()).map(encode).collect()), BundlePart::End];
     assert_eq!(read(samples.packed("bundle/packed", write(&packed))), packed);
 }

@@ -34,13 +34,17 @@ pub(crate) struct Samples {
 impl Samples {
     pub(crate) fn load() -> Self {
         let mut released = BTreeMap::new();
-        for line in fs::read_to_string(FILE).unwrap().lines().filter(|line| !line.starts_with('#')) {
+        for line in fs::read_to_string(FILE).unwrap().lines().filter(|line| !line.starts_with('#'))
+        {
             let (name, bytes) = match line.splitn(3, ' ').collect::<Vec<_>>()[..] {
                 [name, "hex", digits] => (name, HEXLOWER.decode(digits.as_bytes()).unwrap()),
                 [name, "text", text] => (name, text.into()),
                 _ => panic!("this is no sample: {line}"),
             };
-            assert!(released.insert(name.to_owned(), bytes.into()).is_none(), "{name} is there twice");
+            assert!(
+                released.insert(name.to_owned(), bytes.into()).is_none(),
+                "{name} is there twice"
+            );
         }
         Self { released, missing: Vec::new(), compared: BTreeSet::new(), enums: BTreeSet::new() }
     }
@@ -59,7 +63,11 @@ impl Samples {
     /// Returns the released bytes, and asserts that they are those `written` now.
     pub(crate) fn bytes(&mut self, name: &str, written: impl AsRef<[u8]>) -> Bytes {
         let released = self.packed(name, &written);
-        assert_eq!(HEXLOWER.encode(written.as_ref()), HEXLOWER.encode(&released), "the bytes of {name} have changed");
+        assert_eq!(
+            HEXLOWER.encode(written.as_ref()),
+            HEXLOWER.encode(&released),
+            "the bytes of {name} have changed"
+        );
         released
     }
 
@@ -71,8 +79,15 @@ impl Samples {
     }
 
     /// Asserts that `value` is displayed as the released text and parses from it.
-    pub(crate) fn text<T: Display + FromStr<Err: Debug> + PartialEq + Debug>(&mut self, name: &str, value: T) {
-        assert_eq!(str::from_utf8(&self.bytes(name, value.to_string())).unwrap().parse::<T>().unwrap(), value);
+    pub(crate) fn text<T: Display + FromStr<Err: Debug> + PartialEq + Debug>(
+        &mut self,
+        name: &str,
+        value: T,
+    ) {
+        assert_eq!(
+            str::from_utf8(&self.bytes(name, value.to_string())).unwrap().parse::<T>().unwrap(),
+            value
+        );
     }
 
     /// Compares one value of each variant of an enum, given in the order of their declaration.
@@ -95,7 +110,9 @@ impl Samples {
         for (number, variant) in variants.iter().enumerate() {
             // The first byte of an encoded enum is the index of its variant.
             let value = values.next().filter(|value| usize::from(encode(value)[0]) == number);
-            let value = value.unwrap_or_else(|| panic!("{kind}::{variant} needs a value, in the place {number}"));
+            let value = value.unwrap_or_else(|| {
+                panic!("{kind}::{variant} needs a value, in the place {number}")
+            });
             assert_eq!(read(&self.bytes(&format!("{kind}/{variant}"), write(&value))), value);
         }
         assert_eq!(values.next(), None);
@@ -106,8 +123,16 @@ impl Samples {
     pub(crate) fn assert_whole(self) {
         let missing: Vec<_> = self.missing.iter().map(|(name, _)| name).collect();
         assert!(missing.is_empty(), "{missing:?} have no sample yet; run this test with --ignored");
-        assert!(self.released.is_empty(), "{:?} were released, and are no longer read", self.released.keys());
-        assert_eq!(serialised_enums(), self.enums.into_iter().map(String::from).collect(), "an enum has no samples");
+        assert!(
+            self.released.is_empty(),
+            "{:?} were released, and are no longer read",
+            self.released.keys()
+        );
+        assert_eq!(
+            serialised_enums(),
+            self.enums.into_iter().map(String::from).collect(),
+            "an enum has no samples"
+        );
     }
 
     /// Appends to the file a sample for each value that had none.
@@ -141,8 +166,11 @@ fn serialised_enums() -> BTreeSet<String> {
             continue;
         }
         let source = fs::read_to_string(path).unwrap();
-        for (traits, item) in source.split("#[derive(").skip(1).filter_map(|rest| rest.split_once(")]")) {
-            let mut words = item.split_whitespace().skip_while(|word| !["enum", "struct"].contains(word));
+        for (traits, item) in
+            source.split("#[derive(").skip(1).filter_map(|rest| rest.split_once(")]"))
+        {
+            let mut words =
+                item.split_whitespace().skip_while(|word| !["enum", "struct"].contains(word));
             if traits.contains("Serialize") && words.next() == Some("enum") {
                 names.extend(words.next().map(String::from));
             }

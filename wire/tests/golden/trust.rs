@@ -20,7 +20,10 @@ pub(crate) fn check(samples: &mut Samples) {
     samples.text("word/invite", invite());
     let address = "a.example:7402".into();
     let key = north_key().public();
-    samples.text("word/member-invite", MemberInvite { address, key, member: of("b"), secret: [6; 16] });
+    samples.text(
+        "word/member-invite",
+        MemberInvite { address, key, member: of("b"), secret: [6; 16] },
+    );
     samples.text("word/receipt", LANE.delta(7));
     samples.bytes("hash/invite", invite().request().id().as_bytes());
     samples.bytes("hash/fingerprint", key.fingerprint().to_be_bytes());
@@ -28,7 +31,8 @@ pub(crate) fn check(samples: &mut Samples) {
 
     let rotated = south_key().rotated(&of("south"), [3; 32]);
     for (name, key) in [("key-file/plain", &south_key()), ("key-file/rotated", &rotated)] {
-        let read = SecretKey::from_pem(str::from_utf8(&samples.bytes(name, key.to_pem())).unwrap()).unwrap();
+        let read = SecretKey::from_pem(str::from_utf8(&samples.bytes(name, key.to_pem())).unwrap())
+            .unwrap();
         assert_eq!((read.public(), read.lineage()), (key.public(), key.lineage()));
     }
     let lineage = samples.value("Lineage", lineage());
@@ -36,5 +40,12 @@ pub(crate) fn check(samples: &mut Samples) {
     assert_eq!(lineage.key_history(&of("south"), rotated.public()).proof, lineage);
 
     let refused = Joining::Refused("no".into());
-    samples.variants([Joining::Welcome, Joining::Again, Joining::Used, Joining::Expired, Joining::Unknown, refused]);
+    samples.variants([
+        Joining::Welcome,
+        Joining::Again,
+        Joining::Used,
+        Joining::Expired,
+        Joining::Unknown,
+        refused,
+    ]);
 }

@@ -35,7 +35,9 @@ pub(crate) fn north_key() -> SecretKey {
 
 /// A key's history with one step after a loss, and one that both keys signed.
 pub(crate) fn lineage() -> Lineage {
-    south_key().rotated(&of("south"), [3; 32]).lineage_from(&of("south"), &[SecretKey::from_seed([4; 32]).public()])
+    south_key()
+        .rotated(&of("south"), [3; 32])
+        .lineage_from(&of("south"), &[SecretKey::from_seed([4; 32]).public()])
 }
 
 pub(crate) fn mark() -> Mark {
@@ -45,7 +47,13 @@ pub(crate) fn mark() -> Mark {
 pub(crate) fn life() -> Life {
     let expiry = Some(Expiry::Idle { seconds: 3600 });
     let apply = Some(of("ledger"));
-    Life { incarnation: INCARNATION, content_type: ContentType::json(), closed: false, expiry, apply }
+    Life {
+        incarnation: INCARNATION,
+        content_type: ContentType::json(),
+        closed: false,
+        expiry,
+        apply,
+    }
 }
 
 pub(crate) fn conditions() -> Vec<Condition> {
@@ -66,25 +74,42 @@ pub(crate) fn batch() -> Batch {
         Slot::Delta(Delta::new(change, conditions.to_vec(), records.unwrap()).into())
     };
     let append = |content_type, create| Change::Append { content_type, create, close: !create };
-    let create =
-        Change::Create { content_type: ContentType::json(), close: false, expiry: life().expiry, apply: life().apply };
+    let create = Change::Create {
+        content_type: ContentType::json(),
+        close: false,
+        expiry: life().expiry,
+        apply: life().apply,
+    };
     let notes = vec![
         slot(create, &[], Records::json(r#"[{"tide": "high"}, 1.10]"#.into())),
         Slot::Dropped,
-        slot(append(ContentType::json(), false), &conditions()[..5], Records::json("\"low\"".into())),
+        slot(
+            append(ContentType::json(), false),
+            &conditions()[..5],
+            Records::json("\"low\"".into()),
+        ),
     ];
     let lines = vec![
-        slot(append(of("text/plain; charset=utf-8"), true), &[], Records::lines("ebb\n\nflöd\n".into())),
+        slot(
+            append(of("text/plain; charset=utf-8"), true),
+            &[],
+            Records::lines("ebb\n\nflöd\n".into()),
+        ),
         slot(Change::Close, &[], Ok(Records::none())),
     ];
     let blob = vec![
-        slot(append(ContentType::binary(), true), &[], Records::whole(Bytes::from_static(&[0, 255]))),
+        slot(
+            append(ContentType::binary(), true),
+            &[],
+            Records::whole(Bytes::from_static(&[0, 255])),
+        ),
         slot(Change::Delete, &conditions()[5..], Ok(Records::none())),
     ];
     let runs = [("notes", 1, notes), ("logs/é", 4, lines), ("blob", 6, blob)];
     let runs = runs.map(|(stream, first, slots)| Run { stream: of(stream), first, slots });
     let follows = Some(LaneId(0x1111_2222_3333_4444).delta(200));
-    let header = BatchHeader { origin: of("south"), host: of("north"), lane: LANE, follows, lamport: 1000 };
+    let header =
+        BatchHeader { origin: of("south"), host: of("north"), lane: LANE, follows, lamport: 1000 };
     Batch::seal(header, runs.into(), &south_key())
 }
 
@@ -96,18 +121,26 @@ pub(crate) fn applied_runs() -> Vec<AppliedRun> {
         run.withhold(&[3]);
         let before = StreamState::start(&run.stream.at(&of("north"))).mark;
         let lamport = 1000 + run.first;
-        let placement = Placement { origin: of("south"), lane: LANE, time: TIME, lamport, before, authorship };
+        let placement =
+            Placement { origin: of("south"), lane: LANE, time: TIME, lamport, before, authorship };
         AppliedRun { placement, start: None, run: run.to_bytes() }
     };
     batch.runs().iter().cloned().zip(batch.authorships()).map(applied).collect()
 }
 
 pub(crate) fn state_after(AppliedRun { placement, run, .. }: &AppliedRun) -> StreamState {
-    placement.state_after(StreamState { mark: placement.before, life: None }, &Run::from_bytes(run).unwrap())
+    placement.state_after(
+        StreamState { mark: placement.before, life: None },
+        &Run::from_bytes(run).unwrap(),
+    )
 }
 
 pub(crate) fn notice(applied: &AppliedRun) -> Statement {
-    Statement::notice(&applied.placement, &Run::from_bytes(&applied.run).unwrap(), &state_after(applied))
+    Statement::notice(
+        &applied.placement,
+        &Run::from_bytes(&applied.run).unwrap(),
+        &state_after(applied),
+    )
 }
 
 pub(crate) fn outcomes() -> Outcomes {
@@ -135,7 +168,13 @@ pub(crate) fn assert_north_said(statement: Statement, word: &CommitProof) {
 }
 
 pub(crate) fn invite() -> Invite {
-    Invite::new(of("north"), north_key().public(), "north.example:7400".into(), of("south"), [5; 16])
+    Invite::new(
+        of("north"),
+        north_key().public(),
+        "north.example:7400".into(),
+        of("south"),
+        [5; 16],
+    )
 }
 
 pub(crate) fn route() -> Route {
@@ -144,12 +183,23 @@ pub(crate) fn route() -> Route {
 
 pub(crate) fn gossip() -> Gossip {
     let beat = AnnouncementBody::Heartbeat(Heartbeat { instance: Serial(42), clock_ms: 43 });
-    let holding = Holding { ranges: vec![(Place::after(1), PLACE)].into(), copied: Place::after(2) };
+    let holding =
+        Holding { ranges: vec![(Place::after(1), PLACE)].into(), copied: Place::after(2) };
     let hops = vec![(of("east"), 200)];
     Gossip {
-        announcements: vec![(Announcement::sign(&of("south"), Serial(44), &beat, &south_key()), Some(45))],
+        announcements: vec![(
+            Announcement::sign(&of("south"), Serial(44), &beat, &south_key()),
+            Some(45),
+        )],
         holdings: vec![(Subject::Envelopes(route()), holding)],
-        summary: Some(GossipSummary { messages_received: 46, messages_sent: Some(47), room: Room { envelope_bytes: 48, history_bytes: 49 }, routes_version: 50, room_version: 51, hops }),
+        summary: Some(GossipSummary {
+            messages_received: 46,
+            messages_sent: Some(47),
+            room: Room { envelope_bytes: 48, history_bytes: 49 },
+            routes_version: 50,
+            room_version: 51,
+            hops,
+        }),
     }
 }
 
@@ -159,7 +209,9 @@ pub(crate) fn gossip() -> Gossip {
 pub(crate) fn items() -> [Item; 2] {
     let header = EnvelopeHeader { route: route(), era: Era(52), floor: 190, start: 200, end: 207 };
     let body = batch().bytes().clone();
-    let word = CommitProof::seal(&of("south"), &south_key(), &[Statement::envelope(&header, &body)]).remove(0);
+    let word =
+        CommitProof::seal(&of("south"), &south_key(), &[Statement::envelope(&header, &body)])
+            .remove(0);
     let applied = applied_runs().remove(0);
     let skipped = Statement::skip(&of("notes"), PLACE, &state_after(&applied).mark, 53);
     let skip = Some(Skip {
@@ -169,6 +221,7 @@ pub(crate) fn items() -> [Item; 2] {
     });
     let AppliedRun { placement, run, .. } = applied;
     let notice = proofs().remove(0);
-    let carried = CarriedRun { host: of("north"), era: Era(52), placement, run, life: None, notice, skip };
+    let carried =
+        CarriedRun { host: of("north"), era: Era(52), placement, run, life: None, notice, skip };
     [Item::Envelope(Envelope { header, body, proof: word }.into()), Item::Run(carried.into())]
 }

@@ -45,7 +45,11 @@ pub(super) struct Batcher {
 }
 
 impl Batcher {
-    pub(super) fn start(source: Source, format: Format, encoding: Option<&'static Encoding>) -> Self {
+    pub(super) fn start(
+        source: Source,
+        format: Format,
+        encoding: Option<&'static Encoding>,
+    ) -> Self {
         let (sender, records) = sync_channel(READ_AHEAD);
         let is_pipe = source.is_pipe();
         let reader = std::thread::spawn(move || read_records(&source, format, encoding, &sender));
@@ -54,7 +58,12 @@ impl Batcher {
 
     /// Blocks until there is a batch within these limits, or a single record that is larger. It
     /// waits no longer than `idle_after` for the first record.
-    pub(super) fn next(&mut self, max_records: usize, max_bytes: usize, idle_after: Duration) -> Result<Next> {
+    pub(super) fn next(
+        &mut self,
+        max_records: usize,
+        max_bytes: usize,
+        idle_after: Duration,
+    ) -> Result<Next> {
         let first = match self.carried_over.take() {
             Some(record) => record?,
             None => match self.records.recv_timeout(idle_after) {
@@ -67,8 +76,11 @@ impl Batcher {
         let mut bytes = first.len();
         let mut batch = vec![first];
         while batch.len() < max_records && (!self.is_pipe || began.elapsed() < MAX_PIPE_BATCH_AGE) {
-            let received =
-                if self.is_pipe { self.records.recv_timeout(PIPE_PAUSE).ok() } else { self.records.recv().ok() };
+            let received = if self.is_pipe {
+                self.records.recv_timeout(PIPE_PAUSE).ok()
+            } else {
+                self.records.recv().ok()
+            };
             match received {
                 Some(Ok(record)) if bytes + record.len() <= max_bytes => {
                     bytes += record.len();

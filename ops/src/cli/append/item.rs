@@ -52,7 +52,8 @@ impl Item {
 /// Shows a pipe's text that is not appended, since there may be no other copy of it. Bytes that are
 /// not UTF-8 are escaped.
 pub(super) fn tell_left_out(why: impl std::fmt::Display, text: &[u8]) {
-    let parts =
-        text.utf8_chunks().map(|chunk| format!("{}{}", plain_line(chunk.valid()), chunk.invalid().escape_ascii()));
+    let parts = text
+        .utf8_chunks()
+        .map(|chunk| format!("{}{}", plain_line(chunk.valid()), chunk.invalid().escape_ascii()));
     tell!("left out: {why}\n  {}", parts.collect::<String>());
 }

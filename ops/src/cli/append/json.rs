@@ -24,11 +24,13 @@ const MAX_PENDING_BYTES: usize = 1 << 20;
 /// The UTF-8 byte-order mark, which files that were joined have at the start of each.
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// The flaw of a number, `true`, `false` or `null` that runs straight into other text.
-const NOT_JSON: &str = "this is not valid JSON; put a string in double quotes, and one value on each line";
+const NOT_JSON: &str =
+    "this is not valid JSON; put a string in double quotes, and one value on each line";
 
 /// Gives `sink` every record and every flawed line, until it fails or the input ends.
 pub(super) fn split(source: impl Read, split_array: bool, sink: ItemSink) -> Result<()> {
-    let input = Input { source, has_ended: false, buffer: Vec::new(), mark: 0, mark_line: 1, at: 0 };
+    let input =
+        Input { source, has_ended: false, buffer: Vec::new(), mark: 0, mark_line: 1, at: 0 };
     let mut splitter = Splitter { input, split_array, sink };
     while let Some(first) = splitter.input.next_value()? {
         if first == b'[' && split_array {
@@ -120,7 +122,8 @@ impl<R: Read> Splitter<'_, R> {
             Ok(record) => record,
             Err(flaw) => return Ok(Err(flaw)),
         };
-        while self.input.peek()?.is_some_and(is_space) && self.input.offset() <= limits::BODY_BYTES {
+        while self.input.peek()?.is_some_and(is_space) && self.input.offset() <= limits::BODY_BYTES
+        {
             self.input.at += 1;
         }
         let separator = match self.input.peek()? {
@@ -153,11 +156,17 @@ impl<R: Read> Splitter<'_, R> {
     fn leave_out_line(&mut self, flaw: Flaw) -> Result<()> {
         let input = &mut self.input;
         input.at = input.mark;
-        while input.offset() <= limits::DELTA_BYTES && input.peek()?.is_some_and(|byte| byte != b'\n') {
+        while input.offset() <= limits::DELTA_BYTES
+            && input.peek()?.is_some_and(|byte| byte != b'\n')
+        {
             input.at += 1;
         }
         let text = &input.buffer[input.mark..input.at];
-        let shown = if text.len() > limits::DELTA_BYTES { &text[..SHOWN_OF_TOO_LONG] } else { text.trim_ascii_end() };
+        let shown = if text.len() > limits::DELTA_BYTES {
+            &text[..SHOWN_OF_TOO_LONG]
+        } else {
+            text.trim_ascii_end()
+        };
         (self.sink)(Item::Unusable(flaw, shown.to_vec()))?;
         while let Some(byte) = input.peek()? {
             input.at += 1;
@@ -198,7 +207,9 @@ impl<R: Read> Input<R> {
 
     /// The number of the line that is `offset` bytes after the mark.
     fn line_at(&self, offset: usize) -> u64 {
-        self.mark_line + self.buffer[self.mark..][..offset].iter().filter(|byte| **byte == b'\n').count() as u64
+        self.mark_line
+            + self.buffer[self.mark..][..offset].iter().filter(|byte| **byte == b'\n').count()
+                as u64
     }
 
     fn flaw_at(&self, offset: usize, why: impl ToString) -> Flaw {
@@ -268,7 +279,8 @@ impl<R: Read> Input<R> {
     /// Parses one value, and stops just after it.
     fn value(&mut self) -> io::Result<Result<Vec<u8>, Flaw>> {
         let start = self.offset();
-        let parsed = Box::<RawValue>::deserialize(&mut serde_json::Deserializer::from_reader(&mut *self));
+        let parsed =
+            Box::<RawValue>::deserialize(&mut serde_json::Deserializer::from_reader(&mut *self));
         let record = match parsed {
             _ if self.offset() > limits::BODY_BYTES => Err(too_long()),
             Err(error) if error.is_io() => return Err(error.into()),
@@ -296,7 +308,8 @@ impl<R: Read> Input<R> {
                 .into();
         }
         let found = self.line_at(self.offset().saturating_sub(1));
-        let place = if found > self.line_at(start) { format!(" on line {found}") } else { String::new() };
+        let place =
+            if found > self.line_at(start) { format!(" on line {found}") } else { String::new() };
         format!(
             "the value that starts there is not valid JSON ({what}{place}); mend it, or use a \
              text/plain stream"
@@ -335,7 +348,8 @@ fn record_of(value: Box<RawValue>) -> Result<Vec<u8>, String> {
     }
     // Only a value with that many brackets can nest too deep, so no other is parsed again.
     if record.iter().filter(|byte| matches!(byte, b'[' | b'{')).count() > limits::JSON_DEPTH {
-        Records::json([b"[", &record[..], b"]"].concat().into()).map_err(|error| error.to_string())?;
+        Records::json([b"[", &record[..], b"]"].concat().into())
+            .map_err(|error| error.to_string())?;
     }
     Ok(record)
 }

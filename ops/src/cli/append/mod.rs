@@ -86,16 +86,20 @@ pub(super) async fn run(client: &mut Client, mut args: AppendArgs, json: bool) -
     let known_type = parse_header(&head, type_header);
     let content_type = args.content_type.clone().or(known_type).unwrap_or_else(ContentType::json);
     let format = format_of(&content_type, &args)?;
-    let checked = block_in_place(|| source.check(format, args.encoding)).context("nothing was appended")?;
+    let checked =
+        block_in_place(|| source.check(format, args.encoding)).context("nothing was appended")?;
     let is_from_arguments = matches!(source, Source::Arguments(_));
 
     let max_delta = parse_header(&head, MAX_DELTA_HEADER);
-    let mut sender = Sender::new(client, &args, content_type.clone(), format, max_delta, source.is_pipe())?;
+    let mut sender =
+        Sender::new(client, &args, content_type.clone(), format, max_delta, source.is_pipe())?;
     let result = sender.send_all(source, checked).await;
     let sent = sender.sent();
     let left_out = match sent {
         0 => result?,
-        _ => result.with_context(|| format!("stopped after the first {}", count(sent, "record")))?,
+        _ => {
+            result.with_context(|| format!("stopped after the first {}", count(sent, "record")))?
+        }
     };
     if sent == 1
         && !is_from_arguments
@@ -109,7 +113,10 @@ pub(super) async fn run(client: &mut Client, mut args: AppendArgs, json: bool) -
     } else {
         sender.report(json).await?;
     }
-    ensure!(left_out == 0, NotDone(format!("all was appended but {} shown above", count(left_out, "line"))));
+    ensure!(
+        left_out == 0,
+        NotDone(format!("all was appended but {} shown above", count(left_out, "line")))
+    );
     Ok(())
 }
 
@@ -129,11 +136,17 @@ fn format_of(content_type: &ContentType, args: &AppendArgs) -> Result<Format> {
     if content_type.is_json() {
         return Ok(Format::Json { split_array: args.split_array });
     }
-    ensure!(!args.split_array, WrongUsage(format!("--split-array is for JSON, and this is {content_type}")));
+    ensure!(
+        !args.split_array,
+        WrongUsage(format!("--split-array is for JSON, and this is {content_type}"))
+    );
     if content_type.has_line_records() {
         return Ok(Format::Lines);
     }
-    ensure!(args.encoding.is_none(), WrongUsage(format!("--encoding is for text, and this is {content_type}")));
+    ensure!(
+        args.encoding.is_none(),
+        WrongUsage(format!("--encoding is for text, and this is {content_type}"))
+    );
     Ok(Format::Binary)
 }
 

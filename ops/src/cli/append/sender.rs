@@ -27,7 +27,9 @@ use crate::base::random::random_bytes;
 use crate::base::url::escaped;
 use crate::base::wording::count;
 use crate::cli::common::writes::{queued_advice, receipt_of};
-use crate::client::{Call, Client, NoAnswer, RetryPolicy, check_success, foreign_answer, parse_json};
+use crate::client::{
+    Call, Client, NoAnswer, RetryPolicy, check_success, foreign_answer, parse_json,
+};
 use crate::schema::contract::{KEYED_RECORDS, RECEIPT_HEADER};
 use crate::schema::{Appended, ReceiptBody};
 
@@ -106,12 +108,17 @@ impl<'a> Sender<'a> {
         let mut progress = Progress::new("appending", "record");
         loop {
             let sent = self.sent();
-            match block_in_place(|| batcher.next(self.batch_records(), self.batch_bytes, IDLE_AFTER))? {
+            match block_in_place(|| {
+                batcher.next(self.batch_records(), self.batch_bytes, IDLE_AFTER)
+            })? {
                 Next::Batch(batch) => {
                     if let Some(all) = checked
                         && all > batch.len() as u64
                     {
-                        progress.show(all.saturating_sub(sent), &format!("{sent} of {all} are on disk"));
+                        progress.show(
+                            all.saturating_sub(sent),
+                            &format!("{sent} of {all} are on disk"),
+                        );
                     }
                     if sent == 0 {
                         self.note_if_alone = why_it_may_be_several(&batch[0], self.format);
@@ -185,7 +192,10 @@ impl<'a> Sender<'a> {
         let earlier = self.sent() + self.too_large;
         self.requests += 1;
         let mut call = match &self.args.id {
-            Some(id) => Call::new(Method::POST, format!("/v1/records/{target}&id={}&skip={earlier}", escaped(id))),
+            Some(id) => Call::new(
+                Method::POST,
+                format!("/v1/records/{target}&id={}&skip={earlier}", escaped(id)),
+            ),
             None => Call::new(Method::POST, format!("/v1/stream/{target}"))
                 .header("idempotency-key", format!("{}-{}", self.key_prefix, self.requests)),
         };
@@ -193,7 +203,8 @@ impl<'a> Sender<'a> {
             call = call.header("prefer", "respond-async");
         }
         // Giving up would lose the rest of a pipe, and would leave half of a file in the stream.
-        let policy = if self.is_pipe || earlier > 0 { RetryPolicy::Endless } else { RetryPolicy::WhileAway };
+        let policy =
+            if self.is_pipe || earlier > 0 { RetryPolicy::Endless } else { RetryPolicy::WhileAway };
         match self.client.send_with_policy(call.body(&self.content_type, body), policy).await {
             Err(error) if error.is::<NoAnswer>() => {
                 let records = count(records.len() as u64, "record");
@@ -235,12 +246,27 @@ impl<'a> Sender<'a> {
             return Ok(());
         };
         if committed + duplicate > 0 {
-            let version = last.version.map_or(String::new(), |version| format!(", through version {version}"));
-            let before = if *duplicate > 0 { format!(" ({duplicate} were there already)") } else { String::new() };
-            tell!("committed {} to {}{version}{before}", count(committed + duplicate, "record"), last.stream);
+            let version = last
+                .version
+                .map_or(String::new(), |version| format!(", through version {version}"));
+            let before = if *duplicate > 0 {
+                format!(" ({duplicate} were there already)")
+            } else {
+                String::new()
+            };
+            tell!(
+                "committed {} to {}{version}{before}",
+                count(committed + duplicate, "record"),
+                last.stream
+            );
         }
         if *queued > 0 {
-            tell!("queued {} for {}: {}", count(*queued, "record"), last.stream, queued_advice(self.client, last));
+            tell!(
+                "queued {} for {}: {}",
+                count(*queued, "record"),
+                last.stream,
+                queued_advice(self.client, last)
+            );
         }
         Ok(())
     }

@@ -48,8 +48,12 @@ impl Source {
                 let usage = "give the records as arguments, with --file, or through a pipe";
                 return Err(WrongUsage(usage.into()).into());
             }
-            Some(path) if path.as_os_str() != "-" => (path.display().to_string(), as_invoker(|| File::open(path))),
-            _ => ("standard input".into(), io::stdin().as_fd().try_clone_to_owned().map(File::from)),
+            Some(path) if path.as_os_str() != "-" => {
+                (path.display().to_string(), as_invoker(|| File::open(path)))
+            }
+            _ => {
+                ("standard input".into(), io::stdin().as_fd().try_clone_to_owned().map(File::from))
+            }
         };
         let mut file = file.with_context(|| format!("could not open {name}"))?;
         let metadata = file.metadata().with_context(|| format!("could not read {name}"))?;
@@ -71,7 +75,11 @@ impl Source {
 
     /// Reads the whole input, and fails at its first flaw. Gives the number of records, or `None`
     /// for a pipe, which is not read.
-    pub(super) fn check(&self, format: Format, encoding: Option<&'static Encoding>) -> Result<Option<u64>> {
+    pub(super) fn check(
+        &self,
+        format: Format,
+        encoding: Option<&'static Encoding>,
+    ) -> Result<Option<u64>> {
         if self.is_pipe() {
             return Ok(None);
         }
@@ -97,14 +105,24 @@ impl Source {
     }
 
     /// Gives each record and each flawed line to `sink`, from the start of the input.
-    pub(super) fn read(&self, format: Format, encoding: Option<&'static Encoding>, sink: ItemSink) -> Result<()> {
+    pub(super) fn read(
+        &self,
+        format: Format,
+        encoding: Option<&'static Encoding>,
+        sink: ItemSink,
+    ) -> Result<()> {
         match self {
             Self::Arguments(records) => {
                 for (number, record) in (1..).zip(records) {
                     // In a text stream an empty argument is an empty line.
-                    let text = if format == Format::Lines && record.is_empty() { "\n" } else { record };
-                    ensure!(format == Format::Lines || !text.trim().is_empty(), "record {number} is empty");
-                    split(text.as_bytes(), format, None, sink).with_context(|| format!("record {number}"))?;
+                    let text =
+                        if format == Format::Lines && record.is_empty() { "\n" } else { record };
+                    ensure!(
+                        format == Format::Lines || !text.trim().is_empty(),
+                        "record {number} is empty"
+                    );
+                    split(text.as_bytes(), format, None, sink)
+                        .with_context(|| format!("record {number}"))?;
                 }
                 Ok(())
             }
@@ -113,7 +131,9 @@ impl Source {
                 file.seek(io::SeekFrom::Start(*start))?;
                 split(file.take(*length), format, encoding, sink).context(name.clone())
             }
-            Self::Pipe { name, pipe } => split(Blocking(pipe), format, encoding, sink).context(name.clone()),
+            Self::Pipe { name, pipe } => {
+                split(Blocking(pipe), format, encoding, sink).context(name.clone())
+            }
         }
     }
 }

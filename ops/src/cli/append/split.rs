@@ -39,12 +39,19 @@ pub(super) fn split(
     sink: ItemSink,
 ) -> Result<()> {
     match format {
-        Format::Json { split_array } => json::split(text::decoded(input, encoding), split_array, sink),
-        Format::Lines => lines(BufReader::with_capacity(READ_BYTES, text::decoded(input, encoding)), sink),
+        Format::Json { split_array } => {
+            json::split(text::decoded(input, encoding), split_array, sink)
+        }
+        Format::Lines => {
+            lines(BufReader::with_capacity(READ_BYTES, text::decoded(input, encoding)), sink)
+        }
         Format::Binary => {
             let mut whole = Vec::new();
             input.take(limits::DELTA_BYTES as u64 + 1).read_to_end(&mut whole)?;
-            ensure!(whole.len() <= limits::DELTA_BYTES, "{TOO_LONG}; cut it up, for example with `split`");
+            ensure!(
+                whole.len() <= limits::DELTA_BYTES,
+                "{TOO_LONG}; cut it up, for example with `split`"
+            );
             if whole.is_empty() { Ok(()) } else { sink(Item::Record(whole)) }
         }
     }
@@ -103,7 +110,9 @@ mod tests {
         let mut keep = |item| {
             match item {
                 Item::Record(record) => items.push(String::from_utf8_lossy(&record).into()),
-                Item::Unusable(flaw, text) => items.push(format!("!{} {}", flaw.line, String::from_utf8_lossy(&text))),
+                Item::Unusable(flaw, text) => {
+                    items.push(format!("!{} {}", flaw.line, String::from_utf8_lossy(&text)))
+                }
                 Item::NotText(_) => {}
             }
             Ok(())
@@ -120,7 +129,10 @@ mod tests {
             ["{\"b\":1.10,\n \"a\":1e400}", "[1, 2]", "\"x\"", "null", "-0", "11"]
         );
         assert_eq!(records("\u{feff}1\n\u{feff}{}\u{feff}2", JSON).unwrap(), ["1", "{}", "2"]);
-        assert_eq!(records("[1,\n [2], {}]\n3 [] [4][5]", SPLIT).unwrap(), ["1", "[2]", "{}", "3", "4", "5"]);
+        assert_eq!(
+            records("[1,\n [2], {}]\n3 [] [4][5]", SPLIT).unwrap(),
+            ["1", "[2]", "{}", "3", "4", "5"]
+        );
     }
 
     #[test]
@@ -144,7 +156,9 @@ mod tests {
             let error = records(input, JSON).unwrap_err();
             assert!(error.starts_with(expected), "{error}");
         }
-        for (input, line) in [("[1,\n2,\nx]", 3), ("[1,\n2,\n]", 3), ("[\n1\n2]", 2), ("[1,", 1), ("[\n1,\n", 3)] {
+        for (input, line) in
+            [("[1,\n2,\nx]", 3), ("[1,\n2,\n]", 3), ("[\n1\n2]", 2), ("[1,", 1), ("[\n1,\n", 3)]
+        {
             let error = records(input, SPLIT).unwrap_err();
             assert!(error.starts_with(&format!("line {line}: ")), "{input:?}: {error}");
         }
@@ -159,7 +173,10 @@ mod tests {
                 assert_eq!(items(format!("{whole}\n{torn}\n{whole}\n7\n"), JSON), expected);
             }
         }
-        assert_eq!(items("404 not found\n[1] done\n5", JSON), ["!1 404 not found", "!2 [1] done", "5"]);
+        assert_eq!(
+            items("404 not found\n[1] done\n5", JSON),
+            ["!1 404 not found", "!2 [1] done", "5"]
+        );
     }
 
     #[test]
@@ -178,8 +195,13 @@ mod tests {
 
     #[test]
     fn a_line_that_is_too_long_is_left_out_and_the_next_is_read() {
-        for (format, extra) in [(JSON, 1), (JSON, 2 << 20), (Format::Lines, 0), (Format::Lines, 2 << 20)] {
-            let items = items(format!("1\n\"{}\"\n3\n", "x".repeat(limits::DELTA_BYTES - 1 + extra)), format);
+        for (format, extra) in
+            [(JSON, 1), (JSON, 2 << 20), (Format::Lines, 0), (Format::Lines, 2 << 20)]
+        {
+            let items = items(
+                format!("1\n\"{}\"\n3\n", "x".repeat(limits::DELTA_BYTES - 1 + extra)),
+                format,
+            );
             assert!(items[1].starts_with("!2 \"xxx") && items[1].len() < 1000);
             assert_eq!([&items[..1], &items[2..]].concat(), ["1", "3"]);
         }

@@ -42,7 +42,8 @@ pub(crate) async fn run(client: &mut Client, discarding: Discarding, json: bool)
     if !dry_run {
         wait_for_the_end(client).await?;
     }
-    let absent = if finished.not_met.is_empty() { "nobody".into() } else { listed(&finished.not_met) };
+    let absent =
+        if finished.not_met.is_empty() { "nobody".into() } else { listed(&finished.not_met) };
     if json {
         output::json(&finished)?;
     } else if !finished.was_recovering {
@@ -73,7 +74,8 @@ async fn wait_for_the_end(client: &mut Client) -> Result<()> {
             tokio::time::sleep(POLL).await;
             continue;
         } else if recovery.awaited.is_empty() {
-            "it is still committing what origins had kept; `tidepost queue drain` waits for that".into()
+            "it is still committing what origins had kept; `tidepost queue drain` waits for that"
+                .into()
         } else {
             format!(
                 "it is still comparing with {}; wait, or `tidepost peer hold` that link and finish \

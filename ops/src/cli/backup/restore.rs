@@ -28,7 +28,8 @@ use crate::client::{Client, Target};
 use crate::config::{Config, without_cluster};
 
 /// How the report begins for a backup that is whole and whose history fails verification.
-const DAMAGED_BEFORE: &str = "the backup is intact, but what it holds was damaged or broken before it was made";
+const DAMAGED_BEFORE: &str =
+    "the backup is intact, but what it holds was damaged or broken before it was made";
 
 /// The arguments of `tidepost restore`, with exactly one of `file` and `finish`.
 #[derive(Debug, Args)]
@@ -97,7 +98,10 @@ pub(crate) async fn run(home: &Home, path: PathBuf, is_rehearsal: bool, json: bo
         if let Some(damage) = damage {
             bail!("{DAMAGED_BEFORE}: {damage}");
         }
-        tell!("{source} is a sound backup of {name} ({}): it holds {CONTENTS}, {history}", size(bytes));
+        tell!(
+            "{source} is a sound backup of {name} ({}): it holds {CONTENTS}, {history}",
+            size(bytes)
+        );
         return printed;
     }
     tell!("restored {name} in {dir}: {CONTENTS}, with {history} verified");
@@ -131,7 +135,8 @@ fn unpack(input: impl Read, staging: &Home) -> Result<Unpacked> {
     const UNUSABLE: &str = "a file in it cannot be used";
     let backup = BackupReader::start(input).map_err(with_remedy)?;
     let ServerFiles { config, key, token } = backup.files();
-    let text = |bytes| str::from_utf8(bytes).context("a file in it is not text; use another backup");
+    let text =
+        |bytes| str::from_utf8(bytes).context("a file in it is not text; use another backup");
     // The backup that a member makes when it has diverged from its cluster still has `[cluster]`.
     let config = without_cluster(text(config)?).context(UNUSABLE)?;
     let key = text(key)?;
@@ -150,7 +155,9 @@ fn unpack(input: impl Read, staging: &Home) -> Result<Unpacked> {
 
 fn with_remedy(error: BackupError) -> anyhow::Error {
     match error {
-        BackupError::Unreadable(error) => anyhow!("it could not be read ({error}); use another copy"),
+        BackupError::Unreadable(error) => {
+            anyhow!("it could not be read ({error}); use another copy")
+        }
         error => error.into(),
     }
 }

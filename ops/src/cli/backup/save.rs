@@ -15,7 +15,9 @@ use axum::http::Method;
 use bytes::{Buf, Bytes};
 use clap::Args;
 use futures_util::StreamExt;
-use tidepost_replicator::{BackupError, BackupOutline, BackupReader, BackupRest, BackupSummary, ServerFiles};
+use tidepost_replicator::{
+    BackupError, BackupOutline, BackupReader, BackupRest, BackupSummary, ServerFiles,
+};
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 
@@ -88,7 +90,8 @@ pub(crate) async fn run(client: &mut Client, args: BackupArgs, json: bool) -> Re
     let older = destination.older_file();
     let has_older = older.is_some();
     let saved = unless_interrupted(save_and_check(client, file, older)).await;
-    let (BackupSummary { bytes, rows, segments, .. }, doubt) = saved.context("no backup was made")?;
+    let (BackupSummary { bytes, rows, segments, .. }, doubt) =
+        saved.context("no backup was made")?;
 
     let mut path = args.file.to_string_lossy().into_owned();
     let mut spared = String::new();
@@ -101,7 +104,10 @@ pub(crate) async fn run(client: &mut Client, args: BackupArgs, json: bool) -> Re
     let report_channel = destination.report_channel();
     destination.finish()?;
 
-    tell!("wrote a backup of {} to {name}; it holds {CONTENTS}, so keep it as secret as the key", size(bytes));
+    tell!(
+        "wrote a backup of {} to {name}; it holds {CONTENTS}, so keep it as secret as the key",
+        size(bytes)
+    );
     if json {
         report_channel.print(&serde_json::json!({
             "file": path, "bytes": bytes, "rows": rows, "segments": segments, "holds": CONTENTS,

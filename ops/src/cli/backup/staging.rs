@@ -22,7 +22,8 @@ const STAGING_NAME: &str = ".restoring";
 /// How often removal is tried. After a signal, a thread may still be making files in the directory.
 const REMOVAL_TRIES: usize = 5;
 /// What is moved into the server's directory, in this order. The configuration is written after.
-const MOVED_PARTS: [fn(&Home) -> PathBuf; 4] = [Home::data, Home::made_file, Home::token_file, Home::key_file];
+const MOVED_PARTS: [fn(&Home) -> PathBuf; 4] =
+    [Home::data, Home::made_file, Home::token_file, Home::key_file];
 
 /// A staging directory. Dropping this removes all that it made, unless that was moved into place.
 pub(super) struct Staging {
@@ -47,7 +48,10 @@ impl Staging {
         let mut staging = Self::at(std::env::temp_dir().join(name));
         let dir = &staging.home.dir;
         DirBuilder::new().mode(0o700).create(dir).with_context(|| {
-            format!("could not make {}; set TMPDIR to a directory with room for the data", dir.display())
+            format!(
+                "could not make {}; set TMPDIR to a directory with room for the data",
+                dir.display()
+            )
         })?;
         staging.is_owned = true;
         Ok(staging)
@@ -57,11 +61,18 @@ impl Staging {
     pub(super) fn within(home: &Home) -> Result<Self> {
         let dir = home.dir.display();
         let mut staging = Self::at(home.dir.join(STAGING_NAME));
-        let absolute = std::path::absolute(&home.dir).with_context(|| format!("could not use {dir}"))?;
-        staging.made_dirs = absolute.ancestors().take_while(|dir| !dir.exists()).map(Path::to_owned).collect();
+        let absolute =
+            std::path::absolute(&home.dir).with_context(|| format!("could not use {dir}"))?;
+        staging.made_dirs =
+            absolute.ancestors().take_while(|dir| !dir.exists()).map(Path::to_owned).collect();
         home.make_dir()?;
-        let lock = staging.lock.insert(File::open(&home.dir).with_context(|| format!("could not open {dir}"))?);
-        ensure!(lock.try_lock().is_ok(), "another tidepost command is at work in {dir}; wait for it");
+        let lock = staging
+            .lock
+            .insert(File::open(&home.dir).with_context(|| format!("could not open {dir}"))?);
+        ensure!(
+            lock.try_lock().is_ok(),
+            "another tidepost command is at work in {dir}; wait for it"
+        );
         home.check_is_empty(&[STAGING_NAME])?;
         // With the lock held, a staging directory that exists was left by a restore that was
         // killed.
@@ -82,7 +93,8 @@ impl Staging {
              --config",
             home.config.display()
         );
-        let mut result = self.move_parts(home).with_context(|| format!("could not fill {}", home.dir.display()));
+        let mut result =
+            self.move_parts(home).with_context(|| format!("could not fill {}", home.dir.display()));
         if result.is_ok() && !has_config {
             result = home.write_config(&config);
         }

@@ -18,7 +18,8 @@ pub(super) async fn run(client: &mut Client, to: Option<MemberName>, json: bool)
     let query = to.map_or(String::new(), |member| format!("?member={member}"));
     let handed: HandedOver = client.post(format!("{CLUSTER_PATH}/handover{query}")).await?;
     let HandedOver { from, coordinator: chosen } = &handed;
-    let Ok(successor) = tokio::time::timeout(TAKEOVER_TIMEOUT, wait_for_successor(client)).await else {
+    let Ok(successor) = tokio::time::timeout(TAKEOVER_TIMEOUT, wait_for_successor(client)).await
+    else {
         let why = format!(
             "{from} has given the role to {chosen}, which does not serve yet; see \
              `tidepost cluster status`"

@@ -23,7 +23,9 @@ use crate::base::output::{self, tell};
 use crate::base::text;
 use crate::base::user::as_invoker;
 use crate::cluster::files::{self, SharedFiles};
-use crate::config::{Config, duration_text, for_sharing, parse_lease, with_cleartext, with_cluster};
+use crate::config::{
+    Config, duration_text, for_sharing, parse_lease, with_cleartext, with_cluster,
+};
 use crate::http::state::server::{Opening, Server};
 use crate::role_log::RolesUrl;
 use crate::{cluster, role_log};
@@ -48,7 +50,12 @@ pub(crate) struct InitArgs {
     lease: Duration,
 }
 
-pub(crate) async fn run(home: &Home, args: InitArgs, allow_cleartext: bool, json: bool) -> Result<()> {
+pub(crate) async fn run(
+    home: &Home,
+    args: InitArgs,
+    allow_cleartext: bool,
+    json: bool,
+) -> Result<()> {
     let InitArgs { member, flags, roles, roles_ca, lease } = args;
     let dir = home.dir.display();
     let exposed = "--roles is plain HTTP off loopback, so its token would cross the network in the \
@@ -56,7 +63,8 @@ pub(crate) async fn run(home: &Home, args: InitArgs, allow_cleartext: bool, json
     ensure!(allow_cleartext || !roles.exposes_token(), WrongUsage(exposed.into()));
     let mut settings = flags.settings(&member)?;
     let lock = lock_if_stopped(home).await?;
-    let lock = Arc::new(lock.with_context(|| format!("the server in {dir} is running; stop it first"))?);
+    let lock =
+        Arc::new(lock.with_context(|| format!("the server in {dir} is running; stop it first"))?);
     let _config_lock = home.lock_config()?;
     let old_text = home.read_config()?;
     let old_config = Config::parse(&home.config, &old_text, &[])?;
@@ -67,7 +75,9 @@ pub(crate) async fn run(home: &Home, args: InitArgs, allow_cleartext: bool, json
         );
     }
 
-    let ca = as_invoker(|| roles_ca.as_deref().map(text::read_file)).transpose().context("--roles-ca")?;
+    let ca = as_invoker(|| roles_ca.as_deref().map(text::read_file))
+        .transpose()
+        .context("--roles-ca")?;
     // This only checks that the URL and the authority fit, before anything is written.
     role_log::open(&roles, ca.as_deref().map(str::as_bytes), None)?;
     let ca_setting = match ca {
@@ -95,7 +105,9 @@ pub(crate) async fn run(home: &Home, args: InitArgs, allow_cleartext: bool, json
 
     let name = &config.node.name;
     if json {
-        return output::json(&serde_json::json!({ "name": name, "member": member, "roles": roles.to_string() }));
+        return output::json(
+            &serde_json::json!({ "name": name, "member": member, "roles": roles.to_string() }),
+        );
     }
     tell!("{name} is now a cluster, with {dir} as its member {member}");
     tell!("next: `tidepost serve`, and `tidepost cluster invite MEMBER` for each further machine");
@@ -105,13 +117,15 @@ pub(crate) async fn run(home: &Home, args: InitArgs, allow_cleartext: bool, json
 /// Opens and closes the data as a single server. That makes the data if the server has never run,
 /// and records it if data has been lost. A member would do neither.
 async fn open_data_once(home: &Home, lock: Arc<Lock>, config: Config) -> Result<()> {
-    let server = Server::open(Opening::for_command(home.clone(), lock, config, Mode::Offline)).await?;
+    let server =
+        Server::open(Opening::for_command(home.clone(), lock, config, Mode::Offline)).await?;
     Ok(server.node.stop().await?)
 }
 
 /// Founds the cluster, and then makes the directory a member of it.
 async fn found(home: &Home, config: &Config, own_files: &SharedFiles) -> Result<()> {
-    const UNFINISHED: &str = "the cluster is not finished; mend this, and run the same command again";
+    const UNFINISHED: &str =
+        "the cluster is not finished; mend this, and run the same command again";
     files::make_key(home)?;
     files::make_seat(home)?;
     let (options, roles) = cluster::options(home, config, None)?;

@@ -24,7 +24,8 @@ use crate::cli::common::prompt::read_invite;
 use crate::cluster::files::{self, SharedFiles};
 use crate::cluster::{open_role_log, roster_entry};
 use crate::config::{
-    Config, MemberIdentity, parse_address, roles_hint, template, with_cleartext, with_cluster, with_own,
+    Config, MemberIdentity, parse_address, roles_hint, template, with_cleartext, with_cluster,
+    with_own,
 };
 
 /// How long the trial read of the role log may take. That is the external store which records who
@@ -44,16 +45,26 @@ pub(crate) struct JoinArgs {
     ports: Ports,
 }
 
-pub(crate) async fn run(home: &Home, args: JoinArgs, allow_cleartext: bool, json: bool) -> Result<()> {
+pub(crate) async fn run(
+    home: &Home,
+    args: JoinArgs,
+    allow_cleartext: bool,
+    json: bool,
+) -> Result<()> {
     let JoinArgs { invite, flags, ports } = args;
     let invite: MemberInvite = read_invite(&invite)?.parse()?;
     parse_address(&invite.address).map_err(|why| anyhow!("the invite cannot be used: {why}"))?;
     // The server's name and the role log are placeholders until the coordinator gives the real
     // ones.
     let auth = true;
-    let own_text = template(&"cluster".parse::<ServerName>()?, ports.listen, ports.api, ports.metrics, auth);
-    let own_text = with_cleartext(with_cluster(&own_text, &flags.settings(&invite.member)?)?, allow_cleartext)?;
-    let trial_text = with_cluster(&own_text, &[("roles", Some("etcd://localhost:2379/cluster".into()))])?;
+    let own_text =
+        template(&"cluster".parse::<ServerName>()?, ports.listen, ports.api, ports.metrics, auth);
+    let own_text = with_cleartext(
+        with_cluster(&own_text, &flags.settings(&invite.member)?)?,
+        allow_cleartext,
+    )?;
+    let trial_text =
+        with_cluster(&own_text, &[("roles", Some("etcd://localhost:2379/cluster".into()))])?;
     let trial = Config::parse(&home.config, &trial_text, &[])?;
     trial.check_ports()?;
 
@@ -79,7 +90,8 @@ pub(crate) async fn run(home: &Home, args: JoinArgs, allow_cleartext: bool, json
     let name = &config.node.name;
     let member = &invite.member;
     if let Some(cluster) = &config.cluster {
-        let cannot_run = || format!("{dir} is now the member {member} of {name}, and cannot run yet");
+        let cannot_run =
+            || format!("{dir} is now the member {member} of {name}, and cannot run yet");
         cluster.identity.check_roles().with_context(cannot_run)?;
         if let Err(why) = try_role_log(home, &cluster.identity).await {
             tell!("warning: this member cannot take over until it can read the role log: {why:#}");

@@ -60,13 +60,17 @@ pub(super) async fn run(client: &mut Client, discarding: Discarding, json: bool)
 async fn recover(client: &mut Client, dry_run: bool) -> Result<Recovered> {
     tell!("waiting out the lease, to see that no other member holds the role");
     let Some(member) = open_if_stopped(client).await? else {
-        let recovery = client.post(format!("{CLUSTER_PATH}/recover?force=true&dry_run={dry_run}")).await?;
+        let recovery =
+            client.post(format!("{CLUSTER_PATH}/recover?force=true&dry_run={dry_run}")).await?;
         return Ok(Recovered { recovery, member_is_running: true });
     };
     let name = member.cluster.status().member;
     let forced = member.cluster.recover(dry_run).await;
     member.cluster.stop().await;
-    Ok(Recovered { recovery: ForcedRecovery::new(name, dry_run, forced?), member_is_running: false })
+    Ok(Recovered {
+        recovery: ForcedRecovery::new(name, dry_run, forced?),
+        member_is_running: false,
+    })
 }
 
 fn describe_loss(recovery: &ForcedRecovery) -> String {

@@ -18,7 +18,8 @@ use crate::client::{Call, Client};
 use crate::schema::{MemberInvited, MemberRemoval};
 
 pub(super) async fn invite(client: &mut Client, member: MemberName, json: bool) -> Result<()> {
-    let invited: MemberInvited = client.post(format!("{CLUSTER_PATH}/invites?member={member}")).await?;
+    let invited: MemberInvited =
+        client.post(format!("{CLUSTER_PATH}/invites?member={member}")).await?;
     output::secret(&invited.invite, &invited, json)?;
     if json {
         return Ok(());
@@ -31,10 +32,21 @@ pub(super) async fn invite(client: &mut Client, member: MemberName, json: bool) 
     Ok(())
 }
 
-pub(super) async fn remove(client: &mut Client, member: MemberName, discarding: Discarding, json: bool) -> Result<()> {
-    let call = |dry_run| Call::new(Method::DELETE, format!("{CLUSTER_PATH}/members?member={member}&dry_run={dry_run}"));
-    let describe =
-        |removal: &MemberRemoval| format!("the member {member}, which leaves {} in sync", listed(&removal.in_sync));
+pub(super) async fn remove(
+    client: &mut Client,
+    member: MemberName,
+    discarding: Discarding,
+    json: bool,
+) -> Result<()> {
+    let call = |dry_run| {
+        Call::new(
+            Method::DELETE,
+            format!("{CLUSTER_PATH}/members?member={member}&dry_run={dry_run}"),
+        )
+    };
+    let describe = |removal: &MemberRemoval| {
+        format!("the member {member}, which leaves {} in sync", listed(&removal.in_sync))
+    };
     if discarding.asks() {
         let dry_run = true;
         let foreseen = client.request(call(dry_run)).await?;

@@ -50,7 +50,9 @@ async fn fetch(client: &mut Client) -> Result<ClusterBody> {
     }
     match tokio::time::timeout(STATUS_TIMEOUT, client.get(CLUSTER_PATH)).await {
         Ok(answer) => answer,
-        Err(_) => bail!("the member gave no answer in {STATUS_TIMEOUT:?}; it may be frozen or overloaded"),
+        Err(_) => {
+            bail!("the member gave no answer in {STATUS_TIMEOUT:?}; it may be frozen or overloaded")
+        }
     }
 }
 
@@ -74,9 +76,12 @@ pub(crate) fn print_members(cluster: &ClusterBody) -> Result<()> {
         None => "there is no coordinator".into(),
     };
     let in_sync = if in_sync.is_empty() { "none".into() } else { listed(in_sync) };
-    output::line(format_args!("this is the member {member} ({state}); {role}; in sync: {in_sync}\n"))?;
+    output::line(format_args!(
+        "this is the member {member} ({state}); {role}; in sync: {in_sync}\n"
+    ))?;
     let json = false;
-    let mut listing = Listing::new(["MEMBER", "ROLE", "IN SYNC", "LINK", "LAG", "ADDRESS", "API"], json);
+    let mut listing =
+        Listing::new(["MEMBER", "ROLE", "IN SYNC", "LINK", "LAG", "ADDRESS", "API"], json);
     listing.page(&cluster.members, |member| {
         let is_coordinator = coordinator.as_ref() == Some(&member.name);
         let link = match (member.link.as_deref(), member.heard_s) {

@@ -28,7 +28,10 @@ pub(super) async fn lock_if_stopped(home: &Home) -> Result<Option<Lock>> {
             return Ok(Some(lock));
         }
         let dir = home.dir.display();
-        ensure!(began.elapsed() < LOCK_TIMEOUT, "another tidepost command has {dir} open; wait for it");
+        ensure!(
+            began.elapsed() < LOCK_TIMEOUT,
+            "another tidepost command has {dir} open; wait for it"
+        );
         _queued = Some(home.signal_waiting()?);
         tokio::time::sleep(POLL).await;
     }

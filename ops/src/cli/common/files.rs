@@ -37,8 +37,13 @@ impl Input {
         } else {
             (path.display().to_string(), as_invoker(|| File::open(path)))
         };
-        let file = file.with_context(|| format!("could not read {name}; give a file that `{command}` wrote"))?;
-        ensure!(!file.is_terminal(), WrongUsage(format!("a {kind} cannot be typed; give a file or a pipe")));
+        let file = file.with_context(|| {
+            format!("could not read {name}; give a file that `{command}` wrote")
+        })?;
+        ensure!(
+            !file.is_terminal(),
+            WrongUsage(format!("a {kind} cannot be typed; give a file or a pipe"))
+        );
         Ok(Self { name, file })
     }
 }
@@ -76,13 +81,20 @@ impl Destination {
     /// Opens `path` for writing. `why_no_terminal` begins the error for a terminal, as in "a bundle
     /// is binary".
     pub(crate) fn open(path: &Path, why_no_terminal: &str) -> Result<Self> {
-        let name = if is_standard_stream(path) { "standard output".into() } else { path.display().to_string() };
-        let destination = as_invoker(|| Self::begin(path, name.clone())).with_context(|| unwritable(&name))?;
+        let name = if is_standard_stream(path) {
+            "standard output".into()
+        } else {
+            path.display().to_string()
+        };
+        let destination =
+            as_invoker(|| Self::begin(path, name.clone())).with_context(|| unwritable(&name))?;
         if let Some(staged) = &destination.staged {
-            let why = format!("{name} is one of a server's own files; give a file outside its directory");
+            let why =
+                format!("{name} is one of a server's own files; give a file outside its directory");
             ensure!(!as_invoker(|| Home::owns(&staged.path)), WrongUsage(why));
         }
-        let why = format!("{why_no_terminal}, so it does not go to a terminal; give a file or a pipe");
+        let why =
+            format!("{why_no_terminal}, so it does not go to a terminal; give a file or a pipe");
         ensure!(!destination.file.is_terminal(), WrongUsage(why));
         Ok(destination)
     }

@@ -53,7 +53,8 @@ impl Pager {
 
     /// Asks until there is an answer that waiting would not change.
     async fn poll(&self, client: &mut Client, path: &str) -> Result<Response<Bytes>> {
-        let path = if self.is_up_to_date { format!("{path}&wait={LONG_POLL}") } else { path.into() };
+        let path =
+            if self.is_up_to_date { format!("{path}&wait={LONG_POLL}") } else { path.into() };
         if self.is_up_to_date && client.may_open_data {
             // A stopped server gets no new records, so from here on only a running one is asked.
             client.may_open_data = false;
@@ -61,9 +62,13 @@ impl Pager {
         }
         let mut has_reported = false;
         loop {
-            let answer = tokio::time::timeout(ANSWER_TIMEOUT, client.send(Call::new(Method::GET, &path))).await;
+            let answer =
+                tokio::time::timeout(ANSWER_TIMEOUT, client.send(Call::new(Method::GET, &path)))
+                    .await;
             let failure = match answer {
-                Ok(Ok(response)) if self.is_transient(response.status()) => check_success(&response).err(),
+                Ok(Ok(response)) if self.is_transient(response.status()) => {
+                    check_success(&response).err()
+                }
                 Ok(Err(error)) if error.is::<NoAnswer>() => Some(error),
                 Ok(answer) => return answer,
                 Err(_) => Some(anyhow!("the server gave no answer in {ANSWER_TIMEOUT:?}")),
@@ -80,7 +85,9 @@ impl Pager {
 
     fn is_transient(&self, status: StatusCode) -> bool {
         match status {
-            StatusCode::BAD_GATEWAY | StatusCode::SERVICE_UNAVAILABLE | StatusCode::GATEWAY_TIMEOUT => true,
+            StatusCode::BAD_GATEWAY
+            | StatusCode::SERVICE_UNAVAILABLE
+            | StatusCode::GATEWAY_TIMEOUT => true,
             StatusCode::NOT_FOUND => self.may_be_missing,
             _ => false,
         }

@@ -20,7 +20,10 @@ pub(crate) struct Interruptions {
 impl Interruptions {
     /// Catches both signals, so that neither ends the process from now on.
     pub(crate) fn catch() -> Result<Self> {
-        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+        })
     }
 
     /// Catches both signals, and exits the process [`CLEANUP_TIMEOUT`] after one has come, even if

@@ -17,7 +17,9 @@ struct Record<'a> {
 }
 
 /// By itself, serde would take the record `null` for a missing field.
-fn some_even_if_null<'de, D: serde::Deserializer<'de>>(value: D) -> Result<Option<&'de RawValue>, D::Error> {
+fn some_even_if_null<'de, D: serde::Deserializer<'de>>(
+    value: D,
+) -> Result<Option<&'de RawValue>, D::Error> {
     Deserialize::deserialize(value).map(Some)
 }
 
@@ -31,7 +33,11 @@ pub(crate) fn write_json(text: &mut Vec<u8>, json: &RawValue) {
 }
 
 /// Adds the data of `record` to `text`, without the version, id and other fields around it.
-pub(crate) fn write_data(text: &mut Vec<u8>, record: &RawValue, content_type: &ContentType) -> Result<()> {
+pub(crate) fn write_data(
+    text: &mut Vec<u8>,
+    record: &RawValue,
+    content_type: &ContentType,
+) -> Result<()> {
     let Record { data, data_base64 } = serde_json::from_str(record.get())?;
     let bytes = match data {
         Some(json) if content_type.is_json() => {
@@ -54,7 +60,12 @@ mod tests {
 
     fn printed(record: &str, content_type: &str) -> Vec<u8> {
         let mut text = Vec::new();
-        write_data(&mut text, serde_json::from_str(record).unwrap(), &content_type.parse().unwrap()).unwrap();
+        write_data(
+            &mut text,
+            serde_json::from_str(record).unwrap(),
+            &content_type.parse().unwrap(),
+        )
+        .unwrap();
         text
     }
 

@@ -27,7 +27,9 @@ pub(crate) async fn fetch_status(client: &mut Client) -> Result<StatusBody> {
     // Opening a stopped server's data may take any time.
     let limit = if client.seems_running() { STATUS_TIMEOUT } else { Duration::MAX };
     let status = tokio::time::timeout(limit, fetch_without_timeout(client)).await;
-    status.map_err(|_| anyhow!("the server gave no answer in {limit:?}; it may be frozen or overloaded"))?
+    status.map_err(|_| {
+        anyhow!("the server gave no answer in {limit:?}; it may be frozen or overloaded")
+    })?
 }
 
 async fn fetch_without_timeout(client: &mut Client) -> Result<StatusBody> {

@@ -106,7 +106,8 @@ pub(crate) async fn verify(
     let mut progress = Progress::new("verifying", "record");
     let mut after = String::new();
     loop {
-        let page: VerifyPage = client.get_resuming(format!("/v1/admin/verify?{filter}{after}")).await?;
+        let page: VerifyPage =
+            client.get_resuming(format!("/v1/admin/verify?{filter}{after}")).await?;
         verification.add(&page);
         progress.make_room(|| {
             show(&page.items);
@@ -117,7 +118,8 @@ pub(crate) async fn verify(
         let Some(next) = page.next else { return Ok(verification) };
         after = format!("after={}", escaped(next));
         let at = page.at.as_ref().or(page.items.last().map(|entry| &entry.stream));
-        let detail = at.map_or("at the queues and receipts".into(), |stream| format!("at {stream}"));
+        let detail =
+            at.map_or("at the queues and receipts".into(), |stream| format!("at {stream}"));
         progress.show(total.saturating_sub(verification.records), &detail);
     }
 }

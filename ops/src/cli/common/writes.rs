@@ -37,7 +37,9 @@ struct Wording {
 impl StreamChange<'_> {
     fn call(&self, stream: &str) -> Call {
         match self {
-            Self::Create(content_type) => stream_call(Method::PUT, stream).header("content-type", content_type),
+            Self::Create(content_type) => {
+                stream_call(Method::PUT, stream).header("content-type", content_type)
+            }
             Self::Close => stream_call(Method::POST, stream).header("stream-closed", true),
             Self::Delete => stream_call(Method::DELETE, stream),
         }
@@ -45,7 +47,9 @@ impl StreamChange<'_> {
 
     fn wording(&self) -> Wording {
         match self {
-            Self::Create(_) => Wording { done: "created", already: "exists already", noun: "create" },
+            Self::Create(_) => {
+                Wording { done: "created", already: "exists already", noun: "create" }
+            }
             Self::Close => Wording { done: "closed", already: "is closed already", noun: "close" },
             Self::Delete => Wording { done: "deleted", already: "is gone already", noun: "delete" },
         }
@@ -82,7 +86,10 @@ pub(crate) fn stream_call(method: Method, stream: &str) -> Call {
 
 /// The receipt of the write that `response` answers. A `202` has it as its body. Any other success
 /// only names it, so it is fetched.
-pub(crate) async fn receipt_of(client: &mut Client, response: &Response<Bytes>) -> Result<ReceiptBody> {
+pub(crate) async fn receipt_of(
+    client: &mut Client,
+    response: &Response<Bytes>,
+) -> Result<ReceiptBody> {
     check_success(response)?;
     if response.status() == StatusCode::ACCEPTED {
         return parse_json(response);
@@ -94,8 +101,14 @@ pub(crate) async fn receipt_of(client: &mut Client, response: &Response<Bytes>) 
 
 /// What to tell the user about a delta that is on disk and has no outcome yet.
 pub(crate) fn queued_advice(client: &Client, receipt: &ReceiptBody) -> String {
-    let when =
-        if client.is_offline() { "once this server runs and can reach the host" } else { "when the host gets to it" };
+    let when = if client.is_offline() {
+        "once this server runs and can reach the host"
+    } else {
+        "when the host gets to it"
+    };
     let relay = if receipt.state == "relayed" { " and at a relay" } else { "" };
-    format!("it is on disk here{relay}, and is applied {when}; see `tidepost receipt {}`", receipt.id)
+    format!(
+        "it is on disk here{relay}, and is applied {when}; see `tidepost receipt {}`",
+        receipt.id
+    )
 }

@@ -40,8 +40,10 @@ pub(super) struct DemoArgs {
 }
 
 pub(super) async fn run(args: DemoArgs) -> Result<()> {
-    let root =
-        tempfile::Builder::new().prefix("tidepost-demo-").tempdir().context("could not make a scratch directory")?;
+    let root = tempfile::Builder::new()
+        .prefix("tidepost-demo-")
+        .tempdir()
+        .context("could not make a scratch directory")?;
     let mut interruptions = Interruptions::catch()?;
     let mut servers = [
         DemoServer::init(root.path(), "north").await?,
@@ -77,13 +79,18 @@ async fn play(servers: &mut [DemoServer; 3]) -> Result<()> {
     for (remote, proxy) in [(&*south, &south_proxy), (&*east, &east_proxy)] {
         let own_key = remote.run(&["id"]).await?;
         let north_key = north.run(&["id"]).await?;
-        north.run(&["peer", "add", remote.name, "--key", &own_key, "--read", "*", "--append", "*"]).await?;
-        remote.run(&["peer", "add", "north", "--key", &north_key, "--address", &proxy.address]).await?;
+        north
+            .run(&["peer", "add", remote.name, "--key", &own_key, "--read", "*", "--append", "*"])
+            .await?;
+        remote
+            .run(&["peer", "add", "north", "--key", &north_key, "--address", &proxy.address])
+            .await?;
     }
     for server in [&mut *north, &mut *south, &mut *east] {
         server.start().await?;
     }
-    let link_is = |state| move |status: &StatusBody| status.peers.iter().all(|peer| peer.link == state);
+    let link_is =
+        |state| move |status: &StatusBody| status.peers.iter().all(|peer| peer.link == state);
     for server in [&*north, &*south, &*east] {
         server.wait_until("its links", link_is("up")).await?;
     }
@@ -129,10 +136,12 @@ async fn play(servers: &mut [DemoServer; 3]) -> Result<()> {
 /// Appends the records of one round, which carry the server's name and consecutive numbers.
 async fn append(server: &DemoServer, round: u64, flags: &[&str]) -> Result<()> {
     let numbers = round * RECORDS_PER_ROUND..(round + 1) * RECORDS_PER_ROUND;
-    let input: String = numbers.map(|n| format!("{{\"from\":\"{}\",\"n\":{n}}}\n", server.name)).collect();
+    let input: String =
+        numbers.map(|n| format!("{{\"from\":\"{}\",\"n\":{n}}}\n", server.name)).collect();
     let id = format!("{}-{round}", server.name);
     let arguments = [&["append", STREAM, "--create", "--json", "--id", &id], flags].concat();
-    let Appended { committed, queued, .. } = serde_json::from_str(&server.run_with_input(&arguments, &input).await?)?;
+    let Appended { committed, queued, .. } =
+        serde_json::from_str(&server.run_with_input(&arguments, &input).await?)?;
     match queued {
         0 => say!("   {}: {committed} committed at north.", server.name),
         _ => say!("   {}: {queued} queued, and synced to its own disk.", server.name),
@@ -158,7 +167,8 @@ async fn check(server: &DemoServer) -> Result<String> {
             server.name
         );
     }
-    let [verified]: [VerifyEntry; 1] = serde_json::from_str(&server.run(&["verify", "--json"]).await?)?;
+    let [verified]: [VerifyEntry; 1] =
+        serde_json::from_str(&server.run(&["verify", "--json"]).await?)?;
     let name = server.name;
     let hash = short_hash(&verified.hash);
     say!(

@@ -37,7 +37,19 @@ impl DemoServer {
     pub(super) async fn init(root: &Path, name: &'static str) -> Result<Self> {
         let home = Home::new(root.join(name), None);
         let server = Self { name, home, program: std::env::current_exe()?, process: None };
-        server.run(&["init", "--name", name, "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT]).await?;
+        server
+            .run(&[
+                "init",
+                "--name",
+                name,
+                "--listen",
+                ANY_PORT,
+                "--api",
+                ANY_PORT,
+                "--metrics",
+                ANY_PORT,
+            ])
+            .await?;
         Ok(server)
     }
 
@@ -55,12 +67,21 @@ impl DemoServer {
     /// Runs a `tidepost` command on this server with this standard input, and gives what it
     /// printed.
     pub(super) async fn run_with_input(&self, arguments: &[&str], input: &str) -> Result<String> {
-        let mut child =
-            self.command(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let mut child = self
+            .command(arguments)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()?;
         child.stdin.take().context("there is a pipe")?.write_all(input.as_bytes()).await?;
         let output = child.wait_with_output().await?;
         let said = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "`tidepost {}` failed at {}: {said}", arguments.join(" "), self.name);
+        ensure!(
+            output.status.success(),
+            "`tidepost {}` failed at {}: {said}",
+            arguments.join(" "),
+            self.name
+        );
         Ok(String::from_utf8(output.stdout)?)
     }
 
@@ -69,7 +90,9 @@ impl DemoServer {
         let log_file = self.home.dir.join("serve.log");
         let log = std::fs::OpenOptions::new().create(true).append(true).open(&log_file)?;
         let mut serve = self.command(&["serve", "--set", "link.redial_max=500ms"]);
-        let process = self.process.insert(serve.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn()?);
+        let process = self
+            .process
+            .insert(serve.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn()?);
         while self.home.addresses().is_none() {
             if process.try_wait()?.is_some() {
                 bail!("{} did not start: {}", self.name, std::fs::read_to_string(&log_file)?);
@@ -88,7 +111,11 @@ impl DemoServer {
     }
 
     /// Gives the first status for which `holds` is true. `what` names the wait in the error.
-    pub(super) async fn wait_until(&self, what: &str, holds: impl Fn(&StatusBody) -> bool) -> Result<StatusBody> {
+    pub(super) async fn wait_until(
+        &self,
+        what: &str,
+        holds: impl Fn(&StatusBody) -> bool,
+    ) -> Result<StatusBody> {
         let began = Instant::now();
         while began.elapsed() < WAIT_TIMEOUT {
             let status = serde_json::from_str(&self.run(&["status", "--json"]).await?)?;
@@ -116,7 +143,9 @@ impl Proxy {
         let proxy = Self { address: listener.local_addr()?.to_string(), is_cut: is_cut.clone() };
         tokio::spawn(async move {
             while let Ok((mut near, _)) = listener.accept().await {
-                let Some(link) = home.addresses().and_then(|addresses| addresses.link) else { continue };
+                let Some(link) = home.addresses().and_then(|addresses| addresses.link) else {
+                    continue;
+                };
                 let mut is_cut = is_cut.subscribe();
                 tokio::spawn(async move {
                     let forward = async {

@@ -104,7 +104,11 @@ pub(super) async fn drop_deltas(client: &mut Client, args: DropArgs, json: bool)
         // These bounds keep out the deltas that are written, or become dead letters, while the user
         // is being asked.
         let status: StatusBody = client.get("/v1/admin/status").await?;
-        bounds = format!("dead_until={}&as_of={}&", status.dead_letters_made, escaped(status.time.unwrap_or_default()));
+        bounds = format!(
+            "dead_until={}&as_of={}&",
+            status.dead_letters_made,
+            escaped(status.time.unwrap_or_default())
+        );
         let dry_run = true;
         let foreseen = amend(client, &path(dry_run), &selection, &bounds, dry_run).await?;
         if foreseen.has_taken_any() {
@@ -162,7 +166,13 @@ pub(super) async fn requeue(client: &mut Client, args: RequeueArgs, json: bool) 
 
 /// Sends the whole selection to `path`, and sums up the answers. `bounds` are further parameters
 /// that narrow `--all`. Both end in `&`.
-async fn amend(client: &mut Client, path: &str, selection: &Selection, bounds: &str, dry_run: bool) -> Result<Report> {
+async fn amend(
+    client: &mut Client,
+    path: &str,
+    selection: &Selection,
+    bounds: &str,
+    dry_run: bool,
+) -> Result<Report> {
     let mut report = Report { dry_run, ..Report::default() };
     let result = if selection.all {
         let path = format!("{path}all=true&{bounds}{}", selection.filter.query());
@@ -172,17 +182,24 @@ async fn amend(client: &mut Client, path: &str, selection: &Selection, bounds: &
     };
     match result {
         Ok(()) => Ok(report),
-        Err(error) if !dry_run && report.has_taken_any() => {
-            Err(error.context(format!("it was cut short after {}, and can be run again", report.describe_taken())))
-        }
+        Err(error) if !dry_run && report.has_taken_any() => Err(error.context(format!(
+            "it was cut short after {}, and can be run again",
+            report.describe_taken()
+        ))),
         Err(error) => Err(error),
     }
 }
 
-async fn amend_by_id(client: &mut Client, path: &str, ids: &[DeltaId], report: &mut Report) -> Result<()> {
+async fn amend_by_id(
+    client: &mut Client,
+    path: &str,
+    ids: &[DeltaId],
+    report: &mut Report,
+) -> Result<()> {
     for chunk in ids.chunks(MOST_IDS) {
         let body = Ids { ids: chunk.iter().map(ToString::to_string).collect() };
-        let page: Page<AmendedEntry> = client.request(Call::new(Method::POST, path).json(&body)?).await?;
+        let page: Page<AmendedEntry> =
+            client.request(Call::new(Method::POST, path).json(&body)?).await?;
         if report.add_page(page.items).is_break() {
             break;
         }
@@ -202,7 +219,8 @@ impl Report {
                 None => self.left += 1,
             }
             self.stopped = entry.stops;
-            let listed = if entry.from.is_some() { &mut self.first_taken } else { &mut self.first_left };
+            let listed =
+                if entry.from.is_some() { &mut self.first_taken } else { &mut self.first_left };
             // The delta that stopped the work is always reported.
             if listed.len() < MAX_LISTED || entry.stops {
                 listed.push(entry);

@@ -99,11 +99,16 @@ async fn drain(client: &mut Client, args: DrainArgs, json: bool) -> Result<()> {
     let made_meanwhile = status.dead_letters_made.saturating_sub(before.dead_letters_made);
     let mut failures = Vec::new();
     failures.extend(describe_remaining(&remaining));
-    failures.extend(unreported.describe(if unreported.count <= made_meanwhile { "produced" } else { "found" }));
+    failures.extend(unreported.describe(if unreported.count <= made_meanwhile {
+        "produced"
+    } else {
+        "found"
+    }));
     failures.extend(reported.describe("found"));
     // The dead letters are marked last, so that the next drain reports them if this one could not.
     if unreported.count > 0
-        && let Err(why) = client.post::<Reported>(format!("/v1/admin/queue/reported?{letter_filter}")).await
+        && let Err(why) =
+            client.post::<Reported>(format!("/v1/admin/queue/reported?{letter_filter}")).await
     {
         failures.push(format!("the next drain may report them again: {why:#}"));
     }
@@ -129,7 +134,11 @@ async fn fetch_status(client: &mut Client) -> Result<StatusBody> {
 }
 
 /// Shows the progress until waiting is of no more use or has timed out, and gives the last status.
-async fn wait(client: &mut Client, peer: Option<&ServerName>, timeout: Option<Duration>) -> Result<StatusBody> {
+async fn wait(
+    client: &mut Client,
+    peer: Option<&ServerName>,
+    timeout: Option<Duration>,
+) -> Result<StatusBody> {
     let began = Instant::now();
     let mut progress = Progress::new("waiting", "delta");
     loop {
@@ -151,7 +160,12 @@ fn describe_remaining(remaining: &Remaining) -> Option<String> {
         return None;
     }
     let mut lines = remaining.items.clone();
-    lines.extend(remaining.reasons.iter().map(|finding| format!("{}\n    next: {}", finding.what, finding.next)));
+    lines.extend(
+        remaining
+            .reasons
+            .iter()
+            .map(|finding| format!("{}\n    next: {}", finding.what, finding.next)),
+    );
     Some(format!("the queues have not drained:\n  {}", lines.join("\n  ")))
 }
 
@@ -167,8 +181,9 @@ impl DeadLetters {
     /// Lists those that pass `filter`, which is part of a query and ends in `&`.
     async fn list(client: &mut Client, filter: &str) -> Result<Self> {
         let mut letters = Self::default();
-        let line =
-            |letter: QueueEntry| format!("{} for {}: {}", letter.id, letter.stream, letter.reason.unwrap_or_default());
+        let line = |letter: QueueEntry| {
+            format!("{} for {}: {}", letter.id, letter.stream, letter.reason.unwrap_or_default())
+        };
         let add_page = |page: Vec<QueueEntry>| {
             letters.count += page.len() as u64;
             letters.named.extend(page.into_iter().take(MAX_NAMED - letters.named.len()).map(line));
@@ -182,6 +197,8 @@ impl DeadLetters {
     fn describe(&self, verb: &str) -> Option<String> {
         let letters = count(self.count, "dead letter");
         let named = self.named.join("\n  ");
-        (self.count > 0).then(|| format!("the drain {verb} {letters}; see `tidepost queue list --dead`:\n  {named}"))
+        (self.count > 0).then(|| {
+            format!("the drain {verb} {letters}; see `tidepost queue list --dead`:\n  {named}")
+        })
     }
 }

@@ -65,7 +65,9 @@ pub(super) async fn run(client: &mut Client, command: QueueCommand, json: bool) 
                         `tidepost queue resume`";
             change_pause(client, "/v1/admin/queue/pause", done, json).await
         }
-        QueueCommand::Resume => change_pause(client, "/v1/admin/queue/resume", "resumed", json).await,
+        QueueCommand::Resume => {
+            change_pause(client, "/v1/admin/queue/resume", "resumed", json).await
+        }
         QueueCommand::Drain(args) => drain::run(client, args, json).await,
     }
 }

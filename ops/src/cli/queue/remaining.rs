@@ -38,7 +38,8 @@ impl<'a> Remaining<'a> {
     /// so there the drain does not wait for either.
     pub(super) fn of(status: &'a StatusBody, only: Option<&ServerName>, is_offline: bool) -> Self {
         let is_chosen = |name: &ServerName| only.is_none_or(|only| only == name);
-        let mut remaining = Self { deltas: 0, items: Vec::new(), reasons: Vec::new(), may_end: false };
+        let mut remaining =
+            Self { deltas: 0, items: Vec::new(), reasons: Vec::new(), may_end: false };
         if !status.current {
             remaining.add(0, "the queues cannot be read just now".into(), Outlook::MayEnd);
         }
@@ -48,20 +49,28 @@ impl<'a> Remaining<'a> {
             remaining.add(0, "the recovery has not ended".into(), Outlook::MayEnd);
         }
         let chosen_peers = || status.peers.iter().filter(|peer| is_chosen(&peer.name));
-        let inbound = if only.is_some() { chosen_peers().map(|peer| peer.inbound).sum() } else { status.inbound };
+        let inbound = if only.is_some() {
+            chosen_peers().map(|peer| peer.inbound).sum()
+        } else {
+            status.inbound
+        };
         if inbound > 0 {
             remaining.add(inbound, format!("{} inbound", count(inbound, "delta")), Outlook::MayEnd);
         }
         let undrained: Vec<_> = chosen_peers().filter(|peer| !peer.drained).collect();
         for peer in &undrained {
-            let outlook = if is_offline && peer.link == "held" { Outlook::Stuck } else { Outlook::MayEnd };
+            let outlook =
+                if is_offline && peer.link == "held" { Outlook::Stuck } else { Outlook::MayEnd };
             remaining.add(peer.waiting(), describe_peer(peer), outlook);
         }
         for former in status.former_peers.iter().filter(|former| is_chosen(&former.name)) {
             let item = format!("{}: {} queued", former.name, former.queued);
             remaining.add(former.queued, item, Outlook::Stuck);
         }
-        let broken = status.broken_streams.iter().filter(|stream| only.is_none_or(|only| is_hosted_at(stream, only)));
+        let broken = status
+            .broken_streams
+            .iter()
+            .filter(|stream| only.is_none_or(|only| is_hosted_at(stream, only)));
         let broken = broken.count() as u64;
         if broken > 0 {
             let item = format!("{} here cannot catch up", count(broken, "broken stream"));
@@ -71,9 +80,12 @@ impl<'a> Remaining<'a> {
             remaining.may_end = false;
         }
         if !remaining.items.is_empty() {
-            let is_involved =
-                |name: &ServerName| is_relay_to_any(name, &undrained) || (is_chosen(name) && has_work(status, name));
-            let explains = |finding: &&Finding| finding.blocks && finding.peer.as_ref().is_none_or(is_involved);
+            let is_involved = |name: &ServerName| {
+                is_relay_to_any(name, &undrained) || (is_chosen(name) && has_work(status, name))
+            };
+            let explains = |finding: &&Finding| {
+                finding.blocks && finding.peer.as_ref().is_none_or(is_involved)
+            };
             remaining.reasons = status.findings.iter().filter(explains).collect();
         }
         remaining
@@ -94,7 +106,8 @@ fn is_relay_to_any(relay: &ServerName, peers: &[&PeerStatusBody]) -> bool {
 
 /// Whether anything may wait for the server `name` or from it, or one of its streams is broken.
 fn has_work(status: &StatusBody, name: &ServerName) -> bool {
-    let is_idle = status.peers.iter().any(|peer| peer.name == *name && peer.drained && peer.inbound == 0);
+    let is_idle =
+        status.peers.iter().any(|peer| peer.name == *name && peer.drained && peer.inbound == 0);
     !is_idle || status.broken_streams.iter().any(|stream| is_hosted_at(stream, name))
 }
 

@@ -56,16 +56,20 @@ pub(super) async fn run(client: &mut Client, args: ShapeArgs, json: bool) -> Res
         }
         Ok(())
     };
-    client.pages(&format!("/v1/admin/queue/shape?by_stream={by_stream}&{}", filter.query()), add_page).await?;
+    client
+        .pages(&format!("/v1/admin/queue/shape?by_stream={by_stream}&{}", filter.query()), add_page)
+        .await?;
     let mut rows: Vec<_> = sums.into_values().collect();
     rows.sort_by_key(|row| std::cmp::Reverse(row.total));
     if json {
         return output::json(&serde_json::json!({ "age_limits_s": AGE_LIMITS_S, "rows": rows }));
     }
 
-    let hidden = if by_stream { rows.split_off(MAX_STREAMS_SHOWN.min(rows.len())) } else { Vec::new() };
+    let hidden =
+        if by_stream { rows.split_off(MAX_STREAMS_SHOWN.min(rows.len())) } else { Vec::new() };
     let first = if by_stream { "STREAM" } else { "PEER" };
-    let header = [first, "QUEUE", "TOTAL", "<10s", "<1m", "<10m", "<1h", "<6h", "<1d", "<7d", "OLDER"];
+    let header =
+        [first, "QUEUE", "TOTAL", "<10s", "<1m", "<10m", "<1h", "<6h", "<1d", "<7d", "OLDER"];
     let json = false;
     let mut listing = Listing::new(header, json);
     listing.page(&rows, |row| {

@@ -40,7 +40,8 @@ pub(super) async fn run(client: &mut Client, args: ShowArgs, json: bool) -> Resu
         print_facts(&detail)?;
         return print_advice(&detail, &status);
     };
-    let content_type = detail.content.and_then(|content| content.content_type).unwrap_or_else(ContentType::binary);
+    let content_type =
+        detail.content.and_then(|content| content.content_type).unwrap_or_else(ContentType::binary);
     let mut text = Vec::new();
     for record in records {
         write_data(&mut text, record, &content_type)?;
@@ -95,11 +96,16 @@ fn print_content(content: &Content) -> Result<()> {
 fn print_advice(detail: &QueueDetail, status: &StatusBody) -> Result<()> {
     let QueueEntry { id, peer, reason, .. } = &detail.entry;
     if detail.damage.is_some() && detail.may_drop {
-        return print_field("next", &format!("submit it again from its source, and run `tidepost queue drop {id}`"));
+        return print_field(
+            "next",
+            &format!("submit it again from its source, and run `tidepost queue drop {id}`"),
+        );
     }
     // Only a dead letter has a reason of its own.
     if reason.is_some() {
-        let next = format!("mend the cause and run `tidepost queue requeue {id}`, or `tidepost queue drop {id}`");
+        let next = format!(
+            "mend the cause and run `tidepost queue requeue {id}`, or `tidepost queue drop {id}`"
+        );
         return print_field("next", &next);
     }
     for finding in &status.findings {

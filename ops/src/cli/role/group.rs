@@ -61,14 +61,17 @@ pub(super) struct Ended {
 impl Group {
     /// Starts a guard, in a new group.
     pub(super) async fn new(lease: Duration) -> Result<Self> {
-        Self::start_guard(lease).await.context("could not start the process that guards the command")
+        Self::start_guard(lease)
+            .await
+            .context("could not start the process that guards the command")
     }
 
     async fn start_guard(lease: Duration) -> Result<Self> {
         let mut launch = Command::new(this_program()?);
         let (watched, lifeline) = io::pipe()?;
         launch.arg0("tidepost").args(["role", "guard"]).process_group(0);
-        let mut guard = launch.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(watched).spawn()?;
+        let mut guard =
+            launch.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(watched).spawn()?;
         let id = pid_of(&guard).context("it has no id")?;
         let to_guard = guard.stdin.take().context("it has no pipes")?;
         let mut from_guard = guard.stdout.take().context("it has no pipes")?;
@@ -130,7 +133,10 @@ impl Group {
         // This clears close-on-exec, so that the command inherits the lifeline.
         fcntl_setfd(&self.lifeline, FdFlags::empty())?;
         let command = launch.spawn().with_context(|| {
-            format!("could not start {}; check its name, and that it may be executed", program.display())
+            format!(
+                "could not start {}; check its name, and that it may be executed",
+                program.display()
+            )
         })?;
         self.command_id = pid_of(&command);
         self.command = Some(command);
@@ -149,7 +155,9 @@ impl Group {
     /// Has the group terminated, waits for it until the deadline to kill, and kills what is left.
     pub(super) async fn end(self) -> Result<Ended> {
         let kill_at = self.kill_at();
-        let Self { mut guard, id, to_guard, mut from_guard, lifeline, mut command, command_id, .. } = self;
+        let Self {
+            mut guard, id, to_guard, mut from_guard, lifeline, mut command, command_id, ..
+        } = self;
         // The guard sends the SIGTERM, so that the command gets only one.
         drop(to_guard);
         if let Some(command) = &mut command {

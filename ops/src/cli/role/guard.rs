@@ -90,7 +90,11 @@ pub(super) async fn run() -> Result<()> {
         return Err(WrongUsage("only `tidepost role run` starts this; use that".into()).into());
     };
     // The guard must outlive the signals that it, or the command, sends to their common group.
-    let _ignored = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?];
+    let _ignored = [
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::hangup())?,
+    ];
     let started_at = Instant::now();
     output::bytes(&[READY])?;
     // With no first deadlines, the role was never won and there is no command to end.

@@ -66,7 +66,9 @@ async fn show(client: &mut Client, role: &RoleName, json: bool) -> Result<()> {
                 Some(left_ms) => format!(" that has {:.1}s left", left_ms as f64 / 1000.0),
             };
             let lease = duration_text(Duration::from_millis(lease_ms));
-            output::line(format_args!("{holder} holds {role} in epoch {epoch}, on a lease of {lease}{left}"))?;
+            output::line(format_args!(
+                "{holder} holds {role} in epoch {epoch}, on a lease of {lease}{left}"
+            ))?;
         }
         _ => output::line(format_args!("nobody holds {role}"))?,
     }

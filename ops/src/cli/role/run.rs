@@ -60,7 +60,10 @@ pub(super) async fn run(client: &mut Client, args: &RunArgs) -> Result<i32> {
         let left = candidacy.leave().await;
         if let Some(status) = status? {
             if let Err(why) = left {
-                tell!("could not leave {}, so the others may have to wait out a lease: {why}", args.role);
+                tell!(
+                    "could not leave {}, so the others may have to wait out a lease: {why}",
+                    args.role
+                );
             }
             return Ok(status);
         }
@@ -94,7 +97,9 @@ async fn stand_by_and_run(
     let reason = reason?;
     // A command that the guard ended for want of a renewal did not finish by itself, so its worker
     // stands by again.
-    if reason == StopReason::RoleLost || (reason == StopReason::CommandExited && ended.lease_ran_out) {
+    if reason == StopReason::RoleLost
+        || (reason == StopReason::CommandExited && ended.lease_ran_out)
+    {
         tell!("{member} has lost {role}, and its command has ended");
         return Ok(None);
     }

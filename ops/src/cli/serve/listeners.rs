@@ -73,13 +73,18 @@ impl Listeners {
         observer: Observer,
     ) -> Result<(Self, Addresses)> {
         let link = bind("link.listen", config.link_listen)?;
-        let main = bind("api.listen", Listen(Some(config.api.listen)))?.context("the API has an address")?;
+        let main = bind("api.listen", Listen(Some(config.api.listen)))?
+            .context("the API has an address")?;
         let metrics = bind("metrics.listen", config.metrics_listen)?;
-        let members = bind("cluster.listen", Listen(config.cluster.as_ref().map(|own| own.identity.listen)))?;
+        let members =
+            bind("cluster.listen", Listen(config.cluster.as_ref().map(|own| own.identity.listen)))?;
         let commands = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await;
-        let commands =
-            commands.context("could not listen for commands on 127.0.0.1; bring the loopback interface up")?;
-        let address = |listener: &Option<TcpListener>| listener.as_ref().map(TcpListener::local_addr).transpose();
+        let commands = commands.context(
+            "could not listen for commands on 127.0.0.1; bring the loopback interface up",
+        )?;
+        let address = |listener: &Option<TcpListener>| {
+            listener.as_ref().map(TcpListener::local_addr).transpose()
+        };
         let addresses = Addresses {
             link: address(&link)?,
             api: main.local_addr()?,
@@ -114,7 +119,10 @@ impl Api {
         let commands = Http { handler, requests, is_exempt: is_control, ..self.metrics_http };
         let requests = API_REQUESTS.min(self.descriptors / 3) as usize;
         let main = Http { requests, certificate: self.certificate, ..commands.clone() };
-        Serving { stop: self.stop, task: tokio::spawn(join(main.serve(self.main), commands.serve(self.commands))) }
+        Serving {
+            stop: self.stop,
+            task: tokio::spawn(join(main.serve(self.main), commands.serve(self.commands))),
+        }
     }
 }
 
@@ -123,7 +131,9 @@ impl Api {
 /// without the right token each is refused before its body is read.
 fn is_control(request: &Request) -> bool {
     let path = request.uri().path();
-    path.starts_with("/v1/admin/") || path.starts_with("/v1/roles/") || request.method() == Method::OPTIONS
+    path.starts_with("/v1/admin/")
+        || path.starts_with("/v1/roles/")
+        || request.method() == Method::OPTIONS
 }
 
 impl Serving {

@@ -46,7 +46,12 @@ struct RunningMember<'a> {
     reload_wanted: Notify,
 }
 
-pub(super) async fn run(process: Process, config: Config, listeners: Listeners, signals: Signals) -> Result<()> {
+pub(super) async fn run(
+    process: Process,
+    config: Config,
+    listeners: Listeners,
+    signals: Signals,
+) -> Result<()> {
     let Listeners { link, members, api } = listeners;
     let Signals { hangups, mut interruptions } = signals;
     let member = Member::open(MemberOpening {
@@ -76,14 +81,17 @@ pub(super) async fn run(process: Process, config: Config, listeners: Listeners, 
         process.report_stopping();
         timeout(STOP_TIMEOUT, member.cluster.stop()).await
     };
-    let work = async { tokio::join!(running.run_phases(), running.handle_hangups(hangups), process.run_upkeep()) };
+    let work = async {
+        tokio::join!(running.run_phases(), running.handle_hangups(hangups), process.run_upkeep())
+    };
     let stopped = tokio::select! {
         biased;
         stopped = stop => stopped,
         (_, _, never) = work => match never {},
     };
     api.stop().await;
-    stopped.context("the disk did not answer while stopping; all that was acknowledged is on it")?;
+    stopped
+        .context("the disk did not answer while stopping; all that was acknowledged is on it")?;
     info!("stopped");
     Ok(())
 }
@@ -94,7 +102,8 @@ impl RunningMember<'_> {
             // The limits are applied at once, since an earlier reload may be waiting for an absent
             // member, which a lower `cluster.min_in_sync` would let the cluster go on without. If
             // the file is bad, the full reload below reports that.
-            let has_new_limits = holds_role(&self.member.cluster.status()) && self.reload_limits().is_ok();
+            let has_new_limits =
+                holds_role(&self.member.cluster.status()) && self.reload_limits().is_ok();
             if has_new_limits && !self.gate.is_open() {
                 warn!(
                     "this member is still taking over, so only the limits under [cluster] count, \
@@ -120,7 +129,9 @@ impl RunningMember<'_> {
             let newest = files.borrow_and_update().clone();
             match self.open_server(term, newest).await {
                 Ok(server) => self.coordinate(server, epoch).await,
-                Err(why) => error!("could not open the server, so the role is left to another member: {why:#}"),
+                Err(why) => error!(
+                    "could not open the server, so the role is left to another member: {why:#}"
+                ),
             }
         }
     }
@@ -138,7 +149,10 @@ impl RunningMember<'_> {
     ///
     /// What `files` holds at the start is not installed unless it is marked as changed. Right after
     /// a term it is older than what this member shared as the coordinator.
-    async fn keep_files_current(&self, files: &mut watch::Receiver<Option<ServerFiles>>) -> Infallible {
+    async fn keep_files_current(
+        &self,
+        files: &mut watch::Receiver<Option<ServerFiles>>,
+    ) -> Infallible {
         let mut must_retry = self.member.has_files_error();
         loop {
             must_retry = tokio::select! {
@@ -204,8 +218,12 @@ impl RunningMember<'_> {
         self.gate.open_to(Some(&server));
         self.process.monitor.opened(Some(&server));
         info!(epoch, "this member is the coordinator, and serves {}", server.config().node.name);
-        let background =
-            async { tokio::join!(self.process.run_server_upkeep(&server), self.reload_as_coordinator(&server)) };
+        let background = async {
+            tokio::join!(
+                self.process.run_server_upkeep(&server),
+                self.reload_as_coordinator(&server)
+            )
+        };
         let ended = tokio::select! {
             ended = server.node.ended() => ended,
             (_, never) = background => match never {},

@@ -62,7 +62,10 @@ pub(super) async fn run(home: Home, args: ServeArgs) -> Result<()> {
     let hangups = signal(SignalKind::hangup())?;
     let lock = Arc::new(lock_data(&home).await?);
     for (path, why) in home.make_private() {
-        warn!("every user of this machine may read {}, and its mode could not be changed: {why}", path.display());
+        warn!(
+            "every user of this machine may read {}, and its mode could not be changed: {why}",
+            path.display()
+        );
     }
     let signals = Signals { hangups, interruptions: Interruptions::catch()? };
     // The configuration is read again, since a command that held the lock may have changed it.
@@ -73,7 +76,8 @@ pub(super) async fn run(home: Home, args: ServeArgs) -> Result<()> {
     let monitor = Arc::new(Monitor::new(config.node.name.clone()));
     let peer_joined = Arc::new(Notify::new());
     let observer = observer(monitor.clone(), peer_joined.clone());
-    let metrics_are_local = config.metrics_listen.0.is_some_and(|address| address.ip().is_loopback());
+    let metrics_are_local =
+        config.metrics_listen.0.is_some_and(|address| address.ip().is_loopback());
     let monitor_routes = monitor.clone().router(metrics_are_local);
     let (listeners, addresses) =
         Listeners::bind(&config, certificate.clone(), monitor_routes, observer.clone()).await?;

@@ -66,7 +66,11 @@ impl Process {
         let Addresses { link, api, metrics, cluster, .. } = self.addresses;
         let with_tls = if self.certificate.is_some() { " with TLS" } else { "" };
         let members = cluster.map_or(String::new(), |address| format!(", members on {address}"));
-        format!("links on {}, the API on {api}{with_tls}, metrics on {}{members}", Listen(link), Listen(metrics))
+        format!(
+            "links on {}, the API on {api}{with_tls}, metrics on {}{members}",
+            Listen(link),
+            Listen(metrics)
+        )
     }
 
     /// Tells the log and systemd that `who` has started.
@@ -82,7 +86,8 @@ impl Process {
 
     /// The background work that goes on whether or not a server is open.
     pub(super) async fn run_upkeep(&self) -> Infallible {
-        let (_, (), never) = tokio::join!(self.keep_announced(), self.monitor.upkeep(), memory::keep_releasing());
+        let (_, (), never) =
+            tokio::join!(self.keep_announced(), self.monitor.upkeep(), memory::keep_releasing());
         never
     }
 

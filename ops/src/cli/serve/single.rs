@@ -52,7 +52,8 @@ pub(super) async fn run(
             process.reload(reload).await;
         }
     };
-    let background = async { tokio::join!(process.run_server_upkeep(&server), reloads, process.run_upkeep()) };
+    let background =
+        async { tokio::join!(process.run_server_upkeep(&server), reloads, process.run_upkeep()) };
     tokio::select! {
         biased;
         _ = background => {}
@@ -65,7 +66,8 @@ pub(super) async fn run(
     let last_answers = api.stop();
     let stopped = tokio::time::timeout(STOP_TIMEOUT, server.node.stop()).await;
     last_answers.await;
-    stopped.context("the disk did not answer while stopping; all that was acknowledged is on it")??;
+    stopped
+        .context("the disk did not answer while stopping; all that was acknowledged is on it")??;
     info!("stopped");
     Ok(())
 }

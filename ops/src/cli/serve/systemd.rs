@@ -17,7 +17,9 @@ pub(super) struct Systemd(Spool);
 impl Systemd {
     pub(super) fn start() -> Result<Self> {
         let report_dropped = |messages| warn!("{messages} messages did not reach NOTIFY_SOCKET");
-        Spool::start("systemd", deliver, report_dropped).map(Self).context("could not start a thread")
+        Spool::start("systemd", deliver, report_dropped)
+            .map(Self)
+            .context("could not start a thread")
     }
 
     pub(super) fn notify(&self, states: &[NotifyState]) {

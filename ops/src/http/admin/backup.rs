@@ -34,12 +34,23 @@ fn files(server: &Server) -> Result<(ServerFiles, PublicKey)> {
     let name = server.config().node.name.clone();
     let config = home.read_config()?;
     let is_ours = Config::parse(&home.config, &config, &[])?.node.name == name;
-    ensure!(is_ours, "{}: a server's name cannot change; set it back to {name}", home.config.display());
+    ensure!(
+        is_ours,
+        "{}: a server's name cannot change; set it back to {name}",
+        home.config.display()
+    );
     // A cluster is restored as one server, so its `[cluster]` section is left out.
     let config = without_cluster(&config)?;
     let key = home.key()?;
     let token = home.token()? + "\n";
-    Ok((ServerFiles { config: config.into(), key: key.to_pem().to_string().into(), token: token.into() }, key.public()))
+    Ok((
+        ServerFiles {
+            config: config.into(),
+            key: key.to_pem().to_string().into(),
+            token: token.into(),
+        },
+        key.public(),
+    ))
 }
 
 /// The query of a backup.
@@ -64,19 +75,24 @@ pub(crate) async fn get(
     Params(BackupParams { report }): Params<BackupParams>,
 ) -> Result<Response, Problem> {
     let permit = BACKUP_PERMITS.try_acquire();
-    let permit =
-        permit.map_err(|_| Problem::too_busy("two backups are under way, which is the limit; wait for one"))?;
+    let permit = permit.map_err(|_| {
+        Problem::too_busy("two backups are under way, which is the limit; wait for one")
+    })?;
     // The key file must match the snapshot, so no rotation may come between the two.
     let _no_rotation = server.key.lock().await;
     let (files, key) = block_in_place(|| files(&server))
         .map_err(|why| Problem::conflict(format!("no backup can be made: {why:#}")))?;
     let backup = server.node.backup(files, key).await?;
-    let pieces = futures_util::stream::try_unfold((backup, permit), move |(mut backup, permit)| async move {
-        match backup.next().await {
-            None if !backup.is_whole() && !report => Err("the backup has failed"),
-            piece => Ok(piece.map(|piece| (piece, (backup, permit)))),
-        }
-    });
-    let headers = [(header::CONTENT_TYPE, "application/octet-stream"), (header::CACHE_CONTROL, "no-store")];
+    let pieces = futures_util::stream::try_unfold(
+        (backup, permit),
+        move |(mut backup, permit)| async move {
+            match backup.next().await {
+                None if !backup.is_whole() && !report => Err("the backup has failed"),
+                piece => Ok(piece.map(|piece| (piece, (backup, permit)))),
+            }
+        },
+    );
+    let headers =
+        [(header::CONTENT_TYPE, "application/octet-stream"), (header::CACHE_CONTROL, "no-store")];
     Ok((headers, Body::from_stream(pieces)).into_response())
 }

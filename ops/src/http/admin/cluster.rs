@@ -138,7 +138,9 @@ async fn remove(
         own.cluster.remove(member.clone()).await?;
         tracing::info!(%member, "an operator removed the member {member}");
     } else if member == status.member {
-        return Err(Problem::conflict(format!("{member} is the coordinator; run `tidepost cluster handover` first")));
+        return Err(Problem::conflict(format!(
+            "{member} is the coordinator; run `tidepost cluster handover` first"
+        )));
     } else if listed.in_sync && in_sync.len() < least {
         return Err(Problem::conflict(format!(
             "without {member}, fewer than {least} members would be in sync; first let another catch up, or remove those that are not in sync"
@@ -171,11 +173,16 @@ async fn recover(
     Params(RecoverParams { force, dry_run }): Params<RecoverParams>,
 ) -> Answer<ForcedRecovery> {
     if !force {
-        return Err(Problem::bad_request("a recovery may lose what was acknowledged; send force=true to accept that"));
+        return Err(Problem::bad_request(
+            "a recovery may lose what was acknowledged; send force=true to accept that",
+        ));
     }
     let forced = own.cluster.recover(dry_run).await?;
     if !dry_run {
-        tracing::warn!(may_lose = forced.may_lose, "an operator recovered the cluster by force, from this member");
+        tracing::warn!(
+            may_lose = forced.may_lose,
+            "an operator recovered the cluster by force, from this member"
+        );
     }
     Ok(Json(ForcedRecovery::new(own.cluster.status().member, dry_run, forced)))
 }

@@ -30,7 +30,10 @@ use crate::schema::{Invitation, Invited, JoinRequest, PeerChange, PeerChanged};
     request_body = Invitation,
     responses((status = 200, description = "The invite, which is now valid", body = Invited)),
 )]
-pub(crate) async fn invite(State(server): State<Arc<Server>>, Body(body, _memory): Body) -> Answer<Invited> {
+pub(crate) async fn invite(
+    State(server): State<Arc<Server>>,
+    Body(body, _memory): Body,
+) -> Answer<Invited> {
     let Invitation { name, address, read, append, write, expires } =
         serde_json::from_slice(&body).map_err(Problem::bad_request)?;
     let address = parse_address(&address).map_err(Problem::bad_request)?;
@@ -40,7 +43,10 @@ pub(crate) async fn invite(State(server): State<Arc<Server>>, Body(body, _memory
         return Err(Problem::bad_request("a list holds at most 1024 items"));
     }
     let [read, append, write] = lists;
-    let invite = server.node.invite(name.clone(), address, Grants { read, append, write }, valid_for).await?;
+    let invite = server
+        .node
+        .invite(name.clone(), address, Grants { read, append, write }, valid_for)
+        .await?;
     tracing::info!(peer = %name, "an operator invited {name}");
     Ok(Json(Invited { name, invite: invite.to_string(), expires_in_s: valid_for.as_secs_f64() }))
 }
@@ -53,16 +59,26 @@ pub(crate) async fn invite(State(server): State<Arc<Server>>, Body(body, _memory
     request_body = JoinRequest,
     responses((status = 200, description = "The inviter, as a peer here", body = PeerChanged)),
 )]
-pub(crate) async fn join(State(server): State<Arc<Server>>, Body(body, _memory): Body) -> Answer<PeerChanged> {
-    let JoinRequest { invite, read, append, write } = serde_json::from_slice(&body).map_err(Problem::bad_request)?;
+pub(crate) async fn join(
+    State(server): State<Arc<Server>>,
+    Body(body, _memory): Body,
+) -> Answer<PeerChanged> {
+    let JoinRequest { invite, read, append, write } =
+        serde_json::from_slice(&body).map_err(Problem::bad_request)?;
     let invite: Invite = invite.parse().map_err(Problem::bad_request)?;
     let inviter = &invite.inviter;
     let address = parse_address(&invite.address).map_err(Problem::bad_request)?;
     let known = server.peers().await.remove(inviter);
-    let others = known.iter().flat_map(|peer| &peer.addresses).filter(|other| **other != address).cloned();
+    let others =
+        known.iter().flat_map(|peer| &peer.addresses).filter(|other| **other != address).cloned();
     let addresses = [address.clone()].into_iter().chain(others).collect();
-    let mut change =
-        PeerChange { address: Some(addresses), read, append, write, ..PeerChange::new(inviter.clone(), invite.key) };
+    let mut change = PeerChange {
+        address: Some(addresses),
+        read,
+        append,
+        write,
+        ..PeerChange::new(inviter.clone(), invite.key)
+    };
     check_can_join(&server, &invite, known.as_ref().map(|peer| peer.key), &change)
         .map_err(|problem| problem.and("the invite has not been used"))?;
 
@@ -74,9 +90,14 @@ pub(crate) async fn join(State(server): State<Arc<Server>>, Body(body, _memory):
     })?;
     check_welcome(joining, inviter, known.is_some())?;
     change.key = Some(present_key.to_string());
+    let changed = peers::apply(
+        &server,
+        &change,
+        if known.is_some() { config::set_peer } else { config::add_peer },
+    )
+    .await;
     let changed =
-        peers::apply(&server, &change, if known.is_some() { config::set_peer } else { config::add_peer }).await;
-    let changed = changed.map_err(|problem| problem.and("mend that, and join again with the same invite"))?;
+        changed.map_err(|problem| problem.and("mend that, and join again with the same invite"))?;
     tracing::info!(peer = %inviter, "an operator joined {inviter}");
     peers::answer(&server, inviter, None, changed).await
 }
@@ -85,7 +106,8 @@ pub(crate) async fn join(State(server): State<Arc<Server>>, Body(body, _memory):
 /// peer here already.
 fn check_welcome(joining: Joining, inviter: &ServerName, is_peer: bool) -> Result<(), Problem> {
     let gone = |why: &str| {
-        let detail = format!("the invite {why}; ask the operator of {inviter} for a new one if you need it");
+        let detail =
+            format!("the invite {why}; ask the operator of {inviter} for a new one if you need it");
         Err(Problem::new(StatusCode::GONE, detail).rejected())
     };
     match joining {
@@ -95,8 +117,12 @@ fn check_welcome(joining: Joining, inviter: &ServerName, is_peer: bool) -> Resul
         Joining::Again => gone(&format!("has been used, and {inviter} is a peer already")),
         Joining::Used => gone("has been used"),
         Joining::Expired => gone("has expired"),
-        Joining::Unknown => gone(&format!("is unknown at {inviter}, which may have been restored since")),
-        Joining::Refused(why) => Err(Problem::conflict(format!("{inviter} refused the invite: {}", plain_line(&why)))),
+        Joining::Unknown => {
+            gone(&format!("is unknown at {inviter}, which may have been restored since"))
+        }
+        Joining::Refused(why) => {
+            Err(Problem::conflict(format!("{inviter} refused the invite: {}", plain_line(&why))))
+        }
     }
 }
 

@@ -50,7 +50,10 @@ pub(crate) async fn retry(
     for relay in status.iter().flat_map(|status| &status.via) {
         server.node.retry(Some(relay.clone())).await?;
     }
-    Ok(Json(Retried { name: Some(peer), held: status.is_some_and(|status| status.link == LinkState::Held) }))
+    Ok(Json(Retried {
+        name: Some(peer),
+        held: status.is_some_and(|status| status.link == LinkState::Held),
+    }))
 }
 
 /// The query of a hold or a release.

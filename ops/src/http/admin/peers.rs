@@ -53,7 +53,10 @@ pub(crate) async fn list(State(server): State<Arc<Server>>) -> Json<Page<PeerEnt
     request_body = PeerChange,
     responses((status = 200, description = "The change is in force", body = PeerChanged)),
 )]
-pub(crate) async fn add(State(server): State<Arc<Server>>, Body(body, _memory): Body) -> Answer<PeerChanged> {
+pub(crate) async fn add(
+    State(server): State<Arc<Server>>,
+    Body(body, _memory): Body,
+) -> Answer<PeerChanged> {
     let mut change: PeerChange = serde_json::from_slice(&body).map_err(Problem::bad_request)?;
     // If the peer has rotated its key, the file still has the old one. Adding it again with the new
     // key then counts as adding it with the key in the file.
@@ -76,7 +79,10 @@ pub(crate) async fn add(State(server): State<Arc<Server>>, Body(body, _memory): 
     request_body = PeerChange,
     responses((status = 200, description = "The change is in force", body = PeerChanged)),
 )]
-pub(crate) async fn set(State(server): State<Arc<Server>>, Body(body, _memory): Body) -> Answer<PeerChanged> {
+pub(crate) async fn set(
+    State(server): State<Arc<Server>>,
+    Body(body, _memory): Body,
+) -> Answer<PeerChanged> {
     let change: PeerChange = serde_json::from_slice(&body).map_err(Problem::bad_request)?;
     let changed = apply(&server, &change, config::set_peer).await?;
     answer(&server, &change.name, change.key.and_then(|key| key.parse().ok()), changed).await
@@ -85,7 +91,10 @@ pub(crate) async fn set(State(server): State<Arc<Server>>, Body(body, _memory): 
 /// Refuses to change a setting that `serve --set` overrides, since the change would have no effect.
 pub(super) fn check_not_overridden(server: &Server, change: &PeerChange) -> Result<(), Problem> {
     let name = &change.name;
-    match change.settings().find(|(key, _)| server.overrides.iter().any(|set| set.sets_peer(name, key))) {
+    match change
+        .settings()
+        .find(|(key, _)| server.overrides.iter().any(|set| set.sets_peer(name, key)))
+    {
         Some((key, _)) => Err(Problem::conflict(format!(
             "`serve --set` overrides the {key} of {name}; start the server without that"
         ))),
@@ -124,7 +133,10 @@ pub(super) async fn answer(
     let peer = peers.get(name).ok_or_else(|| Problem::not_a_peer(name))?;
     let mut warnings = findings::unused_relay_warnings(&config.node, Some(name));
     if key.is_some_and(|key| key != peer.key) {
-        warnings.push(format!("{name} has rotated away from that key, so the one in force stays {}", peer.key));
+        warnings.push(format!(
+            "{name} has rotated away from that key, so the one in force stays {}",
+            peer.key
+        ));
     }
     Ok(Json(PeerChanged { peer: PeerEntry::new(name, peer), changed, warnings }))
 }
@@ -168,7 +180,8 @@ pub(crate) async fn remove(
     if is_guest {
         server.dismiss(&name).await?;
     }
-    let edit = block_in_place(|| config::remove_peer(&server.home, &name)).map_err(Problem::conflict)?;
+    let edit =
+        block_in_place(|| config::remove_peer(&server.home, &name)).map_err(Problem::conflict)?;
     server.reload().await.map_err(Problem::not_in_force)?;
     if server.config().node.peers.contains_key(&name) {
         return Err(Problem::conflict(format!(
@@ -202,7 +215,8 @@ async fn unsettled(server: &Server, name: &ServerName) -> Result<Option<u64>, Pr
             "the queues cannot be read just now; see `tidepost status`",
         ));
     }
-    let present = status.peers.iter().map(|peer| (&peer.name, peer.outbound.deltas + peer.unsettled.deltas));
+    let present =
+        status.peers.iter().map(|peer| (&peer.name, peer.outbound.deltas + peer.unsettled.deltas));
     let former = status.former_peers.iter().map(|peer| (&peer.name, peer.deltas()));
     Ok(present.chain(former).find(|(peer, _)| *peer == name).map(|(_, deltas)| deltas))
 }

@@ -76,23 +76,35 @@ pub(crate) async fn repair(
 /// Checks that the stream can be repaired `from` that peer, or without one. The replicator checks
 /// this too, but a dry run, or a stream that needs nothing, must be refused as a real repair would
 /// be.
-async fn check_source(server: &Server, head: &Head, from: Option<&ServerName>) -> Result<(), RepairError> {
+async fn check_source(
+    server: &Server,
+    head: &Head,
+    from: Option<&ServerName>,
+) -> Result<(), RepairError> {
     let settings = &server.config().node;
     let peers = server.peers().await;
     let host = &head.stream.host;
     match from {
         Some(peer) if !peers.contains_key(peer) => Err(RepairError::NotAPeer(peer.clone())),
-        Some(peer) if *host != settings.name && peer != host => Err(RepairError::NotItsHost(host.clone())),
+        Some(peer) if *host != settings.name && peer != host => {
+            Err(RepairError::NotItsHost(host.clone()))
+        }
         None if *host != settings.name && head.broken.is_some() => Err(RepairError::BrokenCopy),
         _ => Ok(()),
     }
 }
 
 /// Repairs one stream, unless the report is of a dry run, and fills in the report.
-async fn mend(node: &Node, mut head: Head, from: Option<ServerName>, report: &mut Repaired) -> Result<(), Error> {
+async fn mend(
+    node: &Node,
+    mut head: Head,
+    from: Option<ServerName>,
+    report: &mut Repaired,
+) -> Result<(), Error> {
     let stream = head.stream.clone();
     let letters = node.status().await?.dead_letters_made;
-    let described = |faults: &[_]| faults.iter().map(|fault| Damage::of_fault(&stream, fault)).collect();
+    let described =
+        |faults: &[_]| faults.iter().map(|fault| Damage::of_fault(&stream, fault)).collect();
     let mut faults = node.verify(&head).await?.faults;
     report.found = described(&faults);
     report.was_broken = head.broken.clone();
@@ -100,7 +112,8 @@ async fn mend(node: &Node, mut head: Head, from: Option<ServerName>, report: &mu
     // moves forward.
     let mut has_work = !report.dry_run && (!faults.is_empty() || head.broken.is_some());
     if has_work {
-        let how = from.as_ref().map_or("by accepting the loss".into(), |peer| format!("from {peer}"));
+        let how =
+            from.as_ref().map_or("by accepting the loss".into(), |peer| format!("from {peer}"));
         tracing::info!(%stream, "an operator is repairing {stream} {how}");
     }
     while has_work {
@@ -169,7 +182,9 @@ pub(crate) async fn finish(
 ) -> Answer<Finished> {
     let status = server.node.status().await?;
     let is_linked = |name: &ServerName| {
-        status.peers.iter().any(|peer| peer.name == *name && matches!(peer.link, LinkState::Up | LinkState::Stalled))
+        status.peers.iter().any(|peer| {
+            peer.name == *name && matches!(peer.link, LinkState::Up | LinkState::Stalled)
+        })
     };
     let awaited = status.recovering.iter().flat_map(|recovering| &recovering.awaited);
     let not_met: Vec<_> = awaited.filter(|name| !is_linked(name)).cloned().collect();

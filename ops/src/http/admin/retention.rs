@@ -28,7 +28,11 @@ use crate::schema::{Retired, Trimmed};
 )]
 pub(crate) async fn retire(State(server): State<Arc<Server>>) -> Answer<Retired> {
     let tidepost_replicator::Retired { records, receipts, .. } = server.node.retire().await?;
-    Ok(Json(Retired { records, receipts, recent_records: server.node.status().await?.recent_records }))
+    Ok(Json(Retired {
+        records,
+        receipts,
+        recent_records: server.node.status().await?.recent_records,
+    }))
 }
 
 /// The query of a trim.

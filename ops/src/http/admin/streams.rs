@@ -91,7 +91,9 @@ pub(crate) async fn forget(
     let config = server.config();
     let stream = StreamRef::parse(&stream, &config.api.default_host)?;
     if stream.host == config.node.name {
-        let detail = format!("{stream} is hosted here, so this is no copy; `tidepost delete` deletes it everywhere");
+        let detail = format!(
+            "{stream} is hosted here, so this is no copy; `tidepost delete` deletes it everywhere"
+        );
         return Err(Problem::conflict(detail));
     }
     // Tentative deltas are stored here and not yet known to have committed. They count as a copy.

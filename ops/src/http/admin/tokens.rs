@@ -29,7 +29,14 @@ use crate::schema::{Page, TokenAdded, TokenEntry, TokenName, TokenRemoval};
     responses((status = 200, description = "A page", body = Page<TokenEntry>)),
 )]
 pub(crate) async fn list(State(server): State<Arc<Server>>) -> Json<Page<TokenEntry>> {
-    Json(server.config().tokens.iter().map(|(name, token)| TokenEntry::new(name, &token.grants)).collect())
+    Json(
+        server
+            .config()
+            .tokens
+            .iter()
+            .map(|(name, token)| TokenEntry::new(name, &token.grants))
+            .collect(),
+    )
 }
 
 /// Add a token.
@@ -44,12 +51,16 @@ pub(crate) async fn add(
 ) -> Result<impl IntoResponse, Problem> {
     let entry: TokenEntry = serde_json::from_slice(&body).map_err(Problem::bad_request)?;
     check_is_editable(&server, &entry.name)?;
-    let secret = token::new_secret().map_err(|why| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, why))?;
-    let edit =
-        block_in_place(|| config::add_token(&server.home, &entry, token::hash(&secret))).map_err(Problem::conflict)?;
+    let secret =
+        token::new_secret().map_err(|why| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, why))?;
+    let edit = block_in_place(|| config::add_token(&server.home, &entry, token::hash(&secret)))
+        .map_err(Problem::conflict)?;
     put_in_force(&server, edit, "the token was not added").await?;
     tracing::info!("an operator added the token {}", entry.name);
-    Ok(([(header::CACHE_CONTROL, "no-store")], Json(TokenAdded { name: entry.name, token: secret })))
+    Ok((
+        [(header::CACHE_CONTROL, "no-store")],
+        Json(TokenAdded { name: entry.name, token: secret }),
+    ))
 }
 
 /// The query of a removal.
@@ -77,13 +88,15 @@ pub(crate) async fn remove(
     Params(RemoveParams { name, dry_run }): Params<RemoveParams>,
 ) -> Answer<TokenRemoval> {
     check_is_editable(&server, &name)?;
-    let written = block_in_place(|| Config::load(&server.home, &server.overrides)).map_err(Problem::conflict)?;
+    let written = block_in_place(|| Config::load(&server.home, &server.overrides))
+        .map_err(Problem::conflict)?;
     if !written.tokens.contains_key(&name) && !server.config().tokens.contains_key(&name) {
         let detail = format!("there is no token {name}; `tidepost token list` names them");
         return Err(Problem::new(StatusCode::NOT_FOUND, detail));
     }
     if !dry_run {
-        let edit = block_in_place(|| config::remove_token(&server.home, &name)).map_err(Problem::conflict)?;
+        let edit = block_in_place(|| config::remove_token(&server.home, &name))
+            .map_err(Problem::conflict)?;
         put_in_force(&server, edit, "the token still works").await?;
         tracing::info!("an operator removed the token {name}");
     }
@@ -94,7 +107,9 @@ pub(crate) async fn remove(
 fn check_is_editable(server: &Server, name: &TokenName) -> Result<(), Problem> {
     server.check_may_edit().map_err(Problem::conflict)?;
     if server.overrides.iter().any(|set| set.sets_token(name)) {
-        return Err(Problem::conflict(format!("`serve --set` sets the token {name}; start the server without that")));
+        return Err(Problem::conflict(format!(
+            "`serve --set` sets the token {name}; start the server without that"
+        )));
     }
     Ok(())
 }
@@ -104,5 +119,7 @@ fn check_is_editable(server: &Server, name: &TokenName) -> Result<(), Problem> {
 async fn put_in_force(server: &Server, edit: Edit, otherwise: &str) -> Result<(), Problem> {
     let Err(why) = server.reload().await else { return Ok(()) };
     block_in_place(|| edit.undo()).map_err(Problem::conflict)?;
-    Err(Problem::not_in_force(why.context(format!("{otherwise}, since the configuration cannot be reloaded"))))
+    Err(Problem::not_in_force(
+        why.context(format!("{otherwise}, since the configuration cannot be reloaded")),
+    ))
 }

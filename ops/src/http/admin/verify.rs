@@ -88,8 +88,11 @@ pub(crate) async fn get(
     State(server): State<Arc<Server>>,
     Params(VerifyParams { after, stream }): Params<VerifyParams>,
 ) -> Answer<VerifyPage> {
-    let bad = || Problem::bad_request("after: send the `next` of the step before, or nothing to begin");
-    let cursor = after.map_or(Some(Cursor::History(None, None)), |after| Cursor::parse(&after)).ok_or_else(bad)?;
+    let bad =
+        || Problem::bad_request("after: send the `next` of the step before, or nothing to begin");
+    let cursor = after
+        .map_or(Some(Cursor::History(None, None)), |after| Cursor::parse(&after))
+        .ok_or_else(bad)?;
     let mut step = Step { server: &server, began: Instant::now(), page: VerifyPage::default() };
     let next = match (cursor, stream) {
         (Cursor::History(_, partial), Some(stream)) => {
@@ -124,7 +127,9 @@ impl Step<'_> {
         }
         // A stream that was created meanwhile, and sorts earlier, must not displace the one under
         // way.
-        let first = partial.as_ref().and_then(|partial| heads.iter().position(|head| head.stream == partial.stream));
+        let first = partial
+            .as_ref()
+            .and_then(|partial| heads.iter().position(|head| head.stream == partial.stream));
         for head in &heads[first.unwrap_or(0)..] {
             partial = self.check(head, partial).await?;
             if partial.is_some() {
@@ -141,34 +146,51 @@ impl Step<'_> {
     /// Checks a bounded part of one stream. It goes on from `partial` unless the stream has been
     /// replaced or cut back since. Returns how far it has come, or `None` if the stream is done or
     /// gone.
-    async fn check(&mut self, head: &Head, partial: Option<Box<Partial>>) -> Result<Option<Box<Partial>>, Problem> {
+    async fn check(
+        &mut self,
+        head: &Head,
+        partial: Option<Box<Partial>>,
+    ) -> Result<Option<Box<Partial>>, Problem> {
         let stream = &head.stream;
         let place = head.committed.mark.place;
         // `since` changes with each create or delete of the stream, and `index` falls only if its
         // history was cut back.
-        let goes_on =
-            |old: &Partial| old.stream == *stream && old.head.since == place.since && old.head.index <= place.index;
-        let (so_far, first_damage) =
-            partial.filter(|old| goes_on(old)).map(|old| (old.verified, old.first_damage)).unwrap_or_default();
-        let (mut verified, unreadable) = match self.server.node.verify_some(head, so_far.clone()).await {
-            Ok(verified) => (verified, None),
-            Err(Error::Store(error)) => (so_far.clone(), Some(Damage::of_error(Some(stream), &error.to_string()))),
-            Err(Error::Forgotten(_)) => return Ok(None),
-            Err(error) => return Err(error.into()),
+        let goes_on = |old: &Partial| {
+            old.stream == *stream && old.head.since == place.since && old.head.index <= place.index
         };
+        let (so_far, first_damage) = partial
+            .filter(|old| goes_on(old))
+            .map(|old| (old.verified, old.first_damage))
+            .unwrap_or_default();
+        let (mut verified, unreadable) =
+            match self.server.node.verify_some(head, so_far.clone()).await {
+                Ok(verified) => (verified, None),
+                Err(Error::Store(error)) => {
+                    (so_far.clone(), Some(Damage::of_error(Some(stream), &error.to_string())))
+                }
+                Err(Error::Forgotten(_)) => return Ok(None),
+                Err(error) => return Err(error.into()),
+            };
         let is_done = verified.is_done || unreadable.is_some();
         // The last fault is reported only at the end, since the next step may extend it.
         let settled = verified.faults.len().saturating_sub(usize::from(!is_done));
         let faults = verified.faults.drain(..settled).map(|fault| Damage::of_fault(stream, &fault));
         let damage: Vec<_> = faults.chain(unreadable).collect();
-        let first_damage = first_damage.or_else(|| damage.first().map(|damage| damage.what.clone()));
+        let first_damage =
+            first_damage.or_else(|| damage.first().map(|damage| damage.what.clone()));
         self.page.damage.extend(damage);
         self.page.records += verified.records - so_far.records;
         if !is_done {
             self.page.at = Some(stream.to_string());
-            return Ok(Some(Box::new(Partial { stream: stream.clone(), head: place, verified, first_damage })));
+            return Ok(Some(Box::new(Partial {
+                stream: stream.clone(),
+                head: place,
+                verified,
+                first_damage,
+            })));
         }
-        let error = first_damage.or_else(|| head.broken.as_ref().map(|reason| format!("it is broken: {reason}")));
+        let error = first_damage
+            .or_else(|| head.broken.as_ref().map(|reason| format!("it is broken: {reason}")));
         self.page.items.push(VerifyEntry {
             stream: stream.to_string(),
             ok: error.is_none(),

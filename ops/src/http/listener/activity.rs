@@ -79,7 +79,13 @@ pub(super) struct Activity(Arc<Mutex<State>>);
 impl Activity {
     pub(super) fn new() -> Self {
         let phase = Phase::Idle(Instant::now());
-        let state = State { phase, request_permit: None, stalled_since: None, piece_bytes: 0, paused_permit: None };
+        let state = State {
+            phase,
+            request_permit: None,
+            stalled_since: None,
+            piece_bytes: 0,
+            paused_permit: None,
+        };
         Self(Arc::new(Mutex::new(state)))
     }
 
@@ -141,7 +147,9 @@ impl Activity {
         match (state.phase, state.stalled_since) {
             (Phase::Idle(since), _) => Some((since + IDLE_TIME, Timeout::Idle)),
             (Phase::Head(since), _) => Some((since + HEAD_TIME, Timeout::Head)),
-            (_, Some(since)) if state.paused_permit.is_none() => Some((since + PAUSED_AFTER, Timeout::Paused)),
+            (_, Some(since)) if state.paused_permit.is_none() => {
+                Some((since + PAUSED_AFTER, Timeout::Paused))
+            }
             _ => None,
         }
     }
@@ -206,7 +214,10 @@ impl HttpBody for WatchedBody {
     type Data = Bytes;
     type Error = axum::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
         if let Some(Ok(frame)) = &frame
             && let Some(piece) = frame.data_ref()
@@ -241,7 +252,11 @@ pub(super) struct WatchedSocket<S> {
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for WatchedSocket<S> {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         ready!(Pin::new(&mut self.socket).poll_read(cx, buffer))?;
         self.activity.note_read();
         Poll::Ready(Ok(()))
@@ -249,7 +264,11 @@ impl<S: AsyncRead + Unpin> AsyncRead for WatchedSocket<S> {
 }
 
 impl<S: AsyncWrite + Unpin> AsyncWrite for WatchedSocket<S> {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut self.socket).poll_write(cx, bytes);
         self.activity.note_write(written)
     }

@@ -27,7 +27,9 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::Shared;
-use super::activity::{Activity, Admission, HEAD_TIME, PAUSED_AFTER, Timeout, WatchedBody, WatchedSocket};
+use super::activity::{
+    Activity, Admission, HEAD_TIME, PAUSED_AFTER, Timeout, WatchedBody, WatchedSocket,
+};
 use super::tls::Certificate;
 use crate::http::response::browser::PROTECTIONS;
 
@@ -79,7 +81,8 @@ impl Connection {
     /// Serves the connection until it closes, over TLS if the listener has a certificate.
     pub(super) async fn serve(mut self, mut socket: TcpStream) {
         let _ = socket.set_nodelay(true);
-        let Some(acceptor) = self.shared.http.certificate.as_ref().map(Certificate::acceptor) else {
+        let Some(acceptor) = self.shared.http.certificate.as_ref().map(Certificate::acceptor)
+        else {
             let ending = self.serve_http(&mut socket, Scheme::HTTP).await;
             return ending.prepare_close(&socket);
         };
@@ -95,7 +98,10 @@ impl Connection {
             Ok(Ok(None)) => {}
             Ok(Err(why)) => self.shared.refused("handshake", &why),
             Err(_) => {
-                self.shared.refused("handshake_timeout", &format!("a TLS handshake must end within {HEAD_TIME:?}"));
+                self.shared.refused(
+                    "handshake_timeout",
+                    &format!("a TLS handshake must end within {HEAD_TIME:?}"),
+                );
             }
         }
     }
@@ -141,7 +147,9 @@ impl Connection {
             Err(error) if error.is_parse_too_large() => {
                 shared.refused("too_large", "a request's head may take at most 64 KiB");
             }
-            Err(error) if error.is_parse() => shared.refused("malformed", "it does not speak HTTP/1.1"),
+            Err(error) if error.is_parse() => {
+                shared.refused("malformed", "it does not speak HTTP/1.1")
+            }
             Err(error) if error.is_user() => return Ending::AnswerCut,
             _ => {}
         }
@@ -167,7 +175,9 @@ impl Shared {
         response.map(move |mut response| {
             // The spare connections are few, so each serves one request.
             if matches!(admission, Admission::OverLimit) {
-                response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+                response
+                    .headers_mut()
+                    .insert(header::CONNECTION, HeaderValue::from_static("close"));
             }
             response.map(|body| WatchedBody { body, activity })
         })
@@ -175,10 +185,13 @@ impl Shared {
 
     fn too_many_requests(&self) -> Response {
         let limit = self.http.requests;
-        let detail = format!("at most {limit} connections may have a request in progress; end some, or try again");
+        let detail = format!(
+            "at most {limit} connections may have a request in progress; end some, or try again"
+        );
         self.refused("too_many_connections", &detail);
         let status = StatusCode::SERVICE_UNAVAILABLE;
-        (status, [PROBLEM_TYPE, ("retry-after", "1")], PROTECTIONS, problem(status, &detail)).into_response()
+        (status, [PROBLEM_TYPE, ("retry-after", "1")], PROTECTIONS, problem(status, &detail))
+            .into_response()
     }
 
     fn report_timeout(&self, timeout: Timeout) {
@@ -194,13 +207,20 @@ impl Shared {
 
     /// Has a refusal logged and counted under `reason`. `limit` says what the client did wrong.
     fn refused(&self, reason: &'static str, limit: &str) {
-        (self.http.observer)(&Event::Refused { peer: None, reason, detail: format!("an HTTP client: {limit}") });
+        (self.http.observer)(&Event::Refused {
+            peer: None,
+            reason,
+            detail: format!("an HTTP client: {limit}"),
+        });
     }
 }
 
 /// Does the TLS handshake. Returns `None` if the client sends nothing, as a check of the port
 /// does, which is no refusal. The error says why the client was refused.
-async fn shake_hands(acceptor: TlsAcceptor, socket: TcpStream) -> Result<Option<TlsStream<TcpStream>>, String> {
+async fn shake_hands(
+    acceptor: TlsAcceptor,
+    socket: TcpStream,
+) -> Result<Option<TlsStream<TcpStream>>, String> {
     let mut first = [0];
     if !matches!(socket.peek(&mut first).await, Ok(1..)) {
         return Ok(None);
@@ -217,7 +237,8 @@ async fn shake_hands(acceptor: TlsAcceptor, socket: TcpStream) -> Result<Option<
 fn problem(status: StatusCode, detail: &str) -> String {
     let title = status.canonical_reason();
     let code = status.as_u16();
-    serde_json::json!({ "title": title, "status": code, "detail": detail, "rejected": false }).to_string()
+    serde_json::json!({ "title": title, "status": code, "detail": detail, "rejected": false })
+        .to_string()
 }
 
 /// Tells a client, in plain HTTP and without reading its request, that this port speaks TLS.
@@ -227,7 +248,8 @@ async fn refuse_plain_http(mut socket: TcpStream) -> std::io::Result<()> {
     let body = problem(status, detail);
     let headers = [PROBLEM_TYPE, ("connection", "close")].into_iter().chain(PROTECTIONS);
     let headers: String = headers.map(|(name, value)| format!("{name}: {value}\r\n")).collect();
-    let answer = format!("HTTP/1.1 {status}\r\n{headers}content-length: {}\r\n\r\n{body}", body.len());
+    let answer =
+        format!("HTTP/1.1 {status}\r\n{headers}content-length: {}\r\n\r\n{body}", body.len());
     socket.write_all(answer.as_bytes()).await?;
     finish(socket).await
 }

@@ -51,7 +51,9 @@ pub(crate) type Handler = Arc<dyn Fn(Request<Body>) -> BoxFuture<'static, Respon
 
 /// A handler that gives every request to `router`.
 pub(crate) fn handler_of(router: Router) -> Handler {
-    Arc::new(move |request| router.clone().oneshot(request).map(IntoResponse::into_response).boxed())
+    Arc::new(move |request| {
+        router.clone().oneshot(request).map(IntoResponse::into_response).boxed()
+    })
 }
 
 /// The settings of one listener.
@@ -83,7 +85,11 @@ struct Shared {
 impl Shared {
     fn new(http: Http) -> Arc<Self> {
         let request_permits = Arc::new(Semaphore::new(http.requests));
-        Arc::new(Self { http, request_permits, paused_memory: Arc::new(Semaphore::new(PAUSED_BYTES)) })
+        Arc::new(Self {
+            http,
+            request_permits,
+            paused_memory: Arc::new(Semaphore::new(PAUSED_BYTES)),
+        })
     }
 }
 
@@ -154,8 +160,10 @@ impl OpenConnections {
     }
 
     fn evict_longest_waiting(&self) {
-        let waiting =
-            self.activities.values().filter_map(|(activity, task)| Some((activity.waiting_since()?, activity, task)));
+        let waiting = self
+            .activities
+            .values()
+            .filter_map(|(activity, task)| Some((activity.waiting_since()?, activity, task)));
         if let Some((since, activity, task)) = waiting.min_by_key(|(since, ..)| *since)
             && since.elapsed() >= GRACE
             && activity.try_evict()

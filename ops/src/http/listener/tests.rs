@@ -45,7 +45,9 @@ impl Listener {
 
     fn connect(&self) -> DuplexStream {
         let (client, server) = duplex(64 << 10);
-        tokio::spawn(Connection::new(self.shared.clone(), Activity::new()).serve_http(server, Scheme::HTTP));
+        tokio::spawn(
+            Connection::new(self.shared.clone(), Activity::new()).serve_http(server, Scheme::HTTP),
+        );
         client
     }
 }

@@ -45,17 +45,20 @@ fn acceptor(TlsFiles { cert, key }: &TlsFiles) -> Result<TlsAcceptor> {
     let key_text = as_invoker(|| text::read_file(key)).context("api.key")?;
     let cert = cert.display();
     let key = key.display();
-    let chain: Vec<_> =
-        CertificateDer::pem_slice_iter(cert_text.as_bytes()).collect::<Result<_, _>>().unwrap_or_default();
+    let chain: Vec<_> = CertificateDer::pem_slice_iter(cert_text.as_bytes())
+        .collect::<Result<_, _>>()
+        .unwrap_or_default();
     ensure!(
         !chain.is_empty(),
         "api.cert: {cert} holds no whole certificate; give the chain as PEM, the server's own first"
     );
     // The parser's error is left out, because it could quote the key.
-    let secret = PrivateKeyDer::from_pem_slice(key_text.as_bytes())
-        .map_err(|_| anyhow!("api.key: {key} holds no private key; give it as PEM, with no passphrase"))?;
+    let secret = PrivateKeyDer::from_pem_slice(key_text.as_bytes()).map_err(|_| {
+        anyhow!("api.key: {key} holds no private key; give it as PEM, with no passphrase")
+    })?;
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+    let builder =
+        ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
     let mut config = builder.with_no_client_auth().with_single_cert(chain, secret).map_err(|error| match error {
         rustls::Error::InconsistentKeys(_) => {
             anyhow!("api.key: {key} is not the key of the first certificate in {cert}; give a pair that belong together")

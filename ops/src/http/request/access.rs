@@ -49,7 +49,8 @@ impl Access {
             Self::Token { server, name, hash } => {
                 let config = server.config();
                 config.tokens.get(name).is_some_and(|token| {
-                    token.hash == *hash && token.grants.allow(grant, stream, &config.api.default_host)
+                    token.hash == *hash
+                        && token.grants.allow(grant, stream, &config.api.default_host)
                 })
             }
         }
@@ -60,7 +61,9 @@ impl Access {
     pub(crate) fn check(&self, request: &Parts, stream: &StreamRef) -> Result<(), Problem> {
         let (grant, action, flag) = match request.method {
             Method::GET | Method::HEAD => (Grant::Read, "read", "--read"),
-            Method::PUT | Method::POST if may_close(&request.headers) => (Grant::Write, "close", "--write"),
+            Method::PUT | Method::POST if may_close(&request.headers) => {
+                (Grant::Write, "close", "--write")
+            }
             Method::PUT | Method::POST => (Grant::Append, "create or append to", "--append"),
             _ => (Grant::Write, "delete", "--write"),
         };
@@ -68,9 +71,12 @@ impl Access {
             return Ok(());
         }
         let is_producer = request.headers.keys().any(|name| name.as_str().starts_with("producer-"));
-        let detail =
-            format!("this token may not {action} {stream}; use one that was added with {flag} for that stream");
-        Err(Problem::new(StatusCode::FORBIDDEN, detail).for_producer(is_producer).counted("not_granted"))
+        let detail = format!(
+            "this token may not {action} {stream}; use one that was added with {flag} for that stream"
+        );
+        Err(Problem::new(StatusCode::FORBIDDEN, detail)
+            .for_producer(is_producer)
+            .counted("not_granted"))
     }
 
     /// Refuses a request whose token was removed, or lost its grant, while its body was arriving.
@@ -91,7 +97,9 @@ impl Access {
         if self.may_read(stream) {
             return Ok(());
         }
-        let detail = format!("this token may no longer read {stream}; use one that was added with --read for it");
+        let detail = format!(
+            "this token may no longer read {stream}; use one that was added with --read for it"
+        );
         Err(Problem::new(StatusCode::FORBIDDEN, detail))
     }
 
@@ -109,7 +117,10 @@ impl Access {
 /// Whether any `Stream-Closed` header says `true`. All are looked at, so that the check holds
 /// whichever one a handler reads.
 fn may_close(headers: &HeaderMap) -> bool {
-    headers.get_all("stream-closed").iter().any(|value| value.as_bytes().trim_ascii().eq_ignore_ascii_case(b"true"))
+    headers
+        .get_all("stream-closed")
+        .iter()
+        .any(|value| value.as_bytes().trim_ascii().eq_ignore_ascii_case(b"true"))
 }
 
 impl<S: Sync> FromRequestParts<S> for Access {
@@ -117,7 +128,12 @@ impl<S: Sync> FromRequestParts<S> for Access {
 
     /// Fails closed: a request whose sender `routing` has not identified gets no access.
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
-        let unguarded = || Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "this route has no guard; report the bug");
+        let unguarded = || {
+            Problem::new(
+                StatusCode::INTERNAL_SERVER_ERROR,
+                "this route has no guard; report the bug",
+            )
+        };
         parts.extensions.get().cloned().ok_or_else(unguarded)
     }
 }

@@ -63,7 +63,8 @@ async fn read(
     body_memory: &Arc<Semaphore>,
     slow_permits: &Semaphore,
 ) -> Result<Body, Problem> {
-    let declared = parts::text(headers, "content-length").and_then(|length| length.parse::<u64>().ok());
+    let declared =
+        parts::text(headers, "content-length").and_then(|length| length.parse::<u64>().ok());
     if declared.is_some_and(|length| length > limits::BODY_BYTES as u64) {
         return Err(RecordsError::TooLarge.into());
     }
@@ -72,8 +73,12 @@ async fn read(
     let mut buffer = Buffer { bytes: Vec::new(), memory: None };
     let mut slow_permit = None;
     loop {
-        let frame = timeout(longest_pause, body.frame()).await.map_err(|_| paused_too_long(longest_pause))?;
-        let cut_short = |_| Problem::bad_request("the body was cut short, so nothing was accepted; send it again");
+        let frame = timeout(longest_pause, body.frame())
+            .await
+            .map_err(|_| paused_too_long(longest_pause))?;
+        let cut_short = |_| {
+            Problem::bad_request("the body was cut short, so nothing was accepted; send it again")
+        };
         let Some(frame) = frame.transpose().map_err(cut_short)? else {
             return Ok(Body(buffer.bytes.into(), buffer.memory));
         };
@@ -101,11 +106,17 @@ struct Buffer {
 impl Buffer {
     /// Grows the buffer to hold `needed` bytes, and never far beyond what has arrived, whatever
     /// length was `declared`.
-    fn make_room(&mut self, needed: usize, declared: Option<u64>, body_memory: &Arc<Semaphore>) -> Result<(), Problem> {
+    fn make_room(
+        &mut self,
+        needed: usize,
+        declared: Option<u64>,
+        body_memory: &Arc<Semaphore>,
+    ) -> Result<(), Problem> {
         if needed <= self.bytes.capacity() {
             return Ok(());
         }
-        let most = declared.map_or(limits::BODY_BYTES.min(2 * self.bytes.len()), |length| length as usize);
+        let most =
+            declared.map_or(limits::BODY_BYTES.min(2 * self.bytes.len()), |length| length as usize);
         let capacity = most.min(needed * GROWTH).max(needed);
         if capacity > SMALL_BYTES {
             let counted = self.memory.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
@@ -122,7 +133,9 @@ impl Buffer {
 }
 
 fn paused_too_long(longest_pause: Duration) -> Problem {
-    let detail = format!("this body may pause for {longest_pause:?} at most; nothing was accepted, so send it again");
+    let detail = format!(
+        "this body may pause for {longest_pause:?} at most; nothing was accepted, so send it again"
+    );
     Problem::new(StatusCode::REQUEST_TIMEOUT, detail).counted("slow_client")
 }
 
@@ -175,7 +188,10 @@ mod tests {
         let permits = Semaphore::new(1);
         assert_eq!(trickle(vec![TENTH; 36_000], &permits).await, Ok(36_000 * WORD.len()));
         assert_eq!(trickle(vec![TENTH, CHUNKED_PAUSE - TENTH], &permits).await, Ok(2 * WORD.len()));
-        assert_eq!(trickle(vec![TENTH, CHUNKED_PAUSE + TENTH], &permits).await, Err(StatusCode::REQUEST_TIMEOUT));
+        assert_eq!(
+            trickle(vec![TENTH, CHUNKED_PAUSE + TENTH], &permits).await,
+            Err(StatusCode::REQUEST_TIMEOUT)
+        );
     }
 
     #[tokio::test]

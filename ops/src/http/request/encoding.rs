@@ -43,11 +43,16 @@ enum Coding {
 /// Returns `None` for a coding that is not supported, and for one coding on top of another.
 fn coding_of(headers: &HeaderMap) -> Option<Coding> {
     let values = headers.get_all(header::CONTENT_ENCODING).iter();
-    let names = values.flat_map(|value| value.as_bytes().split(|byte| *byte == b',')).map(<[u8]>::trim_ascii);
-    let names: Vec<_> = names.filter(|name| !name.is_empty() && !name.eq_ignore_ascii_case(b"identity")).collect();
+    let names = values
+        .flat_map(|value| value.as_bytes().split(|byte| *byte == b','))
+        .map(<[u8]>::trim_ascii);
+    let names: Vec<_> =
+        names.filter(|name| !name.is_empty() && !name.eq_ignore_ascii_case(b"identity")).collect();
     match names[..] {
         [] => Some(Coding::Identity),
-        [name] if name.eq_ignore_ascii_case(b"gzip") || name.eq_ignore_ascii_case(b"x-gzip") => Some(Coding::Gzip),
+        [name] if name.eq_ignore_ascii_case(b"gzip") || name.eq_ignore_ascii_case(b"x-gzip") => {
+            Some(Coding::Gzip)
+        }
         _ => None,
     }
 }
@@ -85,23 +90,33 @@ impl FromRequest<Arc<Server>> for Decoded {
     async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self, Problem> {
         let is_gzip = coding_of(request.headers()) == Some(Coding::Gzip);
         let Body(bytes, memory) = Body::from_request(request, server).await?;
-        if is_gzip && !bytes.is_empty() { block_in_place(|| gunzip(&bytes, server)) } else { Ok(Self(bytes, memory)) }
+        if is_gzip && !bytes.is_empty() {
+            block_in_place(|| gunzip(&bytes, server))
+        } else {
+            Ok(Self(bytes, memory))
+        }
     }
 }
 
 fn gunzip(compressed: &[u8], server: &Server) -> Result<Decoded, Problem> {
     let reserve = || {
-        let detail =
-            "the requests in progress hold all the memory that they may; nothing was accepted, so send it again";
-        server.body_memory.clone().try_acquire_many_owned(STEP_BYTES).map_err(|_| Problem::too_busy(detail))
+        let detail = "the requests in progress hold all the memory that they may; nothing was accepted, so send it again";
+        server
+            .body_memory
+            .clone()
+            .try_acquire_many_owned(STEP_BYTES)
+            .map_err(|_| Problem::too_busy(detail))
     };
     let mut decoder = MultiGzDecoder::new(compressed);
     let mut bytes = Vec::new();
     let mut memory = reserve()?;
     loop {
-        let length = decoder.by_ref().take(STEP_BYTES.into()).read_to_end(&mut bytes).map_err(|error| {
-            Problem::bad_request(format!("the body is not valid gzip ({error}); compress it, or drop Content-Encoding"))
-        })?;
+        let length =
+            decoder.by_ref().take(STEP_BYTES.into()).read_to_end(&mut bytes).map_err(|error| {
+                Problem::bad_request(format!(
+                    "the body is not valid gzip ({error}); compress it, or drop Content-Encoding"
+                ))
+            })?;
         if bytes.len() > limits::BODY_BYTES {
             return Err(RecordsError::TooLarge.into());
         }
@@ -120,10 +135,12 @@ pub(crate) async fn compressed(response: Response, accepted: HeaderValue) -> Res
     request.headers_mut().insert(header::ACCEPT_ENCODING, accepted);
     // The body is fused, because the compressor polls it again after its end.
     let mut response = Some(response.map(BodyExt::fuse));
-    let answer =
-        service_fn(move |_| std::future::ready(Ok::<_, Infallible>(response.take().expect("it is asked once"))));
+    let answer = service_fn(move |_| {
+        std::future::ready(Ok::<_, Infallible>(response.take().expect("it is asked once")))
+    });
     let worthwhile = SizeAbove::new(SHORTEST_COMPRESSED).and(NotForContentType::SSE);
-    let compression = Compression::new(answer).quality(CompressionLevel::Fastest).compress_when(worthwhile);
+    let compression =
+        Compression::new(answer).quality(CompressionLevel::Fastest).compress_when(worthwhile);
     let Ok(response) = compression.oneshot(request).await;
     response.map(axum::body::Body::new)
 }

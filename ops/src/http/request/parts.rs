@@ -33,7 +33,8 @@ impl FromRequestParts<Arc<Server>> for Stream {
 
     async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, Problem> {
         let path = Path::<String>::from_request_parts(parts, server).await;
-        let Path(text) = path.map_err(|_| Problem::bad_request("the stream's name is not percent-encoded UTF-8"))?;
+        let Path(text) = path
+            .map_err(|_| Problem::bad_request("the stream's name is not percent-encoded UTF-8"))?;
         let stream = StreamRef::parse(&text, &server.config().api.default_host)?;
         if stream.name.as_str().split('/').next() == Some("__ds") {
             let detail = "subscriptions are not supported, and __ds is reserved for them; follow /v1/feed instead";
@@ -49,7 +50,12 @@ impl FromRequestParts<Arc<Server>> for Stream {
             // A token that may append but not read is still told how to form its writes.
             Err(refusal) if parts.method == Method::HEAD && access.may_append(&stream) => {
                 let with_tentative = false;
-                Err(with_append_hints(refusal, server, server.node.head(stream, with_tentative).await?).await?)
+                Err(with_append_hints(
+                    refusal,
+                    server,
+                    server.node.head(stream, with_tentative).await?,
+                )
+                .await?)
             }
             Err(refusal) => Err(refusal),
         }
@@ -62,19 +68,33 @@ pub(crate) struct AtHost;
 
 impl IntoParams for AtHost {
     fn into_params(_: impl Fn() -> Option<ParameterIn>) -> Vec<Parameter> {
-        vec![header_parameter("Tidepost-At-Host", "`true`: a server that does not host the stream answers 421")]
+        vec![header_parameter(
+            "Tidepost-At-Host",
+            "`true`: a server that does not host the stream answers 421",
+        )]
     }
 }
 
 /// Describes an optional header for OpenAPI.
 pub(crate) fn header_parameter(name: &str, description: &str) -> Parameter {
-    let parameter = ParameterBuilder::new().name(name).parameter_in(ParameterIn::Header).required(Required::False);
+    let parameter = ParameterBuilder::new()
+        .name(name)
+        .parameter_in(ParameterIn::Header)
+        .required(Required::False);
     parameter.description(Some(description)).schema(Some(String::schema())).build()
 }
 
 /// Refuses a request with `Tidepost-At-Host: true` unless this server is the stream's host.
-pub(crate) fn check_host(server: &Server, headers: &HeaderMap, stream: &StreamRef) -> Result<(), Problem> {
-    let insists = match headers.get(AT_HOST_HEADER).map(|value| value.as_bytes().to_ascii_lowercase()).as_deref() {
+pub(crate) fn check_host(
+    server: &Server,
+    headers: &HeaderMap,
+    stream: &StreamRef,
+) -> Result<(), Problem> {
+    let insists = match headers
+        .get(AT_HOST_HEADER)
+        .map(|value| value.as_bytes().to_ascii_lowercase())
+        .as_deref()
+    {
         None | Some(b"false") => false,
         Some(b"true") => true,
         Some(_) => return Err(Problem::bad_request("write Tidepost-At-Host as true or false")),
@@ -83,13 +103,18 @@ pub(crate) fn check_host(server: &Server, headers: &HeaderMap, stream: &StreamRe
         return Ok(());
     }
     let here = &server.config().node.name;
-    let detail = format!("{stream} is not hosted here; ask its host, or name a stream that ends in @{here}");
+    let detail =
+        format!("{stream} is not hosted here; ask its host, or name a stream that ends in @{here}");
     Err(Problem::new(StatusCode::MISDIRECTED_REQUEST, detail).counted("malformed"))
 }
 
 /// Adds the stream's content type and size limit to the refusal of a `HEAD`. A writer needs them to
 /// form its requests, and would otherwise learn them by having a write rejected.
-pub(crate) async fn with_append_hints(mut refusal: Problem, server: &Server, head: Head) -> Result<Problem, Problem> {
+pub(crate) async fn with_append_hints(
+    mut refusal: Problem,
+    server: &Server,
+    head: Head,
+) -> Result<Problem, Problem> {
     let content_type = match head.state.life {
         Some(life) => Some(life.content_type),
         None => server.node.queued_type(head.stream).await?,
@@ -131,7 +156,9 @@ pub(crate) fn params<T: DeserializeOwned>(uri: &Uri) -> Result<T, Problem> {
     Query::try_from_uri(uri).map(|Query(params)| params).map_err(|error| {
         let text = error.body_text();
         let cause = text.split_once(": ").map_or(&*text, |(_, cause)| cause);
-        Problem::bad_request(format!("the query is not valid: {cause}; /v1/openapi.json lists what this route takes"))
+        Problem::bad_request(format!(
+            "the query is not valid: {cause}; /v1/openapi.json lists what this route takes"
+        ))
     })
 }
 
@@ -142,7 +169,8 @@ pub(crate) fn names_of<T: IntoParams>() -> Vec<String> {
 
 /// Parses the parameter `name` as a duration, which is zero if it is left out.
 pub(crate) fn duration(name: &str, text: Option<&str>) -> Result<Duration, Problem> {
-    parse_duration(text.unwrap_or("0")).map_err(|why| Problem::bad_request(format!("{name}: {why}")))
+    parse_duration(text.unwrap_or("0"))
+        .map_err(|why| Problem::bad_request(format!("{name}: {why}")))
 }
 
 /// Parses the parameter `wait` of a read, and caps it at 5 minutes.
@@ -156,8 +184,14 @@ pub(crate) fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 }
 
 /// Parses a header that holds a validated name, such as a content type, if it is there.
-pub(crate) fn named<T: FromStr<Err = NameError>>(headers: &HeaderMap, header: &str) -> Result<Option<T>, Problem> {
-    Ok(headers.get(header).map(|value| String::from_utf8_lossy(value.as_bytes()).parse()).transpose()?)
+pub(crate) fn named<T: FromStr<Err = NameError>>(
+    headers: &HeaderMap,
+    header: &str,
+) -> Result<Option<T>, Problem> {
+    Ok(headers
+        .get(header)
+        .map(|value| String::from_utf8_lossy(value.as_bytes()).parse())
+        .transpose()?)
 }
 
 pub(crate) fn content_type(headers: &HeaderMap) -> Result<Option<ContentType>, Problem> {

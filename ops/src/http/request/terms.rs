@@ -29,7 +29,10 @@ pub(crate) struct Async;
 
 impl IntoParams for Async {
     fn into_params(_: impl Fn() -> Option<ParameterIn>) -> Vec<Parameter> {
-        vec![parts::header_parameter("Prefer", "`respond-async`: answer once it is on the disk here")]
+        vec![parts::header_parameter(
+            "Prefer",
+            "`respond-async`: answer once it is on the disk here",
+        )]
     }
 }
 
@@ -52,17 +55,24 @@ pub(crate) fn closes(headers: &HeaderMap) -> bool {
 /// Whether the client wants its answer once the write is on disk here, without waiting for the
 /// host.
 pub(crate) fn is_async(headers: &HeaderMap) -> bool {
-    let mut preferences =
-        headers.get_all("prefer").iter().flat_map(|value| value.to_str().unwrap_or("").split([',', ';']));
+    let mut preferences = headers
+        .get_all("prefer")
+        .iter()
+        .flat_map(|value| value.to_str().unwrap_or("").split([',', ';']));
     preferences.any(|preference| preference.trim().eq_ignore_ascii_case("respond-async"))
 }
 
 /// Parses a header that must hold a number in its shortest decimal form.
 fn number(headers: &HeaderMap, name: &str) -> Result<u64, Problem> {
     let text = parts::text(headers, name).unwrap_or_default();
-    let number = text.parse().ok().filter(|number: &u64| *number <= LARGEST_NUMBER && number.to_string() == text);
+    let number = text
+        .parse()
+        .ok()
+        .filter(|number: &u64| *number <= LARGEST_NUMBER && number.to_string() == text);
     number.ok_or_else(|| {
-        Problem::bad_request(format!("write {name} as a whole number from 0, with no sign or leading zero"))
+        Problem::bad_request(format!(
+            "write {name} as a whole number from 0, with no sign or leading zero"
+        ))
     })
 }
 
@@ -76,10 +86,16 @@ pub(crate) fn expiry(headers: &HeaderMap) -> Result<Option<Expiry>, Problem> {
                 // People write the last day of 9999 for "never", and jiff's time ends a day sooner.
                 text.parse().ok().or(text.starts_with("9999-12-3").then_some(jiff::Timestamp::MAX))
             });
-            let bad = || Problem::bad_request("write Stream-Expires-At as in RFC 3339, such as 2030-01-01T08:00:00Z");
+            let bad = || {
+                Problem::bad_request(
+                    "write Stream-Expires-At as in RFC 3339, such as 2030-01-01T08:00:00Z",
+                )
+            };
             Ok(Some(Expiry::At(timestamp_of(time.ok_or_else(bad)?))))
         }
-        (true, true) => Err(Problem::bad_request("give Stream-TTL or Stream-Expires-At, and not both")),
+        (true, true) => {
+            Err(Problem::bad_request("give Stream-TTL or Stream-Expires-At, and not both"))
+        }
     }
 }
 
@@ -90,9 +106,9 @@ pub(crate) fn apply(headers: &HeaderMap) -> Result<Option<ApplyName>, Problem> {
 
 pub(crate) fn idempotency_key(headers: &HeaderMap) -> Result<Option<IdempotencyKey>, Problem> {
     match headers.get("idempotency-key").map(|key| key.as_bytes()) {
-        Some([]) => {
-            Err(Problem::bad_request("Idempotency-Key is empty; give each write a key of its own, or leave it out"))
-        }
+        Some([]) => Err(Problem::bad_request(
+            "Idempotency-Key is empty; give each write a key of its own, or leave it out",
+        )),
         key => Ok(key.map(IdempotencyKey::new)),
     }
 }
@@ -101,19 +117,23 @@ pub(crate) fn idempotency_key(headers: &HeaderMap) -> Result<Option<IdempotencyK
 pub(crate) fn producer(headers: &HeaderMap) -> Result<Option<Producer>, Problem> {
     match PRODUCER_HEADERS.map(|name| headers.get(name)) {
         [None, None, None] => Ok(None),
-        [Some(id), Some(_), Some(_)] if !id.is_empty() => {
-            Ok(Some(Producer::new(id.as_bytes(), number(headers, "producer-epoch")?, number(headers, "producer-seq")?)))
-        }
-        _ => Err(Problem::bad_request("give all of Producer-Id, Producer-Epoch and Producer-Seq, none of them empty")),
+        [Some(id), Some(_), Some(_)] if !id.is_empty() => Ok(Some(Producer::new(
+            id.as_bytes(),
+            number(headers, "producer-epoch")?,
+            number(headers, "producer-seq")?,
+        ))),
+        _ => Err(Problem::bad_request(
+            "give all of Producer-Id, Producer-Epoch and Producer-Seq, none of them empty",
+        )),
     }
 }
 
 /// The condition that `Stream-Seq` sorts after that of every earlier write to the stream.
 pub(crate) fn sequence(headers: &HeaderMap) -> Result<Option<Condition>, Problem> {
     match headers.get("stream-seq").map(|value| value.as_bytes()) {
-        Some(bytes) if !(1..=limits::SEQUENCE_BYTES).contains(&bytes.len()) => {
-            Err(Problem::bad_request(format!("Stream-Seq takes 1 to {} bytes", limits::SEQUENCE_BYTES)))
-        }
+        Some(bytes) if !(1..=limits::SEQUENCE_BYTES).contains(&bytes.len()) => Err(
+            Problem::bad_request(format!("Stream-Seq takes 1 to {} bytes", limits::SEQUENCE_BYTES)),
+        ),
         bytes => Ok(bytes.map(|bytes| Condition::Sequence(Bytes::copy_from_slice(bytes)))),
     }
 }
@@ -134,7 +154,9 @@ pub(crate) fn if_match(headers: &HeaderMap) -> Result<Option<IfMatch>, Problem> 
     }
     match value.to_str().ok().and_then(Etag::offset_in) {
         Some(offset) => Ok(Some(IfMatch::EndsAt(offset))),
-        None => Err(Problem::bad_request("If-Match takes one Stream-Next-Offset in quotes, one ETag of a read, or *")),
+        None => Err(Problem::bad_request(
+            "If-Match takes one Stream-Next-Offset in quotes, one ETag of a read, or *",
+        )),
     }
 }
 

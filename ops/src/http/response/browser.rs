@@ -37,7 +37,11 @@ pub(crate) fn allowed_origin(api: &ApiConfig, request: &HeaderMap) -> Option<Hea
 }
 
 /// Adds the protections to an answer, and the CORS headers if [`allowed_origin`] gave an `origin`.
-pub(crate) fn add_headers(headers: &mut HeaderMap, origin: Option<HeaderValue>, is_preflight: bool) {
+pub(crate) fn add_headers(
+    headers: &mut HeaderMap,
+    origin: Option<HeaderValue>,
+    is_preflight: bool,
+) {
     for (name, value) in PROTECTIONS {
         headers.insert(HeaderName::from_static(name), HeaderValue::from_static(value));
     }
@@ -46,7 +50,10 @@ pub(crate) fn add_headers(headers: &mut HeaderMap, origin: Option<HeaderValue>, 
     headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
     if is_preflight {
         headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static(METHODS));
-        headers.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, HeaderValue::from_static(REQUEST_HEADERS));
+        headers.insert(
+            header::ACCESS_CONTROL_ALLOW_HEADERS,
+            HeaderValue::from_static(REQUEST_HEADERS),
+        );
         headers.insert(header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static(PREFLIGHT_SECONDS));
     }
     headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(ANSWER_HEADERS));

@@ -27,7 +27,8 @@ impl Etag {
     /// Whether the request says that its client already has the answer with this tag.
     pub(crate) fn is_in_if_none_match(&self, headers: &HeaderMap) -> bool {
         let values = headers.get_all(header::IF_NONE_MATCH).iter();
-        let mut listed = values.flat_map(|value| value.to_str().unwrap_or("").split(',')).map(str::trim);
+        let mut listed =
+            values.flat_map(|value| value.to_str().unwrap_or("").split(',')).map(str::trim);
         listed.any(|listed| listed == "*" || listed.trim_start_matches("W/") == self.to_string())
     }
 
@@ -60,12 +61,8 @@ mod tests {
     #[test]
     fn a_tag_gives_back_its_offset_and_matches_only_an_answer_with_the_same_ending() {
         let next = Offset { incarnation: Incarnation(7), version: 3, history: Some(9) };
-        let tags = [(false, false), (true, false), (true, true)].map(|(is_up_to_date, is_closed)| Etag {
-            start: 1,
-            next,
-            is_up_to_date,
-            is_closed,
-        });
+        let tags = [(false, false), (true, false), (true, true)]
+            .map(|(is_up_to_date, is_closed)| Etag { start: 1, next, is_up_to_date, is_closed });
         for (sent, tag) in tags.iter().enumerate() {
             assert_eq!(Etag::offset_in(&tag.to_string()), Some(next));
             let value = format!("\"other\", W/{tag}").parse().unwrap();

@@ -18,5 +18,6 @@ pub(crate) fn json_bytes(page: &impl Serialize) -> Vec<u8> {
 
 /// An answer whose JSON is already encoded. No cache may store it.
 pub(crate) fn json_answer(body: Bytes) -> Response {
-    ([(header::CACHE_CONTROL, "no-store"), (header::CONTENT_TYPE, "application/json")], body).into_response()
+    ([(header::CACHE_CONTROL, "no-store"), (header::CONTENT_TYPE, "application/json")], body)
+        .into_response()
 }

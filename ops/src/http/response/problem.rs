@@ -82,7 +82,10 @@ impl Problem {
 
     /// A 404 for a server that an operator has named, and that is not a peer.
     pub(crate) fn not_a_peer(name: &ServerName) -> Self {
-        Self::new(StatusCode::NOT_FOUND, format!("{name} is not a peer; `tidepost peer list` names them"))
+        Self::new(
+            StatusCode::NOT_FOUND,
+            format!("{name} is not a peer; `tidepost peer list` names them"),
+        )
     }
 
     pub(crate) fn is_too_busy(&self) -> bool {
@@ -159,17 +162,21 @@ impl Problem {
     /// The problem for a delta that its host has rejected.
     pub(crate) fn rejection(stream: &StreamRef, rejection: &Rejection) -> Self {
         let status = match rejection {
-            Rejection::NotGranted | Rejection::TooManyStreams { .. } | Rejection::StaleEpoch { .. } => {
-                StatusCode::FORBIDDEN
-            }
+            Rejection::NotGranted
+            | Rejection::TooManyStreams { .. }
+            | Rejection::StaleEpoch { .. } => StatusCode::FORBIDDEN,
             Rejection::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
             Rejection::Malformed | Rejection::EpochNotFromZero => StatusCode::BAD_REQUEST,
             Rejection::NoStream => StatusCode::NOT_FOUND,
             Rejection::NotAtTail(_) => StatusCode::PRECONDITION_FAILED,
-            Rejection::KeyReused | Rejection::Declined(_) | Rejection::ApplyFailed => StatusCode::UNPROCESSABLE_ENTITY,
+            Rejection::KeyReused | Rejection::Declined(_) | Rejection::ApplyFailed => {
+                StatusCode::UNPROCESSABLE_ENTITY
+            }
             _ => StatusCode::CONFLICT,
         };
-        let problem = Self::new(status, format!("the delta for {stream} was rejected: {rejection}")).rejected();
+        let problem =
+            Self::new(status, format!("the delta for {stream} was rejected: {rejection}"))
+                .rejected();
         match rejection {
             Rejection::Closed(_) => problem.with_header("stream-closed", true),
             Rejection::StaleEpoch { epoch } => problem.with_header("producer-epoch", epoch),
@@ -200,7 +207,9 @@ impl From<Refusal> for Problem {
             Refusal::KeyReused => (StatusCode::UNPROCESSABLE_ENTITY, true),
             Refusal::Incoherent => (StatusCode::BAD_REQUEST, false),
             Refusal::Twin { .. } => return Self::try_again(refusal),
-            Refusal::HostAway(_) => return Self::try_again(refusal).and("`Prefer: respond-async` queues it anyway"),
+            Refusal::HostAway(_) => {
+                return Self::try_again(refusal).and("`Prefer: respond-async` queues it anyway");
+            }
             _ => (StatusCode::SERVICE_UNAVAILABLE, false),
         };
         Self { rejected, ..Self::new(status, refusal) }
@@ -238,10 +247,11 @@ impl From<NameError> for Problem {
 impl From<RecordsError> for Problem {
     fn from(error: RecordsError) -> Self {
         match error {
-            RecordsError::TooMany | RecordsError::TooLarge => {
-                Self::new(StatusCode::PAYLOAD_TOO_LARGE, format!("{error}; send them in several requests"))
-                    .counted("too_large")
-            }
+            RecordsError::TooMany | RecordsError::TooLarge => Self::new(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                format!("{error}; send them in several requests"),
+            )
+            .counted("too_large"),
             RecordsError::TooDeep => Self::bad_request(error).counted("too_deep"),
             _ => Self::bad_request(error),
         }
@@ -250,12 +260,21 @@ impl From<RecordsError> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let Self { status, detail, rejected, headers, counted, is_early, imported, coordinator } = self;
+        let Self { status, detail, rejected, headers, counted, is_early, imported, coordinator } =
+            self;
         let imported = imported.map(|imported| *imported);
         let coordinator = coordinator.map(|coordinator| *coordinator);
         let title = status.canonical_reason().unwrap_or_default().to_owned();
-        let body = axum::Json(ProblemBody { title, status: status.as_u16(), detail, rejected, imported, coordinator });
-        let mut response = (status, [(header::CONTENT_TYPE, "application/problem+json")], body).into_response();
+        let body = axum::Json(ProblemBody {
+            title,
+            status: status.as_u16(),
+            detail,
+            rejected,
+            imported,
+            coordinator,
+        });
+        let mut response =
+            (status, [(header::CONTENT_TYPE, "application/problem+json")], body).into_response();
         for (name, value) in headers {
             if let Ok(value) = HeaderValue::try_from(value) {
                 response.headers_mut().insert(name, value);

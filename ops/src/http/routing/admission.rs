@@ -36,7 +36,8 @@ pub(super) async fn answer<F: Future<Output = Response>>(
     let has_body = !request.body().is_end_stream();
     // Compression takes away an answer's length, which is all that marks its end under HTTP/1.0.
     let may_compress = request.method() != Method::HEAD && request.version() != Version::HTTP_10;
-    let accepted_codings = request.headers().get(header::ACCEPT_ENCODING).filter(|_| may_compress).cloned();
+    let accepted_codings =
+        request.headers().get(header::ACCEPT_ENCODING).filter(|_| may_compress).cloned();
     let takes_no_hashes = takes_no_hashes(request.headers());
     let mut response = if is_preflight {
         StatusCode::NO_CONTENT.into_response()
@@ -48,10 +49,15 @@ pub(super) async fn answer<F: Future<Output = Response>>(
     };
     // The problem's detail stays out of the log, since it may quote the request.
     if let Some(Counted(reason)) = response.extensions().get() {
-        observer(&Event::Refused { peer: None, reason, detail: format!("a request: {}", response.status()) });
+        observer(&Event::Refused {
+            peer: None,
+            reason,
+            detail: format!("a request: {}", response.status()),
+        });
     }
     // An early answer may leave the request's body unread, so the connection cannot be used again.
-    let is_early = response.extensions().get::<Early>().is_some() || [404, 405].contains(&response.status().as_u16());
+    let is_early = response.extensions().get::<Early>().is_some()
+        || [404, 405].contains(&response.status().as_u16());
     if has_body && is_early {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
@@ -84,6 +90,7 @@ fn drop_hash_from_offset(answer: &mut HeaderMap) {
     if let Some(value) = answer.get_mut("stream-next-offset")
         && let Some(offset) = value.to_str().ok().and_then(Offset::parse)
     {
-        *value = HeaderValue::try_from(Offset { history: None, ..offset }.to_string()).expect("an offset is ASCII");
+        *value = HeaderValue::try_from(Offset { history: None, ..offset }.to_string())
+            .expect("an offset is ASCII");
     }
 }

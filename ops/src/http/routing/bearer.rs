@@ -39,21 +39,27 @@ impl Bearer {
 
 /// Finds the request's token among those that are valid now, or refuses the request. `admin` is the
 /// hash of the admin token.
-pub(super) fn identify(config: &Config, admin: blake3::Hash, request: &Request) -> Result<Bearer, Problem> {
+pub(super) fn identify(
+    config: &Config,
+    admin: blake3::Hash,
+    request: &Request,
+) -> Result<Bearer, Problem> {
     let shown = bearer(request.headers()).map(token::hash);
     if shown == Some(admin) {
         return Ok(Bearer::Admin(admin));
     }
     let is_for_applications = is_for_applications(request.uri().path());
-    let open = (is_for_applications && !config.api.auth).then(|| check_is_local(&config.api, request.headers()));
+    let open = (is_for_applications && !config.api.auth)
+        .then(|| check_is_local(&config.api, request.headers()));
     match (open, config.tokens.iter().find(|(_, token)| Some(token.hash) == shown)) {
         (Some(Ok(())), _) => Ok(Bearer::Unneeded),
-        (_, Some((name, token))) if is_for_applications || request.uri().path().starts_with("/v1/roles/") => {
+        (_, Some((name, token)))
+            if is_for_applications || request.uri().path().starts_with("/v1/roles/") =>
+        {
             Ok(Bearer::Token(name.clone(), token.hash))
         }
         (_, Some(_)) => {
-            let detail =
-                "this token is only for streams, records, receipts, roles and the feed; use the one in admin.token";
+            let detail = "this token is only for streams, records, receipts, roles and the feed; use the one in admin.token";
             Err(Problem::new(StatusCode::FORBIDDEN, detail).counted("not_granted"))
         }
         (Some(Err(problem)), None) => Err(problem),
@@ -68,8 +74,13 @@ pub(super) fn identify(config: &Config, admin: blake3::Hash, request: &Request) 
 }
 
 /// Whether the request has a token, and that is neither the admin token nor one in `config`.
-pub(super) fn shows_unknown_token(config: &Config, admin: blake3::Hash, headers: &HeaderMap) -> bool {
-    let is_known = |shown| shown == admin || config.tokens.values().any(|token| token.hash == shown);
+pub(super) fn shows_unknown_token(
+    config: &Config,
+    admin: blake3::Hash,
+    headers: &HeaderMap,
+) -> bool {
+    let is_known =
+        |shown| shown == admin || config.tokens.values().any(|token| token.hash == shown);
     bearer(headers).is_some_and(|shown| !is_known(token::hash(shown)))
 }
 
@@ -83,16 +94,21 @@ fn bearer(headers: &HeaderMap) -> Option<&str> {
 /// grants through [`Access`]. Every other route is for `admin.token` alone.
 fn is_for_applications(path: &str) -> bool {
     ["/v1/feed", "/v1/openapi.json"].contains(&path)
-        || ["/v1/stream/", "/v1/records/", "/v1/receipts/"].iter().any(|route| path.starts_with(route))
+        || ["/v1/stream/", "/v1/records/", "/v1/receipts/"]
+            .iter()
+            .any(|route| path.starts_with(route))
 }
 
 /// Refuses a request without a token that an unlisted web page may have sent through its visitor's
 /// browser. Checking `Host` defeats DNS rebinding, and checking `Origin` defeats a direct request.
 fn check_is_local(api: &ApiConfig, headers: &HeaderMap) -> Result<(), Problem> {
-    let authority = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
+    let authority =
+        headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     let detail = if !authority.is_some_and(|authority| is_loopback(authority.host())) {
         "with no token, only a request to localhost or a loopback address is served; use one of those, or send a token"
-    } else if headers.contains_key(header::ORIGIN) && browser::allowed_origin(api, headers).is_none() {
+    } else if headers.contains_key(header::ORIGIN)
+        && browser::allowed_origin(api, headers).is_none()
+    {
         "with no token, a web page is served only if its origin is listed; add it to api.cors_origins"
     } else {
         return Ok(());

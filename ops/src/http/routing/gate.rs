@@ -77,7 +77,10 @@ impl Gate {
 
     /// Lets requests through to `server`, or with `None` closes the gate.
     pub(crate) fn open_to(&self, server: Option<&Arc<Server>>) {
-        let served = server.map(|server| Served { server: server.clone(), router: routes::router(server.clone()) });
+        let served = server.map(|server| Served {
+            server: server.clone(),
+            router: routes::router(server.clone()),
+        });
         *self.served.write().unwrap_or_else(PoisonError::into_inner) = served;
     }
 
@@ -98,9 +101,12 @@ impl Gate {
         }
         let member = &self.member;
         let follows = request.headers().contains_key(FOLLOW_HEADER);
-        let proof = if follows && request.method() == Method::OPTIONS { member.own_proof() } else { None };
+        let proof =
+            if follows && request.method() == Method::OPTIONS { member.own_proof() } else { None };
         let route = |request, bearer| self.route(request, bearer, follows);
-        let mut response = admission::answer(member.config(), member.admin(), &member.observer, request, route).await;
+        let mut response =
+            admission::answer(member.config(), member.admin(), &member.observer, request, route)
+                .await;
         if let Some(proof) = proof.and_then(|proof| HeaderValue::try_from(proof.to_string()).ok()) {
             response.headers_mut().insert(PROOF_HEADER, proof);
         }
@@ -114,10 +120,13 @@ impl Gate {
     async fn may_lack_token(&self, headers: &HeaderMap) -> bool {
         let member = &self.member;
         let began = Instant::now();
-        while bearer::shows_unknown_token(&member.config(), member.admin(), headers) && !self.is_open() {
+        while bearer::shows_unknown_token(&member.config(), member.admin(), headers)
+            && !self.is_open()
+        {
             if began.elapsed() >= LEAST_PATIENCE {
                 let status = member.cluster.status();
-                let is_up_to_date = status.hears_coordinator && status.in_sync().any(|name| *name == status.member);
+                let is_up_to_date =
+                    status.hears_coordinator && status.in_sync().any(|name| *name == status.member);
                 // With `api.auth` off, an application's request needs no token, so it is not held
                 // up any longer.
                 return !is_up_to_date && member.config().api.auth;
@@ -146,7 +155,12 @@ impl Gate {
     }
 
     /// Sends a request to the cluster's routes or to the server, or says where else to send it.
-    async fn dispatch(&self, mut request: Request, bearer: Bearer, follows: bool) -> Result<Response, Problem> {
+    async fn dispatch(
+        &self,
+        mut request: Request,
+        bearer: Bearer,
+        follows: bool,
+    ) -> Result<Response, Problem> {
         let path = request.uri().path();
         if let Some(rest) = path.strip_prefix(CLUSTER) {
             let status = self.member.cluster.status();
@@ -211,16 +225,20 @@ impl Gate {
     async fn wait_to_begin(&self, is_read: bool, patience: Duration) -> Result<Served, Problem> {
         let began = Instant::now();
         loop {
-            if let Some(served) =
-                self.serving().filter(|_| is_read || self.member.cluster.status().waits_for.is_empty())
+            if let Some(served) = self
+                .serving()
+                .filter(|_| is_read || self.member.cluster.status().waits_for.is_empty())
             {
                 return Ok(served);
             }
             let status = self.member.cluster.status();
-            if !holds_role(&status) || (began.elapsed() >= patience && status.waits_for.is_empty()) {
+            if !holds_role(&status) || (began.elapsed() >= patience && status.waits_for.is_empty())
+            {
                 return Err(not_here(&status));
             } else if began.elapsed() >= patience {
-                return Err(waiting(&status).and("no new write is begun meanwhile").before_the_body());
+                return Err(waiting(&status)
+                    .and("no new write is begun meanwhile")
+                    .before_the_body());
             }
             sleep(POLL_TO_BEGIN).await;
         }
@@ -261,14 +279,23 @@ fn waiting(status: &ClusterStatus) -> Problem {
 fn not_here(status: &ClusterStatus) -> Problem {
     let own = &status.member;
     let holder = status.coordinator.as_ref();
-    let holder = status.members.iter().find(|member| Some(&member.name) == holder && member.name != *own);
+    let holder =
+        status.members.iter().find(|member| Some(&member.name) == holder && member.name != *own);
     let detail = match holder {
         _ if holds_role(status) => {
             format!("{own} is becoming the coordinator, or ceasing to be; try again in a moment")
         }
-        Some(holder) => format!("{own} is a standby; the coordinator is {}, at {}", holder.name, holder.api),
-        None => format!("{own} is a standby, and knows of no coordinator; try again, or see `tidepost cluster status`"),
+        Some(holder) => {
+            format!("{own} is a standby; the coordinator is {}, at {}", holder.name, holder.api)
+        }
+        None => format!(
+            "{own} is a standby, and knows of no coordinator; try again, or see `tidepost cluster status`"
+        ),
     };
-    let coordinator = holder.map(|holder| Coordinator { member: holder.name.clone(), url: holder.api.clone() });
-    Problem::try_again(detail).with_header(STANDBY_HEADER, own).with_coordinator(coordinator).before_the_body()
+    let coordinator =
+        holder.map(|holder| Coordinator { member: holder.name.clone(), url: holder.api.clone() });
+    Problem::try_again(detail)
+        .with_header(STANDBY_HEADER, own)
+        .with_coordinator(coordinator)
+        .before_the_body()
 }

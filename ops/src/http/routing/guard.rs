@@ -35,7 +35,11 @@ pub(crate) struct Guard {
 
 impl Guard {
     pub(crate) fn new(server: Arc<Server>, admin_token: &str) -> Arc<Self> {
-        Arc::new(Self { router: routes::router(server.clone()), server, admin: token::hash(admin_token).into() })
+        Arc::new(Self {
+            router: routes::router(server.clone()),
+            server,
+            admin: token::hash(admin_token).into(),
+        })
     }
 
     /// Replaces the admin token. Live reads and uploads under the old one are refused at their next
@@ -54,7 +58,8 @@ impl Guard {
             request.extensions_mut().insert(bearer.access(&self.server, self.clone()));
             self.router.clone().oneshot(request).map(IntoResponse::into_response)
         };
-        admission::answer(self.server.config(), self.admin(), &self.server.observer, request, route).await
+        admission::answer(self.server.config(), self.admin(), &self.server.observer, request, route)
+            .await
     }
 }
 

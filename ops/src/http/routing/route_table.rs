@@ -25,13 +25,15 @@ const OPEN_PREFIX: &str = "/v1/stream/";
 /// Headers of HTTP that change what a request means, and that no route honours.
 const NEVER_TAKEN: [HeaderName; 2] = [header::IF_UNMODIFIED_SINCE, header::CONTENT_RANGE];
 /// The headers with which the Durable Streams protocol forks a stream, which is not supported.
-const FORK_HEADERS: [&str; 3] = ["stream-forked-from", "stream-fork-offset", "stream-fork-sub-offset"];
+const FORK_HEADERS: [&str; 3] =
+    ["stream-forked-from", "stream-fork-offset", "stream-fork-sub-offset"];
 /// HTTP defines a preference as something that a server may pass over, so any request may carry
 /// one.
 const PREFER: &str = "prefer";
 
 /// The table, which is built at the first request and never changes.
-static TABLE: LazyLock<Table> = LazyLock::new(|| Table::new(super::routes::described_routes().into_openapi()));
+static TABLE: LazyLock<Table> =
+    LazyLock::new(|| Table::new(super::routes::described_routes().into_openapi()));
 
 /// What every route takes.
 struct Table {
@@ -67,7 +69,9 @@ pub(crate) fn check(request: &Request) -> Result<(), Problem> {
     table.check_params(route, request)?;
     table.check_headers(route, found.value, request.headers())?;
     if !route.takes_body && !request.method().is_safe() && !request.body().is_end_stream() {
-        return Err(Problem::bad_request("this request takes no body; give its parameters in the query"));
+        return Err(Problem::bad_request(
+            "this request takes no body; give its parameters in the query",
+        ));
     }
     Ok(())
 }
@@ -76,7 +80,8 @@ impl Table {
     fn new(api: OpenApi) -> Self {
         let mut known_headers = HashSet::from(NEVER_TAKEN);
         known_headers.extend(FORK_HEADERS.map(HeaderName::from_static));
-        let mut table = Self { routes: matchit::Router::new(), known_headers, known_params: BTreeSet::new() };
+        let mut table =
+            Self { routes: matchit::Router::new(), known_headers, known_params: BTreeSet::new() };
         for (path, item) in api.paths.paths {
             let operations = [
                 (Method::GET, item.get),
@@ -86,8 +91,10 @@ impl Table {
                 (Method::PATCH, item.patch),
                 (Method::DELETE, item.delete),
             ];
-            let routes: Vec<_> =
-                operations.into_iter().filter_map(|(method, operation)| Some(Route::new(method, operation?))).collect();
+            let routes: Vec<_> = operations
+                .into_iter()
+                .filter_map(|(method, operation)| Some(Route::new(method, operation?)))
+                .collect();
             for route in &routes {
                 table.known_headers.extend(route.headers.iter().map(|(name, _)| name.clone()));
                 table.known_params.extend(route.params.iter().map(|name| plain_spelling(name)));
@@ -104,7 +111,8 @@ impl Table {
         }
         let is_open = request.uri().path().starts_with(OPEN_PREFIX);
         for name in parts::params::<BTreeMap<String, String>>(request.uri())?.keys() {
-            let is_the_clients_own = || is_open && !self.known_params.contains(&plain_spelling(name));
+            let is_the_clients_own =
+                || is_open && !self.known_params.contains(&plain_spelling(name));
             if !route.params.contains(name) && !is_the_clients_own() {
                 let taken = what_is_taken(&route.params);
                 return Err(Problem::bad_request(format!(
@@ -118,18 +126,24 @@ impl Table {
     /// Refuses a known header that the route does not take, or that comes twice. Only
     /// `If-None-Match` may come twice, because it is a list. `siblings` are all the routes at the
     /// same path.
-    fn check_headers(&self, route: &Route, siblings: &[Route], headers: &HeaderMap) -> Result<(), Problem> {
+    fn check_headers(
+        &self,
+        route: &Route,
+        siblings: &[Route],
+        headers: &HeaderMap,
+    ) -> Result<(), Problem> {
         for name in headers.keys().filter(|name| self.known_headers.contains(*name)) {
             if name == header::CONTENT_ENCODING {
                 encoding::check(headers, route.takes(name))?;
             } else if FORK_HEADERS.contains(&name.as_str()) {
-                let detail =
-                    "forks are not supported; read the source stream, and append what you need of it to a new one";
+                let detail = "forks are not supported; read the source stream, and append what you need of it to a new one";
                 return Err(Problem::new(StatusCode::NOT_IMPLEMENTED, detail).before_the_body());
             } else if !route.takes(name) {
                 return Err(header_not_taken(name, route, siblings));
             } else if name != header::IF_NONE_MATCH && headers.get_all(name).iter().count() > 1 {
-                return Err(Problem::bad_request(format!("the header {name} is there twice; send it once")));
+                return Err(Problem::bad_request(format!(
+                    "the header {name} is there twice; send it once"
+                )));
             }
         }
         Ok(())
@@ -138,14 +152,21 @@ impl Table {
 
 impl Route {
     fn new(method: Method, operation: Operation) -> Self {
-        let mut route =
-            Self { method, params: Vec::new(), headers: Vec::new(), takes_body: operation.request_body.is_some() };
+        let mut route = Self {
+            method,
+            params: Vec::new(),
+            headers: Vec::new(),
+            takes_body: operation.request_body.is_some(),
+        };
         for parameter in operation.parameters.into_iter().flatten() {
-            let RefOr::T(parameter) = parameter else { panic!("the routes describe their parameters in place") };
+            let RefOr::T(parameter) = parameter else {
+                panic!("the routes describe their parameters in place")
+            };
             match parameter.parameter_in {
                 ParameterIn::Query => route.params.push(parameter.name),
                 ParameterIn::Header if !parameter.name.eq_ignore_ascii_case(PREFER) => {
-                    let name = parameter.name.parse().expect("the routes declare valid header names");
+                    let name =
+                        parameter.name.parse().expect("the routes declare valid header names");
                     route.headers.push((name, parameter.name));
                 }
                 _ => {}
@@ -161,8 +182,13 @@ impl Route {
 
 /// The refusal of a header, which names the methods at the same path that do take it.
 fn header_not_taken(name: &HeaderName, route: &Route, siblings: &[Route]) -> Problem {
-    let methods: Vec<_> = siblings.iter().filter(|other| other.takes(name)).map(|other| &other.method).collect();
-    let elsewhere = if methods.is_empty() { String::new() } else { format!(", which only {} can", listed(&methods)) };
+    let methods: Vec<_> =
+        siblings.iter().filter(|other| other.takes(name)).map(|other| &other.method).collect();
+    let elsewhere = if methods.is_empty() {
+        String::new()
+    } else {
+        format!(", which only {} can", listed(&methods))
+    };
     let spellings: Vec<_> = route.headers.iter().map(|(_, spelling)| spelling.clone()).collect();
     let taken = what_is_taken(&spellings);
     Problem::bad_request(format!(

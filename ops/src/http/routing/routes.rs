@@ -12,7 +12,8 @@ use utoipa_axum::routes;
 
 use super::openapi;
 use crate::http::admin::{
-    backup, bundles, cluster, invites, key, links, peers, queue, recovery, retention, status, streams, tokens, verify,
+    backup, bundles, cluster, invites, key, links, peers, queue, recovery, retention, status,
+    streams, tokens, verify,
 };
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
@@ -66,7 +67,12 @@ pub(super) fn router(server: Arc<Server>) -> Router {
 
 /// Answers an unknown path or method with a problem, like any other error.
 pub(super) fn with_fallbacks<S: Clone + Send + Sync + 'static>(routes: Router<S>) -> Router<S> {
-    routes.fallback(async || Problem::new(StatusCode::NOT_FOUND, NO_ROUTE)).method_not_allowed_fallback(async || {
-        Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route does not take that method; see the Allow header")
-    })
+    routes
+        .fallback(async || Problem::new(StatusCode::NOT_FOUND, NO_ROUTE))
+        .method_not_allowed_fallback(async || {
+            Problem::new(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "this route does not take that method; see the Allow header",
+            )
+        })
 }

@@ -74,7 +74,9 @@ impl Elections {
     fn enter(&self, role: &RoleName, now: Duration) -> Result<Shared, Problem> {
         let mut roles = self.roles();
         if roles.len() >= MOST_ROLES && !roles.contains_key(role) {
-            roles.retain(|_, entry| now.saturating_sub(entry.used_at) < IDLE || Arc::strong_count(&entry.shared) > 1);
+            roles.retain(|_, entry| {
+                now.saturating_sub(entry.used_at) < IDLE || Arc::strong_count(&entry.shared) > 1
+            });
             if roles.len() >= MOST_ROLES {
                 return Err(Problem::too_busy(&format!(
                     "{MOST_ROLES} roles have been used here within {IDLE:?}, which is the limit; use fewer, or another server"
@@ -102,7 +104,8 @@ pub(crate) async fn decide(
     stream: RoleStream,
     change: impl Fn(&mut Election, Duration) -> Result<Option<Role>, Problem> + Send + 'static,
 ) -> Result<Election, Problem> {
-    let mut timed = server.elections.enter(&stream.role, server.elections.now())?.lock_owned().await;
+    let mut timed =
+        server.elections.enter(&stream.role, server.elections.now())?.lock_owned().await;
     let server = server.clone();
     // The work runs on a task of its own, so that a page's outcome is noted even if its client has
     // gone.
@@ -121,10 +124,13 @@ impl TimedRole {
             let detail = format!("nothing was decided on {}, since {why}", stream.name);
             Problem::try_again(detail)
         };
-        let stalled = || unavailable("this server is not committing; see `tidepost status`, and ask again");
+        let stalled =
+            || unavailable("this server is not committing; see `tidepost status`, and ask again");
         if let Some(id) = self.undecided {
             let receipt = server.node.receipt(id, Duration::ZERO).await?;
-            if receipt.is_some_and(|receipt| matches!(receipt.progress, Progress::Queued | Progress::Acked)) {
+            if receipt.is_some_and(|receipt| {
+                matches!(receipt.progress, Progress::Queued | Progress::Acked)
+            }) {
                 return Err(stalled());
             }
             self.undecided = None;

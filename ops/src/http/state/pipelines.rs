@@ -88,8 +88,11 @@ impl WriteSlot {
         // The first wait is for writes that have not begun to arrive, and its timeout is no error:
         // the host then judges the order. The second is for earlier writes whose bodies are
         // arriving.
-        let _ = tokio::time::timeout(patience, changes.wait_for(|pipeline| pipeline.next >= seq)).await;
-        let _ = changes.wait_for(|pipeline| pipeline.waiting.first().is_none_or(|first| *first >= seq)).await;
+        let _ =
+            tokio::time::timeout(patience, changes.wait_for(|pipeline| pipeline.next >= seq)).await;
+        let _ = changes
+            .wait_for(|pipeline| pipeline.waiting.first().is_none_or(|first| *first >= seq))
+            .await;
         let pass_on = async move {
             self.pipeline.send_modify(|pipeline| pipeline.next = pipeline.next.max(seq + 1));
             drop(self)
@@ -104,7 +107,8 @@ impl Pipelines {
     pub(crate) fn acknowledged(&self, stream: &StreamRef, producer: Producer) {
         self.pipeline(stream, producer).send_if_modified(|pipeline| {
             let begins_anew = producer.seq == 0;
-            pipeline.acknowledged = pipeline.acknowledged.filter(|_| !begins_anew).max(Some(producer.seq));
+            pipeline.acknowledged =
+                pipeline.acknowledged.filter(|_| !begins_anew).max(Some(producer.seq));
             false
         });
     }
@@ -112,10 +116,16 @@ impl Pipelines {
     /// Counts one more answer that the number `expected` is missing, and tells whether waiting for
     /// it is in vain: either that write has been acknowledged already, or the producer is in a
     /// loop.
-    pub(crate) fn gap_persists(&self, stream: &StreamRef, producer: Producer, expected: u64) -> bool {
+    pub(crate) fn gap_persists(
+        &self,
+        stream: &StreamRef,
+        producer: Producer,
+        expected: u64,
+    ) -> bool {
         let mut persists = false;
         self.pipeline(stream, producer).send_if_modified(|pipeline| {
-            let before = pipeline.gap.filter(|gap| gap.expected == expected).map_or(0, |gap| gap.answers);
+            let before =
+                pipeline.gap.filter(|gap| gap.expected == expected).map_or(0, |gap| gap.answers);
             pipeline.gap = Some(ReportedGap { expected, answers: before.saturating_add(1) });
             persists = before >= GAP_ANSWERS || pipeline.acknowledged >= Some(expected);
             false
@@ -138,7 +148,8 @@ impl Pipelines {
         if all.len() >= PRODUCERS {
             all.retain(|_, pipeline| pipeline.sender_count() > 1);
         }
-        let key = Key { stream: stream.clone(), producer_id: *producer.id(), epoch: producer.epoch };
+        let key =
+            Key { stream: stream.clone(), producer_id: *producer.id(), epoch: producer.epoch };
         all.entry(key).or_default().clone()
     }
 }

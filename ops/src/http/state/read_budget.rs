@@ -59,14 +59,23 @@ impl AsRef<[u8]> for CountedAnswer {
 
 impl ReadBudget {
     pub(crate) fn new() -> Self {
-        let encoders = Semaphore::new(std::thread::available_parallelism().map_or(1, |all| all.get().div_ceil(2)));
+        let encoders = Semaphore::new(
+            std::thread::available_parallelism().map_or(1, |all| all.get().div_ceil(2)),
+        );
         let merges = Arc::new(Semaphore::new(MERGES));
-        Self { memory: Arc::new(Semaphore::new(UNSENT_BYTES)), reads: Semaphore::new(READS), encoders, merges }
+        Self {
+            memory: Arc::new(Semaphore::new(UNSENT_BYTES)),
+            reads: Semaphore::new(READS),
+            encoders,
+            merges,
+        }
     }
 
     /// Admits one read of the whole Lamport order, or refuses it at once.
     pub(crate) fn begin_merge(&self) -> Result<OwnedSemaphorePermit, Problem> {
-        let detail = format!("{MERGES} reads of the whole Lamport order are under way, which is the limit; ask again");
+        let detail = format!(
+            "{MERGES} reads of the whole Lamport order are under way, which is the limit; ask again"
+        );
         self.merges.clone().try_acquire_owned().map_err(|_| Problem::too_busy(&detail))
     }
 
@@ -82,7 +91,10 @@ impl ReadPermit<'_> {
         if self.budget.memory.available_permits() >= UNSENT_BYTES / 2 {
             return wanted;
         }
-        Enough { records: wanted.records.min(SHORT_PAGE.records), bytes: wanted.bytes.min(SHORT_PAGE.bytes) }
+        Enough {
+            records: wanted.records.min(SHORT_PAGE.records),
+            bytes: wanted.bytes.min(SHORT_PAGE.bytes),
+        }
     }
 
     /// Runs `encode` on records of the size `read`, and counts the result against the budget. Much
@@ -102,7 +114,8 @@ impl ReadPermit<'_> {
         if bytes.len() <= SMALL_BYTES {
             return Ok(bytes.into());
         }
-        let memory = self.budget.memory.clone().try_acquire_many_owned(bytes.len().min(UNSENT_BYTES) as u32);
+        let memory =
+            self.budget.memory.clone().try_acquire_many_owned(bytes.len().min(UNSENT_BYTES) as u32);
         let memory = memory.map_err(|_| {
             let detail = "the answers that clients have yet to take hold 256 MiB, which is the limit; ask again";
             Problem::too_busy(detail)

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use tidepost_replicator::{Enough, Error, Node, Progress, Role, StoreError, Submission};
 use tidepost_wire::{
-    Change, Condition, ContentType, DeltaId, Outcome, Records, Rejection, RoleName, RolePage, StreamRef, Tail,
+    Change, Condition, ContentType, DeltaId, Outcome, Records, Rejection, RoleName, RolePage,
+    StreamRef, Tail,
 };
 
 use super::server::Server;
@@ -42,9 +43,13 @@ pub(crate) enum Appended {
 
 impl RoleStream {
     pub(crate) fn new(server: &Server, role: RoleName) -> Result<Self, Problem> {
-        let too_long =
-            |_| Problem::bad_request("the role's name is too long for its stream; use at most 249 characters");
-        let name = format!("roles/{role}@{}", server.config().node.name).parse().map_err(too_long)?;
+        let too_long = |_| {
+            Problem::bad_request(
+                "the role's name is too long for its stream; use at most 249 characters",
+            )
+        };
+        let name =
+            format!("roles/{role}@{}", server.config().node.name).parse().map_err(too_long)?;
         Ok(Self { role, name, node: server.node.clone() })
     }
 
@@ -55,17 +60,23 @@ impl RoleStream {
         let tail = head.state.tail();
         let empty = Role::fold(self.role.clone(), []);
         let Some(Tail { version: version @ 1.., .. }) = tail else { return Ok((tail, empty)) };
-        let deltas = match self.node.read(&head, version - 1, Enough { records: 1, bytes: 1 }).await {
+        let deltas = match self.node.read(&head, version - 1, Enough { records: 1, bytes: 1 }).await
+        {
             // A retention rule has trimmed every page of a role that nobody used. Its next epoch
             // must still be higher than all before.
-            Err(Error::Store(StoreError::Gone { .. })) => return Ok((tail, empty.advanced_to(version))),
+            Err(Error::Store(StoreError::Gone { .. })) => {
+                return Ok((tail, empty.advanced_to(version)));
+            }
             deltas => deltas?,
         };
         let newest = deltas.last().and_then(|delta| delta.records.split().ok()?.pop());
         let page = newest.and_then(|record| serde_json::from_slice::<RolePage>(record).ok());
         let is_ours = |page: &RolePage| page.records.iter().all(|record| record.role == self.role);
         let page = page.filter(is_ours).ok_or_else(|| {
-            let detail = format!("{} holds something else than this role; delete it, or use another name", self.name);
+            let detail = format!(
+                "{} holds something else than this role; delete it, or use another name",
+                self.name
+            );
             Problem::conflict(detail)
         })?;
         Ok((tail, Role::of_page(self.role.clone(), page)))
@@ -73,7 +84,11 @@ impl RoleStream {
 
     /// Appends the role's page if the stream still ends at `tail`. With no `tail`, this creates the
     /// stream.
-    pub(crate) async fn append(&self, tail: Option<Tail>, role: &Role) -> Result<Appended, Problem> {
+    pub(crate) async fn append(
+        &self,
+        tail: Option<Tail>,
+        role: &Role,
+    ) -> Result<Appended, Problem> {
         let content_type = ContentType::json();
         let change = match tail {
             Some(_) => Change::Append { content_type, create: false, close: false },
@@ -81,7 +96,8 @@ impl RoleStream {
         };
         let records = Records::json(json_bytes(&[role.page()]).into())?;
         let mut submission = Submission::new(self.name.clone(), change, records).waiting(PATIENCE);
-        let at_tail = tail.map(|Tail { incarnation, version, .. }| Condition::AtTail { incarnation, version });
+        let at_tail = tail
+            .map(|Tail { incarnation, version, .. }| Condition::AtTail { incarnation, version });
         submission.conditions.extend(at_tail);
         let receipt = self.node.submit(submission).await??;
         match &receipt.progress {
@@ -91,9 +107,13 @@ impl RoleStream {
             }
             Progress::Settled(
                 Outcome::Duplicate(_)
-                | Outcome::Rejected(Rejection::NotAtTail(_) | Rejection::NoStream | Rejection::Replaced),
+                | Outcome::Rejected(
+                    Rejection::NotAtTail(_) | Rejection::NoStream | Rejection::Replaced,
+                ),
             ) => Ok(Appended::Overtaken),
-            Progress::Settled(Outcome::Rejected(rejection)) => Err(Problem::rejection(&receipt.stream, rejection)),
+            Progress::Settled(Outcome::Rejected(rejection)) => {
+                Err(Problem::rejection(&receipt.stream, rejection))
+            }
             _ => Ok(Appended::Undecided(receipt.id)),
         }
     }
@@ -108,7 +128,9 @@ impl RoleStream {
         let stream = self.name.clone();
         tokio::spawn(async move {
             let dry_run = false;
-            let trim = |kept, force| node.trim(stream.clone(), version.saturating_sub(kept) + 1, force, dry_run);
+            let trim = |kept, force| {
+                node.trim(stream.clone(), version.saturating_sub(kept) + 1, force, dry_run)
+            };
             // The first trim is not forced, so it removes nothing if a follower still needs those
             // pages. The second is forced, so that an absent follower cannot fill the disk.
             if trim(KEPT_PAGES, false).await.is_ok_and(|trimmed| !trimmed.needed_by.is_empty()) {

@@ -112,7 +112,9 @@ impl Server {
             && node.status_at_start().is_some()
             && let Err(why) = home.note_data_made()
         {
-            tracing::warn!("until the next start, a loss of data/ would pass for a first start: {why:#}");
+            tracing::warn!(
+                "until the next start, a loss of data/ would pass for a first start: {why:#}"
+            );
         }
         Ok(Arc::new(Self {
             node,
@@ -141,7 +143,8 @@ impl Server {
     pub(crate) fn describe(&self, status: &Status) -> StatusBody {
         let is_running = self.mode == Mode::Serve;
         let config = self.config();
-        let mut findings = findings::of(status, &config.node, is_running, &self.home.damaged_dirs());
+        let mut findings =
+            findings::of(status, &config.node, is_running, &self.home.damaged_dirs());
         if self.is_stopped_member() {
             findings.extend(findings::of_stopped_member(files::kept_aside(&self.home)));
             findings.sort_by_key(|finding| finding.level);
@@ -171,7 +174,10 @@ impl Server {
     /// The peers in force, including those that joined by an invite, and with the keys that they
     /// have rotated to. While the data cannot be opened, these are the peers of the configuration.
     pub(crate) async fn peers(&self) -> BTreeMap<ServerName, PeerSettings> {
-        self.node.settings().await.map_or_else(|_| self.config().node.peers.clone(), |settings| settings.peers)
+        self.node
+            .settings()
+            .await
+            .map_or_else(|_| self.config().node.peers.clone(), |settings| settings.peers)
     }
 
     /// Writes the guests into the configuration file, where they outlive `data/` and can be edited.
@@ -192,7 +198,10 @@ impl Server {
     }
 
     /// Removes a guest, which is in no file that could be edited.
-    pub(crate) async fn dismiss(&self, name: &ServerName) -> Result<(), tidepost_replicator::Error> {
+    pub(crate) async fn dismiss(
+        &self,
+        name: &ServerName,
+    ) -> Result<(), tidepost_replicator::Error> {
         let _turn = self.reloading.lock().await;
         self.node.dismiss(name.clone()).await
     }
@@ -210,7 +219,8 @@ impl Server {
         let text = self.home.read_config()?;
         // `after` keeps the old value of each setting that needs a restart, and refuses a change
         // that a running server cannot make.
-        let new = Config::parse(&self.home.config, &text, &self.overrides)?.reloaded_over(&self.config())?;
+        let new = Config::parse(&self.home.config, &text, &self.overrides)?
+            .reloaded_over(&self.config())?;
         if let Some(member) = &self.member {
             member.share_config(&self.node, &new, text).await?;
         }
@@ -230,5 +240,7 @@ pub(crate) fn bind(setting: &str, Listen(address): Listen) -> Result<Option<TcpL
         as_invoker(|| socket.bind(address))?;
         socket.listen(BACKLOG)
     };
-    listen().map(Some).with_context(|| format!("could not listen on {address}; stop what uses it, or change {setting}"))
+    listen().map(Some).with_context(|| {
+        format!("could not listen on {address}; stop what uses it, or change {setting}")
+    })
 }

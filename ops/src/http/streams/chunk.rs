@@ -44,8 +44,13 @@ impl Chunk {
 
 /// The last version such that the records after `after` fit in `bytes` once they are framed. The
 /// first record always counts as fitting.
-pub(super) fn last_that_fits(deltas: &[StoredDelta], after: u64, bytes: usize) -> Result<u64, Problem> {
-    let is_array = deltas.first().is_some_and(|first| first.records.framing() == Framing::JsonArray);
+pub(super) fn last_that_fits(
+    deltas: &[StoredDelta],
+    after: u64,
+    bytes: usize,
+) -> Result<u64, Problem> {
+    let is_array =
+        deltas.first().is_some_and(|first| first.records.framing() == Framing::JsonArray);
     let mut length = usize::from(is_array);
     let mut last = after;
     each_record(deltas, after, |delta, version, record| {
@@ -60,7 +65,11 @@ pub(super) fn last_that_fits(deltas: &[StoredDelta], after: u64, bytes: usize) -
 
 /// The body for a chunk: an array of the records in a JSON stream, and otherwise their bytes end to
 /// end, each line with its line feed.
-pub(super) fn framed(deltas: &[StoredDelta], chunk: &Chunk, is_json: bool) -> Result<Vec<u8>, Problem> {
+pub(super) fn framed(
+    deltas: &[StoredDelta],
+    chunk: &Chunk,
+    is_json: bool,
+) -> Result<Vec<u8>, Problem> {
     let mut body = Vec::with_capacity(size_of(deltas).bytes + 2);
     if is_json {
         body.push(b'[');
@@ -85,9 +94,11 @@ pub(super) fn framed(deltas: &[StoredDelta], chunk: &Chunk, is_json: bool) -> Re
 
 /// The number of records in the deltas, and their bytes.
 pub(super) fn size_of<'a>(deltas: impl IntoIterator<Item = &'a StoredDelta>) -> Enough {
-    deltas.into_iter().fold(Enough { records: 0, bytes: 0 }, |size, StoredDelta { records, .. }| Enough {
-        records: size.records + u64::from(records.count()),
-        bytes: size.bytes + records.body().len(),
+    deltas.into_iter().fold(Enough { records: 0, bytes: 0 }, |size, StoredDelta { records, .. }| {
+        Enough {
+            records: size.records + u64::from(records.count()),
+            bytes: size.bytes + records.body().len(),
+        }
     })
 }
 
@@ -100,11 +111,15 @@ pub(super) fn each_record<'a>(
 ) -> Result<(), Problem> {
     for delta in deltas {
         let records = delta.records.split().map_err(|_| {
-            let detail =
-                format!("the host committed {} with records that are not what it says; ask its operator", delta.id);
+            let detail = format!(
+                "the host committed {} with records that are not what it says; ask its operator",
+                delta.id
+            );
             Problem::new(StatusCode::INTERNAL_SERVER_ERROR, detail)
         })?;
-        for (version, record) in (delta.version..).zip(records).filter(|(version, _)| *version > after) {
+        for (version, record) in
+            (delta.version..).zip(records).filter(|(version, _)| *version > after)
+        {
             each(delta, version, record);
         }
     }

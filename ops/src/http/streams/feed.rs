@@ -86,7 +86,8 @@ pub(crate) async fn get(
     access: Access,
     Params(params): Params<FeedParams>,
 ) -> Result<Response, Problem> {
-    let after = params.after.filter(|after| !after.is_empty()).map(|after| after.parse::<FeedCursor>());
+    let after =
+        params.after.filter(|after| !after.is_empty()).map(|after| after.parse::<FeedCursor>());
     let is_by_lamport = params.order == Some(FeedOrder::Lamport);
     if is_by_lamport && after.is_some() {
         return Err(Problem::bad_request(
@@ -143,7 +144,9 @@ async fn by_arrival(
         if !page.runs.is_empty() || enough.records == 0 {
             let read = size_of(page.runs.iter().flat_map(FeedRun::deltas));
             return Ok(json_answer(
-                permit.encode(read, || encoded(&page.runs, Some(page.cursor), page.is_up_to_date)).await?,
+                permit
+                    .encode(read, || encoded(&page.runs, Some(page.cursor), page.is_up_to_date))
+                    .await?,
             ));
         }
         drop(permit);
@@ -167,7 +170,9 @@ async fn by_lamport(
         let page = server.node.feed_by_lamport(wanted.clone(), enough).await?;
         if !page.runs.is_empty() || enough.records == 0 {
             let read = size_of(page.runs.iter().flat_map(FeedRun::deltas));
-            return Ok(json_answer(permit.encode(read, || encoded(&page.runs, None, page.is_whole)).await?));
+            return Ok(json_answer(
+                permit.encode(read, || encoded(&page.runs, None, page.is_whole)).await?,
+            ));
         }
         drop(permit);
         if !wait.for_change().await {
@@ -196,7 +201,8 @@ async fn all_by_lamport(
             Ok(Some((lines, (!page.is_whole).then_some((merge, permit)))))
         }
     });
-    let headers = [(header::CACHE_CONTROL, "no-store"), (header::CONTENT_TYPE, "application/x-ndjson")];
+    let headers =
+        [(header::CACHE_CONTROL, "no-store"), (header::CONTENT_TYPE, "application/x-ndjson")];
     Ok((headers, Body::from_stream(parts)).into_response())
 }
 
@@ -214,13 +220,16 @@ fn as_lines(runs: &[FeedRun]) -> Result<Vec<u8>, Problem> {
 }
 
 /// Encodes a page. If the page has no `cursor`, its records have none either.
-fn encoded(runs: &[FeedRun], cursor: Option<FeedCursor>, up_to_date: bool) -> Result<Vec<u8>, Problem> {
+fn encoded(
+    runs: &[FeedRun],
+    cursor: Option<FeedCursor>,
+    up_to_date: bool,
+) -> Result<Vec<u8>, Problem> {
     let names = names_of(runs);
     let records = records_of(runs, &names, cursor.is_some())?;
-    let gaps = runs
-        .iter()
-        .zip(&names)
-        .filter_map(|(run, stream)| Some(FeedGap { stream: stream.clone(), gap: run.gap.as_ref().map(Gap::of)? }));
+    let gaps = runs.iter().zip(&names).filter_map(|(run, stream)| {
+        Some(FeedGap { stream: stream.clone(), gap: run.gap.as_ref().map(Gap::of)? })
+    });
     let cursor = cursor.map(|cursor| cursor.to_string());
     Ok(json_bytes(&FeedBody { records, gaps: gaps.collect(), cursor, up_to_date }))
 }
@@ -239,11 +248,15 @@ fn records_of<'a>(
     let mut records = Vec::new();
     for (run, stream) in runs.iter().zip(names) {
         let mislabelled = |_| {
-            let detail = format!("the host committed records to {stream} that are not what it says; ask its operator");
+            let detail = format!(
+                "the host committed records to {stream} that are not what it says; ask its operator"
+            );
             Problem::new(StatusCode::INTERNAL_SERVER_ERROR, detail)
         };
         let mut gap = run.gap.as_ref().map(Gap::of);
-        for tidepost_replicator::FeedRecord { delta, version, data, .. } in run.records().map_err(mislabelled)? {
+        for tidepost_replicator::FeedRecord { delta, version, data, .. } in
+            run.records().map_err(mislabelled)?
+        {
             let record = Record::new(delta, version, &run.content_type, data);
             let cursor = with_cursors.then(|| run.cursor_after(version).to_string());
             records.push(FeedRecord { stream, record, cursor, gap: gap.take() });

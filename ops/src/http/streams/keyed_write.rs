@@ -68,7 +68,9 @@ pub(crate) async fn post(
 ) -> Result<Response, Problem> {
     let (change, all) = append(&headers, &params, body)?;
     if all.count() as usize > KEYED_RECORDS {
-        let detail = format!("this route takes at most {KEYED_RECORDS} records; send them in several requests");
+        let detail = format!(
+            "this route takes at most {KEYED_RECORDS} records; send them in several requests"
+        );
         return Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, detail).counted("too_large"));
     }
     let template = submission(&server, &headers, stream, change, Records::none());
@@ -96,11 +98,14 @@ struct Rejected<'a> {
 /// Counts the outcomes. If any record was rejected, the answer is the problem for the first of
 /// them.
 async fn answer(server: &Server, receipts: &[Receipt], skip: u32) -> Result<Response, Problem> {
-    let mut appended = Appended { last: receipts.last().map(ReceiptBody::from), ..Appended::default() };
+    let mut appended =
+        Appended { last: receipts.last().map(ReceiptBody::from), ..Appended::default() };
     let mut rejected = Vec::new();
     for (number, receipt) in (u64::from(skip) + 1..).zip(receipts) {
         match &receipt.progress {
-            Progress::Settled(Outcome::Rejected(why)) => rejected.push(Rejected { number, receipt, why }),
+            Progress::Settled(Outcome::Rejected(why)) => {
+                rejected.push(Rejected { number, receipt, why })
+            }
             Progress::Settled(Outcome::Committed(_)) => appended.committed += 1,
             Progress::Settled(_) => appended.duplicate += 1,
             _ => appended.queued += 1,

@@ -20,7 +20,9 @@ pub(super) fn live_cursor(sent: Option<&str>) -> u64 {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let interval = now.as_secs().saturating_sub(CURSOR_EPOCH_S) / CURSOR_INTERVAL_S;
     let sent = sent.and_then(|sent| sent.parse::<u64>().ok()).filter(|sent| *sent >= interval);
-    sent.map_or(interval, |sent| sent.saturating_add(u64::from(1 + now.subsec_micros() % CURSOR_JUMP)))
+    sent.map_or(interval, |sent| {
+        sent.saturating_add(u64::from(1 + now.subsec_micros() % CURSOR_JUMP))
+    })
 }
 
 #[cfg(test)]

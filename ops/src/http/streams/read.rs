@@ -71,7 +71,10 @@ enum Live {
     params(parts::AtHost),
     responses((status = 200, description = "The stream exists", headers(("Stream-Next-Offset" = String)))),
 )]
-pub(crate) async fn head(State(server): State<Arc<Server>>, Stream(stream): Stream) -> Result<Response, Problem> {
+pub(crate) async fn head(
+    State(server): State<Arc<Server>>,
+    Stream(stream): Stream,
+) -> Result<Response, Problem> {
     let with_tentative = false;
     let head = server.node.head(stream, with_tentative).await?;
     let life = match parts::life(&server, &head) {
@@ -141,7 +144,9 @@ pub(crate) async fn get(
             reader.check_can_reach_the_end()?;
             let is_json = reader.life().content_type.is_json();
             let is_first = true;
-            reader.read(CHUNK, |chunk, records| part_of_answer(chunk, records, is_json, is_first)).await?
+            reader
+                .read(CHUNK, |chunk, records| part_of_answer(chunk, records, is_json, is_first))
+                .await?
         }
     };
     // A whole read that is longer than one chunk has the headers of its last chunk.
@@ -154,12 +159,14 @@ pub(crate) async fn get(
     let tag = (start != Start::Now).then_some(&range);
     let progress = [
         is_up_to_date.then(|| ("stream-up-to-date", "true".into())),
-        (live.is_some() && !is_closed).then(|| ("stream-cursor", live_cursor(cursor.as_deref()).to_string())),
+        (live.is_some() && !is_closed)
+            .then(|| ("stream-cursor", live_cursor(cursor.as_deref()).to_string())),
         tag.map(|tag| ("etag", tag.to_string())),
     ];
     let progress = AppendHeaders(progress.into_iter().flatten());
     let found_nothing = live.is_some() && chunk.is_empty();
-    let caching = if found_nothing { "no-store" } else { cache_control(start, &range, reader.end()) };
+    let caching =
+        if found_nothing { "no-store" } else { cache_control(start, &range, reader.end()) };
     let content = content_headers(reader.life(), caching);
     let end = end_headers(next, is_closed);
     Ok(if found_nothing {
@@ -169,9 +176,11 @@ pub(crate) async fn get(
     } else if goes_on {
         let mut length = None;
         if version == Version::HTTP_10 {
-            length = Some((header::CONTENT_LENGTH, length_of(first.clone(), reader.snapshot()).await?));
+            length =
+                Some((header::CONTENT_LENGTH, length_of(first.clone(), reader.snapshot()).await?));
         }
-        (content, end, progress, AppendHeaders(length), through_to_the_end(first, reader)).into_response()
+        (content, end, progress, AppendHeaders(length), through_to_the_end(first, reader))
+            .into_response()
     } else {
         (content, end, progress, first).into_response()
     })
@@ -179,15 +188,21 @@ pub(crate) async fn get(
 
 /// Where a read begins. `Last-Event-ID` outranks `offset`, because a browser that connects again
 /// sends it along with the URL of its first request.
-fn start_of(last_event: Option<&HeaderValue>, offset: Option<String>, live: Option<Live>) -> Result<Start, Problem> {
+fn start_of(
+    last_event: Option<&HeaderValue>,
+    offset: Option<String>,
+    live: Option<Live>,
+) -> Result<Start, Problem> {
     match (last_event, offset, live) {
         (Some(id), _, Some(Live::Sse)) => Start::parse(id.to_str().unwrap_or_default()),
-        (Some(_), ..) => Err(Problem::bad_request("Last-Event-ID is only for live=sse; send it as ?offset=")),
+        (Some(_), ..) => {
+            Err(Problem::bad_request("Last-Event-ID is only for live=sse; send it as ?offset="))
+        }
         (None, Some(offset), _) => Start::parse(&offset),
         (None, None, None) => Ok(Start::First),
-        (None, None, Some(_)) => {
-            Err(Problem::bad_request("a live read needs an offset; send -1, now, or a Stream-Next-Offset"))
-        }
+        (None, None, Some(_)) => Err(Problem::bad_request(
+            "a live read needs an offset; send -1, now, or a Stream-Next-Offset",
+        )),
     }
 }
 
@@ -216,8 +231,9 @@ fn through_to_the_end(first: Bytes, reader: Reader) -> Body {
     let rest = stream::try_unfold(Some(reader), move |reader| async move {
         let Some(mut reader) = reader else { return Ok::<_, Problem>(None) };
         let is_first = false;
-        let (chunk, part) =
-            reader.read_on(CHUNK, |chunk, records| part_of_answer(chunk, records, is_json, is_first)).await?;
+        let (chunk, part) = reader
+            .read_on(CHUNK, |chunk, records| part_of_answer(chunk, records, is_json, is_first))
+            .await?;
         Ok(Some((part, (!chunk.is_up_to_date).then_some(reader))))
     });
     Body::from_stream(stream::iter([Ok(first)]).chain(rest))

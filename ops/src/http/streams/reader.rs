@@ -83,7 +83,9 @@ impl Start {
             ("-1", _) | (_, Some(Offset::START)) => Ok(Self::First),
             ("now", _) => Ok(Self::Now),
             (_, Some(offset)) => Ok(Self::At(offset)),
-            (_, None) => Err(Problem::bad_request("that is no offset; send -1, now, or a Stream-Next-Offset")),
+            (_, None) => Err(Problem::bad_request(
+                "that is no offset; send -1, now, or a Stream-Next-Offset",
+            )),
         }
     }
 }
@@ -110,7 +112,9 @@ impl Reader {
             Start::First if head.floor() == end.version => end,
             Start::First => Offset::new(life.incarnation, head.floor(), None),
             Start::At(offset) if offset.incarnation != life.incarnation => return Err(replaced()),
-            Start::At(offset) if offset.version > end.version && has_all => return Err(beyond_the_end(&server).await),
+            Start::At(offset) if offset.version > end.version && has_all => {
+                return Err(beyond_the_end(&server).await);
+            }
             Start::At(offset) => offset,
         };
         // A read counts as a use of a stream that expires when idle.
@@ -170,7 +174,9 @@ impl Reader {
         let next_gap = gaps.iter().find(|gap| *gap.end() > self.position.version);
         // If the gap begins right at the position, the read itself fails and names the offset after
         // it.
-        let Some(gap) = next_gap.filter(|gap| *gap.start() > self.position.version + 1) else { return Ok(()) };
+        let Some(gap) = next_gap.filter(|gap| *gap.start() > self.position.version + 1) else {
+            return Ok(());
+        };
         let detail = format!(
             "versions {} to {} of {} are a gap here, so it cannot be read through to its end; add ?max_bytes= to read up to the gap in pages",
             gap.start(),
@@ -199,14 +205,18 @@ impl Reader {
     /// grant.
     pub(super) async fn wait(&mut self, deadline: Instant) -> Result<(), Problem> {
         let renew_after = match self.life.expiry {
-            Some(Expiry::Idle { seconds }) => (Duration::from_secs(seconds) / RENEWALS_IN_TTL).max(SHORTEST_RENEWAL),
+            Some(Expiry::Idle { seconds }) => {
+                (Duration::from_secs(seconds) / RENEWALS_IN_TTL).max(SHORTEST_RENEWAL)
+            }
             _ => Duration::MAX,
         };
         while !self.has_news()
             && let Some(changes) = &mut self.changes
             && let Some(left) = deadline.checked_duration_since(Instant::now())
         {
-            if let Ok(changed) = timeout_at(Instant::now() + left.min(renew_after), changes.next()).await {
+            if let Ok(changed) =
+                timeout_at(Instant::now() + left.min(renew_after), changes.next()).await
+            {
                 changed?;
                 let with_tentative = false;
                 let head = match changes.head() {
@@ -250,7 +260,12 @@ impl Reader {
     /// stays.
     pub(super) async fn deltas(&self, enough: Enough) -> Result<Vec<StoredDelta>, Problem> {
         let start = self.position.version;
-        let deltas = self.server.node.read(&self.head, start, enough).await.map_err(|error| self.problem(error))?;
+        let deltas = self
+            .server
+            .node
+            .read(&self.head, start, enough)
+            .await
+            .map_err(|error| self.problem(error))?;
         self.check_position(self.offset_in(&deltas, start))?;
         Ok(deltas)
     }
@@ -266,8 +281,10 @@ impl Reader {
         let start = self.position.version;
         let is_json = self.life.content_type.is_json();
         if let Some(reason) = self.head.broken.as_ref().filter(|_| start >= self.end.version) {
-            let detail =
-                format!("{} is broken here, and goes on only after `tidepost repair`: {reason}", self.head.stream);
+            let detail = format!(
+                "{} is broken here, and goes on only after `tidepost repair`: {reason}",
+                self.head.stream
+            );
             return Err(Problem::try_again(detail));
         }
         let permit = self.server.read_budget.begin_read().await;
@@ -289,8 +306,16 @@ impl Reader {
         }
         let is_up_to_date = next.version >= self.end.version && self.knows_the_end();
         let before = self.text_before(&deltas).await?;
-        let chunk = Chunk { start, next, is_up_to_date, is_last: self.life.closed && is_up_to_date, before };
-        let body = permit.encode(size_of(&deltas), || Ok(wrap(&chunk, framed(&deltas, &chunk, is_json)?))).await?;
+        let chunk = Chunk {
+            start,
+            next,
+            is_up_to_date,
+            is_last: self.life.closed && is_up_to_date,
+            before,
+        };
+        let body = permit
+            .encode(size_of(&deltas), || Ok(wrap(&chunk, framed(&deltas, &chunk, is_json)?)))
+            .await?;
         self.position = next;
         Ok((chunk, body))
     }
@@ -316,7 +341,11 @@ impl Reader {
     /// The offset after `version`, which is in `deltas` or just before them.
     pub(super) fn offset_in(&self, deltas: &[StoredDelta], version: u64) -> Offset {
         let delta = deltas.get(deltas.partition_point(|delta| delta.last_version() < version));
-        Offset::new(self.life.incarnation, version, delta.and_then(|delta| delta.history_hash(version)))
+        Offset::new(
+            self.life.incarnation,
+            version,
+            delta.and_then(|delta| delta.history_hash(version)),
+        )
     }
 
     /// Turns a failed read into a problem. If the next records were trimmed or are in a gap, the
@@ -335,9 +364,14 @@ impl Reader {
         // 0x80..0xc0 are the continuation bytes of UTF-8. At most three bytes of a character
         // precede one.
         if let Some(b'\n' | 0x80..0xc0) = first.and_then(|first| first.records.body().first()) {
-            let gaps = self.head.gaps().into_iter().map(|gap| *gap.end()).filter(|end| *end <= after);
+            let gaps =
+                self.head.gaps().into_iter().map(|gap| *gap.end()).filter(|end| *end <= after);
             for version in (gaps.fold(self.head.floor(), u64::max)..after).rev().take(3) {
-                let one = self.server.node.read(&self.head, version, Enough { records: 1, bytes: 1 }).await?;
+                let one = self
+                    .server
+                    .node
+                    .read(&self.head, version, Enough { records: 1, bytes: 1 })
+                    .await?;
                 let body = one.first().map_or(&[][..], |delta| delta.records.body());
                 before.splice(..0, body[body.len().saturating_sub(3)..].iter().copied());
                 if before.len() >= 3 || body.is_ascii() {

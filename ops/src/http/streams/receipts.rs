@@ -55,9 +55,16 @@ pub(crate) async fn get(
 }
 
 /// Waits up to `wait` for the delta's outcome, and then checks that the sender may see its receipt.
-async fn look_up(server: &Server, access: &Access, id: DeltaId, wait: Duration) -> Result<Receipt, Problem> {
+async fn look_up(
+    server: &Server,
+    access: &Access,
+    id: DeltaId,
+    wait: Duration,
+) -> Result<Receipt, Problem> {
     let Some(receipt) = server.node.receipt(id, wait).await? else {
-        let detail = format!("there is no receipt {id} here; ask the server that accepted the delta, or its host");
+        let detail = format!(
+            "there is no receipt {id} here; ask the server that accepted the delta, or its host"
+        );
         return Err(Problem::new(StatusCode::NOT_FOUND, detail));
     };
     access.check_receipt(&receipt.stream)?;

@@ -76,7 +76,12 @@ pub(crate) struct Record<'a> {
 }
 
 impl<'a> Record<'a> {
-    pub(crate) fn new(delta: &'a StoredDelta, version: u64, content_type: &ContentType, data: &'a [u8]) -> Self {
+    pub(crate) fn new(
+        delta: &'a StoredDelta,
+        version: u64,
+        content_type: &ContentType,
+        data: &'a [u8],
+    ) -> Self {
         let StoredDelta { id, origin, time, lamport, committed, .. } = delta;
         Self {
             version,
@@ -118,7 +123,9 @@ enum Readable<'a> {
 impl<'a> Data<'a> {
     pub(crate) fn new(content_type: &ContentType, record: &'a [u8]) -> Self {
         let data = match str::from_utf8(record) {
-            Ok(text) if content_type.is_json() => serde_json::from_str(text).ok().map(Readable::Json),
+            Ok(text) if content_type.is_json() => {
+                serde_json::from_str(text).ok().map(Readable::Json)
+            }
             Ok(text) if content_type.is_text() => Some(Readable::Text(text)),
             _ => None,
         };
@@ -141,7 +148,9 @@ pub(crate) async fn get(
     let deadline = Instant::now() + parts::wait(wait.as_deref())?;
     let enough = enough(limit);
     let start = match (offset, after) {
-        (Some(_), Some(_)) => return Err(Problem::bad_request("give after or offset, and not both")),
+        (Some(_), Some(_)) => {
+            return Err(Problem::bad_request("give after or offset, and not both"));
+        }
         (Some(offset), None) => Start::parse(&offset)?,
         (None, _) => Start::First,
     };
@@ -164,7 +173,9 @@ pub(crate) async fn get(
     let permit = server.read_budget.begin_read().await;
     let enough = permit.enough(enough);
     let deltas = reader.deltas(enough).await?;
-    Ok(json_answer(permit.encode(size_of(&deltas), || page(&reader, &deltas, enough.records)).await?))
+    Ok(json_answer(
+        permit.encode(size_of(&deltas), || page(&reader, &deltas, enough.records)).await?,
+    ))
 }
 
 /// Encodes the first `most` records of `deltas` that lie after the reader's position.

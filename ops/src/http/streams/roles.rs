@@ -53,8 +53,10 @@ impl FromRequestParts<Arc<Server>> for RolePath {
 
     async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, Problem> {
         let path = Path::<BTreeMap<String, String>>::from_request_parts(parts, server).await;
-        let Path(names) = path.map_err(|_| Problem::bad_request("the path is not percent-encoded UTF-8"))?;
-        let stream = RoleStream::new(server, names.get("role").map_or("", String::as_str).parse()?)?;
+        let Path(names) =
+            path.map_err(|_| Problem::bad_request("the path is not percent-encoded UTF-8"))?;
+        let stream =
+            RoleStream::new(server, names.get("role").map_or("", String::as_str).parse()?)?;
         let access = Access::from_request_parts(parts, server).await?;
         let (is_granted, flag) = match parts.method {
             Method::GET | Method::HEAD => (access.may_read(&stream.name), "--read"),
@@ -93,9 +95,14 @@ pub(crate) struct LeaveParams {
 
 /// Identifies one process of a worker, by its name and a hash of its `run`.
 fn worker(member: Option<MemberName>, run: &str) -> Result<Worker, Problem> {
-    let bad = || Problem::bad_request(format!("name a member, and give run 1 to {RUN_BYTES} bytes of random text"));
+    let bad = || {
+        Problem::bad_request(format!(
+            "name a member, and give run 1 to {RUN_BYTES} bytes of random text"
+        ))
+    };
     let member = member.filter(|_| (1..=RUN_BYTES).contains(&run.len())).ok_or_else(bad)?;
-    let start = *blake3::hash(run.as_bytes()).as_bytes().first_chunk().expect("a hash has 32 bytes");
+    let start =
+        *blake3::hash(run.as_bytes()).as_bytes().first_chunk().expect("a hash has 32 bytes");
     Ok(Worker { member, run: u64::from_be_bytes(start) })
 }
 
@@ -108,7 +115,10 @@ fn described(election: &Election, now: Duration) -> RoleBody {
     get, path = "/v1/roles/{role}", operation_id = "showRole",
     responses((status = 200, description = "The role", body = RoleBody)),
 )]
-pub(crate) async fn show(State(server): State<Arc<Server>>, RolePath { stream, .. }: RolePath) -> Answer<RoleBody> {
+pub(crate) async fn show(
+    State(server): State<Arc<Server>>,
+    RolePath { stream, .. }: RolePath,
+) -> Answer<RoleBody> {
     let (_, role) = stream.read().await?;
     Ok(Json(match server.elections.peek(role.clone()).await {
         Some(election) => described(&election, server.elections.now()),
@@ -155,6 +165,7 @@ pub(crate) async fn leave(
     Params(LeaveParams { run }): Params<LeaveParams>,
 ) -> Answer<RoleBody> {
     let worker = worker(member, &run)?;
-    let election = elections::decide(&server, stream, move |election, _| Ok(election.leave(&worker))).await?;
+    let election =
+        elections::decide(&server, stream, move |election, _| Ok(election.leave(&worker))).await?;
     Ok(Json(described(&election, server.elections.now())))
 }

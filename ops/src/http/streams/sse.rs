@@ -57,9 +57,12 @@ pub(super) async fn answer(
     let is_binary = is_binary(&reader.life().content_type);
     let size = size.unwrap_or(EVENT);
     let cursor = live_cursor(sent_cursor.as_deref());
-    let (chunk, first) = reader.read(size, |chunk, body| events_of(chunk, body, is_binary, cursor)).await?;
-    let cuts_on_failure = parts::text(request, "accept").is_some_and(|accepted| accepted.contains(EVENT_STREAM));
-    let events = Events { reader, size, cursor, is_binary, has_ended: chunk.is_last, cuts_on_failure };
+    let (chunk, first) =
+        reader.read(size, |chunk, body| events_of(chunk, body, is_binary, cursor)).await?;
+    let cuts_on_failure =
+        parts::text(request, "accept").is_some_and(|accepted| accepted.contains(EVENT_STREAM));
+    let events =
+        Events { reader, size, cursor, is_binary, has_ended: chunk.is_last, cuts_on_failure };
     let rest = stream::try_unfold(events, async |mut events| match events.next().await {
         Ok(next) => Ok(next.map(|next| (next, events))),
         Err(problem) if events.cuts_on_failure => Err(problem),
@@ -72,7 +75,8 @@ pub(super) async fn answer(
         (header::HeaderName::from_static("x-accel-buffering"), "no"),
     ];
     let encoding = is_binary.then_some(("stream-sse-data-encoding", "base64"));
-    Ok((headers, AppendHeaders(encoding), Body::from_stream(stream::iter([Ok(first)]).chain(rest))).into_response())
+    Ok((headers, AppendHeaders(encoding), Body::from_stream(stream::iter([Ok(first)]).chain(rest)))
+        .into_response())
 }
 
 fn is_binary(content_type: &ContentType) -> bool {
@@ -89,8 +93,10 @@ impl Events {
         self.reader.wait(Instant::now() + QUIET_TIME).await?;
         let is_binary = self.is_binary;
         let cursor = self.cursor.max(live_cursor(None));
-        let (chunk, events) =
-            self.reader.read_on(self.size, |chunk, body| events_of(chunk, body, is_binary, cursor)).await?;
+        let (chunk, events) = self
+            .reader
+            .read_on(self.size, |chunk, body| events_of(chunk, body, is_binary, cursor))
+            .await?;
         self.has_ended = chunk.is_last;
         Ok(Some(events))
     }
@@ -138,7 +144,8 @@ fn in_whole_characters(Chunk { before, is_last, .. }: &Chunk, mut text: Vec<u8>)
 /// The length of `text` without a last UTF-8 character that is incomplete.
 fn whole_length(text: &[u8]) -> usize {
     let has_only_begun = |at: &usize| {
-        str::from_utf8(&text[*at..]).is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
+        str::from_utf8(&text[*at..])
+            .is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
     };
     (text.len().saturating_sub(3)..text.len()).find(has_only_begun).unwrap_or(text.len())
 }
@@ -167,7 +174,8 @@ mod tests {
 
     fn after(before: &[u8], text: &[u8]) -> Vec<u8> {
         let before = before.to_vec();
-        let chunk = Chunk { start: 0, next: Offset::START, is_up_to_date: true, is_last: false, before };
+        let chunk =
+            Chunk { start: 0, next: Offset::START, is_up_to_date: true, is_last: false, before };
         in_whole_characters(&chunk, text.to_vec())
     }
 

@@ -98,7 +98,8 @@ pub(crate) async fn put(
     Decoded(body, _memory): Decoded,
 ) -> Result<Response, Problem> {
     let content_type = parts::content_type(&headers)?.unwrap_or_else(ContentType::binary);
-    let records = if body.is_empty() { Records::none() } else { records(&content_type, split, body)? };
+    let records =
+        if body.is_empty() { Records::none() } else { records(&content_type, split, body)? };
     let change = Change::Create {
         content_type: content_type.clone(),
         close: closes(&headers),
@@ -113,7 +114,8 @@ pub(crate) async fn put(
     }
     // Clients adopt the answer's type as the stream's, so it must be that even when the body is a
     // receipt.
-    let content_type = HeaderValue::try_from(content_type.to_string()).expect("a content type is printable ASCII");
+    let content_type =
+        HeaderValue::try_from(content_type.to_string()).expect("a content type is printable ASCII");
     response.headers_mut().insert(header::CONTENT_TYPE, content_type);
     if response.status() == StatusCode::ACCEPTED {
         return Ok(response);
@@ -176,7 +178,9 @@ pub(crate) async fn post(
     submission.key = terms::idempotency_key(&headers)?;
     submission.conditions.extend(producer.map(Condition::Producer));
     if submission.key.is_some() && !submission.conditions.is_empty() {
-        return Err(Problem::bad_request("a producer's number is its key, so leave out the header Idempotency-Key"));
+        return Err(Problem::bad_request(
+            "a producer's number is its key, so leave out the header Idempotency-Key",
+        ));
     }
     submission.conditions.extend(terms::sequence(&headers)?);
     submit_if(&server, &headers, submission, if_match, slot).await
@@ -209,7 +213,9 @@ pub(crate) async fn delete(
         return submit_if(&server, &headers, submission, if_match, None).await;
     }
     if if_match.is_some() {
-        return Err(Problem::bad_request("a dry run does not ask the host, so leave out If-Match, or dry_run"));
+        return Err(Problem::bad_request(
+            "a dry run does not ask the host, so leave out If-Match, or dry_run",
+        ));
     }
     let with_tentative = false;
     let head = server.node.head(stream, with_tentative).await?;
@@ -239,7 +245,11 @@ async fn submit_if(
 /// The condition that a stream ends at `offset`. If the history here has the offset's hash, the
 /// host need only compare the version, which a host of any release does. Otherwise the hash is sent
 /// in the place of the incarnation, and the host compares that too.
-async fn at_tail(server: &Server, stream: &StreamRef, offset: Offset) -> Result<Condition, Problem> {
+async fn at_tail(
+    server: &Server,
+    stream: &StreamRef,
+    offset: Offset,
+) -> Result<Condition, Problem> {
     let Offset { mut incarnation, version, history } = offset;
     if let Some(history) = history {
         let tail = Tail { incarnation, version, closed: false };
@@ -251,15 +261,19 @@ async fn at_tail(server: &Server, stream: &StreamRef, offset: Offset) -> Result<
 }
 
 /// The change and the records of an append, which must have a content type and at least one record.
-pub(super) fn append(headers: &HeaderMap, params: &PostParams, body: Bytes) -> Result<(Change, Records), Problem> {
+pub(super) fn append(
+    headers: &HeaderMap,
+    params: &PostParams,
+    body: Bytes,
+) -> Result<(Change, Records), Problem> {
     if body.is_empty() {
         return Err(Problem::bad_request(
             "the body is empty; send records, or `Stream-Closed: true` to close the stream",
         ));
     }
     let content_type = parts::content_type(headers)?;
-    let content_type =
-        content_type.ok_or_else(|| Problem::bad_request("Content-Type is missing; send the stream's"))?;
+    let content_type = content_type
+        .ok_or_else(|| Problem::bad_request("Content-Type is missing; send the stream's"))?;
     let records = records(&content_type, params.split, body)?;
     if records.count() == 0 {
         return Err(Problem::bad_request("the body holds no record; send at least one"));
@@ -268,10 +282,16 @@ pub(super) fn append(headers: &HeaderMap, params: &PostParams, body: Bytes) -> R
 }
 
 /// Divides a body into records: the elements of a JSON array, lines if asked, or else one record.
-fn records(content_type: &ContentType, split: Option<Split>, body: Bytes) -> Result<Records, Problem> {
+fn records(
+    content_type: &ContentType,
+    split: Option<Split>,
+    body: Bytes,
+) -> Result<Records, Problem> {
     Ok(match (content_type.is_json(), split) {
         (true, None) => Records::json(without_byte_order_mark(body))?,
-        (true, Some(Split::Lines)) => return Err(Problem::bad_request("split=lines is not for JSON; post an array")),
+        (true, Some(Split::Lines)) => {
+            return Err(Problem::bad_request("split=lines is not for JSON; post an array"));
+        }
         (false, Some(Split::Lines)) if content_type.has_line_records() => {
             Records::lines(without_carriage_returns(without_byte_order_mark(body)))?
         }
@@ -284,7 +304,8 @@ fn records(content_type: &ContentType, split: Option<Split>, body: Bytes) -> Res
 /// Drops the byte-order mark with which Windows begins a UTF-8 file. It is no part of the first
 /// record.
 fn without_byte_order_mark(body: Bytes) -> Bytes {
-    body.strip_prefix("\u{feff}".as_bytes()).map_or_else(|| body.clone(), |text| body.slice_ref(text))
+    body.strip_prefix("\u{feff}".as_bytes())
+        .map_or_else(|| body.clone(), |text| body.slice_ref(text))
 }
 
 /// Drops one CR from the end of each line, so that a file from Windows gives the same records as
@@ -319,7 +340,8 @@ mod tests {
     use super::*;
 
     fn lines(content_type: &str, body: &'static str) -> Vec<String> {
-        let records = records(&content_type.parse().unwrap(), Some(Split::Lines), body.into()).unwrap();
+        let records =
+            records(&content_type.parse().unwrap(), Some(Split::Lines), body.into()).unwrap();
         let lines = records.split().unwrap().into_iter();
         lines.map(|line| String::from_utf8_lossy(line).into_owned()).collect()
     }
@@ -327,7 +349,9 @@ mod tests {
     #[test]
     fn only_text_and_json_lines_lose_what_windows_adds_to_a_file() {
         let body = "\u{feff}a\r\nb\r\n";
-        for content_type in ["text/plain", "application/X-NDJSON; charset=utf-8", "application/geo+jsonl"] {
+        for content_type in
+            ["text/plain", "application/X-NDJSON; charset=utf-8", "application/geo+jsonl"]
+        {
             assert_eq!(lines(content_type, body), ["a", "b"], "{content_type}");
         }
         for content_type in ["application/octet-stream", "application/x-bin; like=a/ndjson"] {

@@ -84,7 +84,8 @@ impl<'a> Write<'a> {
         if let Some(producer) = producer.filter(|_| answer.is_ok() && receipt.last_seq.is_none()) {
             server.pipelines.acknowledged(&write.stream, producer);
         }
-        Ok(([(const { HeaderName::from_static(RECEIPT_HEADER) }, receipt.id.to_string())], answer).into_response())
+        Ok(([(const { HeaderName::from_static(RECEIPT_HEADER) }, receipt.id.to_string())], answer)
+            .into_response())
     }
 
     /// Whether the client cannot be told of a success until the host has judged the write.
@@ -107,14 +108,23 @@ impl<'a> Write<'a> {
             return Ok(StatusCode::NO_CONTENT.into_response());
         }
         if self.precondition == Some(Precondition::Missing) && !is_new {
-            let detail = format!("{} exists already, so nothing was created or appended; use it as it is", self.stream);
+            let detail = format!(
+                "{} exists already, so nothing was created or appended; use it as it is",
+                self.stream
+            );
             return Err(Problem::new(StatusCode::PRECONDITION_FAILED, detail).rejected());
         }
         let end = match receipt.history_hash.filter(|_| is_new && self.has_records) {
             Some(hash) => Offset::of(tail, Some(hash)),
             None => offset_of(self.server, &self.stream, tail).await,
         };
-        Ok((self.status(is_new), end_headers(end, tail.closed), self.producer_headers(last_seq), ()).into_response())
+        Ok((
+            self.status(is_new),
+            end_headers(end, tail.closed),
+            self.producer_headers(last_seq),
+            (),
+        )
+            .into_response())
     }
 
     /// The status of a success. `is_new` is false if the write repeats an earlier one.
@@ -129,7 +139,10 @@ impl<'a> Write<'a> {
 
     /// The headers that confirm a producer's write. `last_seq` is the producer's highest number, if
     /// this write repeats an earlier one.
-    fn producer_headers(&self, last_seq: Option<u64>) -> Option<AppendHeaders<[(&'static str, u64); 2]>> {
+    fn producer_headers(
+        &self,
+        last_seq: Option<u64>,
+    ) -> Option<AppendHeaders<[(&'static str, u64); 2]>> {
         let Producer { epoch, seq, .. } = self.producer?;
         Some(AppendHeaders([("producer-epoch", epoch), ("producer-seq", last_seq.unwrap_or(seq))]))
     }
@@ -155,12 +168,15 @@ impl<'a> Write<'a> {
             (HeaderName::from_static("stream-next-offset"), Offset::START.to_string()),
         ];
         if self.producer.is_none() || self.is_async {
-            return Ok((StatusCode::ACCEPTED, about, Json(ReceiptBody::from(receipt))).into_response());
+            return Ok(
+                (StatusCode::ACCEPTED, about, Json(ReceiptBody::from(receipt))).into_response()
+            );
         }
         // The protocol's producers take every status but 200 and 204 for a failure, and do not send
         // again.
         let is_new = !receipt.joined && receipt.last_seq.is_none();
-        Ok((self.status(is_new), about, self.producer_headers(receipt.last_seq), ()).into_response())
+        Ok((self.status(is_new), about, self.producer_headers(receipt.last_seq), ())
+            .into_response())
     }
 
     /// The problem for a rejection. A failed HTTP precondition gets 412.
@@ -180,17 +196,28 @@ impl<'a> Write<'a> {
     /// Adapts a rejection to an idempotent producer, which takes any 409 for a gap in its numbers.
     /// It waits for its writes from `Producer-Expected-Seq` on, or from 0 without that header, and
     /// then sends again without end. So a 409 must name a lower number only if waiting can help.
-    async fn rejected_for_producer(&self, problem: Problem, why: &Rejection, producer: Producer) -> Problem {
+    async fn rejected_for_producer(
+        &self,
+        problem: Problem,
+        why: &Rejection,
+        producer: Producer,
+    ) -> Problem {
         let numbered = |problem: Problem, expected| {
-            problem.with_header("producer-expected-seq", expected).with_header("producer-received-seq", producer.seq)
+            problem
+                .with_header("producer-expected-seq", expected)
+                .with_header("producer-received-seq", producer.seq)
         };
         match *why {
             Rejection::StaleEpoch { .. } => problem,
             Rejection::ProducerGap { expected } => {
                 // A dead letter is a queued write that was rejected and is kept for an operator.
                 // The look-up only refines the answer, so its failure counts as finding none.
-                let is_dead =
-                    self.server.node.follows_dead_letter(self.stream.clone(), producer).await.unwrap_or(false);
+                let is_dead = self
+                    .server
+                    .node
+                    .follows_dead_letter(self.stream.clone(), producer)
+                    .await
+                    .unwrap_or(false);
                 let remedy = if is_dead {
                     "writes before it were queued and then rejected, and are dead letters here; see `tidepost queue list --dead`, and go on with a later epoch"
                 } else if self.server.pipelines.gap_persists(&self.stream, producer, expected) {
@@ -200,9 +227,8 @@ impl<'a> Write<'a> {
                 };
                 numbered(problem, expected).with_status(StatusCode::PRECONDITION_FAILED).and(remedy)
             }
-            Rejection::Closed(_) => {
-                numbered(problem, producer.seq).and("if this was sent before, it may have committed then")
-            }
+            Rejection::Closed(_) => numbered(problem, producer.seq)
+                .and("if this was sent before, it may have committed then"),
             _ if problem.status() == StatusCode::CONFLICT => numbered(problem, producer.seq),
             _ => problem.for_producer(true),
         }
@@ -213,7 +239,9 @@ impl<'a> Write<'a> {
 pub(super) async fn rejection(server: &Server, stream: &StreamRef, why: &Rejection) -> Problem {
     let problem = Problem::rejection(stream, why);
     match why.tail() {
-        Some(tail) => problem.with_header("stream-next-offset", offset_of(server, stream, tail).await),
+        Some(tail) => {
+            problem.with_header("stream-next-offset", offset_of(server, stream, tail).await)
+        }
         None => problem,
     }
 }
@@ -225,7 +253,10 @@ async fn offset_of(server: &Server, stream: &StreamRef, tail: Tail) -> Offset {
 }
 
 /// `Stream-Next-Offset`, and `Stream-Closed` if the stream is closed.
-pub(super) fn end_headers(next: Offset, is_closed: bool) -> AppendHeaders<impl Iterator<Item = (HeaderName, String)>> {
+pub(super) fn end_headers(
+    next: Offset,
+    is_closed: bool,
+) -> AppendHeaders<impl Iterator<Item = (HeaderName, String)>> {
     let closed = is_closed.then(|| (HeaderName::from_static("stream-closed"), "true".to_owned()));
     let offset = (const { HeaderName::from_static("stream-next-offset") }, next.to_string());
     AppendHeaders([offset].into_iter().chain(closed))

@@ -132,11 +132,19 @@ impl Rows {
     }
 
     /// The first `limit` letters of `host` that have these numbers.
-    pub fn dead_letters(&self, host: &ServerName, numbers: Range<u64>, limit: usize) -> Result<Vec<DeadLetter>> {
+    pub fn dead_letters(
+        &self,
+        host: &ServerName,
+        numbers: Range<u64>,
+        limit: usize,
+    ) -> Result<Vec<DeadLetter>> {
         let Some(DeadQueue { start, .. }) = self.get(queues().server(host))? else {
             return Ok(Vec::new());
         };
-        self.scan(letters(host).number(numbers.start.max(start))..letters(host).number(numbers.end), limit)
+        self.scan(
+            letters(host).number(numbers.start.max(start))..letters(host).number(numbers.end),
+            limit,
+        )
     }
 
     /// The first letter of `host`, which must have one.
@@ -147,7 +155,8 @@ impl Rows {
 
     /// The letter for the delta `id`, if there is one.
     pub fn dead_letter(&self, id: DeltaId) -> Result<Option<DeadLetter>> {
-        self.get(id_key(id))?.map_or(Ok(None), |(host, number)| self.get(letters(&host).number(number)))
+        self.get(id_key(id))?
+            .map_or(Ok(None), |(host, number)| self.get(letters(&host).number(number)))
     }
 
     /// Reads a letter's delta. This fails for a letter whose delta was damaged.
@@ -155,9 +164,11 @@ impl Rows {
         if letter.is_damaged {
             return Err(StoreError::damaged(letter.payload));
         }
-        self.decoded(&letter.payload, |bytes| match Run::from_bytes(&bytes).ok().and_then(|mut run| run.slots.pop()) {
-            Some(Slot::Delta(delta)) => Ok(*delta),
-            _ => Err(()),
+        self.decoded(&letter.payload, |bytes| {
+            match Run::from_bytes(&bytes).ok().and_then(|mut run| run.slots.pop()) {
+                Some(Slot::Delta(delta)) => Ok(*delta),
+                _ => Err(()),
+            }
         })
     }
 
@@ -194,7 +205,15 @@ impl DeadLetterTables<'_> {
         let run = Run { stream: stream.name.clone(), first: id.number, slots };
         let payload = self.put_payload(PayloadOwner::DeadLetters, &run.to_bytes())?;
         let number = self.store.meta.dead_letters_made;
-        self.push_dead_letter(DeadLetter { number, id, stream, cause, time, payload, is_damaged: false })
+        self.push_dead_letter(DeadLetter {
+            number,
+            id,
+            stream,
+            cause,
+            time,
+            payload,
+            is_damaged: false,
+        })
     }
 
     /// Adds a letter for a delta that cannot be read from the payload `batch`. Such a letter can be
@@ -208,7 +227,15 @@ impl DeadLetterTables<'_> {
         time: SteadyTime,
     ) -> Result<()> {
         let number = self.store.meta.dead_letters_made;
-        self.push_dead_letter(DeadLetter { number, id, stream, cause, time, payload: batch, is_damaged: true })
+        self.push_dead_letter(DeadLetter {
+            number,
+            id,
+            stream,
+            cause,
+            time,
+            payload: batch,
+            is_damaged: true,
+        })
     }
 
     /// Stores a letter that has the next number, and counts it in its host's queue.
@@ -246,7 +273,10 @@ impl DeadLetterTables<'_> {
         let host = &letter.stream.host;
         match self.get(queues().server(host))? {
             Some(queue) if queue.tally.deltas > 1 => {
-                self.put(queues().server(host), &DeadQueue { tally: queue.tally - letter.tally(), ..queue });
+                self.put(
+                    queues().server(host),
+                    &DeadQueue { tally: queue.tally - letter.tally(), ..queue },
+                );
             }
             _ => {
                 self.delete(queues().server(host));
@@ -260,12 +290,17 @@ impl DeadLetterTables<'_> {
 
     /// Removes any letters that a repair made for these deltas, which the surviving branch turns
     /// out to have too.
-    pub fn remove_fork_letters(&mut self, host: &ServerName, ids: impl IntoIterator<Item = DeltaId>) -> Result<()> {
+    pub fn remove_fork_letters(
+        &mut self,
+        host: &ServerName,
+        ids: impl IntoIterator<Item = DeltaId>,
+    ) -> Result<()> {
         if self.store.meta.forks == 0 || self.dead_tally(host)?.deltas == 0 {
             return Ok(());
         }
         for id in ids {
-            if let Some(letter) = self.dead_letter(id)?.filter(|letter| letter.cause.is_of_a_fork()) {
+            if let Some(letter) = self.dead_letter(id)?.filter(|letter| letter.cause.is_of_a_fork())
+            {
                 self.remove_dead_letter(&letter)?;
             }
         }

@@ -7,7 +7,9 @@
 //! history, and its stored bytes pass on without a copy.
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{BranchPosition, CommitProof, Cursor, Life, Pattern, ServerName, ResumePoint, StreamState};
+use tidepost_wire::{
+    BranchPosition, CommitProof, Cursor, Life, Pattern, ResumePoint, ServerName, StreamState,
+};
 
 use crate::base::error::Result;
 use crate::base::table::{Key, Table};
@@ -75,7 +77,12 @@ impl Rows {
     }
 
     /// The first `limit` runs from `host` whose number is at least `start`.
-    pub fn inbound_runs(&self, host: &ServerName, start: u64, limit: usize) -> Result<Vec<InboundRun>> {
+    pub fn inbound_runs(
+        &self,
+        host: &ServerName,
+        start: u64,
+        limit: usize,
+    ) -> Result<Vec<InboundRun>> {
         self.scan(fifo(host).number(start)..fifo(host).end(), limit)
     }
 }

@@ -60,20 +60,29 @@ impl Rows {
     }
 
     /// The first `limit` keys from `from` on, with their values.
-    pub fn state_from(&self, of: StateId<'_>, from: &[u8], limit: usize) -> Result<Vec<(Bytes, Bytes)>> {
+    pub fn state_from(
+        &self,
+        of: StateId<'_>,
+        from: &[u8],
+        limit: usize,
+    ) -> Result<Vec<(Bytes, Bytes)>> {
         let rows = self.scan(rows_of(of).bytes(from)..rows_of(of).end(), limit)?;
         Ok(rows.into_iter().map(|row| (row.key, row.value)).collect())
     }
 
     /// The version at which a state stands, or `None` if it is level with its stream.
     pub fn lagging_version(&self, of: StateId<'_>) -> Result<Option<u64>> {
-        Ok(self.get(lagging_state().stream(of.stream))?.filter(|row| row.since == of.since).map(|row| row.version))
+        Ok(self
+            .get(lagging_state().stream(of.stream))?
+            .filter(|row| row.since == of.since)
+            .map(|row| row.version))
     }
 
     /// The first stream after `after` whose state trails its records.
     pub fn next_lagging_state(&self, after: Option<&StreamRef>) -> Result<Option<LaggingState>> {
         self.first(
-            after.map_or_else(lagging_state, |after| lagging_state().stream(after).successor())..lagging_state().end(),
+            after.map_or_else(lagging_state, |after| lagging_state().stream(after).successor())
+                ..lagging_state().end(),
         )
     }
 }
@@ -93,10 +102,15 @@ impl Store {
         let fifo = self.host_fifo();
         let known = &mut self.meta.applies;
         let is_needed = |since: u64| fifo.end > since.max(fifo.start);
-        if let Some((name, _)) = known.iter().find(|(name, since)| !applies.contains(name) && is_needed(**since)) {
+        if let Some((name, _)) =
+            known.iter().find(|(name, since)| !applies.contains(name) && is_needed(**since))
+        {
             return Err(StoreError::NeedsApply(name.clone()));
         }
-        *known = applies.iter().map(|&name| (name.clone(), known.get(name).copied().unwrap_or(fifo.end))).collect();
+        *known = applies
+            .iter()
+            .map(|&name| (name.clone(), known.get(name).copied().unwrap_or(fifo.end)))
+            .collect();
         Ok(())
     }
 
@@ -110,7 +124,9 @@ impl HistoryTables<'_> {
     /// Writes one key of a state, or deletes it if `value` is `None`.
     pub fn set_state_value(&mut self, of: StateId<'_>, key: Bytes, value: Option<Bytes>) {
         match value {
-            Some(value) => self.put(rows_of(of).bytes(&key), &StateRow { since: of.since, key, value }),
+            Some(value) => {
+                self.put(rows_of(of).bytes(&key), &StateRow { since: of.since, key, value })
+            }
             None => self.delete(rows_of(of).bytes(&key)),
         }
     }

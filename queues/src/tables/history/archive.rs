@@ -126,13 +126,20 @@ fn sections(stream: &StreamRef) -> Key<Section> {
 
 impl Rows {
     /// The first `limit` sections of `stream` that end after `place`.
-    pub fn sections_after(&self, stream: &StreamRef, place: Place, limit: usize) -> Result<Vec<Section>> {
+    pub fn sections_after(
+        &self,
+        stream: &StreamRef,
+        place: Place,
+        limit: usize,
+    ) -> Result<Vec<Section>> {
         self.scan(sections(stream).place(place).successor()..sections(stream).end(), limit)
     }
 
     /// The directory of the first batch that ends at or after `position`.
     fn directory(&self, position: Position) -> Result<Option<Arc<Directory>>> {
-        self.cache::<Cache>().directory(position, || self.first(directories().number(position.0)..directories().end()))
+        self.cache::<Cache>().directory(position, || {
+            self.first(directories().number(position.0)..directories().end())
+        })
     }
 
     /// What the directory alone tells of a retired position.
@@ -152,7 +159,8 @@ impl Rows {
     pub(crate) fn section_at(&self, position: Position) -> Result<Option<Section>> {
         let Some(directory) = self.directory(position)? else { return Ok(None) };
         let Some(run) = directory.at(position) else { return Ok(None) };
-        let Some(SectionStart { stream, place, .. }) = directory.sections.get(run.section as usize) else {
+        let Some(SectionStart { stream, place, .. }) = directory.sections.get(run.section as usize)
+        else {
             return Ok(None);
         };
         let holds = |section: &Section| (section.first..=section.last).contains(&position);
@@ -178,11 +186,15 @@ impl Rows {
 
     /// The positions of a section's runs, from the index alone.
     pub(crate) fn positions_of(&self, section: &Section) -> Result<Vec<Position>> {
-        let lost = || StoreError::damaged(format_args!("the index of archive batch {}", section.batch.0));
+        let lost =
+            || StoreError::damaged(format_args!("the index of archive batch {}", section.batch.0));
         let directory = self.directory(section.first)?.ok_or_else(lost)?;
         let number = |position| directory.at(position).map(|run| run.section);
         let ours = number(section.first).ok_or_else(lost)?;
-        Ok((section.first.0..=section.last.0).map(Position).filter(|at| number(*at) == Some(ours)).collect())
+        Ok((section.first.0..=section.last.0)
+            .map(Position)
+            .filter(|at| number(*at) == Some(ours))
+            .collect())
     }
 
     /// The number of archive batches that this view has read from segments.
@@ -205,10 +217,14 @@ impl HistoryTables<'_> {
         let first = &runs[0];
         let last = &runs[runs.len() - 1];
         let outside = segment_ranges(runs);
-        let copied: usize = runs.iter().filter_map(|run| run.payload.as_ref()).map(Bytes::len).sum();
+        let copied: usize =
+            runs.iter().filter_map(|run| run.payload.as_ref()).map(Bytes::len).sum();
         let section = Section {
             batch,
-            extent: self.put_payload(PayloadOwner::Archive, &encode_versioned(&runs, copied + ENTRY_BYTES * runs.len()))?,
+            extent: self.put_payload(
+                PayloadOwner::Archive,
+                &encode_versioned(&runs, copied + ENTRY_BYTES * runs.len()),
+            )?,
             first: first.position,
             last: last.position,
             before: first.entry.run.placement.before.place,
@@ -224,7 +240,12 @@ impl HistoryTables<'_> {
 
     /// Replaces a section with one that holds `runs`, or removes it if there are none. The caller
     /// releases the payloads of any runs that it leaves out.
-    pub(crate) fn replace_section(&mut self, stream: &StreamRef, old: &Section, runs: &[ArchivedRun]) -> Result<()> {
+    pub(crate) fn replace_section(
+        &mut self,
+        stream: &StreamRef,
+        old: &Section,
+        runs: &[ArchivedRun],
+    ) -> Result<()> {
         self.store.rows.open.rearranges = true;
         self.delete(sections(stream).place(old.after.place));
         match self.get(live_key(old.batch))? {
@@ -240,7 +261,12 @@ impl HistoryTables<'_> {
 
     /// Replaces or removes a section that cannot be read, and releases all the payloads of its old
     /// runs.
-    pub(crate) fn replace_unreadable(&mut self, stream: &StreamRef, old: &Section, runs: &[ArchivedRun]) -> Result<()> {
+    pub(crate) fn replace_unreadable(
+        &mut self,
+        stream: &StreamRef,
+        old: &Section,
+        runs: &[ArchivedRun],
+    ) -> Result<()> {
         for (segment, range) in &old.outside {
             self.store.release_range(*segment, range.clone())?;
         }
@@ -253,7 +279,9 @@ fn segment_ranges(runs: &[ArchivedRun]) -> Vec<(SegmentId, Range<u64>)> {
     let mut ranges: Vec<(SegmentId, Range<u64>)> = Vec::new();
     for (segment, range) in runs.iter().filter_map(|run| run.entry.run.payload.in_segment()) {
         match ranges.last_mut() {
-            Some((last_segment, last)) if *last_segment == segment && last.end == range.start => last.end = range.end,
+            Some((last_segment, last)) if *last_segment == segment && last.end == range.start => {
+                last.end = range.end
+            }
             _ => ranges.push((segment, range)),
         }
     }

@@ -66,7 +66,9 @@ impl Cache {
         if contents.directories.len() == DIRECTORIES {
             contents.directories.clear();
         }
-        contents.directories.insert(directory.last(), (position.min(directory.first), directory.clone()));
+        contents
+            .directories
+            .insert(directory.last(), (position.min(directory.first), directory.clone()));
         Ok(Some(directory))
     }
 
@@ -80,14 +82,21 @@ impl Cache {
     ) -> Result<Runs> {
         let mut contents = self.contents();
         let key = (section.batch, section.first);
-        if let Some((_, runs)) = contents.sections.get(&key).filter(|(extent, _)| *extent == section.extent) {
+        if let Some((_, runs)) =
+            contents.sections.get(&key).filter(|(extent, _)| *extent == section.extent)
+        {
             return Ok(runs.clone());
         }
         if contents.bytes > SECTION_BYTES {
             contents.sections.clear();
             contents.bytes = 0;
         }
-        if contents.sections.range((section.batch, Position(0))..=(section.batch, section.batch)).next().is_none() {
+        if contents
+            .sections
+            .range((section.batch, Position(0))..=(section.batch, section.batch))
+            .next()
+            .is_none()
+        {
             contents.reads += 1;
             count_read();
         }

@@ -15,7 +15,10 @@ use crate::engine::handle::HistoryTables;
 /// The key of a run that is set aside. It includes the history hash, so that both branches of a
 /// fork are kept.
 fn aside_key(run: &StoredRun) -> Key<StoredRun> {
-    Key::new(Table::Aside).stream(&run.stream).place(run.after.place).bytes(run.after.hash.as_bytes())
+    Key::new(Table::Aside)
+        .stream(&run.stream)
+        .place(run.after.place)
+        .bytes(run.after.hash.as_bytes())
 }
 
 impl HistoryTables<'_> {

@@ -10,7 +10,9 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{BranchPosition, CommitProof, Mark, Place, Placement, Position, Run, StreamRef};
+use tidepost_wire::{
+    BranchPosition, CommitProof, Mark, Place, Placement, Position, Run, StreamRef,
+};
 
 use crate::base::error::{Result, StoreError};
 use crate::base::table::{Key, Table};
@@ -46,7 +48,10 @@ pub struct StoredRun {
 impl StoredRun {
     /// The number of deltas that committed, and the bytes of the payload.
     pub fn tally(&self) -> Tally {
-        Tally { deltas: self.after.place.index - self.placement.before.place.index, bytes: self.payload.length() }
+        Tally {
+            deltas: self.after.place.index - self.placement.before.place.index,
+            bytes: self.payload.length(),
+        }
     }
 
     /// The number of records that the run added to the stream's present incarnation.
@@ -171,17 +176,27 @@ impl Rows {
     ///
     /// If `place` lies inside an archive section that cannot be read, the positions start at that
     /// section's first, so that whoever reads on gets the error.
-    pub fn history_after(&self, stream: &StreamRef, place: Place, limit: usize) -> Result<Vec<Position>> {
+    pub fn history_after(
+        &self,
+        stream: &StreamRef,
+        place: Place,
+        limit: usize,
+    ) -> Result<Vec<Position>> {
         let _latch = self.read_latch();
         let Some(section) = self.sections_after(stream, place, 1)?.pop() else {
-            return Ok(self.recent_after(stream, place, limit)?.into_iter().map(|(position, _)| position).collect());
+            return Ok(self
+                .recent_after(stream, place, limit)?
+                .into_iter()
+                .map(|(position, _)| position)
+                .collect());
         };
         let mut positions = if place <= section.before {
             self.positions_of(&section)?
         } else {
             match self.read_section(&section) {
                 Ok(runs) => {
-                    let later = &runs[runs.partition_point(|run| run.entry.run.after.place <= place)..];
+                    let later =
+                        &runs[runs.partition_point(|run| run.entry.run.after.place <= place)..];
                     later.iter().take(limit).map(|run| run.position).collect()
                 }
                 Err(StoreError::Damaged(_)) => self.positions_of(&section)?,
@@ -205,7 +220,9 @@ impl Rows {
 
     /// The first run of `stream` that ends after `place`.
     pub fn run_after(&self, stream: &StreamRef, place: Place) -> Result<Option<HistoryEntry>> {
-        self.history_after(stream, place, 1)?.pop().map_or(Ok(None), |position| self.history_entry(position))
+        self.history_after(stream, place, 1)?
+            .pop()
+            .map_or(Ok(None), |position| self.history_entry(position))
     }
 
     /// Whether the stream's history passes through `mark`, or `None` if that part of it is gone or
@@ -239,7 +256,11 @@ impl Rows {
         while let sections @ [_, ..] = &self.sections_after(stream, place, PAGE)?[..] {
             for section in sections {
                 if section.last > through {
-                    return Ok(self.positions_of(section)?.into_iter().rfind(|at| *at <= through).or(last));
+                    return Ok(self
+                        .positions_of(section)?
+                        .into_iter()
+                        .rfind(|at| *at <= through)
+                        .or(last));
                 }
                 last = Some(section.last);
                 place = section.after.place;
@@ -256,11 +277,17 @@ impl Rows {
 
     /// The position and the commit time of the first run after `place`. For a retired run, these
     /// are of the first run in its archive section, which may be earlier.
-    pub fn oldest_after(&self, stream: &StreamRef, place: Place) -> Result<Option<(Position, SteadyTime)>> {
+    pub fn oldest_after(
+        &self,
+        stream: &StreamRef,
+        place: Place,
+    ) -> Result<Option<(Position, SteadyTime)>> {
         if let Some(section) = self.sections_after(stream, place, 1)?.pop() {
             return Ok(Some((section.first, section.time)));
         }
-        let Some((position, _)) = self.recent_after(stream, place, 1)?.pop() else { return Ok(None) };
+        let Some((position, _)) = self.recent_after(stream, place, 1)?.pop() else {
+            return Ok(None);
+        };
         Ok(self.entry(position)?.map(|entry| (position, entry.time)))
     }
 
@@ -271,7 +298,8 @@ impl Rows {
 
     /// Reads and decodes a run, with each delta that did not commit replaced by its hash.
     pub fn read_run(&self, stored: &StoredRun) -> Result<Run> {
-        let mut run = Run::from_bytes(&self.bytes_of(stored)?).map_err(|_| StoreError::damaged(stored.payload))?;
+        let mut run = Run::from_bytes(&self.bytes_of(stored)?)
+            .map_err(|_| StoreError::damaged(stored.payload))?;
         run.withhold(&stored.withheld);
         Ok(run)
     }
@@ -279,7 +307,11 @@ impl Rows {
     /// The encoded run as a follower gets it, with each delta that did not commit replaced by its
     /// hash.
     pub fn read_run_bytes(&self, stored: &StoredRun) -> Result<Bytes> {
-        if stored.withheld.is_empty() { self.bytes_of(stored) } else { Ok(self.read_run(stored)?.to_bytes()) }
+        if stored.withheld.is_empty() {
+            self.bytes_of(stored)
+        } else {
+            Ok(self.read_run(stored)?.to_bytes())
+        }
     }
 }
 
@@ -291,7 +323,11 @@ impl Store {
 
     /// Sets the number that tags what this start adds to the commit index. It must be random.
     pub fn begin_branch(&mut self, branch: u64) {
-        assert_eq!(self.position(), self.branch.opened_at, "a branch is named before anything is added to it");
+        assert_eq!(
+            self.position(),
+            self.branch.opened_at,
+            "a branch is named before anything is added to it"
+        );
         self.branch.id = branch;
     }
 
@@ -325,6 +361,9 @@ impl HistoryTables<'_> {
         self.store.meta.position = position;
         self.store.meta.records += run.records().max(1);
         self.put(index_of(&run.stream).place(run.after.place), &(position, run.after.place));
-        self.put(entry_key(position), &IndexRow { records: self.store.meta.records, entry: Some(entry) });
+        self.put(
+            entry_key(position),
+            &IndexRow { records: self.store.meta.records, entry: Some(entry) },
+        );
     }
 }

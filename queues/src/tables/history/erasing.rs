@@ -95,7 +95,10 @@ impl HistoryTables<'_> {
     /// Schedules a stream for erasing, because its floor has risen.
     pub(crate) fn begin_erasing(&mut self, stream: &StreamRef) -> Result<()> {
         let place = self.get(erasing().stream(stream))?.map(|old| old.place).unwrap_or_default();
-        self.put(erasing().stream(stream), &Erasing { stream: stream.clone(), place, key: Vec::new() });
+        self.put(
+            erasing().stream(stream),
+            &Erasing { stream: stream.clone(), place, key: Vec::new() },
+        );
         self.store.may_have_garbage = true;
         self.store.erasing_from = None;
         Ok(())
@@ -106,13 +109,31 @@ impl HistoryTables<'_> {
     pub fn erase_hidden(&mut self) -> Result<bool> {
         let mut budget = Budget::new();
         while budget.left() > 0 {
-            let start = self.store.erasing_from.as_ref().map_or_else(erasing, |from| erasing().stream(from));
-            let Some(Erasing { stream, mut place, mut key }) = self.first(start..erasing().end())? else { break };
+            let start = self
+                .store
+                .erasing_from
+                .as_ref()
+                .map_or_else(erasing, |from| erasing().stream(from));
+            let Some(Erasing { stream, mut place, mut key }) =
+                self.first(start..erasing().end())?
+            else {
+                break;
+            };
             let floor = self.missing(&stream)?.floor();
             let state = self.stream_state(&stream)?;
-            let kept = state.life.map(|life| LiveIncarnation { since: state.mark.place.since, id: life.incarnation });
-            let is_done = self.erase_runs(&stream, &mut place, floor, &mut budget, |_, _| Ok(()))?
-                && self.erase_incarnations(&stream, &BY_INCARNATION, kept, &mut key, &mut budget)?;
+            let kept = state.life.map(|life| LiveIncarnation {
+                since: state.mark.place.since,
+                id: life.incarnation,
+            });
+            let is_done =
+                self.erase_runs(&stream, &mut place, floor, &mut budget, |_, _| Ok(()))?
+                    && self.erase_incarnations(
+                        &stream,
+                        &BY_INCARNATION,
+                        kept,
+                        &mut key,
+                        &mut budget,
+                    )?;
             budget.spend(ROWS_FOR_A_STREAM, 0);
             self.store.erasing_from = Some(stream.clone());
             if is_done {
@@ -238,7 +259,10 @@ impl HistoryTables<'_> {
         key: &mut Vec<u8>,
         budget: &mut Budget,
     ) -> Result<bool> {
-        debug_assert!(tables.is_sorted_by_key(|table| *table as u8), "tables are erased in key order");
+        debug_assert!(
+            tables.is_sorted_by_key(|table| *table as u8),
+            "tables are erased in key order"
+        );
         for table in tables {
             let rows = || Key::<()>::new(*table).stream(stream);
             let ranges = match kept {
@@ -250,7 +274,8 @@ impl HistoryTables<'_> {
             };
             for range in ranges {
                 let start = Key::raw(range.start.into_bytes().max(key.clone()));
-                let keys = self.scan_with(start..range.end, budget.left(), |key, _| Ok(key.to_vec()))?;
+                let keys =
+                    self.scan_with(start..range.end, budget.left(), |key, _| Ok(key.to_vec()))?;
                 budget.spend(keys.len(), 0);
                 if let Some(last) = keys.last() {
                     key.clone_from(last);

@@ -8,7 +8,9 @@
 //! as dead letters that an operator can requeue.
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Condition, Delta, IdempotencyKey, Incarnation, Place, ServerName, StreamRef, StreamState};
+use tidepost_wire::{
+    Condition, Delta, IdempotencyKey, Incarnation, Place, ServerName, StreamRef, StreamState,
+};
 
 use super::apply_state::StateId;
 use super::commit_index::HistoryEntry;
@@ -62,8 +64,13 @@ impl HistoryTables<'_> {
         self.unmark_broken(stream)?;
         self.delete_stream_state(stream);
         self.clear_lagging_state(stream);
-        let row =
-            Forgetting { stream: stream.clone(), place: Place::default(), key: Vec::new(), letters: None, life: None };
+        let row = Forgetting {
+            stream: stream.clone(),
+            place: Place::default(),
+            key: Vec::new(),
+            letters: None,
+            life: None,
+        };
         self.put(forgotten().stream(stream), &row);
         self.cut_missing(stream, Place::default())
     }
@@ -73,7 +80,12 @@ impl HistoryTables<'_> {
     ///
     /// `common` must be in the present incarnation, or be the start of all history. An `Apply`'s
     /// state cannot be taken back, so it is erased and later rebuilt.
-    pub fn begin_cutting(&mut self, stream: &StreamRef, common: StreamState, cause: DeadCause) -> Result<()> {
+    pub fn begin_cutting(
+        &mut self,
+        stream: &StreamRef,
+        common: StreamState,
+        cause: DeadCause,
+    ) -> Result<()> {
         let place = common.mark.place;
         let life = self.stream_state(stream)?.life.map(|life| life.incarnation);
         if common.life.as_ref().is_some_and(|life| life.apply.is_some()) {
@@ -87,7 +99,13 @@ impl HistoryTables<'_> {
         self.set_stream_state(stream.clone(), common, 0)?;
         self.put(
             forgotten().stream(stream),
-            &Forgetting { stream: stream.clone(), place, key: Vec::new(), letters: Some(cause), life },
+            &Forgetting {
+                stream: stream.clone(),
+                place,
+                key: Vec::new(),
+                letters: Some(cause),
+                life,
+            },
         );
         self.store.meta.forks += 1;
         Ok(())
@@ -103,9 +121,13 @@ impl HistoryTables<'_> {
         let letters = row.letters.clone();
         let life = row.life;
         let mut is_done =
-            self.erase_runs(stream, &mut row.place, Place::END, &mut budget, |tables, entry| match &letters {
-                Some(cause) if !missing.hides(&entry.run) => tables.keep_as_letters(entry, life, cause),
-                _ => Ok(()),
+            self.erase_runs(stream, &mut row.place, Place::END, &mut budget, |tables, entry| {
+                match &letters {
+                    Some(cause) if !missing.hides(&entry.run) => {
+                        tables.keep_as_letters(entry, life, cause)
+                    }
+                    _ => Ok(()),
+                }
             })?;
         is_done = is_done
             && self.erase_aside(stream, budget.left())? < budget.left()
@@ -148,10 +170,22 @@ impl HistoryTables<'_> {
             if let Some(producer) = delta.producer() {
                 self.store.host().clear_last_write(stream, life, producer);
             }
-            let key = delta.idempotency_key().unwrap_or_else(|| IdempotencyKey::new(id.to_string().as_bytes()));
-            let delta = Delta::new(delta.change().clone(), vec![Condition::Once(key)], delta.records().clone());
+            let key = delta
+                .idempotency_key()
+                .unwrap_or_else(|| IdempotencyKey::new(id.to_string().as_bytes()));
+            let delta = Delta::new(
+                delta.change().clone(),
+                vec![Condition::Once(key)],
+                delta.records().clone(),
+            );
             if self.dead_letter(id)?.is_none() {
-                self.store.dead().add_dead_letter(id, stream.clone(), &delta, cause.clone(), *time)?;
+                self.store.dead().add_dead_letter(
+                    id,
+                    stream.clone(),
+                    &delta,
+                    cause.clone(),
+                    *time,
+                )?;
             }
         }
         Ok(())

@@ -11,7 +11,9 @@
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Incarnation, Life, Place, Position, RangeSet, ResumePoint, StreamRef, StreamState};
+use tidepost_wire::{
+    Incarnation, Life, Place, Position, RangeSet, ResumePoint, StreamRef, StreamState,
+};
 
 use super::commit_index::StoredRun;
 use crate::base::error::{Result, StoreError};
@@ -96,7 +98,9 @@ impl Missing {
 
     /// The end of the hole that holds `place`, or `place` itself if no hole does.
     pub fn skip(&self, place: Place) -> Place {
-        self.holes.iter().fold(place, |place, hole| if hole.from <= place { place.max(hole.to) } else { place })
+        self.holes
+            .iter()
+            .fold(place, |place, hole| if hole.from <= place { place.max(hole.to) } else { place })
     }
 
     /// The ranges of a history ending at `head` that this server can send to another. What came
@@ -128,14 +132,21 @@ impl Missing {
     pub fn missing_before(&self, run: &StoredRun) -> Option<u64> {
         let before = run.placement.before.place;
         let after = run.after.place;
-        self.holes.iter().rfind(|hole| before <= hole.to && hole.to < after).map(|hole| hole.to.version)
+        self.holes
+            .iter()
+            .rfind(|hole| before <= hole.to && hole.to < after)
+            .map(|hole| hole.to.version)
     }
 
     /// Each range of missing versions, in rising order. None is empty.
     pub fn versions(&self) -> impl Iterator<Item = MissingVersions> {
         self.holes
             .iter()
-            .map(|hole| MissingVersions { after: hole.from.version, through: hole.to.version, is_gap: hole.is_gap })
+            .map(|hole| MissingVersions {
+                after: hole.from.version,
+                through: hole.to.version,
+                is_gap: hole.is_gap,
+            })
             .filter(|range| range.after < range.through)
     }
 
@@ -170,9 +181,11 @@ impl Missing {
     /// Adds a hole, and merges it with those that it overlaps or touches. The result is a gap if
     /// any part is, except that a trim which covers all of a gap's versions ends that gap.
     fn add(&mut self, mut new: Hole) {
-        let touched: Vec<_> = self.holes.extract_if(.., |old| old.from <= new.to && new.from <= old.to).collect();
+        let touched: Vec<_> =
+            self.holes.extract_if(.., |old| old.from <= new.to && new.from <= old.to).collect();
         for old in touched {
-            let is_covered = (old.to.since, old.to.version) <= (new.to.since, new.to.version) && !new.is_gap;
+            let is_covered =
+                (old.to.since, old.to.version) <= (new.to.since, new.to.version) && !new.is_gap;
             new = Hole {
                 from: old.from.min(new.from),
                 to: old.to.max(new.to),
@@ -235,7 +248,8 @@ impl Rows {
             Ok(entry) => entry.is_none_or(|entry| missing.hides(&entry.run)),
             Err(StoreError::Damaged(_)) => {
                 let _latch = self.read_latch();
-                self.section_at(position)?.is_none_or(|section| missing.skip(section.before) >= section.after.place)
+                self.section_at(position)?
+                    .is_none_or(|section| missing.skip(section.before) >= section.after.place)
             }
             Err(error) => return Err(error),
         })
@@ -245,7 +259,11 @@ impl Rows {
     /// missing.
     pub fn start_of(&self, missing: &Missing, run: &StoredRun) -> Result<Option<ResumePoint>> {
         let Some(floor) = missing.missing_before(run) else { return Ok(None) };
-        Ok(Some(ResumePoint { life: run.life_before(&self.stream_state(&run.stream)?), floor, is_chosen: false }))
+        Ok(Some(ResumePoint {
+            life: run.life_before(&self.stream_state(&run.stream)?),
+            floor,
+            is_chosen: false,
+        }))
     }
 }
 
@@ -291,8 +309,19 @@ impl HistoryTables<'_> {
     }
 
     /// Hides all that came before the create or the delete with the index `since`.
-    pub(crate) fn hide_earlier_incarnations(&mut self, stream: &StreamRef, since: u64) -> Result<()> {
-        self.add_hole(stream, Hole { from: Place::default(), to: Place { since, version: 0, index: 0 }, is_gap: false })
+    pub(crate) fn hide_earlier_incarnations(
+        &mut self,
+        stream: &StreamRef,
+        since: u64,
+    ) -> Result<()> {
+        self.add_hole(
+            stream,
+            Hole {
+                from: Place::default(),
+                to: Place { since, version: 0, index: 0 },
+                is_gap: false,
+            },
+        )
     }
 
     /// Hides the records through `version`, which the stream must have reached. `position` is that
@@ -302,7 +331,13 @@ impl HistoryTables<'_> {
     }
 
     /// Hides the records through `version`, as a gap if `is_gap` is set, and records a trim.
-    fn raise_floor(&mut self, stream: &StreamRef, version: u64, position: Position, is_gap: bool) -> Result<()> {
+    fn raise_floor(
+        &mut self,
+        stream: &StreamRef,
+        version: u64,
+        position: Position,
+        is_gap: bool,
+    ) -> Result<()> {
         let head = self.stream_state(stream)?.mark.place;
         // An index counts the stream's writes. The hole stops one index short of the head, so the
         // newest run is never erased.
@@ -316,17 +351,15 @@ impl HistoryTables<'_> {
     pub fn keep_floor(&mut self, stream: &StreamRef, end: Place) -> Result<()> {
         let life = self.stream_state(stream)?.life;
         let start = self.missing(stream)?.start();
-        let present = life.zip(start).map(|(Life { incarnation, .. }, Hole { to, is_gap, .. })| KeptFloor {
-            incarnation,
-            since: to.since,
-            version: to.version,
-            is_gap,
+        let present = life.zip(start).map(|(Life { incarnation, .. }, Hole { to, is_gap, .. })| {
+            KeptFloor { incarnation, since: to.since, version: to.version, is_gap }
         });
         let floors = self.get(kept_floor_key(stream))?.into_iter().chain(present);
         match floors.filter(|floor| floor.since == end.since).max_by_key(|floor| floor.version) {
-            Some(floor) if floor.version.min(end.version) > 0 => {
-                self.put(kept_floor_key(stream), &KeptFloor { version: floor.version.min(end.version), ..floor })
-            }
+            Some(floor) if floor.version.min(end.version) > 0 => self.put(
+                kept_floor_key(stream),
+                &KeptFloor { version: floor.version.min(end.version), ..floor },
+            ),
             _ => self.drop_kept_floor(stream),
         }
         Ok(())
@@ -347,10 +380,15 @@ impl HistoryTables<'_> {
         let present = self.missing(stream)?.floor();
         let head = state.mark.place;
         let through = Place { version: floor.version.min(head.version), index: 0, ..head };
-        let is_the_same =
-            head.since == floor.since && state.life.is_some_and(|life| life.incarnation == floor.incarnation);
+        let is_the_same = head.since == floor.since
+            && state.life.is_some_and(|life| life.incarnation == floor.incarnation);
         if is_the_same && through.version > 0 && present < through {
-            self.raise_floor(stream, through.version, self.position_through(stream, through)?, floor.is_gap)?;
+            self.raise_floor(
+                stream,
+                through.version,
+                self.position_through(stream, through)?,
+                floor.is_gap,
+            )?;
         }
         if (head.since, head.version) >= (floor.since, floor.version) {
             self.drop_kept_floor(stream);
@@ -363,7 +401,8 @@ impl HistoryTables<'_> {
     fn note_trim(&mut self, stream: &StreamRef, position: Position, version: u64) -> Result<()> {
         let mut missing = self.missing(stream)?;
         self.store.meta.trims += 1;
-        let mut trim = Trim { number: self.store.meta.trims, stream: stream.clone(), position, version };
+        let mut trim =
+            Trim { number: self.store.meta.trims, stream: stream.clone(), position, version };
         if let Some(old) = missing.trim.replace(trim.number) {
             if let Some(old) = self.get(trims().number(old))? {
                 let is_further = (old.position, old.version) > (position, version);
@@ -386,8 +425,11 @@ impl HistoryTables<'_> {
         let after = run.after.place;
         let from = if head.since == after.since { head } else { Place::default() };
         let skipped = if before.since == after.since { before.version } else { 0 };
-        let to =
-            Place { since: after.since, version: start.floor.min(after.version).max(skipped), index: before.index };
+        let to = Place {
+            since: after.since,
+            version: start.floor.min(after.version).max(skipped),
+            index: before.index,
+        };
         // Even a chosen start leaves a gap in a copy that has records from before it.
         let is_gap = !start.is_chosen || from.version > self.missing(&run.stream)?.floor().version;
         if from < to && (from.version < to.version || before != head) {
@@ -469,17 +511,29 @@ mod tests {
 
     #[test]
     fn a_gap_is_reported_until_a_trim_has_passed_all_of_it() {
-        assert_eq!(missing(&[gap(5, 8), trim(6)]).versions().collect::<Vec<_>>(), [MissingVersions { after: 0, through: 8, is_gap: true }]);
+        assert_eq!(
+            missing(&[gap(5, 8), trim(6)]).versions().collect::<Vec<_>>(),
+            [MissingVersions { after: 0, through: 8, is_gap: true }]
+        );
         let passed = missing(&[gap(5, 8), trim(8)]);
-        assert_eq!(passed.versions().collect::<Vec<_>>(), [MissingVersions { after: 0, through: 8, is_gap: false }]);
+        assert_eq!(
+            passed.versions().collect::<Vec<_>>(),
+            [MissingVersions { after: 0, through: 8, is_gap: false }]
+        );
         assert!(!passed.has_gap());
     }
 
     #[test]
     fn skipping_moves_to_the_end_of_the_hole_that_holds_a_place() {
         let missing = missing(&[trim(3), gap(5, 8)]);
-        assert_eq!([0, 3, 4, 5, 7, 9].map(|version| missing.skip(at(version)).version), [3, 3, 4, 8, 8, 9]);
-        assert_eq!([3, 4, 5, 8, 9].map(|version| missing.touches(at(version))), [true, false, true, true, false]);
+        assert_eq!(
+            [0, 3, 4, 5, 7, 9].map(|version| missing.skip(at(version)).version),
+            [3, 3, 4, 8, 8, 9]
+        );
+        assert_eq!(
+            [3, 4, 5, 8, 9].map(|version| missing.touches(at(version))),
+            [true, false, true, true, false]
+        );
     }
 
     #[test]
@@ -487,9 +541,15 @@ mod tests {
         let stream = "notes@north".parse().unwrap();
         let missing = missing(&[trim(3), gap(5, 8)]);
         let read = |after| missing.readable_through(&stream, after);
-        assert!(matches!(read(2), Err(StoreError::Gone { after: 0, through: 3, is_gap: false, .. })));
+        assert!(matches!(
+            read(2),
+            Err(StoreError::Gone { after: 0, through: 3, is_gap: false, .. })
+        ));
         assert_eq!(read(3).unwrap(), 5);
-        assert!(matches!(read(5), Err(StoreError::Gone { after: 5, through: 8, is_gap: true, .. })));
+        assert!(matches!(
+            read(5),
+            Err(StoreError::Gone { after: 5, through: 8, is_gap: true, .. })
+        ));
         assert_eq!(read(8).unwrap(), u64::MAX);
     }
 

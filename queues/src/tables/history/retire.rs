@@ -63,9 +63,13 @@ impl NewBatch {
         let run = &archived.entry.run;
         self.copied_bytes += archived.payload.as_ref().map_or(0, |bytes| bytes.len() as u64);
         self.payload_bytes += run.payload.length();
-        let continues =
-            |n: &usize| self.sections[*n].last().is_some_and(|last| last.entry.run.after == run.placement.before);
-        let section = self.latest.get(&run.stream).copied().filter(continues).unwrap_or(self.sections.len());
+        let continues = |n: &usize| {
+            self.sections[*n]
+                .last()
+                .is_some_and(|last| last.entry.run.after == run.placement.before)
+        };
+        let section =
+            self.latest.get(&run.stream).copied().filter(continues).unwrap_or(self.sections.len());
         if section == self.sections.len() {
             self.latest.insert(run.stream.clone(), section);
             self.directory.sections.push(SectionStart {
@@ -75,7 +79,9 @@ impl NewBatch {
             });
             self.sections.push(Vec::new());
         }
-        self.directory.runs.push(Some(DirectoryRun { section: section as u32, tally: run.tally() }));
+        self.directory
+            .runs
+            .push(Some(DirectoryRun { section: section as u32, tally: run.tally() }));
         self.sections[section].push(archived);
     }
 }

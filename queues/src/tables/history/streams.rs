@@ -56,16 +56,27 @@ fn broken() -> Key<Broken> {
 impl Rows {
     /// A stream's committed state, which for an unknown name is the state before any history.
     pub fn stream_state(&self, stream: &StreamRef) -> Result<StreamState> {
-        Ok(self.get(streams().stream(stream))?.map_or_else(|| StreamState::start(stream), |row| row.state))
+        Ok(self
+            .get(streams().stream(stream))?
+            .map_or_else(|| StreamState::start(stream), |row| row.state))
     }
 
     /// The first `limit` streams after `after`, of any host and including deleted ones.
     pub fn streams_after(&self, after: Option<&StreamRef>, limit: usize) -> Result<Vec<StreamRow>> {
-        self.scan(after.map_or_else(streams, |after| streams().stream(after).successor())..streams().end(), limit)
+        self.scan(
+            after.map_or_else(streams, |after| streams().stream(after).successor())
+                ..streams().end(),
+            limit,
+        )
     }
 
     /// The first `limit` streams of `host` after the name `after`, including deleted ones.
-    pub fn streams_of(&self, host: &ServerName, after: Option<&StreamName>, limit: usize) -> Result<Vec<StreamRow>> {
+    pub fn streams_of(
+        &self,
+        host: &ServerName,
+        after: Option<&StreamName>,
+        limit: usize,
+    ) -> Result<Vec<StreamRow>> {
         let start = match after {
             Some(name) => streams().stream(&name.at(host)).successor(),
             None => streams().server(host),
@@ -80,7 +91,10 @@ impl Rows {
 
     /// The first `limit` broken streams after `after`.
     pub fn broken_after(&self, after: Option<&StreamRef>, limit: usize) -> Result<Vec<Broken>> {
-        self.scan(after.map_or_else(broken, |after| broken().stream(after).successor())..broken().end(), limit)
+        self.scan(
+            after.map_or_else(broken, |after| broken().stream(after).successor())..broken().end(),
+            limit,
+        )
     }
 }
 
@@ -102,7 +116,12 @@ impl HistoryTables<'_> {
 
     /// Stores a stream's new state. `added` is the payload bytes of the runs that led to it. If
     /// those runs deleted or created the stream, all earlier history is hidden, to be erased later.
-    pub fn set_stream_state(&mut self, stream: StreamRef, state: StreamState, added: u64) -> Result<()> {
+    pub fn set_stream_state(
+        &mut self,
+        stream: StreamRef,
+        state: StreamState,
+        added: u64,
+    ) -> Result<()> {
         let old = self.get(streams().stream(&stream))?;
         let since = state.mark.place.since;
         if since > 1 && old.as_ref().is_none_or(|old| old.state.mark.place.since != since) {
@@ -116,7 +135,10 @@ impl HistoryTables<'_> {
     /// Subtracts erased payload bytes from a stream's size.
     pub(crate) fn subtract_stream_bytes(&mut self, stream: &StreamRef, erased: u64) -> Result<()> {
         if let Some(row) = self.get(streams().stream(stream))?.filter(|_| erased > 0) {
-            self.put(streams().stream(stream), &StreamRow { bytes: row.bytes.saturating_sub(erased), ..row });
+            self.put(
+                streams().stream(stream),
+                &StreamRow { bytes: row.bytes.saturating_sub(erased), ..row },
+            );
         }
         Ok(())
     }

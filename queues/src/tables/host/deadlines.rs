@@ -43,7 +43,10 @@ fn users_key(stream: &StreamName) -> Key<BTreeMap<ServerName, SteadyTime>> {
 impl Rows {
     /// The peers that have written or read a stream that expires when idle, each with the last time
     /// that it did. `None` if they were never recorded, as for a stream from release 0.1.0.
-    pub fn stream_users(&self, stream: &StreamName) -> Result<Option<BTreeMap<ServerName, SteadyTime>>> {
+    pub fn stream_users(
+        &self,
+        stream: &StreamName,
+    ) -> Result<Option<BTreeMap<ServerName, SteadyTime>>> {
         self.get(users_key(stream))
     }
 
@@ -89,7 +92,9 @@ impl HostTables<'_> {
     /// Gives a stream a deadline, or moves the one that it has to a later time.
     pub fn extend_deadline(&mut self, stream: &StreamName, at: SteadyTime) -> Result<()> {
         match self.get(deadline_key(stream))? {
-            Some(old) if old.at < at => self.put_lazily(deadline_key(stream), &Deadline { at, ..old }),
+            Some(old) if old.at < at => {
+                self.put_lazily(deadline_key(stream), &Deadline { at, ..old })
+            }
             Some(_) => {}
             None => self.put_alarm(stream, Deadline { at, alarm: at }),
         }
@@ -97,7 +102,11 @@ impl HostTables<'_> {
     }
 
     /// Stores the peers that have used a stream, without making a commit due.
-    pub fn set_stream_users(&mut self, stream: &StreamName, users: &BTreeMap<ServerName, SteadyTime>) {
+    pub fn set_stream_users(
+        &mut self,
+        stream: &StreamName,
+        users: &BTreeMap<ServerName, SteadyTime>,
+    ) {
         self.put_lazily(users_key(stream), users);
     }
 
@@ -112,8 +121,12 @@ impl HostTables<'_> {
 
     /// Stores a deadline and its alarm. The stream must have no other alarm.
     fn put_alarm(&mut self, stream: &StreamName, deadline: Deadline) {
-        self.store.first_alarm = Some(self.store.first_alarm.map_or(deadline.alarm, |first| first.min(deadline.alarm)));
-        self.put(alarms_at(deadline.alarm).name(stream.as_str()), &(deadline.alarm, stream.clone()));
+        self.store.first_alarm =
+            Some(self.store.first_alarm.map_or(deadline.alarm, |first| first.min(deadline.alarm)));
+        self.put(
+            alarms_at(deadline.alarm).name(stream.as_str()),
+            &(deadline.alarm, stream.clone()),
+        );
         self.put(deadline_key(stream), &deadline);
     }
 

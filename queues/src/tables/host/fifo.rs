@@ -13,7 +13,9 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Batch, DeltaId, LaneId, Message, Rejection, Run, ServerName, Timestamp, encode};
+use tidepost_wire::{
+    Batch, DeltaId, LaneId, Message, Rejection, Run, ServerName, Timestamp, encode,
+};
 
 use crate::base::error::{Result, StoreError};
 use crate::base::table::{Key, Table};
@@ -173,7 +175,11 @@ impl HostTables<'_> {
         };
         self.set_lane(
             last.lane,
-            &Lane { origin: header.origin.clone(), host: header.host.clone(), admitted: last.number },
+            &Lane {
+                origin: header.origin.clone(),
+                host: header.host.clone(),
+                admitted: last.number,
+            },
         );
         self.push_host_entry(&entry);
         Ok(())

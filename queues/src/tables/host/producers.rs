@@ -35,7 +35,12 @@ fn sequence_key(stream: &StreamRef, life: Incarnation) -> Key<Bytes> {
 
 impl Rows {
     /// The last write of this producer that committed on the incarnation `life`.
-    pub fn last_write(&self, stream: &StreamRef, life: Incarnation, producer: &Producer) -> Result<Option<LastWrite>> {
+    pub fn last_write(
+        &self,
+        stream: &StreamRef,
+        life: Incarnation,
+        producer: &Producer,
+    ) -> Result<Option<LastWrite>> {
         self.get(producer_key(stream, life, producer))
     }
 
@@ -48,12 +53,26 @@ impl Rows {
 impl HostTables<'_> {
     /// Records that the write numbered by `producer` has committed. `closed` says whether it closed
     /// the stream.
-    pub fn set_last_write(&mut self, stream: &StreamRef, life: Incarnation, producer: &Producer, closed: bool) {
-        self.put(producer_key(stream, life, producer), &LastWrite { epoch: producer.epoch, seq: producer.seq, closed });
+    pub fn set_last_write(
+        &mut self,
+        stream: &StreamRef,
+        life: Incarnation,
+        producer: &Producer,
+        closed: bool,
+    ) {
+        self.put(
+            producer_key(stream, life, producer),
+            &LastWrite { epoch: producer.epoch, seq: producer.seq, closed },
+        );
     }
 
     /// Forgets a producer, because a repair has taken one of its writes out of the history.
-    pub(crate) fn clear_last_write(&mut self, stream: &StreamRef, life: Incarnation, producer: &Producer) {
+    pub(crate) fn clear_last_write(
+        &mut self,
+        stream: &StreamRef,
+        life: Incarnation,
+        producer: &Producer,
+    ) {
         self.delete(producer_key(stream, life, producer));
     }
 

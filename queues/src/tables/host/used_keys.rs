@@ -28,7 +28,12 @@ fn used_key(stream: &StreamRef, incarnation: Incarnation, key: IdempotencyKey) -
 
 impl Rows {
     /// What committed under `key` on the incarnation `life`, if anything did.
-    pub fn used_key(&self, stream: &StreamRef, life: Incarnation, key: IdempotencyKey) -> Result<Option<UsedKey>> {
+    pub fn used_key(
+        &self,
+        stream: &StreamRef,
+        life: Incarnation,
+        key: IdempotencyKey,
+    ) -> Result<Option<UsedKey>> {
         self.get(used_key(stream, life, key))
     }
 }
@@ -39,7 +44,12 @@ impl HostTables<'_> {
     }
 
     /// Frees a key, because a repair has taken its delta out of the history.
-    pub(crate) fn clear_used_key(&mut self, stream: &StreamRef, life: Incarnation, key: IdempotencyKey) {
+    pub(crate) fn clear_used_key(
+        &mut self,
+        stream: &StreamRef,
+        life: Incarnation,
+        key: IdempotencyKey,
+    ) {
         self.delete(used_key(stream, life, key));
     }
 }

@@ -15,7 +15,8 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{
-    Announcement, DeltaId, Era, Holding, Mark, Serial, ServerName, StreamId, Subject, SeriesProgress, Timestamp, Topic, encode,
+    Announcement, DeltaId, Era, Holding, Mark, Serial, SeriesProgress, ServerName, StreamId,
+    Subject, Timestamp, Topic, encode,
 };
 
 use crate::base::error::Result;
@@ -114,7 +115,13 @@ impl Rows {
 
     /// The first `limit` envelopes of a series that end after `offset`, and whose outcomes `origin`
     /// may lack.
-    pub fn pending_outcomes_after(&self, origin: &ServerName, series: Serial, offset: u64, limit: usize) -> Result<Vec<PendingOutcomes>> {
+    pub fn pending_outcomes_after(
+        &self,
+        origin: &ServerName,
+        series: Serial,
+        offset: u64,
+        limit: usize,
+    ) -> Result<Vec<PendingOutcomes>> {
         let all = || pending_outcomes(origin).number(series.0);
         self.scan(all().number(offset).successor()..all().end(), limit)
     }
@@ -145,7 +152,11 @@ impl MeshTables<'_> {
     /// lazily: its row only keeps an old heartbeat from passing for new after a restart.
     pub fn keep_announcement(&mut self, topic: &Topic, announcement: &Announcement) {
         let key = announcements().server(&announcement.author).bytes(&encode(topic));
-        if *topic == Topic::Heartbeat { self.put_lazily(key, announcement) } else { self.put(key, announcement) }
+        if *topic == Topic::Heartbeat {
+            self.put_lazily(key, announcement)
+        } else {
+            self.put(key, announcement)
+        }
     }
 
     pub fn drop_announcement(&mut self, topic: &Topic, author: &ServerName) {
@@ -163,8 +174,16 @@ impl MeshTables<'_> {
 
     /// Removes and returns up to `limit` envelopes whose ends lie between `from` and `through`,
     /// both included.
-    pub fn clear_pending_outcomes(&mut self, origin: &ServerName, from: SeriesOffset, through: SeriesOffset, limit: usize) -> Result<Vec<PendingOutcomes>> {
-        let key = |point: SeriesOffset| pending_outcomes(origin).number(point.series.0).number(point.offset);
+    pub fn clear_pending_outcomes(
+        &mut self,
+        origin: &ServerName,
+        from: SeriesOffset,
+        through: SeriesOffset,
+        limit: usize,
+    ) -> Result<Vec<PendingOutcomes>> {
+        let key = |point: SeriesOffset| {
+            pending_outcomes(origin).number(point.series.0).number(point.offset)
+        };
         let rows = self.scan(key(from)..key(through).successor(), limit)?;
         for row in &rows {
             self.delete(pending_outcomes(origin).number(row.series.0).number(row.end));
@@ -173,7 +192,12 @@ impl MeshTables<'_> {
     }
 
     /// Stores the holdings that one part of the peer's bundle lists.
-    pub fn keep_bundled_holdings(&mut self, peer: &ServerName, part: u64, holdings: &Vec<(Subject, Holding)>) {
+    pub fn keep_bundled_holdings(
+        &mut self,
+        peer: &ServerName,
+        part: u64,
+        holdings: &Vec<(Subject, Holding)>,
+    ) {
         self.put(bundled(peer).number(part), holdings);
     }
 

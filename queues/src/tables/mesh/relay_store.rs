@@ -131,12 +131,25 @@ impl Rows {
     }
 
     /// The first `limit` items that end after `place`.
-    pub fn relay_items_after(&self, relay_queue: &RelayQueue, place: Place, limit: usize) -> Result<Vec<RelayItem>> {
-        self.scan(items(relay_queue).place(place.max(relay_queue.swept)).successor()..items(relay_queue).end(), limit)
+    pub fn relay_items_after(
+        &self,
+        relay_queue: &RelayQueue,
+        place: Place,
+        limit: usize,
+    ) -> Result<Vec<RelayItem>> {
+        self.scan(
+            items(relay_queue).place(place.max(relay_queue.swept)).successor()
+                ..items(relay_queue).end(),
+            limit,
+        )
     }
 
     /// The item that ends exactly at `to`, if there is one.
-    pub fn relay_item_ending(&self, relay_queue: &RelayQueue, to: Place) -> Result<Option<RelayItem>> {
+    pub fn relay_item_ending(
+        &self,
+        relay_queue: &RelayQueue,
+        to: Place,
+    ) -> Result<Option<RelayItem>> {
         self.get(items(relay_queue).place(to))
     }
 }
@@ -181,7 +194,11 @@ impl MeshTables<'_> {
     }
 
     /// Adds an item, in place of any that has the same end.
-    pub fn add_relay_item(&mut self, relay_queue: &mut RelayQueue, new: NewRelayItem) -> Result<()> {
+    pub fn add_relay_item(
+        &mut self,
+        relay_queue: &mut RelayQueue,
+        new: NewRelayItem,
+    ) -> Result<()> {
         let NewRelayItem { from, to, deltas, bytes, group_bytes, is_waiting, time } = new;
         if let Some(old) = self.relay_item_ending(relay_queue, to)? {
             self.remove_relay_item(relay_queue, &old)?;
@@ -203,7 +220,11 @@ impl MeshTables<'_> {
     }
 
     /// Deletes an item and frees its payload. The caller updates the queue's `ranges`.
-    pub fn remove_relay_item(&mut self, relay_queue: &mut RelayQueue, item: &RelayItem) -> Result<()> {
+    pub fn remove_relay_item(
+        &mut self,
+        relay_queue: &mut RelayQueue,
+        item: &RelayItem,
+    ) -> Result<()> {
         relay_queue.tally -= item.tally();
         if item.is_waiting {
             relay_queue.waiting_bytes -= item.tally().bytes;
@@ -214,7 +235,12 @@ impl MeshTables<'_> {
 
     /// Removes up to `limit` of the items that end at or before `through`. Returns whether none of
     /// those is left.
-    pub fn sweep_relay_queue(&mut self, relay_queue: &mut RelayQueue, through: Place, limit: usize) -> Result<bool> {
+    pub fn sweep_relay_queue(
+        &mut self,
+        relay_queue: &mut RelayQueue,
+        through: Place,
+        limit: usize,
+    ) -> Result<bool> {
         // The pages start small and grow, since usually only a few items have to go.
         let mut page = 8;
         let mut left = limit;

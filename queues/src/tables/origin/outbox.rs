@@ -125,7 +125,9 @@ impl SentBatch {
 
     /// The batch's lane numbers, in ranges that were each accepted at one time.
     pub fn accepted_ranges(&self) -> impl Iterator<Item = (RangeInclusive<u64>, SteadyTime)> {
-        let starts = [(self.last.number - self.deltas + 1, self.time)].into_iter().chain(self.later.iter().copied());
+        let starts = [(self.last.number - self.deltas + 1, self.time)]
+            .into_iter()
+            .chain(self.later.iter().copied());
         let ends = self.later.iter().map(|(next, _)| next - 1).chain([self.last.number]);
         starts.zip(ends).map(|((first, time), last)| (first..=last, time))
     }
@@ -137,7 +139,9 @@ impl SentBatch {
 
     /// Whether the delta `id` is in this batch.
     pub fn contains(&self, id: DeltaId) -> bool {
-        id.lane == self.last.lane && id.number <= self.last.number && self.last.number - id.number < self.deltas
+        id.lane == self.last.lane
+            && id.number <= self.last.number
+            && self.last.number - id.number < self.deltas
     }
 
     /// Whether every delta of the batch was dropped.
@@ -191,7 +195,13 @@ impl Rows {
     }
 
     /// The first `limit` batches that end after offset `after` and at or before `through`.
-    pub fn sent_batches(&self, host: &ServerName, after: u64, through: u64, limit: usize) -> Result<Vec<SentBatch>> {
+    pub fn sent_batches(
+        &self,
+        host: &ServerName,
+        after: u64,
+        through: u64,
+        limit: usize,
+    ) -> Result<Vec<SentBatch>> {
         self.scan(log(host).number(after + 1)..log(host).number(through + 1), limit)
     }
 
@@ -214,31 +224,45 @@ impl Rows {
 
 impl OriginTables<'_> {
     /// Adds a batch to the log for its host, with a waiting receipt, and moves `cursors` past it.
-    pub fn enqueue_outbound(&mut self, batch: &Batch, time: SteadyTime, cursors: &mut OutboxCursors) -> Result<()> {
+    pub fn enqueue_outbound(
+        &mut self,
+        batch: &Batch,
+        time: SteadyTime,
+        cursors: &mut OutboxCursors,
+    ) -> Result<()> {
         let header = batch.header();
         let last = batch.last();
         let host = &header.host;
         if batch.first().number == 1 {
             let start = cursors.end.deltas;
             self.put(lanes(host).number(start), &OwnLane { lane: last.lane, start });
-            self.store
-                .host()
-                .set_lane(last.lane, &Lane { origin: header.origin.clone(), host: host.clone(), admitted: 0 });
+            self.store.host().set_lane(
+                last.lane,
+                &Lane { origin: header.origin.clone(), host: host.clone(), admitted: 0 },
+            );
         }
         self.push_outbound(batch, time, Vec::new(), cursors)
     }
 
     /// Replaces the last batches of the log with `batch`, which has the same deltas. The `old`
     /// batches must never have been sent, and have dropped nothing.
-    pub fn merge_outbound(&mut self, old: &[SentBatch], batch: &Batch, cursors: &mut OutboxCursors) -> Result<()> {
+    pub fn merge_outbound(
+        &mut self,
+        old: &[SentBatch],
+        batch: &Batch,
+        cursors: &mut OutboxCursors,
+    ) -> Result<()> {
         assert!(!old.is_empty(), "there are batches to gather");
         for sent in old {
             self.delete(log(&batch.header().host).number(sent.end.deltas));
             self.store.receipts().delete_batch_receipt(sent.last);
             self.release_sent(sent)?;
         }
-        let mut times: Vec<_> =
-            old.iter().flat_map(SentBatch::accepted_ranges).map(|(numbers, time)| (*numbers.start(), time)).collect();
+        let mut times: Vec<_> = old
+            .iter()
+            .flat_map(SentBatch::accepted_ranges)
+            .map(|(numbers, time)| (*numbers.start(), time))
+            .collect();
         times.dedup_by_key(|(_, time)| *time);
         cursors.end = old[0].start();
         self.push_outbound(batch, old[0].time, times.split_off(1), cursors)
@@ -273,14 +297,22 @@ impl OriginTables<'_> {
             keeps_payload: false,
         };
         self.put(log(host).number(sent.end.deltas), &sent);
-        self.store.receipts().set_batch_receipt(last, BatchReceipt::submitted(batch, QueuedAt::Sent(sent.end.deltas)));
+        self.store.receipts().set_batch_receipt(
+            last,
+            BatchReceipt::submitted(batch, QueuedAt::Sent(sent.end.deltas)),
+        );
         self.set_outbox_cursors(host, cursors);
         Ok(())
     }
 
     /// Replaces `old`, which was never sent, with `batch`, which differs only in having more deltas
     /// dropped.
-    pub fn replace_outbound(&mut self, old: &SentBatch, batch: &Batch, cursors: &mut OutboxCursors) -> Result<()> {
+    pub fn replace_outbound(
+        &mut self,
+        old: &SentBatch,
+        batch: &Batch,
+        cursors: &mut OutboxCursors,
+    ) -> Result<()> {
         let host = &batch.header().host;
         self.release_sent(old)?;
         let payload = self.put_payload(PayloadOwner::Sent(host.clone()), batch.bytes())?;
@@ -294,7 +326,13 @@ impl OriginTables<'_> {
 
     /// Moves `cursors` past the oldest unsettled batch, which must be acked. The batch stays in the
     /// log as a kept copy.
-    pub fn settle_sent(&mut self, host: &ServerName, batch: &SentBatch, time: SteadyTime, cursors: &mut OutboxCursors) {
+    pub fn settle_sent(
+        &mut self,
+        host: &ServerName,
+        batch: &SentBatch,
+        time: SteadyTime,
+        cursors: &mut OutboxCursors,
+    ) {
         assert!(batch.end.deltas <= cursors.acked.deltas, "a batch is acked before it is settled");
         self.put(
             log(host).number(batch.end.deltas),
@@ -309,7 +347,12 @@ impl OriginTables<'_> {
     }
 
     /// Removes the oldest batch of the log, which is settled, and raises the floor.
-    pub fn drop_sent(&mut self, host: &ServerName, batch: &SentBatch, cursors: &mut OutboxCursors) -> Result<()> {
+    pub fn drop_sent(
+        &mut self,
+        host: &ServerName,
+        batch: &SentBatch,
+        cursors: &mut OutboxCursors,
+    ) -> Result<()> {
         self.delete(log(host).number(batch.end.deltas));
         cursors.floor = batch.end;
         self.set_outbox_cursors(host, cursors);

@@ -31,7 +31,11 @@ pub struct OwnProducer {
 
 /// The key of a producer's row. `life` is the incarnation of this server's copy of the stream, or
 /// the default if there is no copy.
-fn own_producer_key(stream: &StreamRef, life: Incarnation, producer: &Producer) -> Key<OwnProducer> {
+fn own_producer_key(
+    stream: &StreamRef,
+    life: Incarnation,
+    producer: &Producer,
+) -> Key<OwnProducer> {
     Key::new(Table::OwnProducers).stream(stream).number(life.0).bytes(producer.id())
 }
 
@@ -48,7 +52,13 @@ impl Rows {
 }
 
 impl OriginTables<'_> {
-    pub fn set_own_producer(&mut self, stream: &StreamRef, life: Incarnation, producer: &Producer, row: &OwnProducer) {
+    pub fn set_own_producer(
+        &mut self,
+        stream: &StreamRef,
+        life: Incarnation,
+        producer: &Producer,
+        row: &OwnProducer,
+    ) {
         self.put(own_producer_key(stream, life, producer), row);
     }
 }

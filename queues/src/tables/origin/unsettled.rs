@@ -67,7 +67,11 @@ impl Rows {
     }
 
     /// The queued delta that holds `key` on this stream, if there is one.
-    pub fn unsettled_key(&self, stream: &StreamRef, key: IdempotencyKey) -> Result<Option<UnsettledKey>> {
+    pub fn unsettled_key(
+        &self,
+        stream: &StreamRef,
+        key: IdempotencyKey,
+    ) -> Result<Option<UnsettledKey>> {
         self.get(unsettled_key(stream, key))
     }
 
@@ -94,7 +98,12 @@ impl OriginTables<'_> {
         Ok(())
     }
 
-    pub fn set_unsettled_key(&mut self, stream: &StreamRef, key: IdempotencyKey, unsettled: &UnsettledKey) {
+    pub fn set_unsettled_key(
+        &mut self,
+        stream: &StreamRef,
+        key: IdempotencyKey,
+        unsettled: &UnsettledKey,
+    ) {
         self.put(unsettled_key(stream, key), unsettled);
     }
 
@@ -108,9 +117,15 @@ impl OriginTables<'_> {
         };
         let dropped: Vec<_> = batch.runs().iter().flat_map(Run::empty_slots).collect();
         for (span, key) in keys {
-            let stream = spans.get(span as usize).ok_or_else(|| StoreError::damaged("a receipt"))?.stream.at(host);
+            let stream = spans
+                .get(span as usize)
+                .ok_or_else(|| StoreError::damaged("a receipt"))?
+                .stream
+                .at(host);
             let holder = self.unsettled_key(&stream, key)?.map(|unsettled| unsettled.id);
-            if holder.is_some_and(|id| id.lane == last.lane && dropped.binary_search(&id.number).is_ok()) {
+            if holder
+                .is_some_and(|id| id.lane == last.lane && dropped.binary_search(&id.number).is_ok())
+            {
                 self.delete(unsettled_key(&stream, key));
             }
         }
@@ -118,7 +133,11 @@ impl OriginTables<'_> {
         Ok(())
     }
 
-    pub fn set_incarnation_unknown(&mut self, stream: &StreamRef, unknown: Option<IncarnationUnknown>) {
+    pub fn set_incarnation_unknown(
+        &mut self,
+        stream: &StreamRef,
+        unknown: Option<IncarnationUnknown>,
+    ) {
         match unknown {
             Some(unknown) => self.put(incarnation_unknown_key(stream), &unknown),
             None => self.delete(incarnation_unknown_key(stream)),

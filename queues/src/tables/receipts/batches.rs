@@ -9,7 +9,9 @@
 //! a host answers a resend from them. `retire` moves old ones out of the rows.
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Batch, DeltaId, IdempotencyKey, Outcomes, Run, SealedOutcomes, ServerName, StreamName, decode};
+use tidepost_wire::{
+    Batch, DeltaId, IdempotencyKey, Outcomes, Run, SealedOutcomes, ServerName, StreamName, decode,
+};
 
 use crate::base::error::{Result, StoreError};
 use crate::base::table::{Key, Table};
@@ -109,7 +111,11 @@ impl Rows {
 
     /// The receipts of the lane's first `limit` batches that end at or after `id`, each with its
     /// last number. Retired ones are read from the archive.
-    pub fn batch_receipts_from(&self, id: DeltaId, limit: usize) -> Result<Vec<(u64, BatchReceipt)>> {
+    pub fn batch_receipts_from(
+        &self,
+        id: DeltaId,
+        limit: usize,
+    ) -> Result<Vec<(u64, BatchReceipt)>> {
         let _latch = self.read_latch();
         let mut found = Vec::new();
         let mut id = id;
@@ -121,7 +127,10 @@ impl Rows {
         }
         found.truncate(limit);
         if found.len() < limit {
-            found.extend(self.scan(receipts().delta(id)..receipts().number(id.lane.0).end(), limit - found.len())?);
+            found.extend(self.scan(
+                receipts().delta(id)..receipts().number(id.lane.0).end(),
+                limit - found.len(),
+            )?);
         }
         Ok(found)
     }
@@ -140,7 +149,12 @@ impl ReceiptTables<'_> {
 
     /// Stores a waiting batch's outcomes, or with `None` abandons it. Either way the idempotency
     /// keys that it reserved are freed.
-    pub fn settle_batch(&mut self, host: &ServerName, last: DeltaId, outcomes: Option<SealedOutcomes>) -> Result<()> {
+    pub fn settle_batch(
+        &mut self,
+        host: &ServerName,
+        last: DeltaId,
+        outcomes: Option<SealedOutcomes>,
+    ) -> Result<()> {
         let Some(BatchReceipt::Waiting { spans, keys, .. }) = self.batch_receipt(last)? else {
             return Err(StoreError::damaged(format_args!("the receipt of {last}")));
         };
@@ -148,7 +162,10 @@ impl ReceiptTables<'_> {
             let span = spans.get(span as usize).ok_or_else(|| StoreError::damaged("a receipt"))?;
             self.store.origin().clear_unsettled_key(&span.stream.at(host), key);
         }
-        self.set_batch_receipt(last, outcomes.map_or(BatchReceipt::Abandoned(spans), BatchReceipt::Settled));
+        self.set_batch_receipt(
+            last,
+            outcomes.map_or(BatchReceipt::Abandoned(spans), BatchReceipt::Settled),
+        );
         Ok(())
     }
 }

@@ -72,7 +72,8 @@ impl Rows {
             return Ok(Vec::new());
         };
         self.count_archive_read();
-        let mut receipts: Vec<(u64, _)> = decode_versioned(&self.payload(&range.extent)?, range.extent)?;
+        let mut receipts: Vec<(u64, _)> =
+            decode_versioned(&self.payload(&range.extent)?, range.extent)?;
         receipts.retain(|(last, _)| *last >= id.number);
         Ok(receipts)
     }
@@ -108,7 +109,8 @@ impl ReceiptTables<'_> {
             }
         }
         let has_more = lanes.len() == RANGES || finished_lanes < lanes.len();
-        self.store.meta.retired.receipts_due = if has_more { self.receipts_due().saturating_sub(count) } else { 0 };
+        self.store.meta.retired.receipts_due =
+            if has_more { self.receipts_due().saturating_sub(count) } else { 0 };
         Ok(RetiredReceipts { count, has_more })
     }
 
@@ -117,7 +119,8 @@ impl ReceiptTables<'_> {
     fn retire_range(&mut self, through: DeltaId) -> Result<(u64, bool)> {
         let lane = through.lane;
         let from = lane.delta(self.get(retired_key(lane))?.unwrap_or(0) + 1);
-        let mut rows = self.scan(receipts().delta(from)..receipts().delta(through).successor(), RECEIPTS)?;
+        let mut rows =
+            self.scan(receipts().delta(from)..receipts().delta(through).successor(), RECEIPTS)?;
         let mut taken = 0;
         let mut bytes = 0;
         for (_, receipt) in &rows {
@@ -132,7 +135,9 @@ impl ReceiptTables<'_> {
             taken += 1;
         }
         rows.truncate(taken);
-        let Some(last) = rows.last().map(|(number, _)| lane.delta(*number)) else { return Ok((0, false)) };
+        let Some(last) = rows.last().map(|(number, _)| lane.delta(*number)) else {
+            return Ok((0, false));
+        };
         for (number, _) in &rows {
             self.delete(receipts().delta(lane.delta(*number)));
         }

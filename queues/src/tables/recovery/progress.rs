@@ -13,7 +13,9 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{DeltaId, Incarnation, Place, Position, SealedOutcomes, ServerName, StreamRef, Tail};
+use tidepost_wire::{
+    DeltaId, Incarnation, Place, Position, SealedOutcomes, ServerName, StreamRef, Tail,
+};
 
 use crate::base::error::Result;
 use crate::base::loss::{Loss, loss_key};
@@ -244,7 +246,11 @@ impl RecoveryTables<'_> {
     }
 
     /// Changes the record of what has come back of a stream.
-    pub fn update_recovered(&mut self, stream: &StreamRef, change: impl FnOnce(&mut RecoveredStream)) -> Result<()> {
+    pub fn update_recovered(
+        &mut self,
+        stream: &StreamRef,
+        change: impl FnOnce(&mut RecoveredStream),
+    ) -> Result<()> {
         let mut recovered = self.recovered(stream)?;
         change(&mut recovered);
         self.store.meta.recovery.has_recovered = true;
@@ -253,8 +259,16 @@ impl RecoveryTables<'_> {
     }
 
     /// Records a run that came back as history and ends with the delta `last`.
-    pub fn set_recovered_run(&mut self, stream: &StreamRef, last: DeltaId, run: &RecoveredRun) -> Result<()> {
-        self.put(recovered_lane(last), &self.get(recovered_lane(last))?.unwrap_or(0).max(last.number));
+    pub fn set_recovered_run(
+        &mut self,
+        stream: &StreamRef,
+        last: DeltaId,
+        run: &RecoveredRun,
+    ) -> Result<()> {
+        self.put(
+            recovered_lane(last),
+            &self.get(recovered_lane(last))?.unwrap_or(0).max(last.number),
+        );
         self.put(recovered_runs(stream, last).number(last.number), run);
         Ok(())
     }

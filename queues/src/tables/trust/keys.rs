@@ -79,7 +79,11 @@ impl Rows {
     /// The lineages of all the servers that are or were peers, and have had more than one key.
     pub fn lineages(&self) -> Result<Vec<Lineage>> {
         let rings = self.scan(keyrings().all(), usize::MAX)?;
-        Ok(rings.into_iter().map(|ring| ring.lineage).filter(|lineage| lineage.steps() > 0).collect())
+        Ok(rings
+            .into_iter()
+            .map(|ring| ring.lineage)
+            .filter(|lineage| lineage.steps() > 0)
+            .collect())
     }
 
     /// Checks that the server `name` has run on these rows with `key`, if it has run on them at
@@ -95,7 +99,10 @@ impl Rows {
 impl TrustTables<'_> {
     /// Makes each configured key its server's present one, unless it is superseded. Returns all the
     /// keys that these servers have had.
-    pub fn learn_keys(&mut self, given: impl IntoIterator<Item = (ServerName, PublicKey)>) -> Result<KnownKeys> {
+    pub fn learn_keys(
+        &mut self,
+        given: impl IntoIterator<Item = (ServerName, PublicKey)>,
+    ) -> Result<KnownKeys> {
         let mut known = KnownKeys::default();
         for (server, key) in given {
             let mut ring = self.get(keyrings().server(&server))?.unwrap_or_default();
@@ -125,7 +132,8 @@ impl TrustTables<'_> {
                 ring.keys.push(*key);
             }
         }
-        ring.superseded.extend(descent.superseded.iter().filter(|key| !old.superseded.contains(key)));
+        ring.superseded
+            .extend(descent.superseded.iter().filter(|key| !old.superseded.contains(key)));
         if !ring.lineage.includes(&descent.proof) {
             ring.lineage.merge(&descent.proof);
         }

@@ -32,12 +32,22 @@ struct RecordedLoss {
 }
 
 /// The page after `role` that makes a new cluster of this member. `key` is the cluster's.
-pub fn founding_role(role: &Role, settings: &MemberSettings, key: &PublicKey, storage: &StorageState) -> Role {
+pub fn founding_role(
+    role: &Role,
+    settings: &MemberSettings,
+    key: &PublicKey,
+    storage: &StorageState,
+) -> Role {
     with_sole_member(role, settings, key, storage, RecordedLoss::default())
 }
 
 /// The page after `role` that hands the cluster to this member, with whatever its disk holds.
-pub fn forced_role(role: &Role, settings: &MemberSettings, key: &PublicKey, storage: &StorageState) -> ForcedRole {
+pub fn forced_role(
+    role: &Role,
+    settings: &MemberSettings,
+    key: &PublicKey,
+    storage: &StorageState,
+) -> ForcedRole {
     // A log that stands before this member's promise has lost pages, so its set proves nothing.
     let promised = storage.journal.promised.epoch;
     let charter = role.charter().filter(|_| role.position() >= promised);
@@ -45,13 +55,19 @@ pub fn forced_role(role: &Role, settings: &MemberSettings, key: &PublicKey, stor
         Some(_) => role.clone(),
         None => role.clone().advanced_to(promised.saturating_add(EPOCH_LEAP)),
     };
-    let vouching = charter.filter(|charter| charter.in_sync.get(&settings.member) == Some(&storage.journal.disk));
+    let vouching = charter
+        .filter(|charter| charter.in_sync.get(&settings.member) == Some(&storage.journal.disk));
     // A disk that was in sync has lost nothing, so the record of any earlier loss stays as it is.
     let loss = match vouching {
-        Some(charter) => RecordedLoss { forced_at: charter.forced_at, has_untold_loss: charter.has_untold_loss },
+        Some(charter) => {
+            RecordedLoss { forced_at: charter.forced_at, has_untold_loss: charter.has_untold_loss }
+        }
         None => RecordedLoss { forced_at: role.next_position(), has_untold_loss: true },
     };
-    ForcedRole { role: with_sole_member(&role, settings, key, storage, loss), may_lose: vouching.is_none() }
+    ForcedRole {
+        role: with_sole_member(&role, settings, key, storage, loss),
+        may_lose: vouching.is_none(),
+    }
 }
 
 /// The page after `role` with this member in the roster, alone in sync, and the successor to a
@@ -73,7 +89,8 @@ fn with_sole_member(
     };
     let mut changes = vec![RoleChange::Lease(None), RoleChange::Charter(charter)];
     if role.entry(name).is_none_or(|entry| entry.seat != settings.entry.seat) {
-        changes.push(RoleChange::Member { name: name.clone(), entry: Some(settings.entry.clone()) });
+        changes
+            .push(RoleChange::Member { name: name.clone(), entry: Some(settings.entry.clone()) });
     }
     role.amended(changes)
 }

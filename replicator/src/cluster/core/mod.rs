@@ -23,8 +23,8 @@ use std::time::Duration;
 use tidepost_wire::{MemberName, PublicKey};
 
 pub use self::base::{
-    Action, EndReason, Input, JobResult, JournalJob, MemberStorage, Request, SnapshotRead, StorageState, StoreJob,
-    first_log_id,
+    Action, EndReason, Input, JobResult, JournalJob, MemberStorage, Request, SnapshotRead,
+    StorageState, StoreJob, first_log_id,
 };
 use self::base::{DiskState, Effects, Env, RoleLogClient};
 pub use self::bootstrap::{ForcedRole, forced_role, founding_role};
@@ -178,7 +178,11 @@ impl Member {
         let env = self.env();
         let role = self.log.role();
         let mut status = ClusterStatus {
-            members: role.roster().into_iter().filter_map(|name| self.member_status(name)).collect(),
+            members: role
+                .roster()
+                .into_iter()
+                .filter_map(|name| self.member_status(name))
+                .collect(),
             coordinator: role.holder().cloned(),
             epoch: role.lease().map_or(self.disk.promised().epoch, |lease| lease.tenure.epoch),
             head: self.disk.head().number,

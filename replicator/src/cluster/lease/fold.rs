@@ -8,7 +8,9 @@
 
 use std::collections::BTreeMap;
 
-use tidepost_wire::{ClusterState, Lease, MemberName, RoleChange, RoleName, RolePage, RoleRecord, RosterEntry};
+use tidepost_wire::{
+    ClusterState, Lease, MemberName, RoleChange, RoleName, RolePage, RoleRecord, RosterEntry,
+};
 
 /// How many tombstones of removed members a page repeats. Older ones are forgotten.
 const TOMBSTONES: usize = 64;
@@ -38,7 +40,13 @@ impl Role {
     /// Folds records into a role. For each key the record with the highest position wins. Records
     /// of other roles are ignored.
     pub fn fold(name: RoleName, records: impl IntoIterator<Item = RoleRecord>) -> Self {
-        let mut role = Self { name, position: 0, members: BTreeMap::new(), lease: Versioned::default(), charter: None };
+        let mut role = Self {
+            name,
+            position: 0,
+            members: BTreeMap::new(),
+            lease: Versioned::default(),
+            charter: None,
+        };
         for RoleRecord { role: name, position, change } in records {
             if name == role.name {
                 role.merge(position, change);
@@ -60,10 +68,13 @@ impl Role {
         }
         self.position = self.position.max(position);
         match change {
-            RoleChange::Member { name, entry } => {
-                keep_greater(self.members.entry(name).or_default(), Versioned { position, value: entry })
+            RoleChange::Member { name, entry } => keep_greater(
+                self.members.entry(name).or_default(),
+                Versioned { position, value: entry },
+            ),
+            RoleChange::Lease(lease) => {
+                keep_greater(&mut self.lease, Versioned { position, value: lease })
             }
-            RoleChange::Lease(lease) => keep_greater(&mut self.lease, Versioned { position, value: lease }),
             RoleChange::Charter(charter) => {
                 keep_greater(&mut self.charter, Some(Versioned { position, value: charter }))
             }
@@ -82,7 +93,8 @@ impl Role {
         for change in changes {
             role.merge(role.position, change);
         }
-        let removed: Vec<_> = role.names_by_position(Option::is_none).into_iter().cloned().collect();
+        let removed: Vec<_> =
+            role.names_by_position(Option::is_none).into_iter().cloned().collect();
         for name in &removed[..removed.len().saturating_sub(TOMBSTONES)] {
             role.members.remove(name);
         }
@@ -94,7 +106,10 @@ impl Role {
         let record = |position, change| RoleRecord { role: self.name.clone(), position, change };
         let mut records = Vec::new();
         for (name, entry) in &self.members {
-            records.push(record(entry.position, RoleChange::Member { name: name.clone(), entry: entry.value.clone() }));
+            records.push(record(
+                entry.position,
+                RoleChange::Member { name: name.clone(), entry: entry.value.clone() },
+            ));
         }
         if self.lease.position > 0 {
             records.push(record(self.lease.position, RoleChange::Lease(self.lease.value.clone())));
@@ -161,7 +176,8 @@ impl Role {
     }
 
     fn names_by_position(&self, wanted: impl Fn(&Option<RosterEntry>) -> bool) -> Vec<&MemberName> {
-        let mut names: Vec<_> = self.members.keys().filter(|name| wanted(&self.members[*name].value)).collect();
+        let mut names: Vec<_> =
+            self.members.keys().filter(|name| wanted(&self.members[*name].value)).collect();
         names.sort_by_key(|name| self.members[*name].position);
         names
     }
@@ -172,6 +188,9 @@ impl Role {
         if self.holder() == Some(member) {
             return Some(0);
         }
-        self.roster().into_iter().filter(|name| Some(*name) != self.holder()).position(|name| name == member)
+        self.roster()
+            .into_iter()
+            .filter(|name| Some(*name) != self.holder())
+            .position(|name| name == member)
     }
 }

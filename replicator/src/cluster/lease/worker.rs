@@ -38,7 +38,8 @@ pub struct Worker {
 impl Worker {
     /// Whether the lease is this very process's. It may have expired.
     pub fn holds(&self, role: &Role) -> bool {
-        role.lease().is_some_and(|lease| lease.holder == self.member && lease.tenure.run == self.run)
+        role.lease()
+            .is_some_and(|lease| lease.holder == self.member && lease.tenure.run == self.run)
     }
 }
 
@@ -78,10 +79,12 @@ impl Election {
         if role.position() <= self.role.position() {
             return;
         }
-        if (role.lease_position(), role.lease()) != (self.role.lease_position(), self.role.lease()) {
+        if (role.lease_position(), role.lease()) != (self.role.lease_position(), self.role.lease())
+        {
             self.seen_at = now;
         }
-        let heard = |name: &MemberName| (name.clone(), self.heard_at.get(name).copied().unwrap_or(now));
+        let heard =
+            |name: &MemberName| (name.clone(), self.heard_at.get(name).copied().unwrap_or(now));
         self.heard_at = role.roster().into_iter().map(heard).collect();
         self.role = role;
     }
@@ -93,7 +96,9 @@ impl Election {
 
     /// When the lease runs out, or when it was seen to be released.
     fn free_at(&self) -> Duration {
-        self.seen_at.saturating_add(Duration::from_millis(self.role.lease().map_or(0, |lease| lease.millis)))
+        self.seen_at.saturating_add(Duration::from_millis(
+            self.role.lease().map_or(0, |lease| lease.millis),
+        ))
     }
 
     /// When a member of this rank may claim.
@@ -105,7 +110,10 @@ impl Election {
     pub fn next_heartbeat_in(&self, now: Duration, worker: &Worker) -> Duration {
         match self.role.lease().filter(|_| worker.holds(&self.role)) {
             Some(lease) => Duration::from_millis(lease.millis) / RENEWALS_IN_LEASE,
-            None => self.role.rank(&worker.member).map_or(POLL, |rank| self.turn(rank).saturating_sub(now).min(POLL)),
+            None => self
+                .role
+                .rank(&worker.member)
+                .map_or(POLL, |rank| self.turn(rank).saturating_sub(now).min(POLL)),
         }
     }
 
@@ -114,14 +122,20 @@ impl Election {
     ///
     /// The worker may be told that it holds the role only once that page is in the log, directly
     /// after the last one that was observed.
-    pub fn heartbeat(&mut self, now: Duration, worker: &Worker, lease: Duration) -> Result<Option<Role>, RosterFull> {
+    pub fn heartbeat(
+        &mut self,
+        now: Duration,
+        worker: &Worker,
+        lease: Duration,
+    ) -> Result<Option<Role>, RosterFull> {
         let role = &self.role;
         let holder = role.holder();
         let me = &worker.member;
         if let Some(heard_at) = self.heard_at.get_mut(me) {
             *heard_at = now;
         }
-        let standbys: Vec<_> = role.roster().into_iter().filter(|name| Some(*name) != holder).collect();
+        let standbys: Vec<_> =
+            role.roster().into_iter().filter(|name| Some(*name) != holder).collect();
         let is_silent = |name: &&MemberName| now.saturating_sub(self.heard_at[*name]) >= SILENCE;
         let mut dropped: Vec<_> = standbys.iter().copied().filter(is_silent).collect();
         // A worker that is not in the roster yet ranks last.
@@ -130,11 +144,15 @@ impl Election {
 
         let lease = match role.lease() {
             // A lease never shrinks, because the worker may miss this answer and go by the last.
-            Some(held) if worker.holds(role) => Some(Lease { millis: held.millis.max(millis), ..held.clone() }),
+            Some(held) if worker.holds(role) => {
+                Some(Lease { millis: held.millis.max(millis), ..held.clone() })
+            }
             _ if now >= self.turn(rank) => {
                 // The holder and the standbys ahead let their turn pass, and would delay every
                 // later claim. Any of them that is alive registers again.
-                dropped.extend(standbys[..rank].iter().copied().chain(holder.filter(|holder| *holder != me)));
+                dropped.extend(
+                    standbys[..rank].iter().copied().chain(holder.filter(|holder| *holder != me)),
+                );
                 let tenure = Tenure { epoch: role.next_position(), run: worker.run };
                 Some(Lease { holder: me.clone(), tenure, millis })
             }
@@ -143,7 +161,8 @@ impl Election {
         let mut changes: Vec<_> = dropped.into_iter().map(tombstone).collect();
         changes.extend(lease.map(|lease| RoleChange::Lease(Some(lease))));
         if role.entry(me).is_none() {
-            changes.push(RoleChange::Member { name: me.clone(), entry: Some(RosterEntry::default()) });
+            changes
+                .push(RoleChange::Member { name: me.clone(), entry: Some(RosterEntry::default()) });
         }
         if changes.is_empty() {
             return Ok(None);
@@ -163,7 +182,8 @@ impl Election {
         if worker.holds(role) {
             return Some(role.amended([tombstone(me), RoleChange::Lease(None)]));
         }
-        (role.entry(me).is_some() && role.holder() != Some(me)).then(|| role.amended([tombstone(me)]))
+        (role.entry(me).is_some() && role.holder() != Some(me))
+            .then(|| role.amended([tombstone(me)]))
     }
 }
 

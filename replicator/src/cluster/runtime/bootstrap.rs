@@ -35,11 +35,14 @@ impl Cluster {
         let (tail, page) = with_founding_timeout(log.read()).await?;
         let role = Role::of_page(settings.role.clone(), page);
         // An earlier try may have written its page, and then failed or lost the answer.
-        let is_earlier_try = role.charter().is_some_and(|charter| charter.key == key.public().to_string())
-            && role.lease().is_none()
-            && role.roster() == [&settings.member];
+        let is_earlier_try =
+            role.charter().is_some_and(|charter| charter.key == key.public().to_string())
+                && role.lease().is_none()
+                && role.roster() == [&settings.member];
         if role.position() > 0 && !is_earlier_try {
-            return Err(declined("that role log is in use; give one that is empty, or does not exist yet"));
+            return Err(declined(
+                "that role log is in use; give one that is empty, or does not exist yet",
+            ));
         }
         let path = data.clone();
         // The open disk keeps the directory locked until the role log is written.
@@ -51,7 +54,9 @@ impl Cluster {
         let page = founding_role(&role, settings, &key.public(), &storage).page();
         let error = match with_founding_timeout(log.append(&tail, &page)).await {
             Ok(Some(_)) => return Ok(()),
-            Ok(None) => declined("another has written to that role log just now; give one that is empty"),
+            Ok(None) => {
+                declined("another has written to that role log just now; give one that is empty")
+            }
             Err(error) => error,
         };
         // Without its journal, the directory is a single server's again.
@@ -70,11 +75,14 @@ impl Cluster {
         // This first call only fails early, before the wait for the lease.
         self.storage_for_recovery()?;
         let (_, before) = self.read_role(&settings.role).await?;
-        if before.position() > 0 && before.charter().is_none_or(|charter| charter.key != key.to_string()) {
+        if before.position() > 0
+            && before.charter().is_none_or(|charter| charter.key != key.to_string())
+        {
             return Err(declined("the role log is another cluster's; correct cluster.roles"));
         }
 
-        let lease = before.lease().map_or(Duration::ZERO, |lease| Duration::from_millis(lease.millis));
+        let lease =
+            before.lease().map_or(Duration::ZERO, |lease| Duration::from_millis(lease.millis));
         tokio::time::sleep(lease + CLAIM_TIME.min(2 * settings.lease)).await;
         let (tail, role) = self.read_role(&settings.role).await?;
         let storage = self.storage_for_recovery()?;
@@ -85,12 +93,25 @@ impl Cluster {
         }
 
         let forced = forced_role(&role, &settings, &key, &storage);
-        if !dry_run && shared.append_log(&tail, &forced.role.page()).await.map_err(declined)?.is_none() {
-            return Err(declined("another member has written to the role log just now; see `tidepost cluster status`"));
+        if !dry_run
+            && shared.append_log(&tail, &forced.role.page()).await.map_err(declined)?.is_none()
+        {
+            return Err(declined(
+                "another member has written to the role log just now; see `tidepost cluster status`",
+            ));
         }
-        let was_in_sync = role.charter().into_iter().flat_map(|charter| charter.in_sync.keys().cloned()).collect();
+        let was_in_sync = role
+            .charter()
+            .into_iter()
+            .flat_map(|charter| charter.in_sync.keys().cloned())
+            .collect();
         let head = storage.journal.outline.head();
-        Ok(Forced { was_in_sync, may_lose: forced.may_lose, head: head.number, head_epoch: head.tenure.epoch })
+        Ok(Forced {
+            was_in_sync,
+            may_lose: forced.may_lose,
+            head: head.number,
+            head_epoch: head.tenure.epoch,
+        })
     }
 
     async fn read_role(&self, name: &RoleName) -> Result<(LogTail, Role), Error> {
@@ -123,11 +144,15 @@ impl Cluster {
 
 /// Gives a single server's store a new, empty journal, and stores `files` in it. Returns `None`,
 /// and removes nothing, if the journal of an earlier cluster holds entries that the store lacks.
-fn start_journal(data: &Path, files: ServerFiles) -> Result<Option<(StorageState, Arc<LocalDisk>)>, StoreError> {
+fn start_journal(
+    data: &Path,
+    files: ServerFiles,
+) -> Result<Option<(StorageState, Arc<LocalDisk>)>, StoreError> {
     let disk = Arc::new(LocalDisk::open(data)?);
     let id = u64::from_be_bytes(random()?);
     let open = || -> Result<StorageState, StoreError> {
-        let (_, state) = MemberStorage::open(disk.clone(), Arc::new(JournalFiles::open(data)?), id, false)?;
+        let (_, state) =
+            MemberStorage::open(disk.clone(), Arc::new(JournalFiles::open(data)?), id, false)?;
         Ok(state)
     };
     if JournalFiles::exist(data) {
@@ -141,10 +166,14 @@ fn start_journal(data: &Path, files: ServerFiles) -> Result<Option<(StorageState
     Ok(Some((open()?, disk)))
 }
 
-async fn with_founding_timeout<T>(answer: impl Future<Output = Result<T, RoleLogError>>) -> Result<T, Error> {
+async fn with_founding_timeout<T>(
+    answer: impl Future<Output = Result<T, RoleLogError>>,
+) -> Result<T, Error> {
     match tokio::time::timeout(FOUNDING_TIMEOUT, answer).await {
         Ok(answer) => answer.map_err(declined),
-        Err(_) => Err(declined("the role log does not answer; check that it runs, and the way to it")),
+        Err(_) => {
+            Err(declined("the role log does not answer; check that it runs, and the way to it"))
+        }
     }
 }
 

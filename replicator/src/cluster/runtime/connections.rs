@@ -21,7 +21,9 @@ use super::joining;
 use super::shared::Shared;
 use crate::api::Event;
 use crate::cluster::core::Input;
-use crate::transport::{Incoming, Mismatch, PendingHandshakes, Stream, run_both, speaks, within, write_frames};
+use crate::transport::{
+    Incoming, Mismatch, PendingHandshakes, Stream, run_both, speaks, within, write_frames,
+};
 
 /// The time limit for making a connection, with its TLS handshake.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -63,7 +65,8 @@ async fn accept(shared: Arc<Shared>, incoming: Incoming) {
         Ok(accepted) => accepted,
         Err(error) => {
             if let Some(mismatch) = Mismatch::inside(&error) {
-                let detail = format!("a connection from {from} to the port for members: {mismatch}");
+                let detail =
+                    format!("a connection from {from} to the port for members: {mismatch}");
                 (shared.observer)(&Event::Refused { peer: None, reason: Mismatch::REASON, detail });
             }
             return;
@@ -85,7 +88,9 @@ async fn accept(shared: Arc<Shared>, incoming: Incoming) {
 pub(super) async fn dial(instance: Arc<MemberInstance>, member: MemberName, address: String) {
     let shared = &instance.shared;
     let cause = match within(HANDSHAKE_TIMEOUT, shared.tls.dial(&address, MEMBER_PROTOCOLS)).await {
-        Ok((stream, key)) if key == shared.key.public() => return carry(&instance, stream, Some(member)).await,
+        Ok((stream, key)) if key == shared.key.public() => {
+            return carry(&instance, stream, Some(member)).await;
+        }
         Ok(_) => format!("{address}: what listens there is no member of this cluster"),
         Err(error) => format!("{address}: {error}"),
     };
@@ -110,11 +115,15 @@ async fn carry(instance: &Arc<MemberInstance>, stream: Stream, dialled: Option<M
         };
         instance.detach(connection, cause);
     };
-    run_both(reading, write_frames(writer, outgoing, BUFFER_BYTES, MemberFrame::write_to), closed).await;
+    run_both(reading, write_frames(writer, outgoing, BUFFER_BYTES, MemberFrame::write_to), closed)
+        .await;
 }
 
 /// Reads once, and returns the frames that this completes. There may be none.
-async fn read_frames(reader: &mut ReadHalf<Stream>, buffer: &mut BytesMut) -> io::Result<Vec<MemberFrame>> {
+async fn read_frames(
+    reader: &mut ReadHalf<Stream>,
+    buffer: &mut BytesMut,
+) -> io::Result<Vec<MemberFrame>> {
     buffer.reserve(BUFFER_BYTES);
     match reader.read_buf(buffer).await {
         Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => return Err(error),
@@ -122,7 +131,9 @@ async fn read_frames(reader: &mut ReadHalf<Stream>, buffer: &mut BytesMut) -> io
         Ok(_) => {}
     }
     let mut frames = Vec::new();
-    while let Some(frame) = MemberFrame::read_from(buffer, MemberFrame::BYTES).map_err(io::Error::other)? {
+    while let Some(frame) =
+        MemberFrame::read_from(buffer, MemberFrame::BYTES).map_err(io::Error::other)?
+    {
         frames.push(frame);
     }
     Ok(frames)

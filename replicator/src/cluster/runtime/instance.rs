@@ -120,7 +120,8 @@ impl MemberInstance {
             if let Some(ending) = self.ending() {
                 return ending;
             }
-            let _ = tokio::time::timeout_at((self.began + wakes_at).into(), self.timer.notified()).await;
+            let _ = tokio::time::timeout_at((self.began + wakes_at).into(), self.timer.notified())
+                .await;
         }
     }
 
@@ -177,11 +178,15 @@ impl MemberInstance {
     /// Whether the member has a server open, and is sure at this moment that it has the role.
     pub(super) fn is_serving(&self) -> bool {
         let state = lock(&self.state);
-        state.channels.is_some() && state.member.serves_until().is_some_and(|until| self.began.elapsed() < until)
+        state.channels.is_some()
+            && state.member.serves_until().is_some_and(|until| self.began.elapsed() < until)
     }
 
     /// Passes an operator's request to the member, and waits for the reply.
-    pub(super) async fn request(self: &Arc<Self>, request: Request) -> Result<Option<MemberName>, Error> {
+    pub(super) async fn request(
+        self: &Arc<Self>,
+        request: Request,
+    ) -> Result<Option<MemberName>, Error> {
         let (reply_to, reply) = oneshot::channel();
         let ticket = {
             let mut state = lock(&self.state);
@@ -257,7 +262,9 @@ impl MemberInstance {
             }
             Action::Journal(job) => channels.workers.run_journal_job(instance, job),
             Action::Store(job) => channels.workers.run_store_job(instance, job),
-            Action::ReadSnapshot(connection) => channels.workers.read_snapshot(instance, connection),
+            Action::ReadSnapshot(connection) => {
+                channels.workers.read_snapshot(instance, connection)
+            }
             Action::Serve { epoch } => self.offer_term(channels, epoch),
             Action::Cleared(log_id) => {
                 if let Some(cleared) = &channels.cleared {
@@ -287,7 +294,10 @@ impl MemberInstance {
         channels.cleared = Some(sender);
         let link = Arc::new(TermLink::new(self.clone(), cleared));
         let stage = self.term_stage.subscribe();
-        let term = self.disk().ok().map(|disk| Term::new(epoch, link, stage, disk, channels.guard.clone()));
+        let term = self
+            .disk()
+            .ok()
+            .map(|disk| Term::new(epoch, link, stage, disk, channels.guard.clone()));
         *lock(&self.shared.term) = term;
         self.shared.term_offered.notify_one();
     }

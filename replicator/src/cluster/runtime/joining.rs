@@ -11,7 +11,9 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use tidepost_queues::{ServerFiles, StandbyStore};
-use tidepost_wire::{Hash, MEMBER_PROTOCOLS, MemberFrame, MemberInvite, MemberName, RosterEntry, SecretKey};
+use tidepost_wire::{
+    Hash, MEMBER_PROTOCOLS, MemberFrame, MemberInvite, MemberName, RosterEntry, SecretKey,
+};
 use tokio::io::AsyncWriteExt;
 
 use super::Cluster;
@@ -58,10 +60,15 @@ impl Cluster {
         let mut invites = lock(&shared.invites);
         invites.retain(|_, invite| invite.expires_at > now && invite.member != member);
         if invites.len() >= MAX_INVITES {
-            let why = format!("{MAX_INVITES} invites are open; use one, or wait an hour for them to expire");
+            let why = format!(
+                "{MAX_INVITES} invites are open; use one, or wait an hour for them to expire"
+            );
             return Err(Error::Declined(why));
         }
-        invites.insert(Hash::of(&secret), OpenInvite { member: member.clone(), expires_at: now + VALID_FOR });
+        invites.insert(
+            Hash::of(&secret),
+            OpenInvite { member: member.clone(), expires_at: now + VALID_FOR },
+        );
         let address = lock(&shared.settings).entry.address.clone();
         Ok(MemberInvite { address, key: shared.key.public(), member, secret })
     }
@@ -80,9 +87,16 @@ pub(super) async fn serve_joiner(shared: &Shared, mut stream: Stream) -> io::Res
 
 /// Admits `member` by the invite `id`. The invite is taken out first, so that two machines cannot
 /// use it at once, and is put back if the admission fails.
-async fn redeem(shared: &Shared, member: MemberName, id: Hash, entry: RosterEntry) -> Result<MemberFrame, Error> {
+async fn redeem(
+    shared: &Shared,
+    member: MemberName,
+    id: Hash,
+    entry: RosterEntry,
+) -> Result<MemberFrame, Error> {
     let invite = lock(&shared.invites).remove(&id);
-    let Some(invite) = invite.filter(|invite| invite.member == member && invite.expires_at > Instant::now()) else {
+    let Some(invite) =
+        invite.filter(|invite| invite.member == member && invite.expires_at > Instant::now())
+    else {
         let why = "the invite has been used, has expired, or is from before a restart; \
                    run `tidepost cluster invite` again";
         return Err(Error::Declined(why.into()));
@@ -95,7 +109,11 @@ async fn redeem(shared: &Shared, member: MemberName, id: Hash, entry: RosterEntr
 }
 
 /// Writes a member into the roster, and returns the frame that welcomes it.
-async fn admit(shared: &Shared, member: MemberName, entry: RosterEntry) -> Result<MemberFrame, Error> {
+async fn admit(
+    shared: &Shared,
+    member: MemberName,
+    entry: RosterEntry,
+) -> Result<MemberFrame, Error> {
     if [&entry.address, &entry.api].iter().any(|text| text.chars().any(char::is_control)) {
         return Err(Error::Declined("an address has a control character".into()));
     }
@@ -103,7 +121,12 @@ async fn admit(shared: &Shared, member: MemberName, entry: RosterEntry) -> Resul
     let disk = instance.disk()?;
     let files = blocking(move || StandbyStore(&*disk).files()).await?.ok_or(Error::Stopped)?;
     instance.request(Request::Admit(member, entry)).await?;
-    Ok(MemberFrame::Welcome { key: shared.key.to_pem(), config: files.config, server_key: files.key, admin_token: files.token })
+    Ok(MemberFrame::Welcome {
+        key: shared.key.to_pem(),
+        config: files.config,
+        server_key: files.key,
+        admin_token: files.token,
+    })
 }
 
 /// Presents an invite to the coordinator that made it, and enters the roster with `entry`. Its
@@ -112,12 +135,18 @@ async fn admit(shared: &Shared, member: MemberName, entry: RosterEntry) -> Resul
 /// The outer error is a failure of the connection. [`Error::Declined`] is the coordinator's
 /// refusal. The invite's secret is sent only once the other end has proved that it holds the
 /// cluster's key.
-pub async fn join_cluster(invite: &MemberInvite, entry: RosterEntry) -> io::Result<Result<Welcome, Error>> {
+pub async fn join_cluster(
+    invite: &MemberInvite,
+    entry: RosterEntry,
+) -> io::Result<Result<Welcome, Error>> {
     let throwaway_key = SecretKey::from_seed(random().map_err(io::Error::other)?);
     let tls = Tls::new(&throwaway_key, MEMBER_PROTOCOLS).map_err(io::Error::other)?;
-    let (mut stream, their_key) = within(TIMEOUT, tls.dial(&invite.address, MEMBER_PROTOCOLS)).await?;
+    let (mut stream, their_key) =
+        within(TIMEOUT, tls.dial(&invite.address, MEMBER_PROTOCOLS)).await?;
     if their_key != invite.key {
-        return Err(io::Error::other("what listens there is not the cluster that made the invite; ask for a new one"));
+        return Err(io::Error::other(
+            "what listens there is not the cluster that made the invite; ask for a new one",
+        ));
     }
     let request = MemberFrame::Join { member: invite.member.clone(), secret: invite.secret, entry };
     within(TIMEOUT, write_frame(&mut stream, &request)).await?;

@@ -58,7 +58,12 @@ pub struct ClusterOptions {
 
 impl ClusterOptions {
     /// Options with no listener and no observer.
-    pub fn new(data: PathBuf, key: SecretKey, settings: MemberSettings, log: Arc<dyn RoleLog>) -> Self {
+    pub fn new(
+        data: PathBuf,
+        key: SecretKey,
+        settings: MemberSettings,
+        log: Arc<dyn RoleLog>,
+    ) -> Self {
         Self { data, key, settings, log, listener: None, observer: Arc::new(|_| {}) }
     }
 }
@@ -88,7 +93,8 @@ impl Cluster {
         let candidacy = if listener.is_some() { Candidacy::Normal } else { Candidacy::Passive };
         let mut supervisor = MemberSupervisor::new(shared.clone(), candidacy);
         let first = supervisor.start_instance().await?;
-        let listening = listener.map(|listener| tokio::spawn(connections::listen(shared.clone(), listener)));
+        let listening =
+            listener.map(|listener| tokio::spawn(connections::listen(shared.clone(), listener)));
         tokio::spawn(supervisor.run(first, listening));
         Ok(Self(Arc::new(StopOnDrop(shared))))
     }

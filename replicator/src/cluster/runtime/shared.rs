@@ -19,7 +19,9 @@ use tokio::sync::{Notify, watch};
 use super::ClusterOptions;
 use super::instance::MemberInstance;
 use super::joining::Invites;
-use crate::api::{ClusterEvent, ClusterStatus, Error, Event, MemberSettings, MemberState, Observer};
+use crate::api::{
+    ClusterEvent, ClusterStatus, Error, Event, MemberSettings, MemberState, Observer,
+};
 use crate::cluster::lease::{LogTail, Pending, RoleLog, RoleLogError};
 use crate::server::runtime::Term;
 use crate::transport::Tls;
@@ -55,7 +57,8 @@ impl Shared {
     /// Takes all of the options but the listener. It must be called within a tokio runtime.
     pub(super) fn new(options: ClusterOptions) -> Result<Self, StoreError> {
         let ClusterOptions { data, key, settings, log, observer, .. } = options;
-        let tls = Tls::new(&key, MEMBER_PROTOCOLS).map_err(|error| StoreError::io("load the key into TLS", error))?;
+        let tls = Tls::new(&key, MEMBER_PROTOCOLS)
+            .map_err(|error| StoreError::io("load the key into TLS", error))?;
         Ok(Self {
             data,
             key,
@@ -82,7 +85,9 @@ impl Shared {
     /// The running instance, or an error for the operator if there is none just now.
     pub(super) fn instance(&self) -> Result<Arc<MemberInstance>, Error> {
         let instance = lock(&self.instance).clone();
-        instance.ok_or_else(|| Error::Declined("this member is starting, or its disk has failed; try again".into()))
+        instance.ok_or_else(|| {
+            Error::Declined("this member is starting, or its disk has failed; try again".into())
+        })
     }
 
     /// Takes the term that is on offer. The lock is released before the caller can drop it.
@@ -128,12 +133,17 @@ impl Shared {
     }
 
     /// Appends to the role log if it still ends at `tail`, in bounded time.
-    pub(super) async fn append_log(&self, tail: &LogTail, page: &RolePage) -> Result<Option<LogTail>, RoleLogError> {
+    pub(super) async fn append_log(
+        &self,
+        tail: &LogTail,
+        page: &RolePage,
+    ) -> Result<Option<LogTail>, RoleLogError> {
         self.with_log_timeout(self.log.append(tail, page)).await
     }
 
     async fn with_log_timeout<T>(&self, answer: Pending<'_, T>) -> Result<T, RoleLogError> {
-        let limit = (lock(&self.settings).lease / 2).clamp(Duration::from_secs(2), Duration::from_secs(5));
+        let limit =
+            (lock(&self.settings).lease / 2).clamp(Duration::from_secs(2), Duration::from_secs(5));
         tokio::time::timeout(limit, answer).await.unwrap_or_else(|_| {
             let why = format!("the role log gave no answer within {limit:?}; check that it runs, and the way to it");
             Err(RoleLogError(why))

@@ -62,12 +62,15 @@ impl MemberSupervisor {
             let journal_files = Arc::new(JournalFiles::open(&shared.data)?);
             let disk_id = u64::from_be_bytes(random()?);
             let seed = u64::from_be_bytes(random()?);
-            let (storage, state) = MemberStorage::open(disk.clone(), journal_files, disk_id, needs_new_disk_id)?;
+            let (storage, state) =
+                MemberStorage::open(disk.clone(), journal_files, disk_id, needs_new_disk_id)?;
             shared.publish_files(&disk)?;
             let settings = lock(&shared.settings).clone();
-            let member = Member::new(settings, &shared.key.public(), state, candidacy, seed, Duration::ZERO);
+            let member =
+                Member::new(settings, &shared.key.public(), state, candidacy, seed, Duration::ZERO);
             let workers = DiskWorkers::start(storage, &guard)?;
-            let instance = MemberInstance::new(shared, Arc::downgrade(&disk), member, workers, guard);
+            let instance =
+                MemberInstance::new(shared, Arc::downgrade(&disk), member, workers, guard);
             Ok((Arc::new(instance), disk))
         };
         let (instance, disk) = blocking(start).await?;
@@ -121,9 +124,14 @@ impl MemberSupervisor {
             never = forward_stop => never,
         };
 
-        let (status, was_coordinator) = instance.with_member(|member| (member.status(), member.is_coordinator()));
-        *lock(&shared.last_status) =
-            ClusterStatus { state: MemberState::Standby, coordinator: None, hears_coordinator: false, ..status };
+        let (status, was_coordinator) =
+            instance.with_member(|member| (member.status(), member.is_coordinator()));
+        *lock(&shared.last_status) = ClusterStatus {
+            state: MemberState::Standby,
+            coordinator: None,
+            hears_coordinator: false,
+            ..status
+        };
         *lock(&shared.instance) = None;
         // A term that nobody took holds the disk too.
         drop(shared.take_term());
@@ -131,7 +139,9 @@ impl MemberSupervisor {
             shared.report(ClusterEvent::SteppedDown(cause(&ending)));
         }
         if timeout(SHUTDOWN_WARNING, shutdown.wait()).await.is_err() {
-            shared.show_failure(format!("the disk has not finished its work in {SHUTDOWN_WARNING:?}"));
+            shared.show_failure(format!(
+                "the disk has not finished its work in {SHUTDOWN_WARNING:?}"
+            ));
             shutdown.wait().await;
         }
         // One of the last disk jobs may have failed meanwhile.
@@ -141,11 +151,15 @@ impl MemberSupervisor {
     /// Decides how the next instance starts, from how the last one ended.
     fn prepare_next(&mut self, ending: Ending, was_coordinator: bool) {
         if self.candidacy != Candidacy::Passive {
-            let has_failed = matches!(ending, Ending::DiskFailed(_) | Ending::Ended(EndReason::ServerFailed));
-            self.candidacy = if has_failed && was_coordinator { Candidacy::Deferred } else { Candidacy::Normal };
+            let has_failed =
+                matches!(ending, Ending::DiskFailed(_) | Ending::Ended(EndReason::ServerFailed));
+            self.candidacy =
+                if has_failed && was_coordinator { Candidacy::Deferred } else { Candidacy::Normal };
         }
         match ending {
-            Ending::Ended(reason) => self.needs_new_disk_id = matches!(reason, EndReason::RolledBack(_)),
+            Ending::Ended(reason) => {
+                self.needs_new_disk_id = matches!(reason, EndReason::RolledBack(_))
+            }
             Ending::DiskFailed(error) => {
                 if let Some(disk) = self.disk.take() {
                     disk.end_backups();
@@ -170,7 +184,9 @@ fn cause(ending: &Ending) -> String {
     match ending {
         Ending::Ended(EndReason::Deposed(why)) => why.clone(),
         Ending::Ended(EndReason::Resigned) => "it has given the role up".into(),
-        Ending::Ended(EndReason::ServerFailed) => "its server has ended, or its disk does not answer".into(),
+        Ending::Ended(EndReason::ServerFailed) => {
+            "its server has ended, or its disk does not answer".into()
+        }
         Ending::Ended(EndReason::RolledBack(other)) => format!(
             "{other} holds acknowledged data that this member lacks, as if an old copy of its disk had been put back"
         ),

@@ -76,11 +76,15 @@ impl DiskWorkers {
     }
 
     pub(super) fn run_journal_job(&self, instance: Arc<MemberInstance>, job: JournalJob) {
-        let _ = self.journal.send(Box::new(move |storage| run_job(&instance, || storage.journal_job(job))));
+        let _ = self
+            .journal
+            .send(Box::new(move |storage| run_job(&instance, || storage.journal_job(job))));
     }
 
     pub(super) fn run_store_job(&self, instance: Arc<MemberInstance>, job: StoreJob) {
-        let _ = self.store.send(Box::new(move |storage| run_job(&instance, || store_job(&instance, storage, job))));
+        let _ = self.store.send(Box::new(move |storage| {
+            run_job(&instance, || store_job(&instance, storage, job))
+        }));
     }
 
     /// Reads the next chunk of the snapshot for `connection`, which the first call takes.
@@ -105,7 +109,11 @@ impl DiskWorkers {
 }
 
 /// Starts a thread that owns `state`, and runs jobs on it until the returned queue is dropped.
-fn start_worker<S: Send + 'static>(name: &str, mut state: S, guard: ShutdownGuard) -> Result<mpsc::Sender<Job<S>>> {
+fn start_worker<S: Send + 'static>(
+    name: &str,
+    mut state: S,
+    guard: ShutdownGuard,
+) -> Result<mpsc::Sender<Job<S>>> {
     let (sender, jobs) = mpsc::channel::<Job<S>>();
     spawn(name, move || {
         for job in jobs {
@@ -127,7 +135,11 @@ fn run_job(instance: &Arc<MemberInstance>, job: impl FnOnce() -> Result<JobResul
 }
 
 /// Runs a store job, with the steps around it that only a real disk needs.
-fn store_job(instance: &MemberInstance, storage: &MemberStorage, job: StoreJob) -> Result<JobResult> {
+fn store_job(
+    instance: &MemberInstance,
+    storage: &MemberStorage,
+    job: StoreJob,
+) -> Result<JobResult> {
     // A backup that is being read must not go on over a store that is being erased.
     if let StoreJob::Erase { has_diverged, .. } = job {
         instance.disk()?.interrupt_backups();
@@ -159,16 +171,25 @@ fn back_up_diverged_store(instance: &MemberInstance) -> Result<()> {
         replacement.finish_as(&path)
     };
     write().map_err(|error| {
-        StoreError::io(format_args!("keep this member's diverged data as {}", path.display()), error)
+        StoreError::io(
+            format_args!("keep this member's diverged data as {}", path.display()),
+            error,
+        )
     })?;
     instance.shared.report(ClusterEvent::KeptAside(path));
     Ok(())
 }
 
-fn next_chunk(instance: &MemberInstance, snapshots: &mut Snapshots, connection: ConnectionId) -> Result<SnapshotRead> {
+fn next_chunk(
+    instance: &MemberInstance,
+    snapshots: &mut Snapshots,
+    connection: ConnectionId,
+) -> Result<SnapshotRead> {
     let snapshot = match snapshots.entry(connection) {
         Entry::Occupied(begun) => begun.into_mut(),
-        Entry::Vacant(vacant) => vacant.insert(Snapshot { chunks: Parts::of(instance.disk()?)?, log_id: None }),
+        Entry::Vacant(vacant) => {
+            vacant.insert(Snapshot { chunks: Parts::of(instance.disk()?)?, log_id: None })
+        }
     };
     match snapshot.chunks.next_part()? {
         Some(mut chunk) => {

@@ -41,7 +41,12 @@ impl Core {
     }
 
     /// Imports one part of a bundle. `label` is `None` for the first part, which holds the label.
-    pub(super) fn import(&mut self, ticket: Ticket, label: Option<BundleId>, part: &SealedPart) -> Result<()> {
+    pub(super) fn import(
+        &mut self,
+        ticket: Ticket,
+        label: Option<BundleId>,
+        part: &SealedPart,
+    ) -> Result<()> {
         let label = match label {
             Some(label) => label,
             None => {

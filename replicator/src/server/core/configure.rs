@@ -10,7 +10,9 @@ use tidepost_queues::Result;
 use tidepost_wire::{Goodbye, Lineage, SecretKey};
 
 use super::Core;
-use crate::server::core::admin::{Reconfiguration, known_lineages, reconfigure_peers, send_new_lineages};
+use crate::server::core::admin::{
+    Reconfiguration, known_lineages, reconfigure_peers, send_new_lineages,
+};
 
 impl Core {
     /// Works out the settings from those of the operator and the trust tables, and applies them.
@@ -62,7 +64,14 @@ impl Core {
         env.key = key;
         store.request_commit();
         for peer in peers.present.values_mut() {
-            peer.leave(&mut store.origin(), env, out, shared, Goodbye::Leaving, "this server has a new key");
+            peer.leave(
+                &mut store.origin(),
+                env,
+                out,
+                shared,
+                Goodbye::Leaving,
+                "this server has a new key",
+            );
             peer.queues.outbox.note_key(env);
             peer.retry(env.elapsed());
         }

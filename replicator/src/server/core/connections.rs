@@ -35,7 +35,9 @@ impl Core {
             out.close_with(new.connection, Goodbye::Leaving);
             return Ok(());
         }
-        if let Some(peer) = peers.present.values_mut().find(|peer| peer.queues.settings.key == new.key) {
+        if let Some(peer) =
+            peers.present.values_mut().find(|peer| peer.queues.settings.key == new.key)
+        {
             return peer.connected(&mut store.origin(), env, out, new);
         }
         let goodbye = turn_away(env, out, &new.key);
@@ -52,8 +54,13 @@ impl Core {
 
     /// Gives frames to their connection's peer. The peer hands back any relay traffic among them,
     /// which goes to the mesh.
-    pub(super) fn received(&mut self, connection: ConnectionId, mut frames: Vec<Frame>) -> Result<()> {
-        let is_owner = |peer: &Peer| peer.connection() == Some(connection) || peer.is_contender(connection);
+    pub(super) fn received(
+        &mut self,
+        connection: ConnectionId,
+        mut frames: Vec<Frame>,
+    ) -> Result<()> {
+        let is_owner =
+            |peer: &Peer| peer.connection() == Some(connection) || peer.is_contender(connection);
         // Lineages come first, since the other frames may be signed with the keys that they bring.
         // Learning one may end this very connection, so its owner is looked up afresh each time.
         for frame in frames.extract_if(.., |frame| matches!(frame, Frame::Lineage(_))) {

@@ -10,8 +10,8 @@ use tidepost_queues::Result;
 
 use super::Core;
 use crate::server::core::admin::{
-    AmendRequest, InviteRequest, RepairRequest, TrimRequest, abandon_former_peer, amend_deltas, cancel_repair,
-    create_invite, start_repair, stop_awaiting_absent_peers, trim_on_request,
+    AmendRequest, InviteRequest, RepairRequest, TrimRequest, abandon_former_peer, amend_deltas,
+    cancel_repair, create_invite, start_repair, stop_awaiting_absent_peers, trim_on_request,
 };
 use crate::server::core::base::{Input, Now, Reply, Ticket};
 use crate::server::core::maintenance::{FollowerProgress, forget_copy, report_read};
@@ -45,12 +45,18 @@ impl Core {
                     self.accept_or_refuse(group)?;
                 }
             }
-            Input::Watch(ticket, id, wait) => watch_receipt(store, env, out, &mut shared.waiters, ticket, id, wait)?,
-            Input::Renew(stream) => report_read(&mut store.host(), env, peers, &mut self.mesh, stream)?,
+            Input::Watch(ticket, id, wait) => {
+                watch_receipt(store, env, out, &mut shared.waiters, ticket, id, wait)?
+            }
+            Input::Renew(stream) => {
+                report_read(&mut store.host(), env, peers, &mut self.mesh, stream)?
+            }
 
             // From the network.
             Input::Connected(connected) => self.connected(*connected)?,
-            Input::Stranger { connection, key, frame } => self.answer_stranger(connection, &key, frame)?,
+            Input::Stranger { connection, key, frame } => {
+                self.answer_stranger(connection, &key, frame)?
+            }
             Input::DialFailed { peer, cause } => self.dial_failed(&peer, cause),
             Input::Received(connection, frames) => self.received(connection, frames)?,
             Input::Garbled(connection, error) => self.garbled(connection, error)?,
@@ -88,9 +94,17 @@ impl Core {
             Input::Pause(is_paused) => store.set_paused(is_paused),
             Input::Amend { ticket, amendment, ids, dry_run } => {
                 let mut path = WritePath::new(&mut self.lanes, peers, shared);
-                amend_deltas(store, env, out, &mut path, AmendRequest { ticket, amendment, ids, dry_run })?;
+                amend_deltas(
+                    store,
+                    env,
+                    out,
+                    &mut path,
+                    AmendRequest { ticket, amendment, ids, dry_run },
+                )?;
             }
-            Input::Abandon(ticket, name) => abandon_former_peer(store, env, out, peers, ticket, &name)?,
+            Input::Abandon(ticket, name) => {
+                abandon_former_peer(store, env, out, peers, ticket, &name)?
+            }
             Input::Reported(host, end) => store.dead().mark_letters_reported(host.as_ref(), end)?,
             Input::Export { ticket, peer, all, most_bytes } => {
                 self.begin_export(ticket, ExportRequest { peer, all, max_bytes: most_bytes })?;
@@ -100,18 +114,34 @@ impl Core {
 
             // From an operator, about history.
             Input::Forget(ticket, stream) => {
-                if let Some(erasure) = forget_copy(&mut store.history(), env, out, ticket, stream)? {
+                if let Some(erasure) = forget_copy(&mut store.history(), env, out, ticket, stream)?
+                {
                     self.forgetting.add(store, env, out, peers, shared, erasure)?;
                 }
             }
-            Input::Retire(ticket) => self.upkeep.request_retire(store, env, out, &mut self.retention, ticket),
+            Input::Retire(ticket) => {
+                self.upkeep.request_retire(store, env, out, &mut self.retention, ticket)
+            }
             Input::Trim { ticket, stream, through, force, dry_run } => {
                 let followers = FollowerProgress { peers, mesh: &self.mesh };
                 let request = TrimRequest { ticket, stream, through, force, dry_run };
-                trim_on_request(&mut store.history(), env, out, followers, &mut self.upkeep, request)?;
+                trim_on_request(
+                    &mut store.history(),
+                    env,
+                    out,
+                    followers,
+                    &mut self.upkeep,
+                    request,
+                )?;
             }
             Input::Repair { ticket, stream, from, faults } => {
-                start_repair(&mut store.host(), env, out, peers, RepairRequest { ticket, stream, from, faults })?;
+                start_repair(
+                    &mut store.host(),
+                    env,
+                    out,
+                    peers,
+                    RepairRequest { ticket, stream, from, faults },
+                )?;
             }
             Input::GiveUp(flaws) => {
                 for flaw in &flaws {

@@ -79,7 +79,8 @@ use tidepost_wire::{Hash, Instance, SecretKey};
 pub use self::admin::QueueCursor;
 use self::admin::{Trust, recover_if_data_was_lost};
 pub use self::base::{
-    Action, Changed, Connected, ConnectionId, Input, LEAST_RESERVE, Mode, Now, Reply, Ticket, UPTIME_AGE,
+    Action, Changed, Connected, ConnectionId, Input, LEAST_RESERVE, Mode, Now, Reply, Ticket,
+    UPTIME_AGE,
 };
 use self::base::{Effects, Env, Random};
 use self::history::StateReplay;
@@ -256,7 +257,8 @@ struct StartNumbers {
 impl StartNumbers {
     fn from_seed(seed: &[u8; 32]) -> Self {
         let hash = Hash::of(seed);
-        let number_at = |start: usize| u64::from_be_bytes(std::array::from_fn(|n| hash.as_bytes()[start + n]));
+        let number_at =
+            |start: usize| u64::from_be_bytes(std::array::from_fn(|n| hash.as_bytes()[start + n]));
         Self { random_seed: number_at(0), branch: number_at(8), instance: number_at(16) }
     }
 }

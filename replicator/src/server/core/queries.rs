@@ -19,7 +19,8 @@ use tidepost_wire::{DeltaId, Lineage, Position, Producer, StreamRef};
 use super::Core;
 use crate::api::{Head, OpenedDelta, QueuedDelta, Selection, Settings, Status};
 use crate::server::core::admin::{
-    QueueCursor, StatusSources, committed_head, head_after_change, list_queue_page, open_delta, tentative_head,
+    QueueCursor, StatusSources, committed_head, head_after_change, list_queue_page, open_delta,
+    tentative_head,
 };
 use crate::server::core::base::Changed;
 use crate::server::core::origin::KnownProducer;

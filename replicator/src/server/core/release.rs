@@ -36,7 +36,10 @@ impl Core {
                 }
             }
             Released::Committed(position, changed) => {
-                assert!(*position.get() >= self.env.committed(), "the commit index on disk only grows");
+                assert!(
+                    *position.get() >= self.env.committed(),
+                    "the commit index on disk only grows"
+                );
                 self.env.committed = position;
                 self.mesh.changed(changed.get());
                 self.out.wake_readers(changed);
@@ -73,7 +76,9 @@ impl Core {
                 }
             }
             Milestone::Erased => self.forgetting.step_synced(),
-            Milestone::Recovered => resume_after_recovery(&mut self.store.recovery(), &mut self.out),
+            Milestone::Recovered => {
+                resume_after_recovery(&mut self.store.recovery(), &mut self.out)
+            }
         }
     }
 }

@@ -16,7 +16,9 @@ use tidepost_queues::{Commit, LastShutdown, Result};
 use tidepost_wire::Goodbye;
 
 use super::Core;
-use crate::server::core::admin::{end_recovery_if_complete, mark_all_as_sent, reset_links_after_repair};
+use crate::server::core::admin::{
+    end_recovery_if_complete, mark_all_as_sent, reset_links_after_repair,
+};
 use crate::server::core::base::{DeferredTask, Mode, Now, Reply};
 use crate::server::core::maintenance::{Erasure, FollowerProgress, StreamExpiry};
 use crate::server::core::mesh::LocalQueues;
@@ -62,7 +64,8 @@ impl Core {
         // History grows before the links work, so that new writes leave for followers in this turn.
         if self.env.may_write() {
             self.advance_history()?;
-            let mut queues = LocalQueues { peers: &mut self.peers.present, shared: &mut self.shared };
+            let mut queues =
+                LocalQueues { peers: &mut self.peers.present, shared: &mut self.shared };
             self.mesh.work(&mut self.store, &self.env, &mut self.out, &mut queues)?;
         }
         self.work_on_links()?;
@@ -76,7 +79,12 @@ impl Core {
         }
         self.out.work_again_if(self.out.has_tasks());
         // Timeouts come last, so that a request gets any outcome that this turn has brought.
-        answer_expired_waiters(&self.store, &mut self.out, &mut self.shared.waiters, self.env.elapsed())
+        answer_expired_waiters(
+            &self.store,
+            &mut self.out,
+            &mut self.shared.waiters,
+            self.env.elapsed(),
+        )
     }
 
     /// Does what parts have left to the core, because it concerns parts that they cannot reach.
@@ -84,12 +92,16 @@ impl Core {
         let Self { store, env, out, peers, shared, forgetting, .. } = self;
         for task in out.take_tasks() {
             match task {
-                DeferredTask::MarkAllAsSent => mark_all_as_sent(&mut store.origin(), env, out, peers),
+                DeferredTask::MarkAllAsSent => {
+                    mark_all_as_sent(&mut store.origin(), env, out, peers)
+                }
                 DeferredTask::EraseBranch { stream, ticket, peer_head } => {
                     let erasure = Erasure { stream, ticket, reply: Reply::Cut(peer_head) };
                     forgetting.add(store, env, out, peers, shared, erasure)?;
                 }
-                DeferredTask::ResetLinks(stream) => reset_links_after_repair(store, env, out, peers, shared, &stream),
+                DeferredTask::ResetLinks(stream) => {
+                    reset_links_after_repair(store, env, out, peers, shared, &stream)
+                }
             }
         }
         Ok(())
@@ -167,7 +179,8 @@ impl Core {
         // A part that gets no step in a turn must have no timer, or the driver would spin.
         let links = peers.present.values().filter(|_| env.has_links()).map(Peer::due);
         let sent_logs = peers.outboxes().filter(|_| !env.is_read_only()).map(Outbox::due);
-        let writers = [self.upkeep.due(store, env), self.retention.due(store, env), self.mesh.due()];
+        let writers =
+            [self.upkeep.due(store, env), self.retention.due(store, env), self.mesh.due()];
         let writers = writers.into_iter().filter(|_| env.may_write());
         let others = [
             self.out.has_more_work().then_some(env.elapsed()),
@@ -190,7 +203,14 @@ impl Core {
         let Self { store, env, out, peers, shared, upkeep, .. } = self;
         env.is_stopping = true;
         for peer in peers.present.values_mut() {
-            peer.leave(&mut store.origin(), env, out, shared, Goodbye::Leaving, "this server is stopping");
+            peer.leave(
+                &mut store.origin(),
+                env,
+                out,
+                shared,
+                Goodbye::Leaving,
+                "this server is stopping",
+            );
         }
         if env.mode == Mode::Serve {
             store.set_last_shutdown(LastShutdown::Stopped);

@@ -78,7 +78,9 @@ async fn send(mut backup: Backup, disk: &LocalDisk, pieces: &mpsc::Sender<Piece>
     while let Some(bytes) = backup.next() {
         loop {
             match timeout(PAUSED_POLL, pieces.reserve()).await {
-                Ok(Ok(room)) => break room.send(Piece { bytes, completes_backup: backup.is_whole() }),
+                Ok(Ok(room)) => {
+                    break room.send(Piece { bytes, completes_backup: backup.is_whole() });
+                }
                 // The wait goes on unless the disk is being closed, or the caller has gone.
                 Err(_paused) if !disk.has_ended_backups() => {}
                 _ => return,

@@ -7,7 +7,7 @@
 //! next is taken, so an import that fails keeps what came before.
 
 use bytes::Bytes;
-use tidepost_wire::{BundleSplitter, BundleId, ServerName};
+use tidepost_wire::{BundleId, BundleSplitter, ServerName};
 
 use super::{Node, disk_full};
 use crate::api::{Error, Exported, Imported};
@@ -59,9 +59,13 @@ impl Node {
             Input::Export { ticket, peer, all, most_bytes }
         };
         match self.request(begin).await? {
-            Reply::Exported { bytes, exported, .. } => {
-                Ok(BundleExport { node: self.clone(), id, first: Some(bytes), exported, has_ended: false })
-            }
+            Reply::Exported { bytes, exported, .. } => Ok(BundleExport {
+                node: self.clone(),
+                id,
+                first: Some(bytes),
+                exported,
+                has_ended: false,
+            }),
             Reply::Declined(why) => Err(Error::Declined(why)),
             _ => Err(Error::Stopped),
         }
@@ -136,14 +140,17 @@ impl BundleImport {
             if part.number == 0 {
                 self.node.check_writable().await?;
             }
-            let (label, imported) =
-                match self.node.request(|ticket| Input::Import(ticket, self.label.clone(), part)).await? {
-                    Reply::Imported(result) => result?,
-                    Reply::Refused(full) => {
-                        return Err(disk_full(full));
-                    }
-                    _ => return Err(Error::Stopped),
-                };
+            let (label, imported) = match self
+                .node
+                .request(|ticket| Input::Import(ticket, self.label.clone(), part))
+                .await?
+            {
+                Reply::Imported(result) => result?,
+                Reply::Refused(full) => {
+                    return Err(disk_full(full));
+                }
+                _ => return Err(Error::Stopped),
+            };
             self.label = Some(label);
             self.imported.add(&imported);
         }

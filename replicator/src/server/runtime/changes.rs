@@ -31,7 +31,11 @@ impl Watchers {
 
     /// Wakes the readers of the changed streams. A stream that changed several times is woken once,
     /// with the head after its last change.
-    pub(super) fn wake(&self, changes: Vec<Changed>, head_after: impl Fn(&Changed) -> Option<Head>) {
+    pub(super) fn wake(
+        &self,
+        changes: Vec<Changed>,
+        head_after: impl Fn(&Changed) -> Option<Head>,
+    ) {
         let mut woken = HashMap::new();
         let senders = self.senders();
         if let Some(any) = senders.get(&None) {

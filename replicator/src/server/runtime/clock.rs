@@ -33,7 +33,10 @@ struct CachedUptime {
 
 impl Clock {
     pub(super) fn start() -> Self {
-        Self { began: Instant::now(), uptime: Cell::new(CachedUptime { read_at: wall_time(), uptime: read_uptime() }) }
+        Self {
+            began: Instant::now(),
+            uptime: Cell::new(CachedUptime { read_at: wall_time(), uptime: read_uptime() }),
+        }
     }
 
     pub(super) fn now(&self) -> Now {
@@ -54,6 +57,7 @@ fn wall_time() -> Timestamp {
 fn read_uptime() -> Option<Uptime> {
     let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?.replace('-', "");
     let boot = u64::from_str_radix(boot_id.get(..16)?, 16).ok()?;
-    let seconds: f64 = fs::read_to_string("/proc/uptime").ok()?.split_whitespace().next()?.parse().ok()?;
+    let seconds: f64 =
+        fs::read_to_string("/proc/uptime").ok()?.split_whitespace().next()?.parse().ok()?;
     Some(Uptime { boot, millis: (seconds * 1000.0) as u64 })
 }

@@ -74,7 +74,8 @@ pub(super) async fn carry(
     let (open, closed) = oneshot::channel();
     let waiting_bytes = Arc::new(AtomicUsize::new(0));
     let most_bytes = 2 * window_bytes.unwrap_or(0) as usize + CONTROL_BYTES;
-    let sender = FrameSender { frames, waiting_bytes: waiting_bytes.clone(), most_bytes, _open: open };
+    let sender =
+        FrameSender { frames, waiting_bytes: waiting_bytes.clone(), most_bytes, _open: open };
     mailbox.post(Message::Connected(id, sender, connected));
     let has_read = stream.get_ref().0.has_read.clone();
     let (mut reader, writer) = tokio::io::split(stream);
@@ -83,7 +84,10 @@ pub(super) async fn carry(
     let reading = async {
         let last = match window_bytes {
             Some(_) => read(id, &mut reader, &has_read, mailbox).await,
-            None => Input::Disconnected { connection: id, cause: "it was not a peer when it connected".into() },
+            None => Input::Disconnected {
+                connection: id,
+                cause: "it was not a peer when it connected".into(),
+            },
         };
         mailbox.post_input(last);
         tokio::io::copy(&mut reader, &mut tokio::io::sink()).await
@@ -109,7 +113,9 @@ async fn read(
         buffer.reserve(READ_BYTES);
         let cause = match or_partial_record(reader.read_buf(&mut buffer), has_read).await {
             Some(Ok(0)) => Some("the connection was closed".into()),
-            Some(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Some("the connection was cut".into()),
+            Some(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                Some("the connection was cut".into())
+            }
             Some(Err(error)) => Some(error.to_string()),
             Some(Ok(_)) | None => None,
         };

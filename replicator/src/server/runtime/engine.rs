@@ -205,7 +205,8 @@ impl Engine {
     /// Whether the commit in progress has taken this long. In a cluster this is never so: a commit
     /// may wait for another member for any time, and the cluster watches the disk itself.
     fn commit_has_taken(&self, time: Duration) -> bool {
-        self.supervisor.term.is_none() && self.writer.busy_since().is_some_and(|since| since.elapsed() >= time)
+        self.supervisor.term.is_none()
+            && self.writer.busy_since().is_some_and(|since| since.elapsed() >= time)
     }
 
     fn handle(&mut self, message: Message) -> Result<()> {
@@ -235,7 +236,9 @@ impl Engine {
                 core.work(now)?;
                 let mut status = core.status()?;
                 if self.commit_has_taken(SLOW_COMMIT) {
-                    status.health = Health::Failed(format!("the disk has not finished a write in {SLOW_COMMIT:?}"));
+                    status.health = Health::Failed(format!(
+                        "the disk has not finished a write in {SLOW_COMMIT:?}"
+                    ));
                 }
                 let _ = reply_to.send(self.supervisor.complete_status(status));
                 self.add_barrier(barrier)?;
@@ -279,7 +282,9 @@ impl Engine {
                     self.drop_slow_peer(connection)?;
                 }
             }
-            Action::Configured(settings, lineage) => self.supervisor.network.configure(*settings, lineage),
+            Action::Configured(settings, lineage) => {
+                self.supervisor.network.configure(*settings, lineage)
+            }
             Action::Close(connection) => {
                 self.connections.remove(&connection);
             }
@@ -301,7 +306,11 @@ impl Engine {
         self.connections.remove(&connection);
         let cause = String::from("it does not read what it is sent");
         let detail = format!("a peer: {cause}");
-        self.supervisor.report_for_network(&Event::Refused { peer: None, reason: "slow_peer", detail });
+        self.supervisor.report_for_network(&Event::Refused {
+            peer: None,
+            reason: "slow_peer",
+            detail,
+        });
         self.data.core.handle(self.now(), Input::Disconnected { connection, cause })
     }
 }

@@ -10,7 +10,9 @@ use std::io;
 use std::time::Duration;
 
 use tidepost_queues::StoreError;
-use tidepost_wire::{Frame, Grants, Invite, JOIN_PROTOCOL, Joining, PublicKey, SecretKey, ServerName};
+use tidepost_wire::{
+    Frame, Grants, Invite, JOIN_PROTOCOL, Joining, PublicKey, SecretKey, ServerName,
+};
 
 use super::Node;
 use super::engine::OpenData;
@@ -48,7 +50,13 @@ impl Node {
         let (name, key) = self.read_unsynced(identity).await?;
         let invite = Invite::new(name, key, address, guest.clone(), secret);
         match self
-            .request(|ticket| Input::Invite { ticket, id: invite.request().id(), guest, grants, valid_for })
+            .request(|ticket| Input::Invite {
+                ticket,
+                id: invite.request().id(),
+                guest,
+                grants,
+                valid_for,
+            })
             .await?
         {
             Reply::Synced => Ok(invite),
@@ -80,7 +88,8 @@ pub async fn join(key: &SecretKey, invite: &Invite) -> io::Result<(Joining, Publ
     let (mut stream, theirs) = within(TIMEOUT, tls.dial(&invite.address, &[JOIN_PROTOCOL])).await?;
     let exchange = async {
         match read_frame(&mut stream, STRANGER_BYTES).await? {
-            Frame::Lineage(lineage) if lineage.key_history(&invite.inviter, invite.key).present == theirs => {}
+            Frame::Lineage(lineage)
+                if lineage.key_history(&invite.inviter, invite.key).present == theirs => {}
             _ => {
                 return Err(io::Error::other(
                     "the server there holds another key than the invite's; ask for a new invite, with the right address",
@@ -91,7 +100,9 @@ pub async fn join(key: &SecretKey, invite: &Invite) -> io::Result<(Joining, Publ
         match read_frame(&mut stream, STRANGER_BYTES).await? {
             Frame::Joined(Joining::Refused(why)) => Ok(Joining::Refused(printable(&why))),
             Frame::Joined(answer) => Ok(answer),
-            _ => Err(io::Error::other("the server there is stopping, or its disk is full; try again once it runs")),
+            _ => Err(io::Error::other(
+                "the server there is stopping, or its disk is full; try again once it runs",
+            )),
         }
     };
     Ok((within(TIMEOUT, exchange).await?, theirs))

@@ -61,16 +61,25 @@ impl Source {
             match node.read(&self.head, self.after, step).await {
                 Ok(deltas) if deltas.is_empty() => break,
                 Ok(deltas) => {
-                    self.bytes_ahead = deltas.iter().map(|delta| delta.records.body().len() + size_of_val(delta)).sum();
+                    self.bytes_ahead = deltas
+                        .iter()
+                        .map(|delta| delta.records.body().len() + size_of_val(delta))
+                        .sum();
                     self.ahead = deltas.into();
                 }
-                Err(Error::Store(StoreError::Gone { through, .. })) if through > self.after => self.after = through,
+                Err(Error::Store(StoreError::Gone { through, .. })) if through > self.after => {
+                    self.after = through
+                }
                 Err(Error::Forgotten(_)) => break,
                 Err(error) => return Err(error),
             }
         }
         let StreamRef { host, name } = &self.head.stream;
-        Ok(self.ahead.front().map(|delta| Rank { lamport: delta.lamport, host: host.clone(), name: name.clone() }))
+        Ok(self.ahead.front().map(|delta| Rank {
+            lamport: delta.lamport,
+            host: host.clone(),
+            name: name.clone(),
+        }))
     }
 
     /// Takes the deltas in memory that sort before `rival`, the next delta of any other stream, as
@@ -82,7 +91,8 @@ impl Source {
         let mut deltas = Vec::new();
         let leads = |delta: &&StoredDelta| {
             rival.is_none_or(|rival| {
-                (delta.lamport, &stream.host, &stream.name) < (rival.lamport, &rival.host, &rival.name)
+                (delta.lamport, &stream.host, &stream.name)
+                    < (rival.lamport, &rival.host, &rival.name)
             })
         };
         while left.records > 0
@@ -126,8 +136,17 @@ pub struct LamportMerge {
 
 impl LamportMerge {
     /// Starts a merge of the `most` wanted streams whose first deltas sort lowest.
-    pub(super) async fn begin(node: &Node, wanted: impl Fn(&StreamRef) -> bool, most: u64) -> Result<Self, Error> {
-        let mut merge = Self { node: node.clone(), sources: BTreeMap::new(), has_all_streams: true, bytes_ahead: 0 };
+    pub(super) async fn begin(
+        node: &Node,
+        wanted: impl Fn(&StreamRef) -> bool,
+        most: u64,
+    ) -> Result<Self, Error> {
+        let mut merge = Self {
+            node: node.clone(),
+            sources: BTreeMap::new(),
+            has_all_streams: true,
+            bytes_ahead: 0,
+        };
         let mut heads = node.streams(None).await?;
         while let Some(last) = heads.last().map(|head| head.stream.clone()) {
             heads.retain(|head| head.committed.life.is_some() && wanted(&head.stream));
@@ -147,10 +166,15 @@ impl LamportMerge {
     }
 
     /// Starts a merge of all wanted streams. It fails if there are too many.
-    pub(super) async fn of_all(node: &Node, wanted: impl Fn(&StreamRef) -> bool) -> Result<Self, Error> {
+    pub(super) async fn of_all(
+        node: &Node,
+        wanted: impl Fn(&StreamRef) -> bool,
+    ) -> Result<Self, Error> {
         let merge = Self::begin(node, wanted, MOST_STREAMS).await?;
         if !merge.has_all_streams {
-            let why = format!("at most {MOST_STREAMS} streams can be merged at once; choose fewer with a pattern");
+            let why = format!(
+                "at most {MOST_STREAMS} streams can be merged at once; choose fewer with a pattern"
+            );
             return Err(Error::Declined(why));
         }
         Ok(merge)

@@ -92,9 +92,15 @@ impl Node {
     /// A node that serves outlives a full or failing disk. It acknowledges nothing meanwhile, and
     /// resumes by itself. [`Node::status`] reports its health.
     pub async fn open(mut options: Options) -> Result<Self, Error> {
-        let tls = Tls::for_peers(&options.key).map_err(|error| StoreError::io("load the key into TLS", error))?;
+        let tls = Tls::for_peers(&options.key)
+            .map_err(|error| StoreError::io("load the key into TLS", error))?;
         let (mailbox, inbox) = Mailbox::new();
-        let network = Network::new(tls, mailbox.clone(), options.settings.clone(), options.key.lineage().clone());
+        let network = Network::new(
+            tls,
+            mailbox.clone(),
+            options.settings.clone(),
+            options.key.lineage().clone(),
+        );
         let listener = options.listener.take();
         let coordinator = options.term.as_ref().map(Term::coordinator);
         if let Some(term) = &options.term {
@@ -102,7 +108,8 @@ impl Node {
             tokio::spawn(term.on_ending(move || mailbox.post_input(Input::Stop)));
         }
         let mut supervisor = Supervisor::new(options, network.clone(), mailbox.clone(), inbox);
-        let (opened, supervisor) = blocking(move || Ok((supervisor.open_first()?, supervisor))).await?;
+        let (opened, supervisor) =
+            blocking(move || Ok((supervisor.open_first()?, supervisor))).await?;
 
         let first_status = supervisor.first_status.clone();
         let reopening = supervisor.reopening.subscribe();
@@ -117,7 +124,15 @@ impl Node {
             end.send_replace(Some(result));
         })?;
         let next_ticket = AtomicU64::new(0);
-        Ok(Self(Arc::new(Inner { mailbox, next_ticket, watchers, coordinator, first_status, reopening, ended })))
+        Ok(Self(Arc::new(Inner {
+            mailbox,
+            next_ticket,
+            watchers,
+            coordinator,
+            first_status,
+            reopening,
+            ended,
+        })))
     }
 
     /// Submits a delta. Once it has a receipt, it is on disk and will get exactly one outcome.
@@ -128,9 +143,13 @@ impl Node {
 
     /// Submits deltas in this order, with no other caller's between them, and returns a receipt for
     /// each. This server accepts all or none. The host then judges each by itself.
-    pub async fn submit_all(&self, submissions: Vec<Submission>) -> Result<Result<Vec<Receipt>, Refusal>, Error> {
+    pub async fn submit_all(
+        &self,
+        submissions: Vec<Submission>,
+    ) -> Result<Result<Vec<Receipt>, Refusal>, Error> {
         let count = submissions.len();
-        let submit = |tickets: Range<u64>| Input::Submit(tickets.map(Ticket).zip(submissions).collect());
+        let submit =
+            |tickets: Range<u64>| Input::Submit(tickets.map(Ticket).zip(submissions).collect());
         let mut receipts = Vec::with_capacity(count);
         for reply in self.request_many(count, submit).await? {
             match reply {
@@ -226,11 +245,19 @@ impl Node {
     }
 
     /// Gives the protocol an input with `count` new tickets, and waits for the reply to each.
-    async fn request_many(&self, count: usize, input: impl FnOnce(Range<u64>) -> Input) -> Result<Vec<Reply>, Error> {
+    async fn request_many(
+        &self,
+        count: usize,
+        input: impl FnOnce(Range<u64>) -> Input,
+    ) -> Result<Vec<Reply>, Error> {
         let tickets = self.take_tickets(count as u64);
-        let (senders, receivers): (Vec<_>, Vec<_>) = tickets.clone().map(|_| oneshot::channel()).unzip();
+        let (senders, receivers): (Vec<_>, Vec<_>) =
+            tickets.clone().map(|_| oneshot::channel()).unzip();
         let mailbox = &self.0.mailbox;
-        mailbox.post(Message::Request(input(tickets.clone()), tickets.clone().map(Ticket).zip(senders).collect()));
+        mailbox.post(Message::Request(
+            input(tickets.clone()),
+            tickets.clone().map(Ticket).zip(senders).collect(),
+        ));
         let mut unanswered = CancelOnDrop { mailbox, tickets };
         let mut replies = Vec::with_capacity(receivers.len());
         for receiver in receivers {

@@ -22,8 +22,8 @@ use super::mailbox::{Mailbox, Message};
 use crate::api::{Event, PeerSettings, Settings};
 use crate::server::core::{Connected, ConnectionId, Input};
 use crate::transport::{
-    Incoming, MAX_PENDING, Mismatch, PendingHandshakes, STRANGER_BYTES, Stream, Tls, is_joining, read_frame, speaks,
-    within, write_frame,
+    Incoming, MAX_PENDING, Mismatch, PendingHandshakes, STRANGER_BYTES, Stream, Tls, is_joining,
+    read_frame, speaks, within, write_frame,
 };
 
 /// The most IP addresses of one name that are tried.
@@ -64,7 +64,13 @@ impl Network {
         Self {
             runtime: Handle::current(),
             mailbox,
-            state: Arc::new(Mutex::new(State { settings, tls, lineage, connections: 0, last_good: HashMap::new() })),
+            state: Arc::new(Mutex::new(State {
+                settings,
+                tls,
+                lineage,
+                connections: 0,
+                last_good: HashMap::new(),
+            })),
         }
     }
 
@@ -103,8 +109,9 @@ impl Network {
         loop {
             let (incoming, evicted) = handshakes.accept(&listener).await;
             if let Some(from) = evicted {
-                let detail =
-                    format!("a connection from {from}: at most {MAX_PENDING} may wait without showing a peer's key");
+                let detail = format!(
+                    "a connection from {from}: at most {MAX_PENDING} may wait without showing a peer's key"
+                );
                 self.refused("too_many_connections", detail);
             }
             tokio::spawn(self.clone().accept(incoming));
@@ -130,11 +137,16 @@ impl Network {
                 () = self.carry_stranger(stream, key, limit) => {}
                 _ = eviction => {}
             },
-            Ok(Err(ref error)) if let Some(mismatch) = Mismatch::inside(error) => self.refuse_version(from, mismatch),
-            Ok(Err(error)) => self.refused("handshake", format!("a connection from {from}: {error}")),
-            Err(_) => {
-                self.refused("handshake_timeout", format!("a connection from {from}: a handshake gets {limit:?}"))
+            Ok(Err(ref error)) if let Some(mismatch) = Mismatch::inside(error) => {
+                self.refuse_version(from, mismatch)
             }
+            Ok(Err(error)) => {
+                self.refused("handshake", format!("a connection from {from}: {error}"))
+            }
+            Err(_) => self.refused(
+                "handshake_timeout",
+                format!("a connection from {from}: a handshake gets {limit:?}"),
+            ),
         }
     }
 
@@ -145,16 +157,31 @@ impl Network {
     /// Reports a connection that shares no protocol version with this server. The detail names the
     /// peer too, because the status keeps only that text.
     fn refuse_version(&self, from: SocketAddr, mismatch: &Mismatch) {
-        let peer =
-            self.state().settings.peers.iter().find(|(_, peer)| peer.key == mismatch.key).map(|(name, _)| name.clone());
-        let who = peer.as_ref().map_or_else(|| from.to_string(), |peer| format!("{peer} at {from}"));
+        let peer = self
+            .state()
+            .settings
+            .peers
+            .iter()
+            .find(|(_, peer)| peer.key == mismatch.key)
+            .map(|(name, _)| name.clone());
+        let who =
+            peer.as_ref().map_or_else(|| from.to_string(), |peer| format!("{peer} at {from}"));
         let detail = format!("a connection from {who}: {mismatch}");
-        self.mailbox.post(Message::Report(Event::Refused { peer, reason: Mismatch::REASON, detail }));
+        self.mailbox.post(Message::Report(Event::Refused {
+            peer,
+            reason: Mismatch::REASON,
+            detail,
+        }));
     }
 
     /// The send window of the peer that has this key, or `None` if the key is no peer's.
     fn window_bytes(&self, key: &PublicKey) -> Option<u64> {
-        self.state().settings.peers.values().find(|peer| peer.key == *key).map(|peer| peer.link.max_in_flight_bytes)
+        self.state()
+            .settings
+            .peers
+            .values()
+            .find(|peer| peer.key == *key)
+            .map(|peer| peer.link.max_in_flight_bytes)
     }
 
     /// Dials a peer in a new task. The engine gets `Input::Connected` or `Input::DialFailed`.
@@ -162,7 +189,9 @@ impl Network {
         let network = self.clone();
         self.runtime.spawn(async move {
             match network.connect(&peer, &settings).await {
-                Ok((stream, address)) => network.carry_peer(stream, address, settings.key, Some(peer)).await,
+                Ok((stream, address)) => {
+                    network.carry_peer(stream, address, settings.key, Some(peer)).await
+                }
                 Err(cause) => network.mailbox.post_input(Input::DialFailed { peer, cause }),
             }
         });
@@ -170,17 +199,25 @@ impl Network {
 
     /// Dials each of the peer's addresses in turn, the last good one first. Two dials at once could
     /// both succeed, and the peer might then keep the connection that this end had dropped.
-    async fn connect(&self, peer: &ServerName, settings: &PeerSettings) -> Result<(Stream, SocketAddr), String> {
+    async fn connect(
+        &self,
+        peer: &ServerName,
+        settings: &PeerSettings,
+    ) -> Result<(Stream, SocketAddr), String> {
         let last_good = self.state().last_good.get(peer).cloned();
         let tls = self.tls();
         let mut addresses = settings.addresses.clone();
-        addresses.sort_by_key(|address| last_good.as_ref().is_none_or(|good| good.configured != *address));
+        addresses.sort_by_key(|address| {
+            last_good.as_ref().is_none_or(|good| good.configured != *address)
+        });
         let preferred = last_good.map(|good| good.resolved);
         let mut failures = Vec::new();
         for address in addresses {
             match self.connect_to(&tls, &address, preferred, settings).await {
                 Ok((stream, resolved)) => {
-                    self.state().last_good.insert(peer.clone(), GoodAddress { configured: address, resolved });
+                    self.state()
+                        .last_good
+                        .insert(peer.clone(), GoodAddress { configured: address, resolved });
                     return Ok((stream, resolved));
                 }
                 Err(error) => failures.push(format!("{address}: {error}")),
@@ -199,7 +236,8 @@ impl Network {
         settings: &PeerSettings,
     ) -> io::Result<(Stream, SocketAddr)> {
         let limit = settings.link.handshake_time();
-        let mut targets: Vec<_> = within(limit, lookup_host(address)).await?.take(MAX_RESOLVED).collect();
+        let mut targets: Vec<_> =
+            within(limit, lookup_host(address)).await?.take(MAX_RESOLVED).collect();
         targets.sort_by_key(|target| Some(*target) != preferred);
         let mut failure = io::Error::other("the name has no address");
         for target in targets {
@@ -243,12 +281,19 @@ impl Network {
 
     /// Runs a peer's connection to its end. `dialled` names the peer if this end made the
     /// connection.
-    async fn carry_peer(&self, stream: Stream, address: SocketAddr, key: PublicKey, dialled: Option<ServerName>) {
+    async fn carry_peer(
+        &self,
+        stream: Stream,
+        address: SocketAddr,
+        key: PublicKey,
+        dialled: Option<ServerName>,
+    ) {
         let connection = self.next_id();
         // Only the newest version of the protocol negotiates capabilities.
         let offer = speaks(&stream, PROTOCOLS[0]).then(Capabilities::all);
         let connected = Connected { connection, key, address: address.to_string(), dialled, offer };
         let connected = Input::Connected(Box::new(connected));
-        connection::carry(stream, connection, connected, self.window_bytes(&key), &self.mailbox).await;
+        connection::carry(stream, connection, connected, self.window_bytes(&key), &self.mailbox)
+            .await;
     }
 }

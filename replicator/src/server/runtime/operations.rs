@@ -47,7 +47,12 @@ impl Node {
     /// Drops or requeues these deltas in order, and returns what became of each. The list ends
     /// early after one that [stops the rest](Amended::stops_the_rest). With `dry_run` nothing
     /// changes.
-    pub async fn amend(&self, amendment: Amendment, ids: &[DeltaId], dry_run: bool) -> Result<Vec<Amended>, Error> {
+    pub async fn amend(
+        &self,
+        amendment: Amendment,
+        ids: &[DeltaId],
+        dry_run: bool,
+    ) -> Result<Vec<Amended>, Error> {
         if !dry_run {
             self.check_writable().await?;
         }

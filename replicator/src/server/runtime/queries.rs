@@ -11,7 +11,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{Flaw, Rows, ScrubCursor, StoreError, IncarnationUnknown, Verified};
+use tidepost_queues::{Flaw, IncarnationUnknown, Rows, ScrubCursor, StoreError, Verified};
 use tidepost_wire::{ContentType, DeltaId, Expiry, Hash, Life, Producer, StreamRef, Tail};
 use tokio::sync::oneshot;
 
@@ -21,8 +21,8 @@ use super::lamport::LamportMerge;
 use super::mailbox::{Barrier, Message, ReplyTo};
 use super::threads::blocking;
 use crate::api::{
-    Enough, Error, FeedCursor, FeedPage, Head, LamportPage, OpenedDelta, QueuedDelta, Selection, Status, StoredDelta,
-    feed, reading,
+    Enough, Error, FeedCursor, FeedPage, Head, LamportPage, OpenedDelta, QueuedDelta, Selection,
+    Status, StoredDelta, feed, reading,
 };
 use crate::server::core::{Core, Input, QueueCursor, Ticket};
 
@@ -71,7 +71,12 @@ impl Node {
 
     /// Returns the deltas that hold the records after version `after`, up to `head` or until there
     /// are `enough`. The first delta may hold earlier records too.
-    pub async fn read(&self, head: &Head, after: u64, enough: Enough) -> Result<Vec<StoredDelta>, Error> {
+    pub async fn read(
+        &self,
+        head: &Head,
+        after: u64,
+        enough: Enough,
+    ) -> Result<Vec<StoredDelta>, Error> {
         if let Some(deltas) = reading::read_cached(head, after, enough) {
             return Ok(deltas);
         }
@@ -97,11 +102,18 @@ impl Node {
             Ok((rows.stream_state(&named)?, rows.broken(&named)?.is_some(), rows.view()))
         };
         let (state, is_broken, rows) = self.read_unsynced(query).await?;
-        let has_it = |end: &Tail| !is_broken && end.incarnation == at.incarnation && end.version >= at.version;
+        let has_it = |end: &Tail| {
+            !is_broken && end.incarnation == at.incarnation && end.version >= at.version
+        };
         let Some(end) = state.tail().filter(has_it) else { return Ok(None) };
         match reading::hash_at_end(&state).filter(|_| end.version == at.version) {
             Some(hash) => Ok(Some(hash)),
-            None => blocking(move || reading::history_hash(&rows, &stream, state.mark.place.since, at.version)).await,
+            None => {
+                blocking(move || {
+                    reading::history_hash(&rows, &stream, state.mark.place.since, at.version)
+                })
+                .await
+            }
         }
     }
 
@@ -109,7 +121,11 @@ impl Node {
     /// has no such stream yet.
     pub async fn queued_type(&self, stream: StreamRef) -> Result<Option<ContentType>, Error> {
         self.read_unsynced(move |data| {
-            let Some(IncarnationUnknown::UntilSettled(id)) = data.core.rows().incarnation_unknown(&stream)? else { return Ok(None) };
+            let Some(IncarnationUnknown::UntilSettled(id)) =
+                data.core.rows().incarnation_unknown(&stream)?
+            else {
+                return Ok(None);
+            };
             let delta = data.core.open_queued(id)?.and_then(|queued| queued.delta.ok());
             Ok(delta.and_then(|delta| delta.change().creates().cloned()))
         })
@@ -118,7 +134,11 @@ impl Node {
 
     /// Whether this write of a producer meets a gap in its sequence because an earlier write, which
     /// was accepted here, has failed.
-    pub async fn follows_dead_letter(&self, stream: StreamRef, write: Producer) -> Result<bool, Error> {
+    pub async fn follows_dead_letter(
+        &self,
+        stream: StreamRef,
+        write: Producer,
+    ) -> Result<bool, Error> {
         self.read_unsynced(move |data| data.core.follows_dead_letter(&stream, write)).await
     }
 
@@ -138,8 +158,11 @@ impl Node {
         wanted: impl Fn(&StreamRef) -> bool + Send + 'static,
         enough: Enough,
     ) -> Result<FeedPage, Error> {
-        let (rows, end) = self.read_unsynced(|data| Ok((data.core.rows().view(), data.core.committed()))).await?;
-        blocking(move || feed::read(&rows, after, end, &wanted, enough)).await?.ok_or(Error::VoidCursor)
+        let (rows, end) =
+            self.read_unsynced(|data| Ok((data.core.rows().view(), data.core.committed()))).await?;
+        blocking(move || feed::read(&rows, after, end, &wanted, enough))
+            .await?
+            .ok_or(Error::VoidCursor)
     }
 
     /// The first committed records of the streams that are `wanted`, by Lamport stamp, host, name
@@ -154,7 +177,10 @@ impl Node {
 
     /// Starts to read the order of [`Node::feed_by_lamport`] with no limit, a page at a time. Each
     /// stream counts as far as it had come when this was called.
-    pub async fn merge_by_lamport(&self, wanted: impl Fn(&StreamRef) -> bool) -> Result<LamportMerge, Error> {
+    pub async fn merge_by_lamport(
+        &self,
+        wanted: impl Fn(&StreamRef) -> bool,
+    ) -> Result<LamportMerge, Error> {
         LamportMerge::of_all(self, wanted).await
     }
 
@@ -211,7 +237,10 @@ impl Node {
 
     /// Does one bounded step of checking all that is stored besides the streams' histories. It
     /// returns the flaws that it found, and the cursor for the next step if there is more.
-    pub async fn scrub(&self, from: ScrubCursor) -> Result<(Vec<Flaw>, Option<ScrubCursor>), Error> {
+    pub async fn scrub(
+        &self,
+        from: ScrubCursor,
+    ) -> Result<(Vec<Flaw>, Option<ScrubCursor>), Error> {
         let rows = self.view().await?;
         blocking(move || rows.scrub(from)).await
     }
@@ -242,7 +271,11 @@ impl Node {
         let now = self.head(then.stream.clone(), false).await?;
         let old = then.committed.mark.place;
         let new = now.committed.mark.place;
-        if new.index < old.index || new.since != old.since { Err(Error::Forgotten(now.stream)) } else { Ok(()) }
+        if new.index < old.index || new.since != old.since {
+            Err(Error::Forgotten(now.stream))
+        } else {
+            Ok(())
+        }
     }
 
     /// Runs `query` in the engine, and returns its result once all that it saw is on disk.

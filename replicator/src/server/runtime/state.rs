@@ -17,13 +17,21 @@ const PAGE_ENTRIES: usize = 256;
 
 impl Node {
     /// The value under `key` in a stream's state.
-    pub async fn state_value(&self, stream: StreamRef, key: impl AsRef<[u8]>) -> Result<Option<Bytes>, Error> {
+    pub async fn state_value(
+        &self,
+        stream: StreamRef,
+        key: impl AsRef<[u8]>,
+    ) -> Result<Option<Bytes>, Error> {
         let key = key.as_ref().to_vec();
         self.read_state(stream, move |rows, of, _| apply::value(rows, of, &key)).await
     }
 
     /// Up to 256 entries of a stream's state, from the key `from` on. An empty key is the start.
-    pub async fn state(&self, stream: StreamRef, from: impl AsRef<[u8]>) -> Result<StatePage, Error> {
+    pub async fn state(
+        &self,
+        stream: StreamRef,
+        from: impl AsRef<[u8]>,
+    ) -> Result<StatePage, Error> {
         // Cut to one byte more than any key can have, `from` sorts among the keys as it did whole.
         let from: Vec<_> = from.as_ref().iter().copied().take(State::KEY_BYTES + 1).collect();
         self.read_state(stream, move |rows, of, version| {
@@ -44,7 +52,9 @@ impl Node {
             let state = core.rows().stream_state(&stream)?;
             let of = StateId { stream: &stream, since: state.mark.place.since };
             Ok(match core.rows().lagging_version(of)? {
-                _ if state.life.is_none_or(|life| life.apply.is_none()) => Err(Error::NoState(stream)),
+                _ if state.life.is_none_or(|life| life.apply.is_none()) => {
+                    Err(Error::NoState(stream))
+                }
                 Some(version) => Err(Error::StateBehind { stream, version }),
                 None => Ok(read(core.rows(), of, state.mark.place.version)?),
             })

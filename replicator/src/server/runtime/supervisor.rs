@@ -71,7 +71,12 @@ pub(super) struct Supervisor {
 }
 
 impl Supervisor {
-    pub(super) fn new(options: Options, network: Network, mailbox: Mailbox, inbox: Receiver<Message>) -> Self {
+    pub(super) fn new(
+        options: Options,
+        network: Network,
+        mailbox: Mailbox,
+        inbox: Receiver<Message>,
+    ) -> Self {
         Self {
             network,
             clock: Clock::start(),
@@ -110,7 +115,9 @@ impl Supervisor {
     /// The inner one is that of a full disk, which [`Self::run`] waits out.
     pub(super) fn open_first(&mut self) -> Result<Result<OpenData>> {
         match self.open() {
-            Err(error @ StoreError::Io { .. }) if self.mode == Mode::Serve && self.is_full() => Ok(Err(error)),
+            Err(error @ StoreError::Io { .. }) if self.mode == Mode::Serve && self.is_full() => {
+                Ok(Err(error))
+            }
             opened => opened.map(Ok),
         }
     }
@@ -128,7 +135,15 @@ impl Supervisor {
         let mode = if awaits_space { Mode::Inspect } else { self.mode };
         let settings = self.settings.clone();
         let applies = self.applies.clone();
-        let mut core = Core::open(disk.clone(), self.key.clone(), settings, applies, mode, seed, self.clock.now())?;
+        let mut core = Core::open(
+            disk.clone(),
+            self.key.clone(),
+            settings,
+            applies,
+            mode,
+            seed,
+            self.clock.now(),
+        )?;
         core.set_epoch(self.term.as_ref().map_or(0, Term::epoch));
         core.handle(self.clock.now(), Input::DiskFree(self.free_bytes()))?;
         if self.first_status.is_none() {
@@ -167,14 +182,22 @@ impl Supervisor {
             };
             match ending {
                 Ok(Ending::Stuck) => {
-                    return Err(StoreError::io("write", format!("the disk gave no answer in {STUCK_COMMIT:?}")).into());
+                    return Err(StoreError::io(
+                        "write",
+                        format!("the disk gave no answer in {STUCK_COMMIT:?}"),
+                    )
+                    .into());
                 }
                 Ok(Ending::Stopped) => return Ok(()),
                 Ok(Ending::Deposed) => return Err(Error::Deposed),
                 Ok(Ending::SpaceReturned) if self.is_stopping => return Ok(()),
                 Ok(Ending::SpaceReturned) => self.report(&Event::DiskFull(false)),
                 Err(error) => {
-                    wait = if began.elapsed() > PROVEN_AFTER { FIRST_WAIT } else { LONGEST_WAIT.min(wait * 2) };
+                    wait = if began.elapsed() > PROVEN_AFTER {
+                        FIRST_WAIT
+                    } else {
+                        LONGEST_WAIT.min(wait * 2)
+                    };
                     self.wait_out(error, wait)?;
                 }
             }
@@ -322,7 +345,8 @@ impl Supervisor {
     pub(super) fn remember(&mut self, input: &Input) {
         match input {
             Input::Configure(settings) => {
-                self.settings = Settings { name: self.settings.name.clone(), ..Settings::clone(settings) };
+                self.settings =
+                    Settings { name: self.settings.name.clone(), ..Settings::clone(settings) };
             }
             Input::Rekey(key) => {
                 self.key = SecretKey::clone(key);
@@ -345,7 +369,9 @@ impl Supervisor {
         for refusals in &self.refusals {
             Refusals::add(&mut status.refused, refusals.reason, refusals.count, &refusals.last);
         }
-        if let (Health::Ready | Health::Recovering | Health::Twin, Some(cause)) = (&status.health, &self.failure) {
+        if let (Health::Ready | Health::Recovering | Health::Twin, Some(cause)) =
+            (&status.health, &self.failure)
+        {
             status.health = Health::Failed(cause.clone());
         }
         status

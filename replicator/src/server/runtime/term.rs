@@ -93,7 +93,10 @@ impl Term {
 
     /// Returns a task that calls `stop` when the server should stop, and again when the term is
     /// over. The second call wakes a server that has not finished stopping, so that it sees that.
-    pub(super) fn on_ending<F: Fn() + Send + 'static>(&self, stop: F) -> impl Future<Output = ()> + Send + use<F> {
+    pub(super) fn on_ending<F: Fn() + Send + 'static>(
+        &self,
+        stop: F,
+    ) -> impl Future<Output = ()> + Send + use<F> {
         let mut stage = self.stage.clone();
         async move {
             for awaited in [TermStage::Stopping, TermStage::Over] {

@@ -18,20 +18,26 @@ use crate::api::Error;
 const TIDY_EVERY: Duration = Duration::from_millis(500);
 
 /// Runs `work` on tokio's blocking pool, and waits for it.
-pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T, Error> {
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T, Error> {
     let joined = tokio::task::spawn_blocking(work).await;
     Ok(joined.map_err(|error| StoreError::io("read the data directory", error))??)
 }
 
 /// Starts a named thread.
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    thread::Builder::new().name(name.into()).spawn(work).map_err(|error| StoreError::io("start a thread", error))
+    thread::Builder::new()
+        .name(name.into())
+        .spawn(work)
+        .map_err(|error| StoreError::io("start a thread", error))
 }
 
 /// Turns a panic in `work` into an error. Otherwise whoever waits for its result would wait for
 /// ever.
 pub(crate) fn catch_database_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(StoreError::io("write", "the database failed")))
+    catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|_| Err(StoreError::io("write", "the database failed")))
 }
 
 /// Starts the thread that flushes and compacts the database. It ends when the disk is closed.

@@ -37,12 +37,19 @@ impl Node {
     /// Removes a stream's records below version `before`, on this server only, and frees their
     /// space. Unless it is forced, it removes nothing while a follower needs some of them. With
     /// `dry_run` it only reports.
-    pub async fn trim(&self, stream: StreamRef, before: u64, force: bool, dry_run: bool) -> Result<Trimmed, Error> {
+    pub async fn trim(
+        &self,
+        stream: StreamRef,
+        before: u64,
+        force: bool,
+        dry_run: bool,
+    ) -> Result<Trimmed, Error> {
         if !dry_run {
             self.check_writable().await?;
         }
         let through = before.saturating_sub(1);
-        match self.request(|ticket| Input::Trim { ticket, stream, through, force, dry_run }).await? {
+        match self.request(|ticket| Input::Trim { ticket, stream, through, force, dry_run }).await?
+        {
             Reply::Trimmed(trimmed) => Ok(trimmed),
             _ => Err(Error::Stopped),
         }
@@ -70,10 +77,16 @@ impl Node {
         // may be sound after that, and the next round then learns nothing of the peer.
         let mut peer_end = Place::default();
         let end = loop {
-            let repair =
-                |ticket| Input::Repair { ticket, stream: stream.clone(), from: from.clone(), faults: faults.clone() };
+            let repair = |ticket| Input::Repair {
+                ticket,
+                stream: stream.clone(),
+                from: from.clone(),
+                faults: faults.clone(),
+            };
             match self.request(repair).await? {
-                Reply::Repaired(Err(RepairError::NoLink(_))) if Instant::now() < deadline => sleep(POLL).await,
+                Reply::Repaired(Err(RepairError::NoLink(_))) if Instant::now() < deadline => {
+                    sleep(POLL).await
+                }
                 Reply::Repaired(result) => break result?.max(peer_end),
                 Reply::Refused(full) => return Err(disk_full(full)),
                 Reply::Cut(theirs) => {

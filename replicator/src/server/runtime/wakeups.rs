@@ -130,14 +130,18 @@ impl Wakeups {
 
     /// Blocks the protocol thread until it has been notified since its last wait, or for `timeout`.
     pub(super) fn wait_as_protocol(&self, timeout: Duration) {
-        let waited = self.protocol.wait_timeout_while(self.state(), timeout, |state| !state.protocol_is_wanted);
+        let waited = self
+            .protocol
+            .wait_timeout_while(self.state(), timeout, |state| !state.protocol_is_wanted);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         state.protocol_is_wanted = false;
     }
 
     /// Blocks the writer until it has a task, or for `timeout`.
     pub(super) fn wait_as_writer(&self, timeout: Duration) -> WriterTask {
-        let is_idle = |state: &mut State| state.commit.is_none() && !state.writer_is_wanted && !state.writer_must_end;
+        let is_idle = |state: &mut State| {
+            state.commit.is_none() && !state.writer_is_wanted && !state.writer_must_end
+        };
         let waited = self.writer.wait_timeout_while(self.state(), timeout, is_idle);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         state.writer_is_wanted = false;

@@ -51,7 +51,9 @@ impl WriterState {
                     self.mailbox.wakeups.finish_write();
                     Some(written)
                 }
-                WriterTask::Step if measured_at.elapsed() >= MEASURE_EVERY => self.check_files_exist(),
+                WriterTask::Step if measured_at.elapsed() >= MEASURE_EVERY => {
+                    self.check_files_exist()
+                }
                 WriterTask::Step => None,
                 WriterTask::End => return,
             };
@@ -61,7 +63,11 @@ impl WriterState {
                 measured_at = Instant::now();
                 unmeasured_bytes = 0;
             }
-            self.mailbox.post_without_waking(Message::Writer { opening: self.opening, free_bytes, written });
+            self.mailbox.post_without_waking(Message::Writer {
+                opening: self.opening,
+                free_bytes,
+                written,
+            });
             let is_handled = self.engine.upgrade().is_some_and(|engine| engine.try_step());
             if !is_handled {
                 self.mailbox.wakeups.notify_protocol();
@@ -81,7 +87,9 @@ impl WriterState {
     /// Reports a failed write if the data files have been removed, so that an idle server notices.
     fn check_files_exist(&self) -> Option<Written> {
         match self.writer.check_in_place() {
-            Err(error @ StoreError::Removed(_)) => Some(Written { result: Err(error), took: Duration::ZERO }),
+            Err(error @ StoreError::Removed(_)) => {
+                Some(Written { result: Err(error), took: Duration::ZERO })
+            }
             _ => None,
         }
     }

@@ -77,7 +77,9 @@ fn targets_of(modules: &Modules, name: &Segments, module: &Module) -> Vec<(Strin
         // looked for in every module.
         if resolver.look_up(name, call).is_empty() {
             let defining = modules.iter().filter(|(_, other)| other.macros.contains(call));
-            found.extend(defining.map(|(other, _)| (format!("{call}!"), Target::ItemIn(other.clone()))));
+            found.extend(
+                defining.map(|(other, _)| (format!("{call}!"), Target::ItemIn(other.clone()))),
+            );
         }
     }
     found

@@ -61,7 +61,9 @@ impl Server {
     /// Waits until the first peer's `field` in the status has this value.
     pub fn wait_for_peer(&self, field: &str, value: impl Into<Value>) {
         let value = value.into();
-        wait_until(&format!("{field} to be {value} at {}", self.name), || self.status()["peers"][0][field] == value);
+        wait_until(&format!("{field} to be {value} at {}", self.name), || {
+            self.status()["peers"][0][field] == value
+        });
     }
 
     /// Waits until the status has this `state`, such as `ready`.
@@ -84,13 +86,20 @@ impl Server {
     /// The entry of a stream in `tidepost streams`, or null.
     pub fn stream(&self, stream: &str) -> Value {
         let all = self.json(&["streams"]);
-        all.as_array().unwrap().iter().find(|entry| entry["stream"] == stream).cloned().unwrap_or_default()
+        all.as_array()
+            .unwrap()
+            .iter()
+            .find(|entry| entry["stream"] == stream)
+            .cloned()
+            .unwrap_or_default()
     }
 
     /// Appends these JSON records to a stream, which is made if it is missing, and gives the
     /// status.
     pub fn post_json(&self, stream: &str, records: &str) -> u16 {
-        let request = self.request(Method::POST, &format!("/v1/stream/{stream}?create=true")).body(records.to_owned());
+        let request = self
+            .request(Method::POST, &format!("/v1/stream/{stream}?create=true"))
+            .body(records.to_owned());
         request.header("content-type", "application/json").send().unwrap().status().as_u16()
     }
 
@@ -107,7 +116,8 @@ impl Server {
     /// Appends bytes to a binary stream, which is made if it is missing, and returns the HTTP
     /// status. Unless it `waits`, the answer comes once the write is queued.
     pub fn post_bytes(&self, stream: &str, body: Vec<u8>, waits: bool) -> u16 {
-        let request = self.request(Method::POST, &format!("/v1/stream/{stream}?create=true")).body(body);
+        let request =
+            self.request(Method::POST, &format!("/v1/stream/{stream}?create=true")).body(body);
         let request = request
             .header("content-type", "application/octet-stream")
             .header("prefer", if waits { "" } else { "respond-async" });
@@ -116,7 +126,8 @@ impl Server {
 
     /// The value of one series, which is written as in the scrape.
     pub fn metric(&self, series: &str) -> Option<f64> {
-        let scrape = self.anonymous(Method::GET, "metrics", "/metrics").send().unwrap().text().unwrap();
+        let scrape =
+            self.anonymous(Method::GET, "metrics", "/metrics").send().unwrap().text().unwrap();
         scrape.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
     }
 }

@@ -121,6 +121,10 @@ pub(super) fn send_signal(process: &Child, signal: Signal) {
     let id = Pid::from_child(process);
     kill_process(id, signal).unwrap();
     if signal == Signal::STOP {
-        waitid(WaitId::Pid(id), WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT).unwrap();
+        waitid(
+            WaitId::Pid(id),
+            WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
+        )
+        .unwrap();
     }
 }

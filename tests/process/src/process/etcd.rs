@@ -64,11 +64,18 @@ impl Etcd {
         let listeners = [(); 2 * MEMBERS].map(|()| TcpListener::bind(ANY_PORT).unwrap());
         let ports = listeners.map(|listener| listener.local_addr().unwrap());
         let (clients, peers) = ports.split_at(MEMBERS);
-        let mut etcd = Self { members: Vec::new(), addresses: clients.into(), scratch: TempDir::new().unwrap() };
+        let mut etcd = Self {
+            members: Vec::new(),
+            addresses: clients.into(),
+            scratch: TempDir::new().unwrap(),
+        };
         let dir = etcd.scratch.path().to_owned();
-        let all: Vec<_> = peers.iter().enumerate().map(|(n, peer)| format!("m{n}=http://{peer}")).collect();
+        let all: Vec<_> =
+            peers.iter().enumerate().map(|(n, peer)| format!("m{n}=http://{peer}")).collect();
         let mut shared = vec![format!("--initial-cluster={}", all.join(","))];
-        for (flag, pem) in tls.iter().flat_map(|tls| [("cert-file", tls.certificate), ("key-file", tls.key)]) {
+        for (flag, pem) in
+            tls.iter().flat_map(|tls| [("cert-file", tls.certificate), ("key-file", tls.key)])
+        {
             fs::write(dir.join(flag), pem).unwrap();
             shared.push(format!("--{flag}={flag}"));
         }
@@ -91,9 +98,16 @@ impl Etcd {
     /// Waits until every member answers a read. Returns false if a member has ended.
     fn becomes_healthy(&mut self, tls: Option<Tls>) -> bool {
         let roots = tls.map(|tls| Certificate::from_pem(tls.ca.as_bytes()).unwrap());
-        let http = Client::builder().no_proxy().tls_certs_only(roots).timeout(Duration::from_secs(2)).build().unwrap();
+        let http = Client::builder()
+            .no_proxy()
+            .tls_certs_only(roots)
+            .timeout(Duration::from_secs(2))
+            .build()
+            .unwrap();
         let is_healthy = |address: &SocketAddr| {
-            let read = http.post(format!("{}://{address}/v3/kv/range", scheme(tls))).body(r#"{"key": "AA=="}"#);
+            let read = http
+                .post(format!("{}://{address}/v3/kv/range", scheme(tls)))
+                .body(r#"{"key": "AA=="}"#);
             read.send().is_ok_and(|answer| answer.status().is_success())
         };
         wait_for("etcd to be healthy", || {
@@ -126,7 +140,9 @@ impl Etcd {
     }
 
     fn log(&self) -> String {
-        (0..MEMBERS).flat_map(|n| fs::read_to_string(self.scratch.path().join(format!("{n}.log")))).collect()
+        (0..MEMBERS)
+            .flat_map(|n| fs::read_to_string(self.scratch.path().join(format!("{n}.log"))))
+            .collect()
     }
 }
 

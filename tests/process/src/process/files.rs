@@ -34,19 +34,27 @@ impl Server {
 
     /// The paths of the segment files, oldest first.
     pub fn segments(&self) -> Vec<PathBuf> {
-        let mut paths: Vec<_> =
-            fs::read_dir(self.dir.join("data/segments")).unwrap().map(|entry| entry.unwrap().path()).collect();
+        let mut paths: Vec<_> = fs::read_dir(self.dir.join("data/segments"))
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+            .collect();
         paths.sort();
         paths
     }
 
     pub fn segment_bytes(&self) -> u64 {
-        self.segments().iter().filter_map(|path| fs::metadata(path).ok()).map(|file| file.len()).sum()
+        self.segments()
+            .iter()
+            .filter_map(|path| fs::metadata(path).ok())
+            .map(|file| file.len())
+            .sum()
     }
 
     /// The oldest segment that holds this text, and the text's byte offset in it.
     pub fn find_in_segments(&self, text: &str) -> Option<(PathBuf, usize)> {
-        let place = |path: &Path| fs::read(path).ok()?.windows(text.len()).position(|part| part == text.as_bytes());
+        let place = |path: &Path| {
+            fs::read(path).ok()?.windows(text.len()).position(|part| part == text.as_bytes())
+        };
         self.segments().into_iter().find_map(|path| place(&path).map(|at| (path, at)))
     }
 

@@ -28,8 +28,12 @@ impl Server {
     /// Appends records without waiting for the server that orders the stream to commit them, and
     /// gives the id of the last write.
     pub fn queue(&self, stream: &str, records: &str) -> String {
-        let ran = self.pipe(&["append", stream, "--create", "--no-wait", "--json"], records.as_bytes());
-        serde_json::from_slice::<Value>(&ran.expect(0, "").stdout).unwrap()["id"].as_str().unwrap().into()
+        let ran =
+            self.pipe(&["append", stream, "--create", "--no-wait", "--json"], records.as_bytes());
+        serde_json::from_slice::<Value>(&ran.expect(0, "").stdout).unwrap()["id"]
+            .as_str()
+            .unwrap()
+            .into()
     }
 
     /// The state that `receipt` shows for the write with this id.
@@ -56,5 +60,11 @@ impl Server {
 
 /// The entry with this name in a JSON array, or null.
 fn named(entries: &Value, name: &str) -> Value {
-    entries.as_array().unwrap().iter().find(|entry| entry["name"] == name).cloned().unwrap_or_default()
+    entries
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|entry| entry["name"] == name)
+        .cloned()
+        .unwrap_or_default()
 }

@@ -49,8 +49,21 @@ impl Server {
     /// elsewhere.
     pub fn init_in(parent: Option<&Path>, program: &Path, name: &str, flags: &[&str]) -> Self {
         let server = Self::vacant(parent, program, name);
-        server.ok(&[&["init", "--name", name, "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT], flags]
-            .concat());
+        server.ok(&[
+            &[
+                "init",
+                "--name",
+                name,
+                "--listen",
+                ANY_PORT,
+                "--api",
+                ANY_PORT,
+                "--metrics",
+                ANY_PORT,
+            ],
+            flags,
+        ]
+        .concat());
         server
     }
 
@@ -58,8 +71,13 @@ impl Server {
     pub fn vacant(parent: Option<&Path>, program: &Path, name: &str) -> Self {
         let scratch = TempDir::new().unwrap();
         let dir = parent.unwrap_or(scratch.path()).join(name);
-        let http =
-            Client::builder().tls_certs_only([]).no_proxy().timeout(PATIENCE).pool_idle_timeout(IDLE).build().unwrap();
+        let http = Client::builder()
+            .tls_certs_only([])
+            .no_proxy()
+            .timeout(PATIENCE)
+            .pool_idle_timeout(IDLE)
+            .build()
+            .unwrap();
         Self { name: name.into(), program: program.into(), dir, process: None, http, scratch }
     }
 
@@ -152,10 +170,18 @@ impl Server {
     /// Starts any command that runs the server, and waits until it listens.
     pub fn start_as(&mut self, mut serve: Command) {
         assert!(self.process.is_none(), "{} is running already", self.name);
-        let log = OpenOptions::new().create(true).append(true).open(self.scratch.path().join("log")).unwrap();
+        let log = OpenOptions::new()
+            .create(true)
+            .append(true)
+            .open(self.scratch.path().join("log"))
+            .unwrap();
         self.process = Some(serve.stdout(Stdio::null()).stderr(log).spawn().unwrap());
         wait_until("the server to listen", || {
-            assert!(self.process.as_mut().unwrap().try_wait().unwrap().is_none(), "it did not start: {}", self.log());
+            assert!(
+                self.process.as_mut().unwrap().try_wait().unwrap().is_none(),
+                "it did not start: {}",
+                self.log()
+            );
             listening(&self.dir, "api").is_some()
         });
     }
@@ -205,7 +231,8 @@ impl Server {
 
     /// Waits until the process ends.
     pub fn wait(&mut self) -> ExitStatus {
-        let status = wait_for("the server to end", || self.process.as_mut().unwrap().try_wait().unwrap());
+        let status =
+            wait_for("the server to end", || self.process.as_mut().unwrap().try_wait().unwrap());
         self.process = None;
         status
     }
@@ -241,7 +268,9 @@ impl Drop for Server {
 /// The address of a running server's listener. A file that nobody locks is ignored: its process has
 /// ended, and another test may have its ports by now.
 pub(super) fn listening(dir: &Path, listener: &str) -> Option<SocketAddr> {
-    let file = fs::File::open(dir.join("listening.json")).ok().filter(|file| file.try_lock_shared().is_err())?;
+    let file = fs::File::open(dir.join("listening.json"))
+        .ok()
+        .filter(|file| file.try_lock_shared().is_err())?;
     let addresses: Value = serde_json::from_str(&std::io::read_to_string(file).ok()?).ok()?;
     addresses[listener].as_str()?.parse().ok()
 }

@@ -22,7 +22,9 @@ impl Server {
     /// The number after `label` in one of the process's files under `/proc`.
     fn proc_number(&self, file: &str, label: &str) -> u64 {
         let text = fs::read_to_string(format!("/proc/{}/{file}", self.pid())).unwrap();
-        text.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse().ok()).unwrap()
+        text.lines()
+            .find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse().ok())
+            .unwrap()
     }
 
     /// The most resident memory that the process has had, in bytes.
@@ -38,7 +40,8 @@ impl Server {
         let ticks: u32 = times.map(|ticks| ticks.parse::<u32>().unwrap()).sum();
         Usage {
             resident_bytes: self.proc_number("status", "VmRSS:") << 10,
-            processor: Duration::from_secs(1) * ticks / rustix::param::clock_ticks_per_second() as u32,
+            processor: Duration::from_secs(1) * ticks
+                / rustix::param::clock_ticks_per_second() as u32,
             written_bytes: self.proc_number("io", "write_bytes:"),
             open_files: fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count() as u64,
             threads: self.proc_number("status", "Threads:"),

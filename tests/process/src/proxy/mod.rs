@@ -67,13 +67,17 @@ impl Proxy {
                 if locked.closed {
                     return;
                 }
-                let far = target().filter(|_| !locked.line.refuses).and_then(|target| TcpStream::connect(target).ok());
+                let far = target()
+                    .filter(|_| !locked.line.refuses)
+                    .and_then(|target| TcpStream::connect(target).ok());
                 // Dropping the accepted socket closes it, which the dialler sees as a refusal.
                 let Some(far) = far else { continue };
                 let near = Arc::new(near);
                 let far = Arc::new(far);
                 locked.sockets.retain(|socket| socket.strong_count() > 0);
-                for (direction, (from, to)) in [(&near, &far), (&far, &near)].into_iter().enumerate() {
+                for (direction, (from, to)) in
+                    [(&near, &far), (&far, &near)].into_iter().enumerate()
+                {
                     let _ = from.set_nodelay(true);
                     locked.sockets.push(Arc::downgrade(from));
                     carry(from.clone(), to.clone(), direction, state.clone());
@@ -93,7 +97,9 @@ impl Proxy {
 
     /// Breaks every connection.
     pub fn cut(&self) {
-        for socket in self.state.lock().unwrap().sockets.drain(..).filter_map(|socket| socket.upgrade()) {
+        for socket in
+            self.state.lock().unwrap().sockets.drain(..).filter_map(|socket| socket.upgrade())
+        {
             let _ = socket.shutdown(Shutdown::Both);
         }
     }
@@ -141,7 +147,12 @@ fn carry(from: Arc<TcpStream>, to: Arc<TcpStream>, direction: usize, state: Arc<
 
 /// Reads until the connection ends, and gives each packet the time at which the line would deliver
 /// it.
-fn read_packets(mut from: &TcpStream, packets: &SyncSender<Packet>, direction: usize, state: &Mutex<State>) {
+fn read_packets(
+    mut from: &TcpStream,
+    packets: &SyncSender<Packet>,
+    direction: usize,
+    state: &Mutex<State>,
+) {
     let mut buffer = vec![0; 64 * 1024];
     let mut free_at = Instant::now();
     let mut swallowed = false;
@@ -151,7 +162,8 @@ fn read_packets(mut from: &TcpStream, packets: &SyncSender<Packet>, direction: u
         let line = state.lock().unwrap().line;
         swallowed |= line.swallows;
         // A slow line delivers a little every few milliseconds.
-        let packet_bytes = line.bits_per_s.map_or(length, |rate| (rate / 8 / 500) as usize).max(256);
+        let packet_bytes =
+            line.bits_per_s.map_or(length, |rate| (rate / 8 / 500) as usize).max(256);
         let now = Instant::now();
         state.lock().unwrap().queueing[direction] = free_at.saturating_duration_since(now);
         for bytes in buffer[..length].chunks(packet_bytes).filter(|_| !swallowed) {
@@ -161,7 +173,8 @@ fn read_packets(mut from: &TcpStream, packets: &SyncSender<Packet>, direction: u
         }
         if length == 0 {
             if !swallowed {
-                let _ = packets.send(Packet { due: free_at.max(now) + line.delay, bytes: Vec::new() });
+                let _ =
+                    packets.send(Packet { due: free_at.max(now) + line.delay, bytes: Vec::new() });
             }
             return;
         }
@@ -169,7 +182,12 @@ fn read_packets(mut from: &TcpStream, packets: &SyncSender<Packet>, direction: u
 }
 
 /// Writes each packet when it is due.
-fn deliver_packets(packets: Receiver<Packet>, mut to: &TcpStream, direction: usize, state: &Mutex<State>) {
+fn deliver_packets(
+    packets: Receiver<Packet>,
+    mut to: &TcpStream,
+    direction: usize,
+    state: &Mutex<State>,
+) {
     for Packet { due, bytes } in packets {
         thread::sleep(due.saturating_duration_since(Instant::now()));
         if bytes.is_empty() || to.write_all(&bytes).is_err() {

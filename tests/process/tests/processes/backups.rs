@@ -30,8 +30,10 @@ fn new_loss(server: &Server) -> Option<Loss> {
 }
 
 fn names(dir: impl AsRef<Path>) -> Vec<String> {
-    let mut names: Vec<_> =
-        fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    let mut names: Vec<_> = fs::read_dir(dir)
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect();
     names.sort();
     names
 }
@@ -70,8 +72,16 @@ fn a_backup_under_load_restores_to_a_true_prefix_with_its_queues_and_dead_letter
     let acknowledged = std::thread::scope(|scope| {
         scope.spawn(|| {
             for n in (0..).take_while(|_| !is_done.load(Ordering::Relaxed)) {
-                let request = south.request(Method::POST, "/v1/stream/load?create=true").body(record(n));
-                assert!(request.header("content-type", "application/json").send().unwrap().status().is_success());
+                let request =
+                    south.request(Method::POST, "/v1/stream/load?create=true").body(record(n));
+                assert!(
+                    request
+                        .header("content-type", "application/json")
+                        .send()
+                        .unwrap()
+                        .status()
+                        .is_success()
+                );
             }
         });
         wait_until("some load", || south.version("load") >= 100);
@@ -84,8 +94,14 @@ fn a_backup_under_load_restores_to_a_true_prefix_with_its_queues_and_dead_letter
 
     let copy = vacant("south");
     assert_eq!(copy.json(&["restore", &file])["name"], "south");
-    assert_eq!(names(copy.dir()), ["admin.token", "data", "data.made", "server.key", "tidepost.toml"]);
-    assert_eq!((new_loss(&copy), copy.key(), copy.token()), (Some(Loss::Restored), south.key(), south.token()));
+    assert_eq!(
+        names(copy.dir()),
+        ["admin.token", "data", "data.made", "server.key", "tidepost.toml"]
+    );
+    assert_eq!(
+        (new_loss(&copy), copy.key(), copy.token()),
+        (Some(Loss::Restored), south.key(), south.token())
+    );
     let text = copy.ok(&["read", "load"]);
     let length = text.lines().count() as u64;
     assert!(length >= acknowledged && text.lines().eq((0..length).map(record)));
@@ -93,7 +109,10 @@ fn a_backup_under_load_restores_to_a_true_prefix_with_its_queues_and_dead_letter
         entries.retain(|[_, stream, _]| stream != "load@south");
         entries
     };
-    assert_eq!((without_load(queued(&copy, &[])), queued(&copy, &["--dead"])), (waiting.clone(), dead.clone()));
+    assert_eq!(
+        (without_load(queued(&copy, &[])), queued(&copy, &["--dead"])),
+        (waiting.clone(), dead.clone())
+    );
     for [id, ..] in waiting.iter().chain(&dead) {
         let show = ["queue", "show", id.as_str().unwrap(), "--payload"];
         assert!(copy.run(&show).expect(0, "").stdout == south.run(&show).stdout);
@@ -103,14 +122,24 @@ fn a_backup_under_load_restores_to_a_true_prefix_with_its_queues_and_dead_letter
 #[test]
 fn a_backup_goes_through_a_pipe_from_a_url_and_through_a_fifo_from_a_stopped_server() {
     let (mut north, copy) = (with_history(), vacant("north"));
-    let mut backup = copy.command(&["backup", "-", "--json", "--url", &format!("http://{}", north.address("api"))]);
+    let mut backup = copy.command(&[
+        "backup",
+        "-",
+        "--json",
+        "--url",
+        &format!("http://{}", north.address("api")),
+    ]);
     let mut backup = backup.env("TIDEPOST_TOKEN", north.token()).spawn().unwrap();
     fs::create_dir_all(copy.dir().join("lost+found")).unwrap();
-    let restore = copy.command(&["restore", "-"]).stdin(backup.stdout.take().unwrap()).spawn().unwrap();
+    let restore =
+        copy.command(&["restore", "-"]).stdin(backup.stdout.take().unwrap()).spawn().unwrap();
     Ran::of(restore).expect(0, "restored north");
     Ran::of(backup).expect(0, "\"bytes\":");
     assert_eq!(copy.json(&["streams"]), north.json(&["streams"]));
-    assert_eq!(north.anonymous(Method::GET, "api", "/v1/admin/backup").send().unwrap().status(), 401);
+    assert_eq!(
+        north.anonymous(Method::GET, "api", "/v1/admin/backup").send().unwrap().status(),
+        401
+    );
 
     north.kill();
     let (fifo, copy) = (north.file("unused", "") + ".fifo", vacant("north"));
@@ -164,9 +193,18 @@ fn a_check_touches_nothing_and_names_damage_that_does_not_stop_a_restore() {
     let (mut north, scratch) = (with_history(), TempDir::new().unwrap());
     let file = north.file("backup", "");
     let check = |server: &Server| {
-        let ran =
-            Ran::of(server.command(&["restore", &file, "--check"]).env("TMPDIR", scratch.path()).spawn().unwrap());
-        assert!(ran.stderr.contains(scratch.path().to_str().unwrap()) && names(scratch.path()).is_empty(), "{ran:?}");
+        let ran = Ran::of(
+            server
+                .command(&["restore", &file, "--check"])
+                .env("TMPDIR", scratch.path())
+                .spawn()
+                .unwrap(),
+        );
+        assert!(
+            ran.stderr.contains(scratch.path().to_str().unwrap())
+                && names(scratch.path()).is_empty(),
+            "{ran:?}"
+        );
         ran
     };
     north.ok(&["backup", &file]);
@@ -197,7 +235,10 @@ fn a_backup_that_fails_leaves_the_older_one_and_nothing_else() {
     fs::write(&file, "older").unwrap();
     let fails = |words| {
         north.run(&["backup", file.to_str().unwrap()]).expect(1, words);
-        assert_eq!((names(dir.path()), fs::read(&file).unwrap()), (vec!["backup".into()], b"older".into()));
+        assert_eq!(
+            (names(dir.path()), fs::read(&file).unwrap()),
+            (vec!["backup".into()], b"older".into())
+        );
     };
     for own in ["server.key", "data/front"] {
         north.run(&["backup", north.dir().join(own).to_str().unwrap()]).expect(2, "own files");
@@ -214,7 +255,8 @@ fn a_backup_that_fails_leaves_the_older_one_and_nothing_else() {
     backup.stop();
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    Ran::of(backup.command(&["backup", "-"]).stdout(writer).spawn().unwrap()).expect(1, "could not be written");
+    Ran::of(backup.command(&["backup", "-"]).stdout(writer).spawn().unwrap())
+        .expect(1, "could not be written");
 }
 
 #[test]

@@ -34,11 +34,23 @@ fn only_a_listed_page_passes_a_preflight_and_may_see_answers_and_errors() {
     assert_eq!([header(&allowed, ALLOW_ORIGIN), header(&allowed, "vary")], [PAGE, "Origin"]);
     assert!(header(&allowed, "access-control-allow-methods").contains("DELETE"));
     for name in ["Authorization", "If-None-Match", "Producer-Seq", "Tidepost-At-Host"] {
-        assert!(header(&allowed, "access-control-allow-headers").split(", ").any(|allowed| allowed == name));
+        assert!(
+            header(&allowed, "access-control-allow-headers")
+                .split(", ")
+                .any(|allowed| allowed == name)
+        );
     }
-    for other in ["http://page.example", "https://page.example:8443", "https://page.example.other.example", "null"] {
+    for other in [
+        "http://page.example",
+        "https://page.example:8443",
+        "https://page.example.other.example",
+        "null",
+    ] {
         let refused = preflight(&north, other);
-        assert!(refused.headers().keys().all(|name| !name.as_str().starts_with("access-control")), "{other}");
+        assert!(
+            refused.headers().keys().all(|name| !name.as_str().starts_with("access-control")),
+            "{other}"
+        );
     }
     for (request, status) in [
         (north.request(Method::PUT, "/v1/stream/a"), 201),
@@ -49,7 +61,11 @@ fn only_a_listed_page_passes_a_preflight_and_may_see_answers_and_errors() {
         let answer = expect(request.header("origin", PAGE), status);
         assert_eq!(header(&answer, ALLOW_ORIGIN), PAGE);
         let exposed = header(&answer, "access-control-expose-headers");
-        assert!(["Stream-Next-Offset", "Tidepost-Content-Type"].iter().all(|name| exposed.contains(name)));
+        assert!(
+            ["Stream-Next-Offset", "Tidepost-Content-Type"]
+                .iter()
+                .all(|name| exposed.contains(name))
+        );
     }
 }
 
@@ -57,7 +73,9 @@ fn only_a_listed_page_passes_a_preflight_and_may_see_answers_and_errors() {
 fn the_origins_are_checked_and_reloaded() {
     let north = alone();
     for bad in ["page.example", "https://page.example/app", "https://*.example", "null"] {
-        north.run(&["config", "check", "--set", &format!("api.cors_origins={bad}")]).expect(1, "is no origin");
+        north
+            .run(&["config", "check", "--set", &format!("api.cors_origins={bad}")])
+            .expect(1, "is no origin");
     }
     assert_eq!(header(&preflight(&north, PAGE), ALLOW_ORIGIN), "");
     north.edit_config(|text| text.replace("[api]", "[api]\ncors_origins = '*'"));
@@ -76,5 +94,8 @@ fn with_no_auth_a_listed_page_may_use_the_streams_at_a_local_address_only() {
     expect(from(PAGE, Method::GET, "/v1/records/a"), 200);
     expect(from(PAGE, Method::GET, "/v1/admin/status"), 401);
     expect(from("https://other.example", Method::GET, "/v1/feed"), 403);
-    assert!(![401, 403].contains(&from(PAGE, Method::GET, "/v1/feed").send().unwrap().status().as_u16()));
+    assert!(
+        ![401, 403]
+            .contains(&from(PAGE, Method::GET, "/v1/feed").send().unwrap().status().as_u16())
+    );
 }

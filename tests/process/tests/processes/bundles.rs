@@ -27,7 +27,8 @@ fn import(server: &Server, file: &str) -> Value {
 
 /// Queues this many deltas of 400 kB, each in a batch of its own, and gives all their bytes.
 fn queue_blobs(ship: &Server, count: u64) -> Vec<u8> {
-    let append = ["append", STREAM, "--create", "--no-wait", "--content-type", "application/octet-stream"];
+    let append =
+        ["append", STREAM, "--create", "--no-wait", "--content-type", "application/octet-stream"];
     let blobs: Vec<_> = (0..count).map(|n| random_bytes(n, 400_000)).collect();
     blobs.iter().for_each(|blob| drop(ship.pipe(&append, blob).expect(0, "queued")));
     blobs.concat()
@@ -47,7 +48,10 @@ fn a_trace_crosses_by_bundles_of_which_one_is_lost_one_comes_twice_and_two_are_s
     port.run(&["bundle", "import", twice]).expect(0, "nothing was new");
     assert_eq!(import(&port, later)["old"], false);
     let late = import(&port, earlier);
-    assert_eq!(["old", "deltas", "from"].map(|field| &late[field]), [&json!(true), &json!(0), &json!("ship")]);
+    assert_eq!(
+        ["old", "deltas", "from"].map(|field| &late[field]),
+        [&json!(true), &json!(0), &json!("ship")]
+    );
     assert_holds(&port, STREAM, &trace);
     assert!(ids.iter().all(|id| ship.receipt_state(id) == "queued"), "an export settles nothing");
 
@@ -58,7 +62,9 @@ fn a_trace_crosses_by_bundles_of_which_one_is_lost_one_comes_twice_and_two_are_s
     assert_eq!(ship.json(&["streams"]), port.json(&["streams"]));
 
     ship.carry_to(&port);
-    let export = |flags: &[&str]| port.json(&[&["bundle", "export", "--for", "ship", &halfway], flags].concat());
+    let export = |flags: &[&str]| {
+        port.json(&[&["bundle", "export", "--for", "ship", &halfway], flags].concat())
+    };
     assert!(export(&[])["history"] == 0 && export(&["--all"])["history"].as_u64() > Some(0));
     assert_eq!(port.peer("ship")["follower_lag"], 0);
 }
@@ -83,11 +89,15 @@ fn a_cut_or_altered_bundle_is_named_and_what_verified_before_is_kept() {
     let whole = fs::read(&file).unwrap();
     let kept = || port.run(&["read", STREAM]).stdout;
 
-    let ran = port.run(&["bundle", "import", "--json", &ship.file("cut", &whole[..whole.len() / 2])]);
-    let report: Value = serde_json::from_slice(&ran.expect(1, "cut").expect(1, "new here").stdout).unwrap();
+    let ran =
+        port.run(&["bundle", "import", "--json", &ship.file("cut", &whole[..whole.len() / 2])]);
+    let report: Value =
+        serde_json::from_slice(&ran.expect(1, "cut").expect(1, "new here").stdout).unwrap();
     let after_cut = kept();
     assert!(report["deltas"].as_u64() > Some(0) && report["error"].is_string());
-    assert!(!after_cut.is_empty() && after_cut.len() < blobs.len() && blobs.starts_with(&after_cut));
+    assert!(
+        !after_cut.is_empty() && after_cut.len() < blobs.len() && blobs.starts_with(&after_cut)
+    );
 
     let mut altered = whole.clone();
     altered[whole.len() * 9 / 10] ^= 1;
@@ -96,7 +106,8 @@ fn a_cut_or_altered_bundle_is_named_and_what_verified_before_is_kept() {
     for length in [0, 5, 100, whole.len() - 1] {
         port.pipe(&["bundle", "import", "-"], &whole[..length]).expect(1, "not imported");
     }
-    port.run(&["bundle", "import", &ship.file("noise", random_bytes(99, 5000))]).expect(1, "bundle");
+    port.run(&["bundle", "import", &ship.file("noise", random_bytes(99, 5000))])
+        .expect(1, "bundle");
     port.run(&["bundle", "import", ship.dir().to_str().unwrap()]).expect(1, "could not be read");
     import(&port, &file);
     assert!(kept() == blobs);
@@ -131,22 +142,34 @@ fn bundles_go_through_pipes_between_running_servers_and_need_no_link() {
     let carry = |from: &Server, to: &Server| {
         let by_url = |server: &Server, arguments: &[&str]| {
             let mut command = elsewhere.command(arguments);
-            command.args(["--url", &format!("http://{}", server.address("api"))]).env("TIDEPOST_TOKEN", server.token());
+            command
+                .args(["--url", &format!("http://{}", server.address("api"))])
+                .env("TIDEPOST_TOKEN", server.token());
             command
         };
-        let mut export = by_url(from, &["bundle", "export", "--for", &to.name, "-", "--json"]).spawn().unwrap();
-        let import = by_url(to, &["bundle", "import", "-"]).stdin(export.stdout.take().unwrap()).spawn().unwrap();
+        let mut export =
+            by_url(from, &["bundle", "export", "--for", &to.name, "-", "--json"]).spawn().unwrap();
+        let import = by_url(to, &["bundle", "import", "-"])
+            .stdin(export.stdout.take().unwrap())
+            .spawn()
+            .unwrap();
         Ran::of(import).expect(0, "new here");
         Ran::of(export).expect(0, "\"bytes\":");
     };
     carry(&ship, &port);
-    ship.wait_for_finding("note", &["port is reached by bundle", "tidepost bundle export --for port"]);
+    ship.wait_for_finding(
+        "note",
+        &["port is reached by bundle", "tidepost bundle export --for port"],
+    );
     ship.run(&["queue", "drain", "--timeout", "100ms"]).expect(3, "reached by bundle");
     wait_until("the commit", || port.version(STREAM) == 1000);
     carry(&port, &ship);
     ship.ok(&["receipt", &id, "--wait", "100s"]);
     wait_until("the history", || ship.version(STREAM) == 1000);
-    assert_eq!((&ship.peer("port")["route"], &ship.status()["findings"]), (&json!("bundle"), &json!([])));
+    assert_eq!(
+        (&ship.peer("port")["route"], &ship.status()["findings"]),
+        (&json!("bundle"), &json!([]))
+    );
 }
 
 #[test]
@@ -155,9 +178,11 @@ fn a_size_limit_divides_a_backlog_over_round_trips() {
     port.ok(&["peer", "set", "ship", "--clear", "read"]);
     let (blobs, file) = (queue_blobs(&ship, 10), ship.file("part", ""));
     let parts = (1..=10).find(|_| {
-        let exported = ship.json(&["bundle", "export", "--for", "port", &file, "--max-bytes", "1 MB"]);
+        let exported =
+            ship.json(&["bundle", "export", "--for", "port", &file, "--max-bytes", "1 MB"]);
         assert!(
-            exported["bytes"] == fs::metadata(&file).unwrap().len() && exported["bytes"].as_u64() <= Some(1_000_000)
+            exported["bytes"] == fs::metadata(&file).unwrap().len()
+                && exported["bytes"].as_u64() <= Some(1_000_000)
         );
         import(&port, &file);
         port.carry_to(&ship);
@@ -174,8 +199,12 @@ fn an_export_is_private_and_replaces_a_file_only_when_it_succeeds() {
     assert_eq!(fs::read_to_string(&file).unwrap(), "an older one");
     let own = ship.dir().join("server.key");
     ship.run(&["bundle", "export", "--for", "port", own.to_str().unwrap()]).expect(2, "own files");
-    ship.run(&["bundle", "export", "--for", "port", &file, "--max-bytes", "much"]).expect(2, "write a size");
+    ship.run(&["bundle", "export", "--for", "port", &file, "--max-bytes", "much"])
+        .expect(2, "write a size");
     ship.run(&["bundle", "export", "--for", "port", &file]).expect(0, "wrote a bundle");
-    assert_eq!((fs::metadata(&file).unwrap().permissions().mode() & 0o777, ship.key()), (0o600, key));
+    assert_eq!(
+        (fs::metadata(&file).unwrap().permissions().mode() & 0o777, ship.key()),
+        (0o600, key)
+    );
     port.run(&["bundle", "import", &file]).expect(0, "nothing was new");
 }

@@ -18,8 +18,13 @@ use crate::{DRAIN, alone, init, numbers, pair, peered, program, trio};
 /// The command for a program in `clients/`, with a token for `server`.
 fn client(server: &Server, runner: &str, arguments: &[&str]) -> Command {
     let mut command = Command::new(runner);
-    command.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../clients")).args(arguments);
-    command.env("TIDEPOST_TOKEN", server.token()).env("no_proxy", "127.0.0.1").env("PYTHONDONTWRITEBYTECODE", "1");
+    command
+        .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../clients"))
+        .args(arguments);
+    command
+        .env("TIDEPOST_TOKEN", server.token())
+        .env("no_proxy", "127.0.0.1")
+        .env("PYTHONDONTWRITEBYTECODE", "1");
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
@@ -32,22 +37,37 @@ fn url(server: &Server, path: &str) -> String {
     format!("http://{}{path}", server.address("api"))
 }
 
-const FOR_THE_SUITE: [&str; 3] = ["api.cors_origins=*", "api.long_poll=500ms", "api.default_host=north"];
+const FOR_THE_SUITE: [&str; 3] =
+    ["api.cors_origins=*", "api.long_poll=500ms", "api.default_host=north"];
 
 fn assert_conforms(server: &Server) {
     let report = server.file("report.json", "");
-    let arguments = ["node_modules/vitest/vitest.mjs", "run", "--no-cache", "--reporter=json", "--outputFile", &report];
-    let ran = run(client(server, "node", &arguments).args(["-t", "^(?!Fork - )"]).env("TIDEPOST_URL", url(server, "")));
+    let arguments = [
+        "node_modules/vitest/vitest.mjs",
+        "run",
+        "--no-cache",
+        "--reporter=json",
+        "--outputFile",
+        &report,
+    ];
+    let ran = run(client(server, "node", &arguments)
+        .args(["-t", "^(?!Fork - )"])
+        .env("TIDEPOST_URL", url(server, "")));
     let report: Value = serde_json::from_reader(File::open(report).unwrap()).expect(&ran.stderr);
     let is_left_out = |test: &Value| {
         let group = test["ancestorTitles"][0].as_str().unwrap();
         group.starts_with("Fork - ") || group == "Reserved subscription APIs"
     };
-    let tests =
-        report["testResults"][0]["assertionResults"].as_array().unwrap().iter().filter(|test| !is_left_out(test));
+    let tests = report["testResults"][0]["assertionResults"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|test| !is_left_out(test));
     let (passed, others): (Vec<_>, Vec<_>) = tests.partition(|test| test["status"] == "passed");
-    let others: Vec<_> =
-        others.iter().map(|test| format!("{}: {}", test["fullName"], test["failureMessages"][0])).collect();
+    let others: Vec<_> = others
+        .iter()
+        .map(|test| format!("{}: {}", test["fullName"], test["failureMessages"][0]))
+        .collect();
     assert!(others.is_empty(), "{}", others.join("\n"));
     assert_eq!(passed.len(), 250);
     ran.expect(0, "");
@@ -64,7 +84,8 @@ fn the_conformance_suite_passes_at_a_host() {
 #[test]
 #[ignore = "needs the packages that .ci/clients installs"]
 fn the_conformance_suite_passes_at_a_remote() {
-    let (mut north, mut south, _proxy) = peered(init("north"), Server::init(&program(), "south", &["--no-auth"]));
+    let (mut north, mut south, _proxy) =
+        peered(init("north"), Server::init(&program(), "south", &["--no-auth"]));
     north.start(&[]);
     south.start(&FOR_THE_SUITE);
     south.wait_for_peer("link", "up");
@@ -81,7 +102,11 @@ fn assert_replays(runner: &str, script: &str, trace: &str) {
     north.ok(&["create", "doc"]);
     wait_until("the copy", || east.json(&["streams"]) != json!([]));
     let tails = ["sse", "long-poll"].map(|mode| {
-        Running::start(client(&east, runner, &[script, "tail", &url(&east, path), mode, &records.len().to_string()]))
+        Running::start(client(
+            &east,
+            runner,
+            &[script, "tail", &url(&east, path), mode, &records.len().to_string()],
+        ))
     });
     tails.iter().for_each(|tail| assert_eq!(tail.line(), "live"));
     let input = File::open(south.file("trace.jsonl", records.join("\n"))).unwrap();
@@ -105,7 +130,11 @@ fn the_javascript_producer_outlasts_a_host_that_is_away() {
     let ((mut north, south, _proxy), trace) = (pair(), Trace::load("sveltecomponent"));
     south.ok(&["create", "doc@north"]);
     north.kill();
-    let mut write = client(&south, "node", &["checks/replay.js", "write", &url(&south, "/v1/stream/doc@north")]);
+    let mut write = client(
+        &south,
+        "node",
+        &["checks/replay.js", "write", &url(&south, "/v1/stream/doc@north")],
+    );
     write.stdin(File::open(south.file("trace.jsonl", trace.records().join("\n"))).unwrap());
     run(&mut write).expect(0, "");
     north.start(&[]);
@@ -124,10 +153,15 @@ fn the_python_client_writes_a_document_at_one_server_and_tails_it_at_another() {
 fn the_examples_run_at_a_remote_and_also_while_the_host_is_away() {
     let (mut north, south, _proxy) = pair();
     let token = south.ok(&["token", "add", "app", "--read", "*@north", "--append", "*@north"]);
-    let examples = [("sh", "examples/notes.sh"), ("node", "examples/notes.js"), ("python3", "examples/notes.py")];
+    let examples = [
+        ("sh", "examples/notes.sh"),
+        ("node", "examples/notes.js"),
+        ("python3", "examples/notes.py"),
+    ];
     let read_by = |(runner, example): (&str, &str)| {
         let stream = url(&south, &format!("/v1/stream/{runner}@north"));
-        let ran = run(client(&south, runner, &[example, &stream]).env("TIDEPOST_TOKEN", token.trim()));
+        let ran =
+            run(client(&south, runner, &[example, &stream]).env("TIDEPOST_TOKEN", token.trim()));
         let text = ran.expect(0, "").text();
         // curl prints the receipts of what is queued first.
         serde_json::Deserializer::from_str(&text).into_iter::<Value>().last().unwrap().unwrap()
@@ -146,14 +180,21 @@ fn the_examples_run_at_a_remote_and_also_while_the_host_is_away() {
 #[ignore = "needs the packages that .ci/clients installs"]
 fn every_operation_answers_as_the_description_says() {
     let north = alone();
-    run(&mut client(&north, "python3", &["checks/described.py", &url(&north, ""), &init("away").key()])).expect(0, "");
+    run(&mut client(
+        &north,
+        "python3",
+        &["checks/described.py", &url(&north, ""), &init("away").key()],
+    ))
+    .expect(0, "");
 }
 
 #[test]
 #[ignore = "needs the packages that .ci/clients installs"]
 fn one_read_of_either_client_gives_all_of_a_long_stream() {
     let north = alone();
-    (0..10).for_each(|n| assert_eq!(north.post_json("a", &json!(vec![format!("{n:01000}"); 1000]).to_string()), 204));
+    (0..10).for_each(|n| {
+        assert_eq!(north.post_json("a", &json!(vec![format!("{n:01000}"); 1000]).to_string()), 204)
+    });
     for (runner, script) in [("node", "checks/plain.js"), ("python3", "checks/plain.py")] {
         let ran = run(&mut client(&north, runner, &[script, "read", &url(&north, "/v1/stream/a")]));
         assert_eq!(ran.expect(0, "").text(), "10000\n");
@@ -219,8 +260,12 @@ fn the_javascript_producer_fails_and_does_not_hang_once_its_queued_writes_are_de
 fn the_python_client_creates_a_text_stream_and_appends_while_the_host_is_away() {
     let (mut north, south, _proxy) = pair();
     north.kill();
-    run(&mut client(&south, "python3", &["checks/plain.py", "create", &url(&south, "/v1/stream/a@north")]))
-        .expect(0, "");
+    run(&mut client(
+        &south,
+        "python3",
+        &["checks/plain.py", "create", &url(&south, "/v1/stream/a@north")],
+    ))
+    .expect(0, "");
     north.start(&[]);
     south.ok(DRAIN);
     assert_eq!(north.ok(&["read", "a"]), "high tide\n");
@@ -234,8 +279,11 @@ fn an_event_source_resumes_after_a_cut_and_stops_at_the_close() {
     north.ok(&["append", "a", "--create", "1"]);
     let proxy = north.proxy_to("api");
     let url = format!("http://{}/v1/stream/a", proxy.address());
-    let events =
-        Running::start(client(&north, "node", &["--experimental-eventsource", "checks/plain.js", "listen", &url]));
+    let events = Running::start(client(
+        &north,
+        "node",
+        &["--experimental-eventsource", "checks/plain.js", "listen", &url],
+    ));
     assert_eq!(events.line(), "[1]");
     north.stop();
     north.start(&[]);
@@ -250,8 +298,11 @@ fn an_event_source_resumes_after_a_cut_and_stops_at_the_close() {
 fn the_python_clients_events_go_on_past_a_minute_and_end_with_an_error_if_the_server_stops() {
     let mut north = alone();
     north.ok(&["append", "a", "--create", "1"]);
-    let events =
-        Running::start(client(&north, "python3", &["checks/plain.py", "listen", &url(&north, "/v1/stream/a")]));
+    let events = Running::start(client(
+        &north,
+        "python3",
+        &["checks/plain.py", "listen", &url(&north, "/v1/stream/a")],
+    ));
     assert_eq!(events.line(), "1");
     // The protocol suggests that a server end the answer after a minute.
     std::thread::sleep(Duration::from_secs(65));

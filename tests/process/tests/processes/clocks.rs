@@ -34,7 +34,9 @@ fn year(time: &Value) -> u32 {
 }
 
 fn keep_for(server: &Server, max_age: &str) {
-    server.edit_config(|text| format!("{text}\n[[retention.rules]]\nmatch = \"*\"\nmax_age = \"{max_age}\"\n"));
+    server.edit_config(|text| {
+        format!("{text}\n[[retention.rules]]\nmatch = \"*\"\nmax_age = \"{max_age}\"\n")
+    });
 }
 
 #[test]

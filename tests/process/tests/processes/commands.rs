@@ -22,7 +22,10 @@ fn init_keeps_secrets_private_and_overwrites_nothing() {
     let north = init("North");
     let key = north.key();
     for secret in ["server.key", "admin.token"] {
-        assert_eq!(north.dir().join(secret).metadata().unwrap().permissions().mode() & 0o777, 0o600);
+        assert_eq!(
+            north.dir().join(secret).metadata().unwrap().permissions().mode() & 0o777,
+            0o600
+        );
     }
     north.run(&["init", "--name", "north"]).expect(1, "holds a server already");
     north.run(&["init", "--name", "north", "--if-missing"]).expect(0, "kept");
@@ -60,13 +63,19 @@ fn peer_add_keeps_comments_repeats_harmlessly_and_is_in_force_at_once() {
     south.wait_for_peer("link", "refused");
     north.add_peer(&south, &["--append", "in/*"]);
     north.add_peer(&south, &["--append", "in/*"]);
-    north.run(&["peer", "add", "south.example", "--key", &south.key()]).expect(1, "with other settings");
+    north
+        .run(&["peer", "add", "south.example", "--key", &south.key()])
+        .expect(1, "with other settings");
     south.wait_for_peer("link", "up");
     south.run(&["append", "in/a@north", "--create", "1"]).expect(0, "committed");
     south.run(&["append", "out@north", "--create", "1"]).expect(3, "has not granted");
     south.run(&["read", "in/a@north"]).expect(1, "--read");
     assert_eq!(north.json(&["peer", "list"])[0]["append"], json!(["in/*"]));
-    assert!(std::fs::read_to_string(north.dir().join("tidepost.toml")).unwrap().starts_with("# Ask the night shift"));
+    assert!(
+        std::fs::read_to_string(north.dir().join("tidepost.toml"))
+            .unwrap()
+            .starts_with("# Ask the night shift")
+    );
 }
 
 #[test]
@@ -90,12 +99,16 @@ fn a_streams_life_at_a_remote() {
     south
         .run(&["create", "notes@north", "--content-type", "text/plain"])
         .expect(3, "exists already, as open application/json");
-    let appended = south.json(&["append", "notes@north", "{\"b\": 1.10,\n\"a\": 1e400}", "null", "-1"]);
+    let appended =
+        south.json(&["append", "notes@north", "{\"b\": 1.10,\n\"a\": 1e400}", "null", "-1"]);
     assert_eq!(south.json(&["receipt", appended["id"].as_str().unwrap()])["version"], 3);
     assert_eq!(south.ok(&["read", "notes@north"]), "{\"b\": 1.10,\"a\": 1e400}\nnull\n-1\n");
     let last: serde_json::Value =
         serde_json::from_str(&north.ok(&["read", "notes", "--after", "2", "--meta"])).unwrap();
-    assert_eq!((&last["version"], &last["origin"], &last["id"]), (&json!(3), &json!("south"), &appended["id"]));
+    assert_eq!(
+        (&last["version"], &last["origin"], &last["id"]),
+        (&json!(3), &json!("south"), &appended["id"])
+    );
 
     south.run(&["close", "notes@north"]).expect(0, "closed");
     south.run(&["append", "notes@north", "4"]).expect(3, "closed at version 3");
@@ -113,7 +126,9 @@ fn text_and_binary_streams_give_back_what_went_in() {
     north.pipe(&["append", "log"], "één\r\n\r\nlast".as_bytes()).expect(0, "3 records");
     assert_eq!(north.ok(&["read", "log"]), "één\n\nlast\n");
     let bytes: Vec<u8> = (0..=255).rev().collect();
-    north.pipe(&["append", "blob", "--create", "--content-type", "image/png"], &bytes).expect(0, "1 record");
+    north
+        .pipe(&["append", "blob", "--create", "--content-type", "image/png"], &bytes)
+        .expect(0, "1 record");
     assert_eq!(north.run(&["read", "blob"]).stdout, bytes);
 }
 
@@ -129,7 +144,8 @@ fn a_file_with_a_bad_line_appends_nothing() {
 #[test]
 fn a_pipe_is_appended_as_it_arrives_and_does_not_keep_the_server_from_starting() {
     let mut north = init("north");
-    let mut append = north.command(&["append", "a", "--create"]).stdin(Stdio::piped()).spawn().unwrap();
+    let mut append =
+        north.command(&["append", "a", "--create"]).stdin(Stdio::piped()).spawn().unwrap();
     let mut pipe = append.stdin.take().unwrap();
     pipe.write_all(b"1\n").unwrap();
     wait_until("the first record", || north.run(&["read", "a"]).stdout == b"1\n");
@@ -143,9 +159,14 @@ fn a_pipe_is_appended_as_it_arrives_and_does_not_keep_the_server_from_starting()
 #[test]
 fn a_closed_pipe_is_no_error() {
     let north = alone();
-    north.pipe(&["append", "a", "--create"], "\"a record\"\n".repeat(50_000).as_bytes()).expect(0, "");
+    north
+        .pipe(&["append", "a", "--create"], "\"a record\"\n".repeat(50_000).as_bytes())
+        .expect(0, "");
     let mut read = north.command(&["read", "a"]).spawn().unwrap();
-    assert_eq!(BufReader::new(read.stdout.take().unwrap()).lines().next().unwrap().unwrap(), "\"a record\"");
+    assert_eq!(
+        BufReader::new(read.stdout.take().unwrap()).lines().next().unwrap().unwrap(),
+        "\"a record\""
+    );
     assert_eq!(Ran::of(read).expect(0, "").stderr, "");
 }
 
@@ -170,7 +191,12 @@ fn a_stopped_server_queues_reports_and_drains() {
     south.run(DRAIN).expect(0, "drained");
     south.run(&[DRAIN, &["--fail-on-dead"]].concat()).expect(3, "the drain found 1 dead letter");
     assert_eq!(south.ok(&["read", "notes@north"]), "1\n2\n");
-    assert!(south.json(&["queue", "list", "--dead"])[0]["reason"].as_str().unwrap().contains("does not exist"));
+    assert!(
+        south.json(&["queue", "list", "--dead"])[0]["reason"]
+            .as_str()
+            .unwrap()
+            .contains("does not exist")
+    );
     south.ok(&["queue", "drop", "--all"]);
     south.ok(&[DRAIN, &["--fail-on-dead"]].concat());
     north.stop();
@@ -189,7 +215,10 @@ fn a_paused_host_acks_and_drains_after_a_restart_only_when_resumed() {
     north.start(&[]);
     assert_eq!((&north.status()["paused"], &north.status()["inbound"]), (&json!(true), &json!(1)));
     north.ok(&["queue", "resume"]);
-    assert_eq!(south.json(&["receipt", id.as_str().unwrap(), "--wait", "100s"])["state"], "committed");
+    assert_eq!(
+        south.json(&["receipt", id.as_str().unwrap(), "--wait", "100s"])["state"],
+        "committed"
+    );
 }
 
 #[test]
@@ -197,7 +226,16 @@ fn a_url_and_a_token_need_no_directory() {
     let north = alone();
     let url = format!("http://{}", north.address("api"));
     let run = |token: &str| {
-        let mut append = north.command(&["--dir", "/nonexistent", "--url", &url, "append", "a", "--create", "1"]);
+        let mut append = north.command(&[
+            "--dir",
+            "/nonexistent",
+            "--url",
+            &url,
+            "append",
+            "a",
+            "--create",
+            "1",
+        ]);
         Ran::of(append.env("TIDEPOST_TOKEN", token).spawn().unwrap())
     };
     run("wrong").expect(1, "token");
@@ -208,13 +246,16 @@ fn a_url_and_a_token_need_no_directory() {
 fn input_as_people_save_it_gives_the_same_records_and_a_lone_array_gets_a_note() {
     let (north, clean) = (alone(), "{\"b\":1.10,\"a\":\"é🌊\"}\n1e400\n");
     let marked = format!("\u{feff}{}", clean.replace('\n', "\r\n\r\n").trim_end());
-    let inputs = [marked.clone().into_bytes(), marked.encode_utf16().flat_map(u16::to_le_bytes).collect()];
+    let inputs =
+        [marked.clone().into_bytes(), marked.encode_utf16().flat_map(u16::to_le_bytes).collect()];
     for (stream, input) in ["utf8", "utf16"].into_iter().zip(inputs) {
         north.ok(&["append", stream, "--create", "--file", &north.file("in", &input)]);
         north.pipe(&["append", stream], &input).expect(0, "committed 2 records");
         assert_eq!(north.ok(&["read", stream]), clean.repeat(2));
     }
     north.pipe(&["append", "array", "--create"], b"[1, 2]").expect(0, "--split-array");
-    north.run(&["append", "array", "--file", &north.file("in", "[1, 2]")]).expect(0, "--split-array");
+    north
+        .run(&["append", "array", "--file", &north.file("in", "[1, 2]")])
+        .expect(0, "--split-array");
     assert!(!north.pipe(&["append", "array"], b"[1]\n[2]").expect(0, "").stderr.contains("note"));
 }

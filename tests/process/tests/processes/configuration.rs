@@ -15,12 +15,24 @@ fn a_file_as_windows_saves_it_works_and_an_edit_keeps_its_line_ends_and_comments
         "\n# The ship.\n[peers.SOUTH]\nkey = \"  {} \"\n# Ask first.\nread = [\"a\"] # why\n",
         south.key().to_uppercase()
     );
-    north.edit_config(|text| format!("\u{feff}{text}[limits]\nmax_delta = \"1 mib\"\n{peer}").replace('\n', "\r\n"));
-    assert_eq!(north.json(&["config", "check"]), json!({"valid": true, "name": "north", "peers": 1, "warnings": []}));
-    north.run(&["peer", "set", "South", "--read", "b", "--read", "c", "--expect-offline", "36H"]).expect(0, "changed");
+    north.edit_config(|text| {
+        format!("\u{feff}{text}[limits]\nmax_delta = \"1 mib\"\n{peer}").replace('\n', "\r\n")
+    });
+    assert_eq!(
+        north.json(&["config", "check"]),
+        json!({"valid": true, "name": "north", "peers": 1, "warnings": []})
+    );
+    north
+        .run(&["peer", "set", "South", "--read", "b", "--read", "c", "--expect-offline", "36H"])
+        .expect(0, "changed");
     north.run(&["peer", "set", "south", "--expect-offline", "1d 12h"]).expect(0, "already");
     let text = std::fs::read_to_string(north.dir().join("tidepost.toml")).unwrap();
-    assert!(text.ends_with("# Ask first.\r\nread = [\"b\", \"c\"] # why\r\nexpect_offline = \"1d 12h\"\r\n"), "{text}");
+    assert!(
+        text.ends_with(
+            "# Ask first.\r\nread = [\"b\", \"c\"] # why\r\nexpect_offline = \"1d 12h\"\r\n"
+        ),
+        "{text}"
+    );
     assert!(text.contains("# The ship.\r\n[peers.SOUTH]"));
 }
 
@@ -43,14 +55,24 @@ fn peer_set_replaces_only_what_it_names_and_refuses_what_could_not_hold() {
 #[test]
 fn config_check_names_the_line_and_needs_no_server() {
     let north = init("north");
-    let check =
-        |text: &str| north.run(&["--dir", "/nonexistent", "--config", &north.file("a.toml", text), "config", "check"]);
+    let check = |text: &str| {
+        north.run(&[
+            "--dir",
+            "/nonexistent",
+            "--config",
+            &north.file("a.toml", text),
+            "config",
+            "check",
+        ])
+    };
     check("name = 'a'").expect(0, "");
     check("name = 'a'\n[flow]\nstall_after = 'soon'").expect(1, "line 3: flow.stall_after");
     check("name = 'a'\n\napi.listen = '0.0.0.0:1'").expect(1, "line 3: api.listen is 0.0.0.0:1");
-    check(&format!("name = 'a'\nlink.listen = 'none'\npeers.b.key = '{}'", north.key())).expect(0, "no link to it");
+    check(&format!("name = 'a'\nlink.listen = 'none'\npeers.b.key = '{}'", north.key()))
+        .expect(0, "no link to it");
     north.run(&["--config", "/nonexistent.toml", "config", "check"]).expect(1, "could not read");
-    check("name = 'a'\napi.listen = '127.0.0.1:7400'").expect(1, "link.listen and api.listen both use port 7400");
+    check("name = 'a'\napi.listen = '127.0.0.1:7400'")
+        .expect(1, "link.listen and api.listen both use port 7400");
     north.ok(&["create", "a"]);
     north.run(&["config", "check", "--set", "name=south"]).expect(1, "set it back to north");
     std::fs::write(north.dir().join("server.key"), "nonsense").unwrap();
@@ -100,14 +122,22 @@ fn a_reload_takes_a_new_admin_token_and_the_logs_format() {
     let north = alone();
     let (old, path) = (north.token(), north.dir().join("admin.token"));
     let status_with = |token: &str| {
-        north.anonymous(Method::GET, "api", "/v1/admin/status").bearer_auth(token).send().unwrap().status().as_u16()
+        north
+            .anonymous(Method::GET, "api", "/v1/admin/status")
+            .bearer_auth(token)
+            .send()
+            .unwrap()
+            .status()
+            .as_u16()
     };
     north.ok(&["create", "a"]);
     let live = north.request(Method::GET, "/v1/stream/a?offset=now&live=sse").send().unwrap();
     std::fs::write(&path, "short").unwrap();
     north.edit_config(|text| text + "[log]\nformat = 'json'\n");
     north.signal(Signal::HUP);
-    wait_until("the reload", || north.log().contains("the old configuration") || north.log().contains("reloaded"));
+    wait_until("the reload", || {
+        north.log().contains("the old configuration") || north.log().contains("reloaded")
+    });
     assert!(north.log().contains("one secret word") && status_with(&old) == 200);
 
     std::fs::write(&path, "a-new-secret-that-is-long-enough\n").unwrap();
@@ -118,18 +148,24 @@ fn a_reload_takes_a_new_admin_token_and_the_logs_format() {
     assert!(!live.text().unwrap_or_default().contains("secret"), "a live read outlasts its token");
     let log = north.log();
     let lines: Vec<_> = log.lines().filter(|line| line.contains("reloaded")).collect();
-    assert!(lines.len() == 1 && lines[0].contains(r#""message":"reloaded the configuration""#), "{log}");
+    assert!(
+        lines.len() == 1 && lines[0].contains(r#""message":"reloaded the configuration""#),
+        "{log}"
+    );
 }
 
 #[test]
 fn peer_set_keeps_the_comments_inside_a_list() {
     let (north, south) = (init("north"), init("south"));
     let list = "[ # by team\n  # Sales\n  'a#1', # until May\n  'b' # for ever\n  , 'c', # gone\n  # 'd',\n] # why\n";
-    north.edit_config(|text| format!("{text}[peers.south]\nkey = '{}'\nread = {list}", south.key()));
+    north
+        .edit_config(|text| format!("{text}[peers.south]\nkey = '{}'\nread = {list}", south.key()));
     north.ok(&["peer", "set", "south", "--read", "b", "--read", "new", "--read", "a#1"]);
     let text = std::fs::read_to_string(north.dir().join("tidepost.toml")).unwrap();
     let kept = "[ # by team\n    \"b\", # for ever\n    \"new\",\n    # Sales\n    \"a#1\", # until May\n    # 'c', # gone\n    # 'd',\n] # why\n";
     assert!(text.ends_with(kept), "{text}");
     assert_eq!(north.json(&["peer", "set", "south", "--clear", "read"])["read"], json!([]));
-    assert!(std::fs::read_to_string(north.dir().join("tidepost.toml")).unwrap().contains("# until May"));
+    assert!(
+        std::fs::read_to_string(north.dir().join("tidepost.toml")).unwrap().contains("# until May")
+    );
 }

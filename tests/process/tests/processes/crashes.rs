@@ -25,13 +25,21 @@ fn a_document_survives_kill_9_of_each_side_in_mid_flow() {
     let (while_down, while_up) = records.split_at(records.len() / 4);
     south.start(&[]);
     let file = south.file("start.jsonl", lines(while_down));
-    south.run(&["append", STREAM, "--create", "--id", "start", "--file", &file]).expect(0, "queued");
+    south
+        .run(&["append", STREAM, "--create", "--id", "start", "--file", &file])
+        .expect(0, "queued");
 
     // A slow line, so that every kill finds deltas on their way.
-    proxy.set(Line { delay: Duration::from_millis(10), bits_per_s: Some(4_000_000), ..Line::default() });
+    proxy.set(Line {
+        delay: Duration::from_millis(10),
+        bits_per_s: Some(4_000_000),
+        ..Line::default()
+    });
     north.start(&[]);
-    let mut append = south.command(&["append", STREAM, "--no-wait"]).stdin(Stdio::piped()).spawn().unwrap();
-    let (mut pipe, mut written, mut kills_in_flow) = (append.stdin.take().unwrap(), while_down.len() as u64, 0);
+    let mut append =
+        south.command(&["append", STREAM, "--no-wait"]).stdin(Stdio::piped()).spawn().unwrap();
+    let (mut pipe, mut written, mut kills_in_flow) =
+        (append.stdin.take().unwrap(), while_down.len() as u64, 0);
     for (n, part) in while_up.chunks(while_up.len().div_ceil(KILLS)).enumerate() {
         let (before, at_south) = (north.version(STREAM), south.version(STREAM));
         pipe.write_all(lines(part).as_bytes()).unwrap();
@@ -77,11 +85,15 @@ fn an_append_with_an_id_that_is_killed_and_run_again_adds_only_what_is_missing()
 #[test]
 fn f4_a_remote_that_lost_its_data_directory_goes_on() {
     let (north, mut south, _proxy) = pair();
-    south.pipe(&["append", STREAM, "--create", "--id", "a"], numbers(0..1000).as_bytes()).expect(0, "committed");
+    south
+        .pipe(&["append", STREAM, "--create", "--id", "a"], numbers(0..1000).as_bytes())
+        .expect(0, "committed");
     south.kill();
     std::fs::remove_dir_all(south.dir().join("data")).unwrap();
     south.start(&[]);
-    south.pipe(&["append", STREAM, "--id", "b"], numbers(1000..1080).as_bytes()).expect(0, "80 records");
+    south
+        .pipe(&["append", STREAM, "--id", "b"], numbers(1000..1080).as_bytes())
+        .expect(0, "80 records");
     south.ok(DRAIN);
     assert_eq!(north.ok(&["read", STREAM]), numbers(0..1080));
     assert_eq!(south.ok(&["read", STREAM]), numbers(0..1080));
@@ -92,7 +104,12 @@ fn a_flipped_bit_is_named_by_verify_and_never_served() {
     let north = crate::init("north");
     north.ok(&["append", "doc", "--create", "\"first\""]);
     north.ok(&["append", "doc", &format!("\"{}\"", "x".repeat(100_000))]);
-    let segment = std::fs::read_dir(north.dir().join("data/segments")).unwrap().next().unwrap().unwrap().path();
+    let segment = std::fs::read_dir(north.dir().join("data/segments"))
+        .unwrap()
+        .next()
+        .unwrap()
+        .unwrap()
+        .path();
     let mut bytes = std::fs::read(&segment).unwrap();
     bytes[50_000] ^= 1;
     std::fs::write(&segment, bytes).unwrap();

@@ -16,8 +16,13 @@ type Files = BTreeMap<PathBuf, Vec<u8>>;
 
 fn files_in(dir: &Path) -> Files {
     let paths = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
-    let of =
-        |path: PathBuf| if path.is_dir() { files_in(&path) } else { [(path.clone(), fs::read(path).unwrap())].into() };
+    let of = |path: PathBuf| {
+        if path.is_dir() {
+            files_in(&path)
+        } else {
+            [(path.clone(), fs::read(path).unwrap())].into()
+        }
+    };
     paths.flat_map(of).collect()
 }
 
@@ -61,7 +66,9 @@ impl Victim {
         fs::remove_dir_all(self.path("")).unwrap();
         fs::create_dir_all(self.path("segments")).unwrap();
         for (path, bytes) in &self.files {
-            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, bytes)).unwrap();
+            fs::create_dir_all(path.parent().unwrap())
+                .and_then(|()| fs::write(path, bytes))
+                .unwrap();
         }
         let mut bytes = self.files[path].clone();
         change(&mut bytes);
@@ -73,7 +80,8 @@ impl Victim {
 #[test]
 fn a_flipped_bit_or_a_zeroed_sector_in_any_file_is_harmless_or_reported() {
     let (victim, mut rng, mut reported) = (Victim::new(true), fastrand::Rng::with_seed(1), 0);
-    let rounds = std::env::var("TIDEPOST_DAMAGE_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap());
+    let rounds =
+        std::env::var("TIDEPOST_DAMAGE_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap());
     assert!(victim.files.keys().any(|path| path.parent().unwrap().ends_with("1/tables")));
     for (path, sound) in victim.files.iter().filter(|(_, bytes)| !bytes.is_empty()) {
         let used = if path.ends_with("front") { 8000 } else { sound.len() };
@@ -84,14 +92,24 @@ fn a_flipped_bit_or_a_zeroed_sector_in_any_file_is_harmless_or_reported() {
                 false => bytes.chunks_mut(SECTOR).nth(at / SECTOR).unwrap().fill(0),
             });
             let ran = victim.server.run(&["read", "notes"]);
-            let case = format!("{} at {at} (flipped: {flips}): {:?} {}", path.display(), ran.code, ran.stderr);
-            assert!(victim.records.as_bytes().starts_with(&ran.stdout) && !ran.stderr.contains("panicked"), "{case}");
+            let case = format!(
+                "{} at {at} (flipped: {flips}): {:?} {}",
+                path.display(),
+                ran.code,
+                ran.stderr
+            );
+            assert!(
+                victim.records.as_bytes().starts_with(&ran.stdout)
+                    && !ran.stderr.contains("panicked"),
+                "{case}"
+            );
             if ran.code == Some(0) {
                 assert_eq!(ran.stdout.len(), victim.records.len(), "{case}");
                 continue;
             }
             reported += 1;
-            let is_named = ran.stderr.contains("is damaged") || ran.stderr.contains("newer release");
+            let is_named =
+                ran.stderr.contains("is damaged") || ran.stderr.contains("newer release");
             assert!(ran.code == Some(1) && is_named && ran.stderr.contains("data"), "{case}");
             assert!(fs::read(path).is_ok_and(|bytes| bytes == damaged), "{case}");
         }
@@ -106,8 +124,16 @@ fn a_file_that_is_zeroed_whole_is_named_and_kept_with_the_ways_back() {
     for file in ["format", "rows/version", "rows/keyspaces/1/current", "front", "rows/0.jnl"] {
         for length in [0, victim.files[&victim.path(file)].len()] {
             let damaged = victim.damage(&victim.path(file), |bytes| *bytes = vec![0; length]);
-            let ran = victim.server.run(&["serve"]).expect(1, file).expect(1, "tidepost restore").expect(1, "aside");
-            assert!(fs::read(victim.path(file)).unwrap() == damaged && !victim.path("damaged").exists(), "{ran:?}");
+            let ran = victim
+                .server
+                .run(&["serve"])
+                .expect(1, file)
+                .expect(1, "tidepost restore")
+                .expect(1, "aside");
+            assert!(
+                fs::read(victim.path(file)).unwrap() == damaged && !victim.path("damaged").exists(),
+                "{ran:?}"
+            );
         }
     }
     fs::write(victim.path("accept-loss"), "").unwrap();
@@ -119,17 +145,25 @@ fn a_file_that_is_zeroed_whole_is_named_and_kept_with_the_ways_back() {
 #[test]
 fn a_cut_tail_that_nobody_was_told_of_just_starts() {
     let mut victim = Victim::new(false);
-    let (journal, last) = (victim.path("rows/0.jnl"), victim.records.lines().last().unwrap().as_bytes());
-    victim.damage(&journal, |bytes| bytes.truncate(bytes.windows(20).position(|part| part == &last[..20]).unwrap()));
+    let (journal, last) =
+        (victim.path("rows/0.jnl"), victim.records.lines().last().unwrap().as_bytes());
+    victim.damage(&journal, |bytes| {
+        bytes.truncate(bytes.windows(20).position(|part| part == &last[..20]).unwrap())
+    });
     victim.server.run(&["serve"]).expect(1, "0.jnl");
 
     // As if the power had failed during that write, before anything could tell of it.
     let mut front = fs::read(victim.path("front")).unwrap();
     front[..100_000].fill(0);
-    fs::write(victim.path("front"), front).and_then(|()| fs::write(victim.path("high-water"), "")).unwrap();
+    fs::write(victim.path("front"), front)
+        .and_then(|()| fs::write(victim.path("high-water"), ""))
+        .unwrap();
     victim.server.start(&[]);
     let left = victim.server.ok(&["read", "notes"]);
-    assert!(left.lines().count() + 1 == victim.records.lines().count() && victim.records.starts_with(&left));
+    assert!(
+        left.lines().count() + 1 == victim.records.lines().count()
+            && victim.records.starts_with(&left)
+    );
     assert!(!victim.path("damaged").exists());
 }
 

@@ -107,7 +107,11 @@ fn an_append_whose_answer_is_lost_is_never_taken_for_a_conflict() {
     // This time the page is overwritten before the retry arrives, unless the machine is so slow
     // that the retry comes first.
     let (tail, _) = direct.read().unwrap();
-    losing_the_answer(&etcd, || _ = direct.advance(2), |log| assert_ne!(log.append(&tail, &page(2, 1)), Ok(None)));
+    losing_the_answer(
+        &etcd,
+        || _ = direct.advance(2),
+        |log| assert_ne!(log.append(&tail, &page(2, 1)), Ok(None)),
+    );
     assert_eq!(direct.read().unwrap().1, page(3, 2));
 }
 
@@ -121,7 +125,8 @@ fn a_ca_turns_on_tls_and_only_that_ca_is_trusted() {
         CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap()
     };
     let (ours, other, key) = (authority("ours"), authority("other"), KeyPair::generate().unwrap());
-    let certificate = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap().signed_by(&key, &ours).unwrap();
+    let certificate =
+        CertificateParams::new(["127.0.0.1".to_owned()]).unwrap().signed_by(&key, &ours).unwrap();
     let etcd = Etcd::start_with_tls(&ours.pem(), &certificate.pem(), &key.serialize_pem());
 
     let url = etcd.url("north");

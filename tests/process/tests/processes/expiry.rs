@@ -9,13 +9,15 @@ use crate::{DRAIN, numbers, pair};
 
 /// Makes a JSON stream at north with this header.
 pub(crate) fn create(server: &Server, name: &str, (header, value): (&str, &str)) {
-    let request = server.request(Method::PUT, &format!("/v1/stream/{name}@north")).header(header, value);
+    let request =
+        server.request(Method::PUT, &format!("/v1/stream/{name}@north")).header(header, value);
     assert_eq!(request.header("content-type", "application/json").send().unwrap().status(), 201);
 }
 
 /// Whether the stream exists. Asking does not count as a read, which would renew the stream.
 pub(crate) fn exists(server: &Server, name: &str) -> bool {
-    server.request(Method::HEAD, &format!("/v1/stream/{name}@north")).send().unwrap().status() == 200
+    server.request(Method::HEAD, &format!("/v1/stream/{name}@north")).send().unwrap().status()
+        == 200
 }
 
 #[test]

@@ -57,12 +57,14 @@ fn feed_prints_a_record_on_each_line_and_goes_on_from_any_cursor() {
     north.ok(&["append", "a/1", "--create", "{\"n\":\n1.10}", "2"]);
     north.ok(&["append", "b", "--create", "3"]);
     let text = north.ok(&["feed"]);
-    let records: Vec<Value> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let records: Vec<Value> =
+        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(records.len() == 3 && text.contains(r#""data":{"n":1.10}"#), "{text}");
 
     north.start(&[]);
     let cursor = records[0]["cursor"].as_str().unwrap();
-    let follower = Running::start(north.command(&["feed", "--match", "a/*", "--after", cursor, "--follow"]));
+    let follower =
+        Running::start(north.command(&["feed", "--match", "a/*", "--after", cursor, "--follow"]));
     north.ok(&["append", "a/2", "--create", "4"]);
     let data = || serde_json::from_str::<Value>(&follower.line()).unwrap()["data"].clone();
     assert_eq!([data(), data()], [2, 4]);

@@ -58,7 +58,8 @@ fn an_invite_works_however_it_is_pasted_and_on_a_stopped_joiner() {
     for (n, glue) in ["\n", " ", "\r\n  ", "arguments", "input"].into_iter().enumerate() {
         let guest = init(&format!("guest{n}"));
         let word = north.ok(&["invite", &guest.name, "--address", &proxy.address()]);
-        let parts: Vec<_> = word.trim().as_bytes().chunks(30).map(|part| str::from_utf8(part).unwrap()).collect();
+        let parts: Vec<_> =
+            word.trim().as_bytes().chunks(30).map(|part| str::from_utf8(part).unwrap()).collect();
         let ran = match glue {
             "arguments" => guest.run(&[&["join"], &parts[..]].concat()),
             "input" => guest.pipe(&["join", "-"], parts.join("\n").as_bytes()),
@@ -74,7 +75,8 @@ fn a_used_invite_stays_used_after_a_restart_a_retirement_and_the_guests_removal(
     let ((mut north, proxy), south, other) = (inviter(), init("south"), init("south"));
     let [word, spare] = [(); 2].map(|()| invite(&north, &proxy, &["--write", "*"]));
     south.ok(&["join", &word]);
-    let is_used = || [&south, &other].map(|guest| guest.run(&["join", &word]).expect(3, "has been used"));
+    let is_used =
+        || [&south, &other].map(|guest| guest.run(&["join", &word]).expect(3, "has been used"));
     is_used();
     north.kill();
     north.start(&["retention.keep_recent=0"]);
@@ -86,7 +88,10 @@ fn a_used_invite_stays_used_after_a_restart_a_retirement_and_the_guests_removal(
     south.ok(&["peer", "remove", "north"]);
     is_used();
     south.run(&["join", &spare]).expect(3, "a new one");
-    assert_eq!([&north, &south, &other].map(|server| server.json(&["peer", "list"])), [(); 3].map(|()| json!([])));
+    assert_eq!(
+        [&north, &south, &other].map(|server| server.json(&["peer", "list"])),
+        [(); 3].map(|()| json!([]))
+    );
     assert!(north.refusals("invite") > 0);
 }
 
@@ -103,7 +108,8 @@ fn a_join_whose_answer_was_lost_is_finished_by_the_next() {
 #[test]
 fn an_invite_expires_and_is_void_after_a_restore() {
     let ((mut north, proxy), south) = (inviter(), init("south"));
-    let (brief, word) = (invite(&north, &proxy, &["--expires", "1ms"]), invite(&north, &proxy, &[]));
+    let (brief, word) =
+        (invite(&north, &proxy, &["--expires", "1ms"]), invite(&north, &proxy, &[]));
     south.run(&["join", &brief]).expect(3, "expired");
 
     let file = north.file("backup", "");
@@ -113,7 +119,10 @@ fn an_invite_expires_and_is_void_after_a_restore() {
     north.ok(&["restore", &file]);
     north.start(&[]);
     south.run(&["join", &word]).expect(3, "a new one");
-    assert_eq!((north.json(&["peer", "list"]), south.json(&["peer", "list"])), (json!([]), json!([])));
+    assert_eq!(
+        (north.json(&["peer", "list"]), south.json(&["peer", "list"])),
+        (json!([]), json!([]))
+    );
 }
 
 #[test]

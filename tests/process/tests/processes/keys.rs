@@ -16,9 +16,13 @@ use crate::{DRAIN, assert_agree, init, numbers, pair, peered, stopped_pair};
 const STREAM: &str = "log@north";
 
 fn rotate(server: &Server) -> String {
-    let (old, printed) = (server.key(), server.run(&["key", "rotate"]).expect(0, "take a new backup").text());
+    let (old, printed) =
+        (server.key(), server.run(&["key", "rotate"]).expect(0, "take a new backup").text());
     assert!(printed.trim() == server.key() && server.key() != old);
-    assert_eq!(fs::metadata(server.dir().join("server.key")).unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(
+        fs::metadata(server.dir().join("server.key")).unwrap().permissions().mode() & 0o777,
+        0o600
+    );
     server.key()
 }
 
@@ -57,7 +61,10 @@ fn both_sides_rotate_while_apart_and_no_reload_or_restart_brings_back_an_old_key
     north.start(&[]);
     south.start(&[]);
     south.ok(DRAIN);
-    assert_eq!((north.version(STREAM), &south.listed_peer("north")["key"]), (100, &json!(north.key())));
+    assert_eq!(
+        (north.version(STREAM), &south.listed_peer("north")["key"]),
+        (100, &json!(north.key()))
+    );
     north.wait_for_log("south has rotated its key");
     assert!(north.config_text().contains(&old_key));
     south.stop();
@@ -66,9 +73,13 @@ fn both_sides_rotate_while_apart_and_no_reload_or_restart_brings_back_an_old_key
     north.wait_for_log("reloaded");
     assert_eq!(north.listed_peer("south")["key"], new_key);
     for key in [&old_key, &new_key] {
-        north.run(&["peer", "add", "south", "--key", key, "--read", "*", "--write", "*"]).expect(0, "a peer already");
+        north
+            .run(&["peer", "add", "south", "--key", key, "--read", "*", "--write", "*"])
+            .expect(0, "a peer already");
     }
-    north.run(&["peer", "set", "south", "--key", &old_key]).expect(0, "has rotated away from that key");
+    north
+        .run(&["peer", "set", "south", "--key", &old_key])
+        .expect(0, "has rotated away from that key");
     north.kill();
     north.start(&[]);
     thief.queue(STREAM, "666");
@@ -81,7 +92,8 @@ fn both_sides_rotate_while_apart_and_no_reload_or_restart_brings_back_an_old_key
 fn rotations_at_once_take_turns_and_a_backup_holds_the_last() {
     let (north, south, _proxy) = pair();
     north.ok(&["append", STREAM, "--create", "1"]);
-    let rotations: Vec<_> = (0..4).map(|_| north.command(&["key", "rotate"]).spawn().unwrap()).collect();
+    let rotations: Vec<_> =
+        (0..4).map(|_| north.command(&["key", "rotate"]).spawn().unwrap()).collect();
     rotations.into_iter().for_each(|child| drop(Ran::of(child).expect(0, "rotated")));
     south.wait_for_peer("key", north.key());
     south.queue(STREAM, "2");
@@ -91,7 +103,10 @@ fn rotations_at_once_take_turns_and_a_backup_holds_the_last() {
     north.ok(&["backup", &file]);
     fs::remove_dir_all(copy.dir()).unwrap();
     copy.ok(&["restore", &file]);
-    assert_eq!(fs::read(copy.dir().join("server.key")).unwrap(), fs::read(north.dir().join("server.key")).unwrap());
+    assert_eq!(
+        fs::read(copy.dir().join("server.key")).unwrap(),
+        fs::read(north.dir().join("server.key")).unwrap()
+    );
     assert_eq!(copy.ok(&["read", STREAM]), "1\n2\n");
 }
 
@@ -106,10 +121,15 @@ fn a_lost_key_is_replaced_and_each_peer_is_told_the_new_one() {
     fs::write(south.dir().join("server.key"), "half a key").unwrap();
     for server in [&north, &south] {
         server.run(&["serve"]).expect(1, "tidepost key rotate");
-        server.run(&["key", "rotate"]).expect(0, &format!("tidepost peer set {} --key tp1", server.name));
+        server
+            .run(&["key", "rotate"])
+            .expect(0, &format!("tidepost peer set {} --key tp1", server.name));
         server.ok(&["backup", &server.file("backup", "")]);
     }
-    assert_eq!(fs::read_to_string(south.dir().join("server.key.unreadable-1")).unwrap(), "half a key");
+    assert_eq!(
+        fs::read_to_string(south.dir().join("server.key.unreadable-1")).unwrap(),
+        "half a key"
+    );
 
     north.start(&[]);
     south.start(&[]);
@@ -136,7 +156,10 @@ fn rotations_travel_by_bundle_and_through_a_relay() {
     rotate(&port);
     ship.carry_to(&port);
     port.carry_to(&ship);
-    assert_eq!((ship.receipt_state(&id), ship.ok(&["read", "log@port"])), ("committed".into(), numbers(0..10)));
+    assert_eq!(
+        (ship.receipt_state(&id), ship.ok(&["read", "log@port"])),
+        ("committed".into(), numbers(0..10))
+    );
 
     let ([mut a, mut b, mut c], _proxy) = crate::relays::line();
     a.start(&[]);

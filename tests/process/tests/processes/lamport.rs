@@ -15,7 +15,12 @@ fn feed(server: &Server, query: &str) -> Value {
 fn places(page: &Value) -> Vec<(u64, String, String, u64)> {
     let place = |record: &Value| {
         let (name, host) = record["stream"].as_str().unwrap().split_once('@').unwrap();
-        (record["lamport"].as_u64().unwrap(), host.into(), name.into(), record["version"].as_u64().unwrap())
+        (
+            record["lamport"].as_u64().unwrap(),
+            host.into(),
+            name.into(),
+            record["version"].as_u64().unwrap(),
+        )
     };
     page["records"].as_array().unwrap().iter().map(place).collect()
 }
@@ -25,10 +30,15 @@ fn servers_that_got_the_records_in_different_orders_give_the_same_feed() {
     let (mut north, mut south, _proxy) = stopped_pair();
     south.ok(&["peer", "set", "north", "--read", "*", "--write", "*"]);
     for round in 0..3 {
-        for (server, stream) in [(&north, "a"), (&south, "b"), (&north, "z"), (&south, "a"), (&south, "a@north")] {
+        for (server, stream) in
+            [(&north, "a"), (&south, "b"), (&north, "z"), (&south, "a"), (&south, "a@north")]
+        {
             let records = numbers(round * 5..round * 5 + 5);
             server
-                .pipe(&["append", stream, "--create", "--id", &format!("{}{round}", server.name)], records.as_bytes())
+                .pipe(
+                    &["append", stream, "--create", "--id", &format!("{}{round}", server.name)],
+                    records.as_bytes(),
+                )
                 .expect(0, "");
             server.queue(stream, &numbers(0..3));
         }
@@ -52,9 +62,16 @@ fn servers_that_got_the_records_in_different_orders_give_the_same_feed() {
     assert_ne!(places(&north.get("/v1/feed")), places(&south.get("/v1/feed")));
     for limit in [0, 1, 2, 7, 13, 120, 121] {
         let page = feed(&south, &format!("limit={limit}"));
-        assert_eq!((&places(&page)[..], &page["up_to_date"]), (&order[..limit], &json!(limit == 121)));
+        assert_eq!(
+            (&places(&page)[..], &page["up_to_date"]),
+            (&order[..limit], &json!(limit == 121))
+        );
     }
-    assert!(places(&feed(&north, "match=a@south")).iter().eq(order.iter().filter(|at| at.1 == "south" && at.2 == "a")));
+    assert!(
+        places(&feed(&north, "match=a@south"))
+            .iter()
+            .eq(order.iter().filter(|at| at.1 == "south" && at.2 == "a"))
+    );
 
     south.stop();
     let printed = south.ok(&["feed", "--order", "lamport"]);
@@ -64,16 +81,23 @@ fn servers_that_got_the_records_in_different_orders_give_the_same_feed() {
 #[test]
 fn it_passes_over_what_is_trimmed_or_deleted_and_cannot_be_resumed() {
     let north = alone();
-    ["a", "gone", "b"].into_iter().for_each(|stream| assert_eq!(north.post_json(stream, "[1, 2, 3]"), 204));
+    ["a", "gone", "b"]
+        .into_iter()
+        .for_each(|stream| assert_eq!(north.post_json(stream, "[1, 2, 3]"), 204));
     north.ok(&["trim", "a", "--before", "3"]);
     north.ok(&["delete", "gone"]);
-    let kept: Vec<_> =
-        places(&feed(&north, "")).into_iter().map(|(.., name, version)| format!("{name}{version}")).collect();
+    let kept: Vec<_> = places(&feed(&north, ""))
+        .into_iter()
+        .map(|(.., name, version)| format!("{name}{version}"))
+        .collect();
     assert_eq!(kept, ["a3", "b1", "b2", "b3"]);
 
     let cursor = north.get("/v1/feed")["cursor"].as_str().unwrap().to_owned();
     for query in [format!("order=lamport&after={cursor}"), "order=random".into()] {
-        assert_eq!(north.request(Method::GET, &format!("/v1/feed?{query}")).send().unwrap().status(), 400);
+        assert_eq!(
+            north.request(Method::GET, &format!("/v1/feed?{query}")).send().unwrap().status(),
+            400
+        );
     }
     north.run(&["feed", "--order", "lamport", "--follow"]).expect(2, "cannot be resumed");
 

@@ -17,7 +17,9 @@ use crate::{DRAIN, assert_holds, lines, numbers, peered, program, relays};
 const NOTES: &str = "notes@north";
 
 fn old_program() -> PathBuf {
-    std::env::var_os("TIDEPOST_OLD_BIN").expect("TIDEPOST_OLD_BIN names the program of 0.1.0").into()
+    std::env::var_os("TIDEPOST_OLD_BIN")
+        .expect("TIDEPOST_OLD_BIN names the program of 0.1.0")
+        .into()
 }
 
 /// Makes the server `name`, with the old program if that name is `old`.
@@ -43,7 +45,10 @@ fn a_trace_crosses_a_link(old: &str) {
         assert_holds(server, NOTES, &trace);
         // A kill may cut a handshake short.
         let refused = server.status()["refused"].clone();
-        assert!(refused.as_array().unwrap().iter().all(|each| each["reason"] == "handshake"), "{refused}");
+        assert!(
+            refused.as_array().unwrap().iter().all(|each| each["reason"] == "handshake"),
+            "{refused}"
+        );
     }
     south.run(&["append", "missing@north", "1"]).expect(3, "the stream does not exist");
 
@@ -100,7 +105,10 @@ fn at_either_end_of_a_bundle() {
         let id = south.queue(NOTES, &numbers(0..10));
         south.carry_to(&north);
         north.carry_to(&south);
-        assert_eq!((south.receipt_state(&id), south.ok(&["read", NOTES])), ("committed".into(), numbers(0..10)));
+        assert_eq!(
+            (south.receipt_state(&id), south.ok(&["read", NOTES])),
+            ("committed".into(), numbers(0..10))
+        );
     }
 }
 
@@ -162,5 +170,7 @@ fn an_upgraded_coordinator_names_the_member_to_upgrade() {
     }
     crate::clusters::hand_over(&cluster[0], "b");
     cluster.append("0");
-    wait_until("the old member to be named", || view(&cluster[1]).to_string().contains("upgrade tidepost there"));
+    wait_until("the old member to be named", || {
+        view(&cluster[1]).to_string().contains("upgrade tidepost there")
+    });
 }

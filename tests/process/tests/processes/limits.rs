@@ -55,15 +55,19 @@ fn a_handshake_that_stalls_or_is_not_tls_is_ended_and_counted() {
     north.start(&["link.dead_after=300ms"]);
     answer(connect(&north, "link", ""));
     answer(connect(&north, "link", "GET / HTTP/1.1\r\n\r\n"));
-    wait_until("the counts", || north.refusals("handshake_timeout") + north.refusals("handshake") == 2);
+    wait_until("the counts", || {
+        north.refusals("handshake_timeout") + north.refusals("handshake") == 2
+    });
     north.wait_for_log("a handshake gets 300ms");
 }
 
 #[test]
 fn slow_clients_are_dropped_and_accepted_nothing() {
     let north = alone();
-    let (no_head, half_body) =
-        (connect(&north, "api", "POST /v1/str"), connect(&north, "api", &(post_head(&north, 100) + "half")));
+    let (no_head, half_body) = (
+        connect(&north, "api", "POST /v1/str"),
+        connect(&north, "api", &(post_head(&north, 100) + "half")),
+    );
     assert_eq!(north.post_bytes("other", vec![1], true), 204);
     assert!(answer(half_body).contains("408 Request Timeout"));
     answer(no_head);
@@ -84,7 +88,10 @@ fn a_request_that_is_too_large_or_too_deep_is_refused_by_name_and_counted() {
         .request(Method::POST, "/v1/stream/a")
         .header("content-type", "application/json")
         .body("[".repeat(200) + &"]".repeat(200));
-    assert!(deep.send().unwrap().text().unwrap().contains("128 deep") && north.refusals("too_deep") == 1);
+    assert!(
+        deep.send().unwrap().text().unwrap().contains("128 deep")
+            && north.refusals("too_deep") == 1
+    );
 }
 
 #[test]
@@ -95,7 +102,12 @@ fn a_refusal_that_comes_before_the_body_is_read_reaches_a_client_that_is_still_s
     assert!(said.contains("401 Unauthorized") && said.contains("connection: close"), "{said}");
     for _ in 0..20 {
         assert_eq!(
-            north.anonymous(Method::POST, "api", "/v1/stream/a").body(vec![0; 1 << 20]).send().unwrap().status(),
+            north
+                .anonymous(Method::POST, "api", "/v1/stream/a")
+                .body(vec![0; 1 << 20])
+                .send()
+                .unwrap()
+                .status(),
             401
         );
     }
@@ -107,7 +119,8 @@ fn bodies_together_hold_bounded_memory() {
     // Each client's buffer holds at least the bytes that it sent, and a shorter body's buffer holds
     // more.
     for (clients, sent) in [(17, (16 << 20) - 1), (36, 7 << 20)] {
-        let (start, refusals) = (post_head(&north, 16 << 20) + &"x".repeat(sent), north.refusals("too_busy"));
+        let (start, refusals) =
+            (post_head(&north, 16 << 20) + &"x".repeat(sent), north.refusals("too_busy"));
         let unfinished: Vec<_> = (0..clients).map(|_| connect(&north, "api", &start)).collect();
         wait_until("the refusal", || north.refusals("too_busy") > refusals);
         drop(unfinished);
@@ -119,8 +132,11 @@ fn bodies_together_hold_bounded_memory() {
 fn clients_cannot_take_the_descriptors_that_the_disk_needs() {
     let mut north = init("north");
     north.start_after("ulimit -n 200");
-    let unfinished: Vec<_> = (0..300).map(|_| connect(&north, "api", &post_head(&north, 100))).collect();
-    assert!(answer(connect(&north, "api", "GET / HTTP/1.1\r\n\r\n")).contains("at most 66 connections"));
+    let unfinished: Vec<_> =
+        (0..300).map(|_| connect(&north, "api", &post_head(&north, 100))).collect();
+    assert!(
+        answer(connect(&north, "api", "GET / HTTP/1.1\r\n\r\n")).contains("at most 66 connections")
+    );
     assert!(north.refusals("too_many_connections") > 0);
     north.ok(&["append", "c", "--create", "--content-type", "text/plain", &"x".repeat(100_000)]);
     drop(unfinished);
@@ -135,7 +151,10 @@ fn no_payload_and_no_secret_reaches_a_log() {
     let post = |path: &str, body: &'static str| {
         south.request(Method::POST, path).header("content-type", "application/json").body(body)
     };
-    post("/v1/stream/missing@north", "\"PRIVATE\"").header("prefer", "respond-async").send().unwrap();
+    post("/v1/stream/missing@north", "\"PRIVATE\"")
+        .header("prefer", "respond-async")
+        .send()
+        .unwrap();
     post("/v1/stream/a?create=true", "{PRIVATE").send().unwrap();
     post("/v1/stream/a?create=PRIVATE", "1").header("idempotency-key", "PRIVATE").send().unwrap();
     post("/v1/admin/peers", "{\"name\": \"PRIVATE PRIVATE\"}").send().unwrap();
@@ -144,7 +163,9 @@ fn no_payload_and_no_secret_reaches_a_log() {
     let logs = north.log() + &south.log();
     let key = std::fs::read_to_string(south.dir().join("server.key")).unwrap();
     assert!(
-        ["PRIVATE", &south.token(), key.lines().nth(1).unwrap()].iter().all(|secret| !logs.contains(secret)),
+        ["PRIVATE", &south.token(), key.lines().nth(1).unwrap()]
+            .iter()
+            .all(|secret| !logs.contains(secret)),
         "{logs}"
     );
 }
@@ -175,11 +196,14 @@ fn a_drain_gives_up_on_a_frozen_server() {
 #[test]
 fn a_busy_pipe_into_a_stopped_server_lets_it_start() {
     let mut north = init("north");
-    let mut append = north.command(&["append", "a", "--create"]).stdin(Stdio::piped()).spawn().unwrap();
-    let (mut pipe, (stop, stopped)) = (append.stdin.take().unwrap(), std::sync::mpsc::channel::<()>());
+    let mut append =
+        north.command(&["append", "a", "--create"]).stdin(Stdio::piped()).spawn().unwrap();
+    let (mut pipe, (stop, stopped)) =
+        (append.stdin.take().unwrap(), std::sync::mpsc::channel::<()>());
     let writer = std::thread::spawn(move || {
-        let ticks =
-            std::iter::from_fn(|| stopped.recv_timeout(std::time::Duration::from_millis(2)).is_err().then_some(()));
+        let ticks = std::iter::from_fn(|| {
+            stopped.recv_timeout(std::time::Duration::from_millis(2)).is_err().then_some(())
+        });
         (0..).zip(ticks).map(|(n, ())| writeln!(pipe, "{n}").unwrap()).count() as u64
     });
     wait_until("some records", || !north.run(&["read", "a"]).stdout.is_empty());

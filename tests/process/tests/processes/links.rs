@@ -18,10 +18,14 @@ fn f7_a_peer_that_dials_in_gets_its_queue_however_long_the_wait_to_dial_it_is() 
     // north's own dials can never succeed, so only south's can move the queue.
     let dead_end = south.proxy();
     dead_end.set(Line { refuses: true, ..Line::default() });
-    north.edit_config(|text| text.replace("address = []", &format!("address = [\"{}\"]", dead_end.address())));
+    north.edit_config(|text| {
+        text.replace("address = []", &format!("address = [\"{}\"]", dead_end.address()))
+    });
     south.edit_config(|text| text.replace("append = []", "append = [\"*\"]"));
     north.start(&["link.redial_max=24h"]);
-    north.pipe(&["append", "a@south", "--create", "--id", "x"], numbers(0..100).as_bytes()).expect(0, "queued");
+    north
+        .pipe(&["append", "a@south", "--create", "--id", "x"], numbers(0..100).as_bytes())
+        .expect(0, "queued");
     wait_until("a few dials", || dead_end.connections() >= 4);
     south.start(&[]);
     wait_until("the queue", || south.version("a") == 100);
@@ -33,7 +37,8 @@ fn f8_twenty_peers_that_accept_and_never_answer_hold_up_nothing() {
     let (north, south, _proxy) = pair();
     let silent: Vec<_> = (0..20).map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).collect();
     for (n, listener) in silent.iter().enumerate() {
-        let (peer, address) = (init(&format!("unheard{n}")), listener.local_addr().unwrap().to_string());
+        let (peer, address) =
+            (init(&format!("unheard{n}")), listener.local_addr().unwrap().to_string());
         north.add_peer(&peer, &["--read", "*", "--address", &address]);
         north.run(&["append", &format!("a@{}", peer.name), "--no-wait", "1"]).expect(0, "queued");
     }
@@ -52,7 +57,10 @@ fn f9_ten_thousand_separate_deltas_cross_a_long_link_in_order_and_in_few_message
     let (north, south, proxy) = pair();
     proxy.set(Line { delay: Duration::from_millis(150), ..Line::default() });
     south
-        .pipe(&["append", "a@north", "--create", "--no-wait", "--id", "x"], numbers(0..10_000).as_bytes())
+        .pipe(
+            &["append", "a@north", "--create", "--no-wait", "--id", "x"],
+            numbers(0..10_000).as_bytes(),
+        )
         .expect(0, "queued");
     south.ok(DRAIN);
     assert_eq!(north.ok(&["read", "a"]), numbers(0..10_000));
@@ -63,15 +71,24 @@ fn f9_ten_thousand_separate_deltas_cross_a_long_link_in_order_and_in_few_message
 fn f10_a_full_outbound_queue_answers_429_and_recovers() {
     let (mut north, mut south, _proxy) = stopped_pair();
     south.start(&["limits.outbound_bytes=100 kB"]);
-    let accepted =
-        (0..100).take_while(|n| south.post_bytes("a@north", random_bytes(*n, 9000), false) == 202).count() as u64;
+    let accepted = (0..100)
+        .take_while(|n| south.post_bytes("a@north", random_bytes(*n, 9000), false) == 202)
+        .count() as u64;
     assert_eq!((accepted, south.post_bytes("a@north", vec![1], false)), (11, 429));
     let input = south.file("input", numbers(0..1000));
-    south.run(&["append", "b@north", "--id", "x", "--file", &input]).expect(1, "raise limits.outbound_bytes");
-    assert_eq!((south.refusals("queue_full"), &south.status()["peers"][0]["outbound"]), (3, &accepted.into()));
+    south
+        .run(&["append", "b@north", "--id", "x", "--file", &input])
+        .expect(1, "raise limits.outbound_bytes");
+    assert_eq!(
+        (south.refusals("queue_full"), &south.status()["peers"][0]["outbound"]),
+        (3, &accepted.into())
+    );
     north.start(&[]);
     south.ok(DRAIN);
-    assert_eq!(north.run(&["read", "a"]).stdout, (0..accepted).flat_map(|n| random_bytes(n, 9000)).collect::<Vec<_>>());
+    assert_eq!(
+        north.run(&["read", "a"]).stdout,
+        (0..accepted).flat_map(|n| random_bytes(n, 9000)).collect::<Vec<_>>()
+    );
     assert_eq!(south.post_bytes("a@north", vec![1], false), 202);
 }
 
@@ -101,14 +118,21 @@ fn f13_a_path_that_discards_everything_is_found_dead_and_dialled_again() {
 fn f14_a_delta_that_takes_longer_than_every_timeout_is_sent_once() {
     const LENGTH: usize = 130_000;
     let (mut north, mut south, proxy) = stopped_pair();
-    proxy.set(Line { delay: Duration::from_millis(500), bits_per_s: Some(64_000), ..Line::default() });
+    proxy.set(Line {
+        delay: Duration::from_millis(500),
+        bits_per_s: Some(64_000),
+        ..Line::default()
+    });
     let timeouts = ["link.dead_after=8s", "flow.stall_after=8s", "peers.north.follow=[]"];
     north.start(&timeouts[..2]);
     south.start(&timeouts);
     assert_eq!(south.post_bytes("a@north", random_bytes(1, LENGTH), false), 202);
     south.ok(DRAIN);
     assert!(north.run(&["read", "a"]).stdout == random_bytes(1, LENGTH));
-    assert_eq!((proxy.connections(), south.metric(r#"tidepost_retransmissions_total{peer="north"}"#)), (1, Some(0.0)));
+    assert_eq!(
+        (proxy.connections(), south.metric(r#"tidepost_retransmissions_total{peer="north"}"#)),
+        (1, Some(0.0))
+    );
     assert!(proxy.bytes()[0] < LENGTH as u64 * 11 / 10, "{:?}", proxy.bytes());
 }
 
@@ -136,7 +160,10 @@ fn addresses_are_tried_in_turn_and_names_are_resolved() {
     let (dead_end, port) = (north.proxy(), north.address("link").port());
     dead_end.set(Line { refuses: true, ..Line::default() });
     north.add_peer(&south, &["--read", "*"]);
-    south.add_peer(&north, &["--address", &dead_end.address(), "--address", &format!("localhost:{port}")]);
+    south.add_peer(
+        &north,
+        &["--address", &dead_end.address(), "--address", &format!("localhost:{port}")],
+    );
     south.start(&[]);
     // One connection serves both directions, so south needs no port of its own.
     north.ok(&["append", "a", "--create", "1"]);
@@ -180,5 +207,8 @@ fn f14_a_line_too_thin_for_a_whole_tls_record_within_the_timeouts_is_neither_dea
     south.start(&timeouts);
     assert_eq!(south.post_bytes("a@north", random_bytes(1, 20_000), false), 202);
     south.ok(DRAIN);
-    assert_eq!((proxy.connections(), south.metric(r#"tidepost_retransmissions_total{peer="north"}"#)), (1, Some(0.0)));
+    assert_eq!(
+        (proxy.connections(), south.metric(r#"tidepost_retransmissions_total{peer="north"}"#)),
+        (1, Some(0.0))
+    );
 }

@@ -67,7 +67,9 @@ use tidepost_tests::proxy::Proxy;
 use tidepost_tests::trace::Trace;
 
 fn program() -> PathBuf {
-    std::env::var_os("TIDEPOST_BIN").unwrap_or(env!("CARGO_BIN_EXE_tidepost-under-test").into()).into()
+    std::env::var_os("TIDEPOST_BIN")
+        .unwrap_or(env!("CARGO_BIN_EXE_tidepost-under-test").into())
+        .into()
 }
 
 fn init(name: &str) -> Server {
@@ -126,7 +128,11 @@ fn lines(records: &[String]) -> String {
 /// a queue.
 fn assert_holds(server: &Server, stream: &str, trace: &Trace) {
     let text = server.ok(&["read", stream]);
-    assert!(text.lines().eq(trace.records()), "{} has a record missing, repeated or moved", server.name);
+    assert!(
+        text.lines().eq(trace.records()),
+        "{} has a record missing, repeated or moved",
+        server.name
+    );
     assert!(trace.rebuild(text.lines()) == trace.end_content);
     server.ok(&["verify"]);
     assert_eq!(server.json(&["queue", "list"]), serde_json::json!([]));
@@ -139,7 +145,12 @@ fn assert_agree(servers: &[&Server]) {
     for server in servers {
         server.ok(&["verify"]);
         assert_eq!(server.json(&["streams"]), servers[0].json(&["streams"]), "at {}", server.name);
-        assert_eq!(server.json(&["status"])["broken_streams"], serde_json::json!([]), "at {}", server.name);
+        assert_eq!(
+            server.json(&["status"])["broken_streams"],
+            serde_json::json!([]),
+            "at {}",
+            server.name
+        );
     }
 }
 

@@ -43,7 +43,11 @@ fn run_page(path: &str, skipped: &[&str]) {
     if Command::new("curl").arg("--version").stdout(Stdio::null()).status().is_err() {
         for step in steps.extract_if(.., |step| step.commands.contains("curl ")) {
             // `eprintln` would be hidden when the test passes.
-            let _ = writeln!(io::stderr(), "curl is missing, so this block of {path} is not run:\n{}", step.commands);
+            let _ = writeln!(
+                io::stderr(),
+                "curl is missing, so this block of {path} is not run:\n{}",
+                step.commands
+            );
         }
     }
     assert!(steps.iter().any(|step| step.shown.is_some()), "{path} shows no output to check");
@@ -54,7 +58,8 @@ fn run_page(path: &str, skipped: &[&str]) {
         step.shown = step.shown.as_deref().map(|shown| ports.rewrite(shown));
         check_is_safe(&step.commands);
     }
-    let mut shell = Shell::start(&crate::program(), steps.iter().map(|step| step.commands.as_str()));
+    let mut shell =
+        Shell::start(&crate::program(), steps.iter().map(|step| step.commands.as_str()));
     let (mut on_the_page, mut here) = (Transcript::default(), Transcript::default());
     for Step { commands, shown } in &steps {
         let output = shell.next_output(commands);
@@ -75,7 +80,9 @@ fn steps_of(page: &Page) -> Vec<Step> {
         match (block.language.as_str(), steps.last_mut()) {
             ("sh", _) => steps.push(Step { commands: block.text.clone(), shown: None }),
             ("text", Some(Step { shown: shown @ None, .. })) => *shown = Some(block.text.clone()),
-            _ => panic!("this block is neither `sh` nor the `text` that one prints:\n{}", block.text),
+            _ => {
+                panic!("this block is neither `sh` nor the `text` that one prints:\n{}", block.text)
+            }
         }
     }
     steps
@@ -86,8 +93,13 @@ fn check_is_safe(commands: &str) {
     assert!(!commands.contains("cargo"), "list this block as skipped:\n{commands}");
     for init in commands.lines().filter(|line| line.contains(" init ")) {
         for flag in ["--listen", "--api", "--metrics"] {
-            let is_given = ["127.0.0.1:", "none"].iter().any(|address| init.contains(&format!("{flag} {address}")));
-            assert!(is_given, "this needs {flag} with an address on loopback, or with none: {init}");
+            let is_given = ["127.0.0.1:", "none"]
+                .iter()
+                .any(|address| init.contains(&format!("{flag} {address}")));
+            assert!(
+                is_given,
+                "this needs {flag} with an address on loopback, or with none: {init}"
+            );
         }
     }
 }

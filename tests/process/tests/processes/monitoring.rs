@@ -39,15 +39,22 @@ const OUTBOUND: &str = r#"tidepost_queue_depth{peer="north",queue="outbound"}"#;
 
 #[test]
 #[cfg(target_os = "linux")]
-fn f15_a_restart_with_a_million_deltas_answers_at_once_keeps_its_memory_bounded_and_shows_progress() {
+fn f15_a_restart_with_a_million_deltas_answers_at_once_keeps_its_memory_bounded_and_shows_progress()
+{
     let (mut north, mut south, _proxy) = stopped_pair();
     Backlog { deltas: 1_000_000, ..Backlog::default() }.queue(&south, "north");
     let gate = south.block_opening();
     // The rate makes the drain outlast the wait for a line of progress.
     south.launch(&["peers.north.rate=4 MB/s", "link.compress=false"]);
     gate.open_after(|| {
-        assert_eq!((probe(&south, "/healthz").0, probe(&south, "/readyz")), (200, (503, "starting\n".into())));
-        assert_eq!((south.metric(OUTBOUND), south.metric(r#"tidepost_state{state="starting"}"#)), (None, Some(1.0)));
+        assert_eq!(
+            (probe(&south, "/healthz").0, probe(&south, "/readyz")),
+            (200, (503, "starting\n".into()))
+        );
+        assert_eq!(
+            (south.metric(OUTBOUND), south.metric(r#"tidepost_state{state="starting"}"#)),
+            (None, Some(1.0))
+        );
         assert_eq!(south.json(&["status"])["state"], "starting");
     });
 
@@ -56,7 +63,10 @@ fn f15_a_restart_with_a_million_deltas_answers_at_once_keeps_its_memory_bounded_
     assert_eq!(south.json(&["queue", "shape"])["rows"][0]["total"], 1_000_000);
     north.start(&[]);
     let told = south.run(LONG_DRAIN).expect(0, "drained").stderr;
-    assert!(told.lines().any(|line| line.starts_with("waiting: ") && line.contains(" to go; ")), "{told}");
+    assert!(
+        told.lines().any(|line| line.starts_with("waiting: ") && line.contains(" to go; ")),
+        "{told}"
+    );
     south.wait_for_log("all that was queued at the start has drained");
     for line in [
         "found 1000000 deltas outbound for north",
@@ -67,7 +77,12 @@ fn f15_a_restart_with_a_million_deltas_answers_at_once_keeps_its_memory_bounded_
     }
     for server in [&north, &south] {
         assert_eq!(server.version("s0@north"), 1_000_000);
-        assert!(server.peak_memory() < 256 << 20, "{} took {} MiB", server.name, server.peak_memory() >> 20);
+        assert!(
+            server.peak_memory() < 256 << 20,
+            "{} took {} MiB",
+            server.name,
+            server.peak_memory() >> 20
+        );
     }
 }
 
@@ -79,7 +94,10 @@ fn f16_a_hundred_thousand_streams_add_no_series() {
     Backlog { deltas: 100_000, streams: 100_000, ..Backlog::default() }.queue(&south, "north");
     south.start(&[]);
     south.ok(LONG_DRAIN);
-    assert_eq!((south.version("s99999@north"), north.metric("tidepost_committed_records_total")), (1, Some(1e5)));
+    assert_eq!(
+        (south.version("s99999@north"), north.metric("tidepost_committed_records_total")),
+        (1, Some(1e5))
+    );
     assert_eq!([series(&north), series(&south)], before);
 }
 
@@ -100,7 +118,9 @@ fn the_first_scrape_after_a_restart_has_every_metric_and_true_depths() {
         ("histogram", "ack_latency_seconds commit_latency_seconds sync_duration_seconds"),
         ("counter", "committed_records_total retransmissions_total duplicates_total refused_total"),
     ];
-    for (kind, name) in kinds.iter().flat_map(|(kind, names)| names.split(' ').map(move |name| (kind, name))) {
+    for (kind, name) in
+        kinds.iter().flat_map(|(kind, names)| names.split(' ').map(move |name| (kind, name)))
+    {
         let has = |start: String| scrape.lines().any(|line| line.starts_with(&start));
         assert!(
             has(format!("# HELP tidepost_{name} "))
@@ -109,7 +129,10 @@ fn the_first_scrape_after_a_restart_has_every_metric_and_true_depths() {
             "{name}"
         );
     }
-    assert!(scrape.contains(&outbound) && !scrape.contains("tidepost_window"), "there is no window without a link");
+    assert!(
+        scrape.contains(&outbound) && !scrape.contains("tidepost_window"),
+        "there is no window without a link"
+    );
     south.stop();
     north.start(&[]);
     assert_eq!(north.metric(r#"tidepost_queue_depth{peer="south",queue="follower"}"#), Some(1.0));
@@ -134,11 +157,15 @@ fn a_json_log_is_json_to_its_last_line() {
     south.wait_for_log("is down");
     let refused = south.run(&["serve", "--set", "log.format=json"]).expect(1, "is running").stderr;
     south.stop();
-    let lines: Vec<Value> = (south.log() + &refused).lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert!(lines.iter().all(|line| ["timestamp", "level", "message"].iter().all(|field| line[field].is_string())));
-    assert!(lines.iter().any(
-        |line| [&line["queue"], &line["peer"], &line["deltas"]] == [&json!("outbound"), &json!("north"), &json!(1)]
-    ));
+    let lines: Vec<Value> =
+        (south.log() + &refused).lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(
+        lines.iter().all(|line| ["timestamp", "level", "message"]
+            .iter()
+            .all(|field| line[field].is_string()))
+    );
+    assert!(lines.iter().any(|line| [&line["queue"], &line["peer"], &line["deltas"]]
+        == [&json!("outbound"), &json!("north"), &json!(1)]));
 }
 
 #[test]
@@ -181,9 +208,12 @@ fn status_watch_outlasts_a_restart_and_ends_with_its_reader() {
     let mut north = alone();
     let mut watch = north.command(&["status", "--watch", "--json"]).spawn().unwrap();
     let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines();
-    let mut wait_for = |state: &str| {
-        assert!(lines.any(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap()["state"] == state));
-    };
+    let mut wait_for =
+        |state: &str| {
+            assert!(lines.any(
+                |line| serde_json::from_str::<Value>(&line.unwrap()).unwrap()["state"] == state
+            ));
+        };
     wait_for("ready");
     north.kill();
     wait_for("stopped");
@@ -195,15 +225,20 @@ fn status_watch_outlasts_a_restart_and_ends_with_its_reader() {
 
 #[test]
 fn every_alert_leads_to_an_entry_of_the_runbook() {
-    let (rules, runbook) =
-        (include_str!("../../../../ops/prometheus/alerts.yml"), include_str!("../../../../docs/runbook.md"));
-    let anchors: Vec<_> =
-        runbook.lines().filter_map(|line| Some(line.strip_prefix("## ")?.to_lowercase().replace(' ', "-"))).collect();
+    let (rules, runbook) = (
+        include_str!("../../../../ops/prometheus/alerts.yml"),
+        include_str!("../../../../docs/runbook.md"),
+    );
+    let anchors: Vec<_> = runbook
+        .lines()
+        .filter_map(|line| Some(line.strip_prefix("## ")?.to_lowercase().replace(' ', "-")))
+        .collect();
     let alerts: Vec<_> = rules.split("- alert:").skip(1).collect();
     assert!(alerts.len() >= 6);
     for alert in alerts {
         let link = alert.split_once("runbook.md#").map_or("", |(_, rest)| rest);
-        let anchor: String = link.chars().take_while(|c| c.is_ascii_lowercase() || *c == '-').collect();
+        let anchor: String =
+            link.chars().take_while(|c| c.is_ascii_lowercase() || *c == '-').collect();
         assert!(anchors.contains(&anchor), "{alert}");
     }
 }

@@ -22,7 +22,10 @@ const LOG: &str = "log@north";
 /// record.
 fn cut_off() -> (Server, Server, Proxy, String) {
     let (mut north, south, proxy) = pair();
-    let end = header(&expect(post(&south, &format!("{LOG}?create=true"), "0"), 204), "stream-next-offset");
+    let end = header(
+        &expect(post(&south, &format!("{LOG}?create=true"), "0"), 204),
+        "stream-next-offset",
+    );
     kill(&mut north, &south);
     (north, south, proxy, end)
 }
@@ -35,7 +38,9 @@ fn kill(north: &mut Server, south: &Server) {
 fn restart(north: &mut Server, south: &Server) {
     north.start(&[]);
     south.wait_for_peer("link", "up");
-    wait_until("the outcomes", || ["outbound", "unsettled"].iter().all(|queue| south.status()["peers"][0][queue] == 0));
+    wait_until("the outcomes", || {
+        ["outbound", "unsettled"].iter().all(|queue| south.status()["peers"][0][queue] == 0)
+    });
 }
 
 fn produce(server: &Server, epoch: u64, seq: u64) -> RequestBuilder {
@@ -50,10 +55,18 @@ fn outbound(server: &Server) -> Value {
 #[test]
 fn the_records_of_a_queued_create_for_a_stream_that_exists_become_a_dead_letter() {
     let (mut north, south, _proxy, _) = cut_off();
-    let create = || south.request(Method::PUT, &format!("/v1/stream/{LOG}")).header("content-type", "application/json");
-    let [with_records, without] = [create().body("[1, 2]"), create()].map(|put| header(&expect(put, 202), "location"));
+    let create = || {
+        south
+            .request(Method::PUT, &format!("/v1/stream/{LOG}"))
+            .header("content-type", "application/json")
+    };
+    let [with_records, without] =
+        [create().body("[1, 2]"), create()].map(|put| header(&expect(put, 202), "location"));
     restart(&mut north, &south);
-    assert_eq!([&south.get(&with_records)["state"], &south.get(&without)["state"]], ["rejected", "duplicate"]);
+    assert_eq!(
+        [&south.get(&with_records)["state"], &south.get(&without)["state"]],
+        ["rejected", "duplicate"]
+    );
     expect(create().body("[3]"), 200);
     assert_eq!(south.status()["dead_letters"], 1);
     south.ok(&["queue", "requeue", "--all"]);
@@ -64,8 +77,14 @@ fn the_records_of_a_queued_create_for_a_stream_that_exists_become_a_dead_letter(
 #[test]
 fn a_queued_create_is_answered_with_the_streams_type() {
     let (_north, south, _proxy, _) = cut_off();
-    let answer = expect(south.request(Method::PUT, "/v1/stream/text@north").header("content-type", "text/plain"), 202);
-    assert_eq!(["content-type", "tidepost-state"].map(|name| header(&answer, name)), ["text/plain", "queued"]);
+    let answer = expect(
+        south.request(Method::PUT, "/v1/stream/text@north").header("content-type", "text/plain"),
+        202,
+    );
+    assert_eq!(
+        ["content-type", "tidepost-state"].map(|name| header(&answer, name)),
+        ["text/plain", "queued"]
+    );
 }
 
 #[test]
@@ -92,8 +111,9 @@ fn a_conditional_write_gets_no_success_before_its_host_has_judged_it() {
     south.stop();
     south.start(&["api.wait=10ms"]);
     south.wait_for_peer("link", "up");
-    let states = [&north, &south]
-        .map(|server| header(&expect(post(server, LOG, "2").header("if-match", &end), 503), "tidepost-state"));
+    let states = [&north, &south].map(|server| {
+        header(&expect(post(server, LOG, "2").header("if-match", &end), 503), "tidepost-state")
+    });
     assert_eq!(states, ["", "queued"]);
 }
 
@@ -102,7 +122,10 @@ fn a_producer_whose_host_is_away_is_checked_and_answered_here_and_nothing_repeat
     let (mut north, mut south, _proxy, _) = cut_off();
     for seq in 0..3 {
         let answer = expect(produce(&south, 1, seq), 200);
-        assert_eq!(["tidepost-state", "producer-seq"].map(|name| header(&answer, name)), ["queued", &seq.to_string()]);
+        assert_eq!(
+            ["tidepost-state", "producer-seq"].map(|name| header(&answer, name)),
+            ["queued", &seq.to_string()]
+        );
     }
     south.kill();
     south.start(&["api.wait=100s"]);
@@ -195,7 +218,8 @@ fn a_producer_is_refused_with_no_write_for_a_stream_that_is_known_to_be_closed()
 fn a_producer_that_keeps_meeting_one_gap_is_told_to_stop() {
     let (north, _south, _proxy) = pair();
     north.ok(&["create", LOG]);
-    let statuses: Vec<_> = (0..40).map(|_| produce(&north, 0, 1).send().unwrap().status().as_u16()).collect();
+    let statuses: Vec<_> =
+        (0..40).map(|_| produce(&north, 0, 1).send().unwrap().status().as_u16()).collect();
     assert_eq!((statuses[0], statuses[39]), (409, 412));
 }
 

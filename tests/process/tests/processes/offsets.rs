@@ -49,8 +49,9 @@ fn lose<T>(server: &mut Server, lost: impl FnOnce(&Server) -> T) -> T {
 fn an_offset_or_a_tag_of_a_history_that_a_restore_has_lost_is_refused() {
     let mut north = alone();
     let kept = append(&north, "[1, 2]");
-    let (lost, tag) =
-        lose(&mut north, |north| (append(north, "[3, 4, 5]"), header(&expect(get(north, ""), 200), "etag")));
+    let (lost, tag) = lose(&mut north, |north| {
+        (append(north, "[3, 4, 5]"), header(&expect(get(north, ""), 200), "etag"))
+    });
     let assert_gone = || {
         for live in ["", "&live=long-poll", "&live=sse", "&max_bytes=1"] {
             expect(get(&north, &format!("offset={lost}{live}")), 410);
@@ -87,9 +88,13 @@ fn the_host_compares_the_history_for_a_remote_that_keeps_no_copy() {
 fn writes_reads_and_heads_give_the_same_offsets_at_every_server() {
     let (mut north, south, _proxy) = pair();
     let written = [append(&north, "[1, 2]"), append(&south, "3"), append(&north, "4")];
-    let keyed = || header(&expect(post(&south, "a@north", "5").header("idempotency-key", "k"), 204), NEXT);
+    let keyed =
+        || header(&expect(post(&south, "a@north", "5").header("idempotency-key", "k"), 204), NEXT);
     let end = keyed();
-    assert_eq!(header(&expect(post(&south, "a@north", "").header("stream-closed", "true"), 204), NEXT), end);
+    assert_eq!(
+        header(&expect(post(&south, "a@north", "").header("stream-closed", "true"), 204), NEXT),
+        end
+    );
     assert_eq!(keyed(), end);
     assert!(written.is_sorted() && written.iter().all(|offset| offset != without_hash(offset)));
     south.ok(DRAIN);
@@ -99,12 +104,19 @@ fn writes_reads_and_heads_give_the_same_offsets_at_every_server() {
     for server in [&north, &south] {
         let mut offset = "-1".to_owned();
         let pages = [(); 5].map(|()| {
-            offset = header(&expect(get(server, &format!("offset={offset}&max_bytes=1")), 200), NEXT);
+            offset =
+                header(&expect(get(server, &format!("offset={offset}&max_bytes=1")), 200), NEXT);
             offset.clone()
         });
         assert_eq!((&pages[1..4], &pages[4]), (&written[..], &end));
-        assert_eq!(header(&expect(server.request(Method::HEAD, "/v1/stream/a@north"), 200), NEXT), end);
-        assert_eq!(server.get(&format!("/v1/stream/a@north?offset={}", without_hash(&written[0]))), json!([3, 4, 5]));
+        assert_eq!(
+            header(&expect(server.request(Method::HEAD, "/v1/stream/a@north"), 200), NEXT),
+            end
+        );
+        assert_eq!(
+            server.get(&format!("/v1/stream/a@north?offset={}", without_hash(&written[0]))),
+            json!([3, 4, 5])
+        );
     }
 }
 
@@ -138,7 +150,8 @@ fn a_command_that_follows_a_stream_does_not_go_on_in_another_history() {
     let mut north = alone();
     append(&north, "1");
     let proxy = north.proxy_to("api");
-    let mut follow = north.command(&["--url", &format!("http://{}", proxy.address()), "read", "a", "--follow"]);
+    let mut follow =
+        north.command(&["--url", &format!("http://{}", proxy.address()), "read", "a", "--follow"]);
     follow.env("TIDEPOST_TOKEN", north.token());
     let reader = Running::start(follow);
     lose(&mut north, |north| {

@@ -30,7 +30,8 @@ fn legend(measure: &str) -> String {
 
 /// The unbroken stretches of one line of the only peer, as the heights of their points.
 fn stretches(browser: &Browser, measure: &str) -> Vec<Vec<f64>> {
-    let path = browser.attribute(&format!(".series [data-measure={measure}]"), "d").replace("h0", "");
+    let path =
+        browser.attribute(&format!(".series [data-measure={measure}]"), "d").replace("h0", "");
     let height = |point: &str| -point.split_once(' ').unwrap().1.parse::<f64>().unwrap();
     path.split('M').skip(1).map(|stretch| stretch.split('L').map(height).collect()).collect()
 }
@@ -55,7 +56,11 @@ fn the_page_needs_no_token_and_allows_only_its_own_files() {
         assert_eq!(response.status(), 200);
         assert!(header("content-type").starts_with(content_type));
         assert_eq!(header("x-content-type-options"), "nosniff");
-        assert!(policy.starts_with("default-src 'none'; script-src 'self';") && !policy.contains("unsafe"), "{policy}");
+        assert!(
+            policy.starts_with("default-src 'none'; script-src 'self';")
+                && !policy.contains("unsafe"),
+            "{policy}"
+        );
     }
 }
 
@@ -72,12 +77,18 @@ fn a_healthy_pair_is_shown_as_healthy_on_a_phone_and_in_both_schemes() {
     assert_eq!(browser.texts(".unit"), ["deltas", "ms", "messages"]);
     assert_eq!(browser.texts(".finding, .last-error, .old"), [""; 0]);
     let shown = browser.texts("main").concat();
-    assert!(!shown.contains("undefined") && !shown.contains("NaN"), "the status lacks a field: {shown}");
+    assert!(
+        !shown.contains("undefined") && !shown.contains("NaN"),
+        "the status lacks a field: {shown}"
+    );
     assert_fits_a_phone(&browser);
 
     let brightness = |property| -> u32 {
         let colour = browser.styles("html", property).concat();
-        colour.split(|c: char| !c.is_ascii_digit()).filter_map(|channel| channel.parse::<u32>().ok()).sum()
+        colour
+            .split(|c: char| !c.is_ascii_digit())
+            .filter_map(|channel| channel.parse::<u32>().ok())
+            .sum()
     };
     browser.prefer_scheme("light");
     assert!(brightness("background-color") > brightness("color"));
@@ -94,11 +105,14 @@ fn a_host_that_dies_and_returns_is_followed_without_a_reload() {
     south.ok(DRAIN);
     let browser = open(&south);
     browser.wait_for_text("#headline", "Healthy");
-    let (calm, shape) = (browser.styles("#verdict", "background-color"), browser.attribute(".node use", "href"));
+    let (calm, shape) =
+        (browser.styles("#verdict", "background-color"), browser.attribute(".node use", "href"));
 
     north.kill();
     south.wait_for_peer("link", "down");
-    south.pipe(&["append", "notes@north", "--no-wait", "--id", "late"], numbers(0..37).as_bytes()).expect(0, "");
+    south
+        .pipe(&["append", "notes@north", "--no-wait", "--id", "late"], numbers(0..37).as_bytes())
+        .expect(0, "");
     browser.wait_for_text(&legend("outbound"), "37");
     browser.wait_for_text(".finding:not([data-tone=quiet]) .what", "north");
     browser.wait_for_text(".finding code", "tidepost ");
@@ -150,7 +164,10 @@ fn the_page_says_when_its_own_server_stops_and_recovers_by_itself() {
     assert_eq!(browser.texts("#old-notice, .old"), [""; 0]);
     assert!(stretches(&browser, "outbound").len() > 1, "the history is kept, with a gap");
     let complaints = browser.complaints();
-    assert!(complaints.iter().all(|line| line.contains("status.json - Failed to load")), "{complaints:#?}");
+    assert!(
+        complaints.iter().all(|line| line.contains("status.json - Failed to load")),
+        "{complaints:#?}"
+    );
     browser.assert_well_behaved();
 }
 
@@ -204,7 +221,10 @@ fn a_cluster_shows_its_members_on_a_standby_and_whom_writes_wait_for_on_the_coor
     browser.wait_for_text(".member[data-tone=error] .state", "writes wait for it");
     browser.wait_for_text(".finding code", "tidepost cluster remove a");
     let shown = browser.texts("main").concat();
-    assert!(!shown.contains("undefined") && !shown.contains("NaN"), "the status lacks a field: {shown}");
+    assert!(
+        !shown.contains("undefined") && !shown.contains("NaN"),
+        "the status lacks a field: {shown}"
+    );
     assert_fits_a_phone(&browser);
     browser.assert_well_behaved();
 }

@@ -15,7 +15,9 @@ use crate::{DRAIN, alone, init, pair, program, stopped_pair};
 /// its peers may read.
 fn assert_nothing_passes(north: &Server, caller: &Server, error: &str) {
     north.ok(&["append", "out", "--create", "\"secret\""]);
-    wait_until("the refusal", || caller.status()["peers"][0]["last_error"].to_string().contains(error));
+    wait_until("the refusal", || {
+        caller.status()["peers"][0]["last_error"].to_string().contains(error)
+    });
     caller.run(&["queue", "drain", "--timeout", "1s"]).expect(3, "1 outbound");
     assert_eq!((north.version("in"), caller.version("out@north")), (0, 0));
 }
@@ -40,7 +42,9 @@ fn a_wrong_key_gets_nothing_in_or_out() {
     north.add_peer(&init("south"), &["--read", "*", "--write", "*"]);
     call(&north, &north, &mut impostor);
     assert_nothing_passes(&north, &impostor, "it has no peer with the key");
-    assert!(impostor.status()["peers"][0]["link"] == "refused" && north.refusals("unknown_key") > 0);
+    assert!(
+        impostor.status()["peers"][0]["link"] == "refused" && north.refusals("unknown_key") > 0
+    );
 }
 
 #[test]
@@ -48,8 +52,11 @@ fn a_good_key_with_anothers_name_gets_nothing_in_or_out() {
     let (north, east) = (alone(), init("east"));
     north.add_peer(&east, &["--read", "*", "--write", "*"]);
     north.add_peer(&init("south"), &["--read", "*", "--write", "*"]);
-    let mut impostor =
-        Server::init(&program(), "south", &["--key-file", east.dir().join("server.key").to_str().unwrap()]);
+    let mut impostor = Server::init(
+        &program(),
+        "south",
+        &["--key-file", east.dir().join("server.key").to_str().unwrap()],
+    );
     call(&north, &north, &mut impostor);
     assert_nothing_passes(&north, &impostor, "knows this key as east");
     assert!(north.refusals("wrong_name") > 0);
@@ -70,7 +77,11 @@ fn a_removed_peer_gets_nothing_on_its_live_connection_or_a_new_one() {
     assert_nothing_passes(&north, &south, "it has no peer with the key");
 
     north.add_peer(&south, &["--write", "in"]);
-    assert_eq!(south.post_bytes("in@north", vec![1], false), 202, "a refusal is not taken on old word");
+    assert_eq!(
+        south.post_bytes("in@north", vec![1], false),
+        202,
+        "a refusal is not taken on old word"
+    );
     south.ok(DRAIN);
     assert_eq!((north.version("in"), south.version("out@north")), (2, 0));
 }
@@ -82,13 +93,20 @@ fn peer_remove_refuses_a_queue_unless_forced_and_then_keeps_it_as_dead_letters()
     south.start(&[]);
     let id = south.json(&["append", "a@north", "1"])["id"].clone();
     south.run(&["peer", "remove", "north"]).expect(1, "1 delta is queued for north");
-    assert!(south.ok(&["peer", "remove", "north", "--force", "--dry-run"]).starts_with("would remove"));
+    assert!(
+        south.ok(&["peer", "remove", "north", "--force", "--dry-run"]).starts_with("would remove")
+    );
     assert_eq!(south.status()["peers"][0]["outbound"], 1);
 
     south.run(&["peer", "remove", "north", "--force"]).expect(0, "outcome is unknown");
-    assert_eq!((south.json(&["peer", "list"]), &south.status()["dead_letters"]), (json!([]), &json!(1)));
+    assert_eq!(
+        (south.json(&["peer", "list"]), &south.status()["dead_letters"]),
+        (json!([]), &json!(1))
+    );
     assert_eq!(south.json(&["receipt", id.as_str().unwrap()])["state"], "unknown");
-    assert!(std::fs::read_to_string(south.dir().join("tidepost.toml")).unwrap().contains("# The ship."));
+    assert!(
+        std::fs::read_to_string(south.dir().join("tidepost.toml")).unwrap().contains("# The ship.")
+    );
     south.run(&["peer", "remove", "north"]).expect(1, "is not a peer");
 }
 
@@ -99,7 +117,9 @@ fn a_peer_that_is_deleted_from_the_file_leaves_its_queue_in_view() {
     south.ok(&["append", "a@north", "1"]);
     south.edit_config(|text| text.split("[peers.north]").next().unwrap().into());
     south.signal(Signal::HUP);
-    wait_until("the reload", || south.status()["former_peers"] == json!([{"name": "north", "queued": 1}]));
+    wait_until("the reload", || {
+        south.status()["former_peers"] == json!([{"name": "north", "queued": 1}])
+    });
     south.run(&["queue", "drain"]).expect(3, "north is no longer a peer");
     assert_eq!(south.metric(r#"tidepost_queue_depth{peer="north",queue="outbound"}"#), Some(1.0));
     south.stop();
@@ -139,7 +159,8 @@ fn peer_remove_without_force_makes_no_dead_letter_of_a_write_that_races_it() {
     let accepted = std::thread::scope(|scope| {
         let writer = scope.spawn(|| {
             let stopped = stopped;
-            let goes_on = || stopped.recv_timeout(Duration::from_millis(3)) == Err(RecvTimeoutError::Timeout);
+            let goes_on =
+                || stopped.recv_timeout(Duration::from_millis(3)) == Err(RecvTimeoutError::Timeout);
             std::iter::from_fn(|| goes_on().then(|| south.post_bytes("a@north", vec![1], false)))
                 .filter(|status| *status == 202)
                 .count()

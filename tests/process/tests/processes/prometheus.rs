@@ -41,7 +41,12 @@ fn edited(path: &str, replacements: &[(&str, &str)]) -> String {
 #[track_caller]
 fn promtool(arguments: &[&str], input: Stdio) -> String {
     let mut command = Command::new("promtool");
-    command.args(arguments).current_dir(ops("prometheus")).stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+        .args(arguments)
+        .current_dir(ops("prometheus"))
+        .stdin(input)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
     let ran = Ran::of(command.spawn().expect("promtool is installed"));
     let said = format!("{}{}", String::from_utf8_lossy(&ran.stdout), ran.stderr);
     assert_eq!(ran.code, Some(0), "promtool {arguments:?}: {said}");
@@ -69,10 +74,15 @@ impl Prometheus {
             ("> 15 * 60", "> 2"),
             ("tidepost_link_down_seconds\n            > 5 * 60", "tidepost_link_down_seconds > 2"),
         ];
-        fs::write(dir.path().join("prometheus.yml"), edited("prometheus/prometheus.yml", &config)).unwrap();
+        fs::write(dir.path().join("prometheus.yml"), edited("prometheus/prometheus.yml", &config))
+            .unwrap();
         fs::write(dir.path().join("alerts.yml"), edited("prometheus/alerts.yml", &rules)).unwrap();
         let process = Command::new("prometheus")
-            .args(["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:0"])
+            .args([
+                "--config.file=prometheus.yml",
+                "--storage.tsdb.path=data",
+                "--web.listen-address=127.0.0.1:0",
+            ])
             .current_dir(dir.path())
             .stderr(File::create(dir.path().join("log")).unwrap())
             .spawn()
@@ -83,7 +93,8 @@ impl Prometheus {
             assert!(prometheus.process.try_wait().unwrap().is_none(), "Prometheus did not start");
             let log = Some(prometheus.log()).filter(|log| log.contains("Server is ready"))?;
             let (_, rest) = log.split_once(r#"msg="Listening on""#)?;
-            let address = rest.split_whitespace().find_map(|field| field.strip_prefix("address="))?;
+            let address =
+                rest.split_whitespace().find_map(|field| field.strip_prefix("address="))?;
             Some(format!("http://{address}/api/v1"))
         });
         prometheus
@@ -124,7 +135,8 @@ impl Prometheus {
             std::thread::sleep(Duration::from_millis(50));
             let alerts = self.get("alerts", &[]);
             let alert = alerts["alerts"].as_array()?.iter().find(|alert| {
-                let has_labels = labels.iter().all(|(label, value)| alert["labels"][label] == *value);
+                let has_labels =
+                    labels.iter().all(|(label, value)| alert["labels"][label] == *value);
                 alert["state"] == "firing" && alert["labels"]["alertname"] == name && has_labels
             })?;
             Some(alert["annotations"].clone())
@@ -150,23 +162,34 @@ fn check_dashboard(prometheus: &Prometheus, instance: &str, coordinator: &str, p
     let all = |name| variable(name)["allValue"].as_str().unwrap();
     assert_eq!(variables.len(), 3, "the data source, and the two that are checked here");
 
-    for (instances, members, peers) in [(all("instance"), all("instance"), all("peer")), (instance, coordinator, peer)]
+    for (instances, members, peers) in
+        [(all("instance"), all("instance"), all("peer")), (instance, coordinator, peer)]
     {
         let fill = |query: &Value| {
             let query = query.as_str().unwrap();
             let instances = if query.contains("tidepost_cluster_") { members } else { instances };
-            query.replace("$instance", instances).replace("$peer", peers).replace("$__rate_interval", "1m")
+            query
+                .replace("$instance", instances)
+                .replace("$peer", peers)
+                .replace("$__rate_interval", "1m")
         };
         for (name, wanted) in [("instance", instance), ("peer", peer)] {
             let query = fill(&variable(name)["query"]);
-            let arguments = query.strip_prefix("label_values(").and_then(|rest| rest.strip_suffix(')')).unwrap();
+            let arguments = query
+                .strip_prefix("label_values(")
+                .and_then(|rest| rest.strip_suffix(')'))
+                .unwrap();
             let (series, label) = arguments.rsplit_once(", ").unwrap();
             let values = prometheus.get(&format!("label/{label}/values"), &[("match[]", series)]);
             assert!(values.as_array().unwrap().contains(&wanted.into()), "{query} gave {values}");
         }
         for panel in dashboard["panels"].as_array().unwrap() {
             if panel["type"] == "row" {
-                assert_eq!(panel["panels"], Value::Array(vec![]), "a collapsed row would hide its queries");
+                assert_eq!(
+                    panel["panels"],
+                    Value::Array(vec![]),
+                    "a collapsed row would hide its queries"
+                );
                 continue;
             }
             let targets = panel["targets"].as_array().unwrap();
@@ -185,10 +208,17 @@ fn check_rules(prometheus: &Prometheus) {
     let known = prometheus.get("label/__name__/values", &[]);
     for metric in metrics {
         let mut names = known.as_array().unwrap().iter();
-        assert!(names.any(|name| *name == metric || *name == format!("{metric}_count")), "no server has {metric}");
+        assert!(
+            names.any(|name| *name == metric || *name == format!("{metric}_count")),
+            "no server has {metric}"
+        );
     }
     for group in prometheus.get("rules", &[])["groups"].as_array().unwrap() {
-        group["rules"].as_array().unwrap().iter().for_each(|rule| assert_eq!(rule["health"], "ok", "{rule}"));
+        group["rules"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .for_each(|rule| assert_eq!(rule["health"], "ok", "{rule}"));
     }
 }
 
@@ -204,7 +234,8 @@ fn an_outage_of_the_host_shows_in_the_alerts_and_the_dashboard_until_it_is_drain
     // A healthy cluster beside them, whose standby must raise no alert.
     let witness = Witness::start();
     let cluster = Cluster::of(2, &witness.roles, LONG);
-    let [coordinator, standby] = [0, 1].map(|member| cluster[member].address("metrics").to_string());
+    let [coordinator, standby] =
+        [0, 1].map(|member| cluster[member].address("metrics").to_string());
     let prometheus = Prometheus::start(&[&at_north, &at_south, &coordinator, &standby]);
     let to_north = format!(r#"instance="{at_south}", peer="north""#);
     let depth = format!(r#"tidepost_queue_depth{{{to_north}, queue="outbound"}}"#);
@@ -216,11 +247,16 @@ fn an_outage_of_the_host_shows_in_the_alerts_and_the_dashboard_until_it_is_drain
     south.wait_for_peer("link", "down");
     let acks_before = south.metric(r#"tidepost_ack_latency_seconds_count{peer="north"}"#).unwrap();
     south.ok(&["create", "notes@north"]);
-    south.pipe(&["append", "notes@north", "--no-wait", "--id", "each"], numbers(0..20).as_bytes()).expect(0, "queued");
+    south
+        .pipe(&["append", "notes@north", "--no-wait", "--id", "each"], numbers(0..20).as_bytes())
+        .expect(0, "queued");
     prometheus.wait_for(&format!("{depth} == 21"));
     let labels = [("instance", &*at_south), ("peer", "north"), ("queue", "outbound")];
     let backlog = prometheus.wait_for_alert("TidepostBacklogOld", &labels);
-    assert!(backlog["description"].as_str().unwrap().contains("`tidepost queue drain --peer north`"), "{backlog}");
+    assert!(
+        backlog["description"].as_str().unwrap().contains("`tidepost queue drain --peer north`"),
+        "{backlog}"
+    );
     prometheus.wait_for_alert("TidepostLinkDown", &labels[..2]);
     prometheus.wait_for_alert("TidepostServerDown", &[("instance", &at_north)]);
 
@@ -229,13 +265,19 @@ fn an_outage_of_the_host_shows_in_the_alerts_and_the_dashboard_until_it_is_drain
     south.ok(DRAIN);
     assert_eq!(north.version("notes"), 20);
     prometheus.wait_for(&format!("{depth} == 0"));
-    prometheus.wait_for(&format!("tidepost_ack_latency_seconds_count{{{to_north}}} > {acks_before}"));
+    prometheus
+        .wait_for(&format!("tidepost_ack_latency_seconds_count{{{to_north}}} > {acks_before}"));
     prometheus.wait_for(&format!("tidepost:ack_latency_seconds:p90{{{to_north}}} > 0"));
     // A host with little room for temporary files is rightly warned about its disk.
-    prometheus.wait_for(r#"count(up == 1) == 4 unless count(ALERTS{alertname!="TidepostDiskNearlyFull"})"#);
+    prometheus.wait_for(
+        r#"count(up == 1) == 4 unless count(ALERTS{alertname!="TidepostDiskNearlyFull"})"#,
+    );
 
     // These give the panels for refusals and dead letters something to show.
-    assert_eq!(south.anonymous(Method::GET, "api", "/v1/admin/status").send().unwrap().status(), 401);
+    assert_eq!(
+        south.anonymous(Method::GET, "api", "/v1/admin/status").send().unwrap().status(),
+        401
+    );
     south.ok(&["append", "missing@north", "--no-wait", "1"]);
     prometheus.wait_for_alert("TidepostDeadLetters", &labels[..1]);
     check_dashboard(&prometheus, &at_south, &coordinator, "north");
@@ -273,12 +315,19 @@ fn promtool_finds_no_fault_in_a_scrape() {
     south.ok(&["append", "notes@north", "--create", "1"]);
     south.ok(DRAIN);
     let witness = Witness::start();
-    let (cluster, acks) = (Cluster::of(2, &witness.roles, LONG), "tidepost_ack_latency_seconds_bucket{");
+    let (cluster, acks) =
+        (Cluster::of(2, &witness.roles, LONG), "tidepost_ack_latency_seconds_bucket{");
     let (lag, role) = ("tidepost_cluster_member_lag{", "tidepost_cluster_coordinator 0");
-    for (server, series) in [(&north, acks), (&south, acks), (&cluster[0], lag), (&cluster[1], role)] {
-        let scrape = server.anonymous(Method::GET, "metrics", "/metrics").send().unwrap().text().unwrap();
+    for (server, series) in
+        [(&north, acks), (&south, acks), (&cluster[0], lag), (&cluster[1], role)]
+    {
+        let scrape =
+            server.anonymous(Method::GET, "metrics", "/metrics").send().unwrap().text().unwrap();
         assert!(scrape.contains(series), "{scrape}");
-        let said = promtool(&["check", "metrics"], File::open(server.file("scrape", scrape)).unwrap().into());
+        let said = promtool(
+            &["check", "metrics"],
+            File::open(server.file("scrape", scrape)).unwrap().into(),
+        );
         assert_eq!(said.trim(), "");
     }
 }
@@ -291,9 +340,13 @@ fn promtool_accepts_the_configuration_and_sees_every_alert_fire() {
     promtool(&["test", "rules", "alerts.test.yml"], Stdio::null());
 
     let (rules, tests) = (shipped("prometheus/alerts.yml"), shipped("prometheus/alerts.test.yml"));
-    let alerts: Vec<_> = rules.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
+    let alerts: Vec<_> =
+        rules.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
     assert!(!alerts.is_empty());
     for alert in alerts {
-        assert!(tests.contains(&format!(r#"alertname="{alert}""#)), "no test expects {alert} to fire");
+        assert!(
+            tests.contains(&format!(r#"alertname="{alert}""#)),
+            "no test expects {alert} to fire"
+        );
     }
 }

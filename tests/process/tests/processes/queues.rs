@@ -21,7 +21,9 @@ fn ids(server: &Server, filters: &[&str]) -> Vec<String> {
 
 fn findings(server: &Server) -> Vec<(String, String)> {
     let text = |value: &Value| value.as_str().unwrap().to_owned();
-    let finding = |finding: &Value| (text(&finding["level"]), text(&finding["what"]) + "; " + &text(&finding["next"]));
+    let finding = |finding: &Value| {
+        (text(&finding["level"]), text(&finding["what"]) + "; " + &text(&finding["next"]))
+    };
     server.json(&["status"])["findings"].as_array().unwrap().iter().map(finding).collect()
 }
 
@@ -30,7 +32,9 @@ fn a_dead_letter_can_be_read_and_is_requeued_once_its_cause_is_mended() {
     let (mut north, mut south, _proxy) = stopped_pair();
     north.ok(&["peer", "set", "south", "--clear", "write"]);
     south.ok(&["append", "a@north", "--create", "{\"n\": 1.10}", "null"]);
-    south.pipe(&["append", "b@north", "--create", "--content-type", "image/png"], b"\xff\x00\x1b").expect(0, "queued");
+    south
+        .pipe(&["append", "b@north", "--create", "--content-type", "image/png"], b"\xff\x00\x1b")
+        .expect(0, "queued");
     north.start(&[]);
     south.run(DRAIN).expect(3, "the drain produced 2 dead letters");
     south.start(&[]);
@@ -43,18 +47,28 @@ fn a_dead_letter_can_be_read_and_is_requeued_once_its_cause_is_mended() {
 
     let shown = south.ok(&["queue", "show", &dead[0]]);
     assert!(
-        ["a@north", "2 records of application/json", "has not granted"].iter().all(|part| shown.contains(part)),
+        ["a@north", "2 records of application/json", "has not granted"]
+            .iter()
+            .all(|part| shown.contains(part)),
         "{shown}"
     );
     assert_eq!(south.ok(&["queue", "show", &dead[0], "--payload"]), "{\"n\": 1.10}\nnull\n");
     assert_eq!(south.run(&["queue", "show", &dead[1], "--payload"]).stdout, b"\xff\x00\x1b");
-    assert_eq!(south.json(&["queue", "show", &dead[1], "--payload"])["payload"], json!([{"data_base64": "/wAb"}]));
+    assert_eq!(
+        south.json(&["queue", "show", &dead[1], "--payload"])["payload"],
+        json!([{"data_base64": "/wAb"}])
+    );
 
     north.run(&["peer", "set", "south", "--append", "*"]).expect(0, "changed");
-    assert_eq!(south.ok(&["queue", "requeue", "--all", "--dry-run"]), "would requeue 2 dead letters\n");
+    assert_eq!(
+        south.ok(&["queue", "requeue", "--all", "--dry-run"]),
+        "would requeue 2 dead letters\n"
+    );
     let new = south.json(&["queue", "requeue", &dead[0]])["first_taken"][0]["new_id"].clone();
     south.run(&["queue", "requeue", &dead[0]]).expect(1, "in no queue");
-    south.run(&["queue", "requeue", "--all", "--stream", "b@north"]).expect(0, "requeued 1 dead letter");
+    south
+        .run(&["queue", "requeue", "--all", "--stream", "b@north"])
+        .expect(0, "requeued 1 dead letter");
     south.ok(DRAIN);
     assert_eq!(south.json(&["receipt", new.as_str().unwrap()])["state"], "committed");
     assert_eq!(
@@ -80,11 +94,16 @@ fn drop_takes_only_what_was_chosen_and_never_sent_on_a_stopped_server_too() {
         "would drop 10000 unsent deltas\n"
     );
     assert_eq!(south.json(&["status"])["peers"][0]["outbound"], 30_000);
-    south.run(&["queue", "drop", "--all", "--stream", "s1"]).expect(0, "dropped 10000 unsent deltas");
+    south
+        .run(&["queue", "drop", "--all", "--stream", "s1"])
+        .expect(0, "dropped 10000 unsent deltas");
     south.run(&["queue", "drop", &first]).expect(0, "dropped 1 unsent delta");
     assert_eq!(south.json(&["receipt", &first])["state"], "dropped");
     let status = south.json(&["status"]);
-    assert_eq!((&status["peers"][0]["outbound"], &status["last_exit"]), (&json!(19_999), &Value::Null));
+    assert_eq!(
+        (&status["peers"][0]["outbound"], &status["last_exit"]),
+        (&json!(19_999), &Value::Null)
+    );
 
     north.ok(&["queue", "pause"]);
     north.start(&[]);
@@ -114,7 +133,8 @@ fn drop_takes_only_what_was_chosen_and_never_sent_on_a_stopped_server_too() {
 fn shape_counts_by_age_and_by_stream() {
     let (_north, south, _proxy) = stopped_pair();
     let (day, hours) = (Duration::from_secs(90_000), Duration::from_secs(7200));
-    Backlog { deltas: 20_000, in_batch: 3, streams: 2, age: day, ..Backlog::default() }.queue(&south, "north");
+    Backlog { deltas: 20_000, in_batch: 3, streams: 2, age: day, ..Backlog::default() }
+        .queue(&south, "north");
     Backlog { deltas: 5, age: hours, ..Backlog::default() }.queue(&south, "north");
     let rows = south.json(&["queue", "shape"])["rows"].clone();
     assert_eq!(
@@ -122,11 +142,15 @@ fn shape_counts_by_age_and_by_stream() {
         (&json!(20_005), &json!([0, 0, 0, 0, 5, 0, 20_000, 0]), &Value::Null)
     );
     let table = south.ok(&["queue", "shape", "--by-stream"]);
-    let cells: Vec<Vec<_>> = table.lines().map(|line| line.split_whitespace().take(3).collect()).collect();
+    let cells: Vec<Vec<_>> =
+        table.lines().map(|line| line.split_whitespace().take(3).collect()).collect();
     assert_eq!(cells[1..], [["s0@north", "outbound", "10005"], ["s1@north", "outbound", "10000"]]);
     assert_eq!(ids(&south, &["--older-than", "1d", "--stream", "*0@NORTH"]).len(), 10_000);
     south.run(&["queue", "drop", "--all", "--older-than", "1d"]).expect(0, "20000 unsent");
-    assert!((7200..80_000).contains(&south.json(&["status"])["peers"][0]["oldest_age_s"].as_u64().unwrap()));
+    assert!(
+        (7200..80_000)
+            .contains(&south.json(&["status"])["peers"][0]["oldest_age_s"].as_u64().unwrap())
+    );
 }
 
 #[test]
@@ -135,7 +159,10 @@ fn status_names_what_is_stuck_and_the_command_that_frees_it() {
     south.ok(&["append", "a@north", "--create", "1"]);
     south.wait_for_finding("warning", &["stopped, with 1 delta waiting", "`tidepost queue drain`"]);
     south.start(&["limits.outbound_bytes=1"]);
-    south.wait_for_finding("error", &["north has been down", "1 delta waiting", "`tidepost peer retry north`"]);
+    south.wait_for_finding(
+        "error",
+        &["north has been down", "1 delta waiting", "`tidepost peer retry north`"],
+    );
     south.wait_for_finding("error", &["is full", "limits.outbound_bytes"]);
     south.ok(&["peer", "set", "north", "--expect-offline", "3 Days"]);
     south.wait_for_finding("note", &["north has been down", "may be away for 3d"]);
@@ -184,7 +211,9 @@ fn forget_deletes_a_copy_and_nothing_at_its_host() {
     assert_eq!(south.ok(&["read", "a@north"]), numbers(0..100));
 
     north.ok(&["peer", "set", "south", "--read", "b"]);
-    wait_until("the new grants", || south.ok(&["forget", "a@north", "--dry-run"]).contains("does not come back"));
+    wait_until("the new grants", || {
+        south.ok(&["forget", "a@north", "--dry-run"]).contains("does not come back")
+    });
     south.stop();
     south.run(&["forget", "a@north"]).expect(0, "does not come back");
     south.ok(DRAIN);
@@ -206,7 +235,8 @@ fn an_interrupted_drain_closes_a_stopped_server_cleanly() {
 fn a_drop_request_must_say_what_it_means_and_needs_the_token() {
     let (_north, mut south, _proxy) = stopped_pair();
     south.start(&[]);
-    let id = json!({ "ids": [south.json(&["append", "a@north", "--no-wait", "1"])["id"]] }).to_string();
+    let id =
+        json!({ "ids": [south.json(&["append", "a@north", "--no-wait", "1"])["id"]] }).to_string();
     for (query, body) in [
         ("stream=b", id.as_str()),
         ("all=true&force=true", ""),
@@ -217,11 +247,21 @@ fn a_drop_request_must_say_what_it_means_and_needs_the_token() {
         ("all=true&after=x", ""),
         ("all=true&straem=b", ""),
     ] {
-        let response =
-            south.request(Method::POST, &format!("/v1/admin/queue/drop?{query}")).body(body.to_owned()).send().unwrap();
+        let response = south
+            .request(Method::POST, &format!("/v1/admin/queue/drop?{query}"))
+            .body(body.to_owned())
+            .send()
+            .unwrap();
         assert_eq!(response.status(), 400, "{query} {body}");
     }
-    assert_eq!(south.anonymous(Method::POST, "api", "/v1/admin/queue/drop?all=true").send().unwrap().status(), 401);
+    assert_eq!(
+        south
+            .anonymous(Method::POST, "api", "/v1/admin/queue/drop?all=true")
+            .send()
+            .unwrap()
+            .status(),
+        401
+    );
     assert_eq!(south.status()["peers"][0]["outbound"], 1);
 }
 
@@ -273,6 +313,8 @@ fn a_watch_does_not_take_turns_with_the_drain_of_a_stopped_server() {
     let mut drain = south.command(&["queue", "drain"]).spawn().unwrap();
     wait_until("its dial", || proxy.connections() > 0);
     let told = BufReader::new(watch.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
-    [&mut watch, &mut drain].into_iter().for_each(|child| drop(child.kill().and_then(|()| child.wait())));
+    [&mut watch, &mut drain]
+        .into_iter()
+        .for_each(|child| drop(child.kill().and_then(|()| child.wait())));
     assert!(told.contains("another tidepost command has"), "{told}");
 }

@@ -49,14 +49,19 @@ fn forked() -> (Server, Server, Proxy) {
     assert_eq!(north.stream(STREAM)["state"], "broken");
     north.run(&["verify"]).expect(1, "south holds another history").expect(1, "--from PEER");
     north.run(&["append", STREAM, "903"]).expect(3, "broken");
-    assert_eq!(north.run(&["read", STREAM]).expect(1, "is broken").text(), numbers(0..100) + &numbers(900..903));
+    assert_eq!(
+        north.run(&["read", STREAM]).expect(1, "is broken").text(),
+        numbers(0..100) + &numbers(900..903)
+    );
     assert_eq!(south.run(&["read", STREAM]).expect(1, "is broken").text(), numbers(0..200));
     (north, south, proxy)
 }
 
 fn dead_records(server: &Server) -> String {
     let letters = server.json(&["queue", "list", "--dead"]);
-    let show = |letter: &serde_json::Value| server.ok(&["queue", "show", letter["id"].as_str().unwrap(), "--payload"]);
+    let show = |letter: &serde_json::Value| {
+        server.ok(&["queue", "show", letter["id"].as_str().unwrap(), "--payload"])
+    };
     letters.as_array().unwrap().iter().map(show).collect()
 }
 
@@ -78,11 +83,21 @@ fn f5_if_it_wrote_first_the_stream_is_broken_until_it_takes_the_followers_histor
     let (north, south, _proxy) = forked();
     north.run(&["repair", STREAM]).expect(2, "--accept-loss");
     north.run(&["repair", STREAM, "--from", "west"]).expect(1, "west is not a peer");
-    assert!(north.ok(&["repair", STREAM, "--from", "south", "--dry-run"]).starts_with("would take the history"));
+    assert!(
+        north
+            .ok(&["repair", STREAM, "--from", "south", "--dry-run"])
+            .starts_with("would take the history")
+    );
     assert_eq!(north.stream(STREAM)["state"], "broken");
 
-    north.run(&["repair", STREAM, "--from", "south"]).expect(0, "1 dead letter").expect(0, "at version 200");
-    assert_eq!((north.ok(&["read", STREAM]), dead_records(&north)), (numbers(0..200), numbers(900..903)));
+    north
+        .run(&["repair", STREAM, "--from", "south"])
+        .expect(0, "1 dead letter")
+        .expect(0, "at version 200");
+    assert_eq!(
+        (north.ok(&["read", STREAM]), dead_records(&north)),
+        (numbers(0..200), numbers(900..903))
+    );
     north.ok(&["queue", "requeue", "--all"]);
     assert_agree(&[&north, &south]);
     assert_eq!(south.ok(&["read", STREAM]), numbers(0..200) + &numbers(900..903));
@@ -125,16 +140,23 @@ fn a_recovering_server_says_whom_it_awaits_and_only_queues_until_it_is_told_to_f
     east.stop();
     north.kill();
     fs::remove_dir_all(north.dir().join("data")).unwrap();
-    assert_eq!(north.json(&["status"])["recovering"], json!({"cause": "missing", "awaited": ["east", "south"]}));
+    assert_eq!(
+        north.json(&["status"])["recovering"],
+        json!({"cause": "missing", "awaited": ["east", "south"]})
+    );
     north.start(&["api.wait=0"]);
     wait_until("south to be met", || north.status()["recovering"]["awaited"] == json!(["east"]));
     north.kill();
     north.start(&["api.wait=0"]);
 
-    let ready = || north.anonymous(Method::GET, "metrics", "/readyz").send().unwrap().status().as_u16();
+    let ready =
+        || north.anonymous(Method::GET, "metrics", "/readyz").send().unwrap().status().as_u16();
     assert_eq!((ready(), north.metric("tidepost_state{state=\"recovering\"}")), (503, Some(1.0)));
     assert!(north.ok(&["status"]).starts_with("north is recovering"));
-    north.wait_for_finding("error", &["data/ was missing", "compared with east", "restore --finish"]);
+    north.wait_for_finding(
+        "error",
+        &["data/ was missing", "compared with east", "restore --finish"],
+    );
     assert_eq!(north.post_json(STREAM, "100"), 202);
     north.run(&["queue", "drain", "--timeout", "200ms"]).expect(3, "the recovery has not ended");
     assert!(north.ok(&["restore", "--finish", "--dry-run"]).contains("east") && ready() == 503);
@@ -213,7 +235,10 @@ fn a_host_that_is_destroyed_after_a_backup_under_load_gets_back_all_that_survive
     for server in [&south, &north, &east] {
         server.ok(DRAIN);
         server.ok(&["verify"]);
-        assert_eq!((&server.status()["broken_streams"], server.json(&["queue", "list"])), (&json!([]), json!([])));
+        assert_eq!(
+            (&server.status()["broken_streams"], server.json(&["queue", "list"])),
+            (&json!([]), json!([]))
+        );
     }
 
     let after = north.ok(&["read", STREAM]);

@@ -29,7 +29,10 @@ pub(crate) fn line_of([a, b, c]: [Server; 3]) -> ([Server; 3], Proxy) {
 
 fn troubles(server: &Server, peer: &str) -> Vec<serde_json::Value> {
     let findings = server.status()["findings"].as_array().unwrap().clone();
-    findings.into_iter().filter(|finding| finding["peer"] == peer && finding["level"] != "note").collect()
+    findings
+        .into_iter()
+        .filter(|finding| finding["peer"] == peer && finding["level"] != "note")
+        .collect()
 }
 
 /// With `relay_follows`, b serves the history from a copy of its own, and otherwise from its relay
@@ -39,7 +42,8 @@ fn a_trace_crosses(trace: &str, relay_follows: bool) {
     if !relay_follows {
         b.ok(&["peer", "set", "c", "--clear", "follow"]);
     }
-    let (records, file) = (trace.records().len() as u64, a.file("trace.jsonl", lines(&trace.records())));
+    let (records, file) =
+        (trace.records().len() as u64, a.file("trace.jsonl", lines(&trace.records())));
     b.start(&[]);
     a.start(&[]);
     let appended = a.json(&["append", STREAM, "--create", "--id", "trace", "--file", &file]);
@@ -58,7 +62,8 @@ fn a_trace_crosses(trace: &str, relay_follows: bool) {
     // An operator who is about to stop the host can see at the relay that the answer has been
     // handed over.
     wait_until("the relay to hold the answer", || {
-        let has_history = b.version(STREAM) == records || b.peer("c")["relay_deltas"].as_u64() >= Some(records);
+        let has_history =
+            b.version(STREAM) == records || b.peer("c")["relay_deltas"].as_u64() >= Some(records);
         has_history && b.peer("a")["relay_deltas"].as_u64() >= Some(records)
     });
     c.wait_for_named_peer("a", "behind", false);
@@ -68,7 +73,10 @@ fn a_trace_crosses(trace: &str, relay_follows: bool) {
     a.start(&[]);
     wait_until("the history to come back", || a.version(STREAM) == records);
     a.ok(DRAIN);
-    assert_eq!((a.receipt_state(id), &a.json(&["receipt", id])["version"]), ("committed".into(), &json!(records)));
+    assert_eq!(
+        (a.receipt_state(id), &a.json(&["receipt", id])["version"]),
+        ("committed".into(), &json!(records))
+    );
     assert_holds(&a, STREAM, &trace);
     assert_eq!(a.json(&["streams"]), c.json(&["streams"]));
     assert!(!a.log().contains("the link to c is up") && !c.log().contains("the link to a is up"));
@@ -89,14 +97,20 @@ fn so_it_does_where_the_relay_keeps_no_copy() {
 fn a_peer_behind_a_relay_is_live_by_its_beats_and_having_no_link_to_it_is_no_fault() {
     let ([mut a, mut b, mut c], _proxy) = line();
     a.start(&["link.expire_after=4s", "link.dead_after=4s", "api.wait=100s"]);
-    assert_eq!((&a.peer("c")["liveness"], &a.peer("c")["heard_s"]), (&json!("expired"), &json!(null)));
+    assert_eq!(
+        (&a.peer("c")["liveness"], &a.peer("c")["heard_s"]),
+        (&json!("expired"), &json!(null))
+    );
     b.start(&[]);
     c.start(&["link.expire_after=4s"]);
     a.wait_for_named_peer("c", "near", true);
     a.wait_for_named_peer("c", "liveness", "live");
     a.run(&["append", STREAM, "--create", "1"]).expect(0, "committed");
     let seen = a.peer("c");
-    assert_eq!(["link", "route", "via"].map(|field| &seen[field]), [&json!("down"), &json!("relay"), &json!(["b"])]);
+    assert_eq!(
+        ["link", "route", "via"].map(|field| &seen[field]),
+        [&json!("down"), &json!("relay"), &json!(["b"])]
+    );
     assert!(seen["heard_s"].is_u64() && a.ok(&["status"]).contains("via b"));
     assert_eq!(a.metric(r#"tidepost_link_optional{peer="c"}"#), Some(1.0));
     assert_eq!(a.metric(r#"tidepost_link_optional{peer="b"}"#), Some(0.0));
@@ -111,13 +125,21 @@ fn a_stopped_server_drains_through_its_relay_and_says_what_holds_it_up() {
     let ([a, mut b, mut c], _proxy) = line();
     let id = a.queue(STREAM, &numbers(0..100));
     let drain = |timeout| a.run(&["queue", "drain", "--peer", "c", "--timeout", timeout]);
-    let said = drain("1s").expect(3, "c is reached through b").expect(3, "the link to b has been down").stderr;
+    let said = drain("1s")
+        .expect(3, "c is reached through b")
+        .expect(3, "the link to b has been down")
+        .stderr;
     assert!(!said.contains("link to c"), "{said}");
     b.start(&[]);
-    wait_until("the relay to have it", || drain("1s").expect(3, "").stderr.contains("on a relay's disk"));
+    wait_until("the relay to have it", || {
+        drain("1s").expect(3, "").stderr.contains("on a relay's disk")
+    });
     c.start(&[]);
     drain("100s").expect(0, "drained");
-    assert_eq!((a.receipt_state(&id), a.ok(&["read", STREAM])), ("committed".into(), numbers(0..100)));
+    assert_eq!(
+        (a.receipt_state(&id), a.ok(&["read", STREAM])),
+        ("committed".into(), numbers(0..100))
+    );
 }
 
 #[test]
@@ -145,7 +167,9 @@ fn two_relays_in_a_row_carry_both_ways_and_a_wiped_one_loses_nothing() {
     a.ok(&["receipt", &id, "--wait", "100s"]);
     wait_until("the history", || a.version("doc@d") == 100);
     d.ok(DRAIN);
-    wait_until("no far server to be called trouble", || troubles(&a, "c").is_empty() && troubles(&c, "a").is_empty());
+    wait_until("no far server to be called trouble", || {
+        troubles(&a, "c").is_empty() && troubles(&c, "a").is_empty()
+    });
 }
 
 #[test]
@@ -156,7 +180,13 @@ fn a_write_with_no_grant_comes_back_through_the_relay_as_a_dead_letter() {
     [&mut a, &mut b, &mut c].into_iter().for_each(|server| server.start(&[]));
     a.run(&["receipt", &id, "--wait", "100s"]).expect(3, "rejected");
     assert_eq!(c.version(STREAM), 0);
-    assert!(c.status()["refused"].as_array().unwrap().iter().any(|refused| refused["reason"] == "not_granted"));
+    assert!(
+        c.status()["refused"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|refused| refused["reason"] == "not_granted")
+    );
     assert!(c.ok(&["status"]).contains("not_granted"));
 }
 
@@ -171,7 +201,10 @@ fn a_full_relay_takes_no_more_and_all_arrives_in_the_end() {
     c.start(&[]);
     wait_until("all of it", || a.version(STREAM) == 20);
     a.ok(DRAIN);
-    assert!(a.run(&["read", STREAM]).stdout == (0..20).flat_map(|n| random_bytes(n, 50_000)).collect::<Vec<_>>());
+    assert!(
+        a.run(&["read", STREAM]).stdout
+            == (0..20).flat_map(|n| random_bytes(n, 50_000)).collect::<Vec<_>>()
+    );
 }
 
 #[test]
@@ -185,7 +218,9 @@ fn a_via_that_names_no_relay_is_accepted_and_pointed_out() {
     a.run(&["config", "check"]).expect(0, "which is not a relay");
     assert_eq!((&a.listed_peer("c")["via"], &a.peer("c")["via"]), (&json!(["b"]), &json!([])));
 
-    assert!(!a.run(&["peer", "set", "b", "--relay"]).expect(0, "changed").stderr.contains("warning"));
+    assert!(
+        !a.run(&["peer", "set", "b", "--relay"]).expect(0, "changed").stderr.contains("warning")
+    );
     assert_eq!((&a.listed_peer("b")["relay"], &a.peer("c")["via"]), (&json!(true), &json!(["b"])));
     a.run(&["peer", "set", "c", "--via", "c"]).expect(1, "cannot be reached via itself");
     a.run(&["peer", "set", "b", "--no-relay"]).expect(0, "which is not a relay");

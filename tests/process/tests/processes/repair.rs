@@ -58,8 +58,12 @@ fn change(path: &Path, change: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
 
 /// Flips a bit or zeroes a sector within a record, and gives the file.
 fn damage(server: &Server, n: u64, flips: bool) -> PathBuf {
-    let (path, at) = server.find_in_segments(&format!("<record {n}>")).expect("the record is in a segment");
-    change(&path, |bytes| if flips { bytes[at + 100] ^= 4 } else { bytes[at + 100..][..SECTOR].fill(0) });
+    let (path, at) =
+        server.find_in_segments(&format!("<record {n}>")).expect("the record is in a segment");
+    change(
+        &path,
+        |bytes| if flips { bytes[at + 100] ^= 4 } else { bytes[at + 100..][..SECTOR].fill(0) },
+    );
     path
 }
 
@@ -70,7 +74,11 @@ fn name(path: &Path) -> &str {
 /// Requires that the damaged file is named, and returns how many records come before the damage.
 #[track_caller]
 fn assert_named(server: &Server, file: &Path) -> u64 {
-    server.run(&["verify"]).expect(1, name(file)).expect(1, "damage: log@north, version").expect(1, "--from PEER");
+    server
+        .run(&["verify"])
+        .expect(1, name(file))
+        .expect(1, "damage: log@north, version")
+        .expect(1, "--from PEER");
     let prefix = server.run(&["read", STREAM]).expect(1, name(file)).text();
     let count = prefix.lines().count() as u64;
     assert!(count < RECORDS && prefix == lines(0..count));
@@ -81,9 +89,12 @@ fn assert_named(server: &Server, file: &Path) -> u64 {
 fn f18_damage_to_a_segment_is_named_while_new_data_replicates_and_a_peer_mends_it() {
     let (mut north, mut south, _proxy) = with_archives();
     let snapshots = [north.snapshot(), south.snapshot()];
-    for (n, flips, at_host) in
-        [(LARGE, true, true), (LARGE, false, false), (ARCHIVED, false, true), (ARCHIVED, true, false)]
-    {
+    for (n, flips, at_host) in [
+        (LARGE, true, true),
+        (LARGE, false, false),
+        (ARCHIVED, false, true),
+        (ARCHIVED, true, false),
+    ] {
         north.roll_back(&snapshots[0]);
         south.roll_back(&snapshots[1]);
         let file = damage(if at_host { &north } else { &south }, n, flips);
@@ -106,7 +117,11 @@ fn f18_damage_to_a_segment_is_named_while_new_data_replicates_and_a_peer_mends_i
         assert_agree(&[&north, &south]);
         north.kill();
         south.kill();
-        assert!([&north, &south].iter().all(|server| server.ok(&["read", STREAM]) == lines(0..RECORDS + 1)));
+        assert!(
+            [&north, &south]
+                .iter()
+                .all(|server| server.ok(&["read", STREAM]) == lines(0..RECORDS + 1))
+        );
     }
 }
 
@@ -126,8 +141,14 @@ fn f18_damage_that_no_peer_can_mend_stays_until_its_loss_is_accepted() {
 
     north.run(&["repair", STREAM, "--accept-loss"]).expect(0, "lacks version 16");
     let entry = north.stream(STREAM);
-    assert_eq!((&entry["state"], &entry["gaps"]), (&"gap".into(), &json!([{"after": 15, "through": 16}])));
-    assert_eq!(north.run(&["read", STREAM]).expect(1, "read on from after 16").text(), lines(0..LARGE));
+    assert_eq!(
+        (&entry["state"], &entry["gaps"]),
+        (&"gap".into(), &json!([{"after": 15, "through": 16}]))
+    );
+    assert_eq!(
+        north.run(&["read", STREAM]).expect(1, "read on from after 16").text(),
+        lines(0..LARGE)
+    );
     assert_eq!(north.ok(&["read", STREAM, "--after", "16"]), lines(16..RECORDS));
     north.ok(&["verify"]);
 }
@@ -137,16 +158,22 @@ fn f18_damaged_receipts_and_a_damaged_outbound_batch_are_named_with_their_remedi
     let mut north = init("north");
     north.start(&[]);
     let id = north.json(&["append", "notes", "--create", "1"])["id"].as_str().unwrap().to_owned();
-    wait_until("the receipt to be retired", || north.json(&["retire"])["receipts"].as_u64() > Some(0));
+    wait_until("the receipt to be retired", || {
+        north.json(&["retire"])["receipts"].as_u64() > Some(0)
+    });
     north.stop();
     change(&north.segments()[0], |bytes| *bytes.last_mut().unwrap() ^= 1);
     north.run(&["receipt", &id]).expect(1, "is damaged");
-    north.run(&["verify"]).expect(1, "damage: the receipts through").expect(1, "repair --accept-loss");
+    north
+        .run(&["verify"])
+        .expect(1, "damage: the receipts through")
+        .expect(1, "repair --accept-loss");
     north.run(&["repair", "--accept-loss"]).expect(0, "gave up the receipts through");
     north.ok(&["verify"]);
 
     north.add_peer(&init("south"), &[]);
-    let id = north.json(&["append", "log@south", &record(LARGE)])["id"].as_str().unwrap().to_owned();
+    let id =
+        north.json(&["append", "log@south", &record(LARGE)])["id"].as_str().unwrap().to_owned();
     damage(&north, LARGE, true);
     north.run(&["verify"]).expect(1, "damage: the outbound batch").expect(1, "queue drop");
     north.run(&["repair", "notes", "--accept-loss"]).expect(1, "queue drop");
@@ -194,7 +221,8 @@ fn f19_a_torn_tail_of_a_segment_just_starts_and_a_zeroed_segment_is_named_kept_a
     south.start(SETTINGS);
     for keeps_length in [true, false] {
         north.roll_back(&snapshot);
-        let zeroed = change(&archive, |bytes| if keeps_length { bytes.fill(0) } else { bytes.clear() });
+        let zeroed =
+            change(&archive, |bytes| if keeps_length { bytes.fill(0) } else { bytes.clear() });
         north.start(SETTINGS);
         assert_eq!(assert_named(&north, &archive), 0);
         assert!(fs::read(&archive).unwrap() == zeroed);

@@ -33,7 +33,10 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 /// The names of an operation's parameters in the `query` or the `header`.
 fn names(operation: &Value, place: &str) -> BTreeSet<String> {
     let parameters = operation["parameters"].as_array().into_iter().flatten();
-    parameters.filter(|found| found["in"] == place).map(|found| found["name"].as_str().unwrap().into()).collect()
+    parameters
+        .filter(|found| found["in"] == place)
+        .map(|found| found["name"].as_str().unwrap().into())
+        .collect()
 }
 
 #[test]
@@ -44,34 +47,64 @@ fn every_route_refuses_each_known_parameter_and_header_that_it_does_not_take() {
     let mut operations = Vec::new();
     for (path, item) in api["paths"].as_object().unwrap() {
         let path = regex_lite::Regex::new(r"\{\w+\}").unwrap().replace_all(path, "a").into_owned();
-        for (method, operation) in item.as_object().unwrap().iter().filter(|(method, _)| *method != "parameters") {
-            operations.push((method.to_uppercase().parse::<Method>().unwrap(), path.clone(), operation));
+        for (method, operation) in
+            item.as_object().unwrap().iter().filter(|(method, _)| *method != "parameters")
+        {
+            operations.push((
+                method.to_uppercase().parse::<Method>().unwrap(),
+                path.clone(),
+                operation,
+            ));
         }
     }
-    let all = |place| operations.iter().flat_map(|(.., operation)| names(operation, place)).collect::<BTreeSet<_>>();
+    let all = |place| {
+        operations
+            .iter()
+            .flat_map(|(.., operation)| names(operation, place))
+            .collect::<BTreeSet<_>>()
+    };
     let (params, mut headers) = (all("query"), all("header"));
     headers.remove("Prefer");
     headers.extend(["If-Unmodified-Since".into(), "Content-Range".into()]);
-    assert!(operations.len() > 40 && params.contains("dry_run") && headers.contains("Idempotency-Key"));
+    assert!(
+        operations.len() > 40 && params.contains("dry_run") && headers.contains("Idempotency-Key")
+    );
 
     let assert_refused = |request: RequestBuilder, method: &Method, name: &str| {
-        let answer = expect(request, if name == "Content-Encoding" { 415 } else { 400 }).text().unwrap();
-        assert!(method == Method::HEAD || answer.to_lowercase().contains(&name.to_lowercase()), "{name}: {answer}");
+        let answer =
+            expect(request, if name == "Content-Encoding" { 415 } else { 400 }).text().unwrap();
+        assert!(
+            method == Method::HEAD || answer.to_lowercase().contains(&name.to_lowercase()),
+            "{name}: {answer}"
+        );
     };
     for (method, path, operation) in &operations {
         let misspelt = if path.starts_with("/v1/stream/") { "dryRun" } else { "ordr" };
-        for name in params.difference(&names(operation, "query")).map(String::as_str).chain([misspelt]) {
-            assert_refused(north.request(method.clone(), &format!("{path}?{name}=true")), method, name);
+        for name in
+            params.difference(&names(operation, "query")).map(String::as_str).chain([misspelt])
+        {
+            assert_refused(
+                north.request(method.clone(), &format!("{path}?{name}=true")),
+                method,
+                name,
+            );
         }
         for name in headers.difference(&names(operation, "header")) {
             assert_refused(north.request(method.clone(), path).header(name, "gzip"), method, name);
         }
         if operation["requestBody"].is_null() && !method.is_safe() {
-            assert_refused(north.request(method.clone(), path).body(r#"{"dry_run": true}"#), method, "no body");
+            assert_refused(
+                north.request(method.clone(), path).body(r#"{"dry_run": true}"#),
+                method,
+                "no body",
+            );
         }
     }
     assert_eq!(north.get("/v1/stream/a?the_clients_own=1"), json!([1]));
-    expect(post(&north, "a", "2").header("idempotency-key", "one").header("idempotency-key", "two"), 400);
+    expect(
+        post(&north, "a", "2").header("idempotency-key", "one").header("idempotency-key", "two"),
+        400,
+    );
     expect(post(&north, "a", "2").header("tidepost-at-host", "1"), 400);
     assert_eq!(data(&north, "a"), json!([1]));
 }
@@ -80,8 +113,9 @@ fn every_route_refuses_each_known_parameter_and_header_that_it_does_not_take() {
 fn a_dry_run_of_a_delete_deletes_nothing() {
     let (north, south, _proxy) = pair();
     expect(post(&south, "a@north?create=true", "[1, 2]"), 204);
-    let dry_run =
-        |server: &Server, stream| server.request(Method::DELETE, &format!("/v1/stream/{stream}?dry_run=true"));
+    let dry_run = |server: &Server, stream| {
+        server.request(Method::DELETE, &format!("/v1/stream/{stream}?dry_run=true"))
+    };
     for server in [&north, &south] {
         let answer: Value = expect(dry_run(server, "a@north"), 200).json().unwrap();
         assert_eq!(answer, json!({"stream": "a@north", "dry_run": true, "records": 2}));
@@ -97,7 +131,9 @@ fn the_conditions_of_http_hold_at_a_host_and_at_a_remote() {
         let stream = &format!("{}@north", server.name);
         let create = || text(server, Method::PUT, stream).header("if-none-match", "*").body("a");
         let append = |condition: &str| {
-            text(server, Method::POST, &format!("{stream}?create=true")).header("if-match", condition).body("b")
+            text(server, Method::POST, &format!("{stream}?create=true"))
+                .header("if-match", condition)
+                .body("b")
         };
         expect(append("*"), 412);
         expect(create(), 201);
@@ -147,11 +183,18 @@ fn a_compressed_body_is_unpacked_within_the_limit_and_another_coding_is_refused(
 #[test]
 fn an_answer_is_compressed_only_for_a_client_that_accepts_that() {
     let north = alone();
-    (0..5).for_each(|_| drop(expect(text(&north, Method::POST, "a?create=true").body("tide ".repeat(200_000)), 204)));
+    (0..5).for_each(|_| {
+        drop(expect(text(&north, Method::POST, "a?create=true").body("tide ".repeat(200_000)), 204))
+    });
     for path in ["/v1/stream/a", "/v1/records/a", "/v1/feed", "/v1/feed?order=lamport&all=true"] {
-        let get = |accepted| expect(north.request(Method::GET, path).header("accept-encoding", accepted), 200);
+        let get = |accepted| {
+            expect(north.request(Method::GET, path).header("accept-encoding", accepted), 200)
+        };
         let (plain, packed) = (get("gzip;q=0, br"), get("br, gzip"));
-        assert_eq!([&plain, &packed].map(|answer| header(answer, "content-encoding")), ["", "gzip"]);
+        assert_eq!(
+            [&plain, &packed].map(|answer| header(answer, "content-encoding")),
+            ["", "gzip"]
+        );
         assert!(packed.headers().get_all("vary").iter().any(|value| value == "accept-encoding"));
         let (packed, mut unpacked) = (packed.bytes().unwrap(), Vec::new());
         GzDecoder::new(&packed[..]).read_to_end(&mut unpacked).unwrap();
@@ -162,16 +205,19 @@ fn an_answer_is_compressed_only_for_a_client_that_accepts_that() {
 #[test]
 fn a_tokens_bare_pattern_covers_only_the_default_host() {
     let (_north, mut south, _proxy) = pair();
-    let [bare, all] = [("bare", "sales/*"), ("all", "sales/*@*")]
-        .map(|(name, pattern)| south.ok(&["token", "add", name, "--read", pattern, "--append", pattern]));
+    let [bare, all] = [("bare", "sales/*"), ("all", "sales/*@*")].map(|(name, pattern)| {
+        south.ok(&["token", "add", name, "--read", pattern, "--append", pattern])
+    });
     let streams = ["sales/a@south", "sales/a@north"];
     streams.iter().for_each(|stream| drop(south.ok(&["append", stream, "--create", "1"])));
     let allowed = |south: &Server, token: &str| {
-        let ask = |method, path: &str| south.anonymous(method, "api", path).bearer_auth(token.trim());
+        let ask =
+            |method, path: &str| south.anonymous(method, "api", path).bearer_auth(token.trim());
         let feed = ask(Method::GET, "/v1/feed").send().unwrap().text().unwrap();
         streams.map(|stream| {
             let statuses = [Method::GET, Method::PUT].map(|method| {
-                let request = ask(method, &format!("/v1/stream/{stream}")).header("content-type", "application/json");
+                let request = ask(method, &format!("/v1/stream/{stream}"))
+                    .header("content-type", "application/json");
                 request.send().unwrap().status().as_u16()
             });
             assert_eq!(statuses, if feed.contains(stream) { [200, 200] } else { [403, 403] });
@@ -180,7 +226,11 @@ fn a_tokens_bare_pattern_covers_only_the_default_host() {
     };
     assert_eq!([allowed(&south, &bare), allowed(&south, &all)], [[true, false], [true, true]]);
     let warnings = south.json(&["config", "check"])["warnings"].to_string();
-    assert!(warnings.contains("token bare") && warnings.contains("sales/*@*") && !warnings.contains("token all"));
+    assert!(
+        warnings.contains("token bare")
+            && warnings.contains("sales/*@*")
+            && !warnings.contains("token all")
+    );
     south.stop();
     south.start(&["api.default_host=north"]);
     assert_eq!(allowed(&south, &bare), [false, true]);

@@ -33,7 +33,11 @@ fn a_trim_removes_exactly_the_versions_below_and_a_read_from_before_it_is_gone()
 
     north.run(&["trim", STREAM, "--before", "102"]).expect(1, "ends at version 100");
     north.run(&["trim", "missing", "--before", "1"]).expect(1, "does not exist");
-    assert!(north.ok(&["trim", STREAM, "--before", "41", "--dry-run"]).starts_with("would trim 40 records"));
+    assert!(
+        north
+            .ok(&["trim", STREAM, "--before", "41", "--dry-run"])
+            .starts_with("would trim 40 records")
+    );
     assert_eq!(north.ok(&["read", STREAM]), numbers(0..100));
     assert_eq!(north.json(&["trim", STREAM, "--before", "41"])["records"], 40);
     assert_eq!(north.json(&["trim", STREAM, "--before", "41"])["records"], 0);
@@ -42,9 +46,18 @@ fn a_trim_removes_exactly_the_versions_below_and_a_read_from_before_it_is_gone()
     north.start(&[]);
     assert_eq!(north.ok(&["read", STREAM]), numbers(40..100));
     assert_eq!(north.ok(&["read", STREAM, "--after", "40"]), numbers(40..100));
-    assert_eq!(north.run(&["read", STREAM, "--after", "39"]).expect(1, "read on from after 40").text(), "");
-    assert_eq!(north.get(&format!("/v1/records/{STREAM}?limit=1&wait=1s"))["records"][0]["version"], 41);
-    assert_eq!(north.get(&format!("/v1/stream/{STREAM}?offset=-1")), json!((40..100).collect::<Vec<_>>()));
+    assert_eq!(
+        north.run(&["read", STREAM, "--after", "39"]).expect(1, "read on from after 40").text(),
+        ""
+    );
+    assert_eq!(
+        north.get(&format!("/v1/records/{STREAM}?limit=1&wait=1s"))["records"][0]["version"],
+        41
+    );
+    assert_eq!(
+        north.get(&format!("/v1/stream/{STREAM}?offset=-1")),
+        json!((40..100).collect::<Vec<_>>())
+    );
     for path in [
         format!("records/{STREAM}?after=0"),
         format!("stream/{STREAM}?offset={offset}"),
@@ -52,7 +65,10 @@ fn a_trim_removes_exactly_the_versions_below_and_a_read_from_before_it_is_gone()
     ] {
         assert_eq!(status_of(&north, &format!("/v1/{path}")), 410, "{path}");
     }
-    assert_eq!((north.ok(&["feed"]).lines().count(), &north.stream(STREAM)["state"]), (60, &"open".into()));
+    assert_eq!(
+        (north.ok(&["feed"]).lines().count(), &north.stream(STREAM)["state"]),
+        (60, &"open".into())
+    );
 
     north.stop();
     north.run(&["trim", STREAM, "--before", "101"]).expect(0, "trimmed 60 records");
@@ -66,11 +82,26 @@ fn a_trim_removes_exactly_the_versions_below_and_a_read_from_before_it_is_gone()
 fn events_of_a_text_start_at_the_trim_even_within_a_line_break() {
     let north = alone();
     for (part, closes) in [("one\r", "false"), ("\ntwo", "true")] {
-        let request = north.request(Method::POST, "/v1/stream/text?create=true").header("content-type", "text/plain");
-        assert!(request.header("stream-closed", closes).body(part).send().unwrap().status().is_success());
+        let request = north
+            .request(Method::POST, "/v1/stream/text?create=true")
+            .header("content-type", "text/plain");
+        assert!(
+            request
+                .header("stream-closed", closes)
+                .body(part)
+                .send()
+                .unwrap()
+                .status()
+                .is_success()
+        );
     }
     north.ok(&["trim", "text", "--before", "2"]);
-    let events = north.request(Method::GET, "/v1/stream/text?offset=-1&live=sse").send().unwrap().text().unwrap();
+    let events = north
+        .request(Method::GET, "/v1/stream/text?offset=-1&live=sse")
+        .send()
+        .unwrap()
+        .text()
+        .unwrap();
     assert!(events.contains("data:two") && !events.contains("one"), "{events}");
 }
 
@@ -92,9 +123,15 @@ fn f6_a_trim_past_an_absent_follower_is_refused_and_if_forced_shows_there_as_a_g
     north.ok(DRAIN);
     south.ok(DRAIN);
     let copy = south.stream(STREAM);
-    assert_eq!((&copy["state"], &copy["gaps"]), (&"gap".into(), &json!([{"after": 100, "through": 150}])));
+    assert_eq!(
+        (&copy["state"], &copy["gaps"]),
+        (&"gap".into(), &json!([{"after": 100, "through": 150}]))
+    );
     assert_eq!((&copy["version"], &copy["hash"]), (&210.into(), &north.stream(STREAM)["hash"]));
-    assert_eq!(south.run(&["read", STREAM]).expect(1, "read on from after 150").text(), numbers(0..100));
+    assert_eq!(
+        south.run(&["read", STREAM]).expect(1, "read on from after 150").text(),
+        numbers(0..100)
+    );
     assert_eq!(south.ok(&["read", STREAM, "--after", "150"]), numbers(150..210));
     assert!(south.ok(&["verify"]).contains("lacks versions 101 to 150"));
     south.wait_for_log("goes on with a gap");
@@ -120,7 +157,10 @@ fn what_was_trimmed_or_deleted_does_not_come_back_from_a_peer() {
     north.start(&[]);
     south.start(&[]);
     north.ok(DRAIN);
-    assert_eq!((north.ok(&["read", STREAM]), south.ok(&["read", STREAM])), (numbers(60..100), numbers(0..100)));
+    assert_eq!(
+        (north.ok(&["read", STREAM]), south.ok(&["read", STREAM])),
+        (numbers(60..100), numbers(0..100))
+    );
     assert_eq!((north.stream("old@north"), south.stream("old@north")), (Value::Null, Value::Null));
 
     south.ok(&["trim", STREAM, "--before", "81"]);
@@ -128,7 +168,10 @@ fn what_was_trimmed_or_deleted_does_not_come_back_from_a_peer() {
     append(&north, STREAM, 100..110);
     south.start(&[]);
     north.ok(DRAIN);
-    assert_eq!((south.ok(&["read", STREAM]), &south.stream(STREAM)["state"]), (numbers(80..110), &"open".into()));
+    assert_eq!(
+        (south.ok(&["read", STREAM]), &south.stream(STREAM)["state"]),
+        (numbers(80..110), &"open".into())
+    );
 }
 
 #[test]
@@ -148,10 +191,15 @@ fn a_trim_and_a_delete_give_back_the_space_in_shared_segments() {
     north.ok(&["delete", "doomed"]);
     wait_until("the deleted stream's space", || north.segment_bytes() < whole * 55 / 100);
     north.ok(&["trim", "kept", "--before", "61"]);
-    assert!(north.segment_bytes() < whole * 16 / 100, "{} of {whole} are left", north.segment_bytes());
+    assert!(
+        north.segment_bytes() < whole * 16 / 100,
+        "{} of {whole} are left",
+        north.segment_bytes()
+    );
     north.kill();
     assert!(
-        north.run(&["read", "kept"]).expect(0, "").stdout == (120..160).step_by(2).flat_map(record).collect::<Vec<_>>()
+        north.run(&["read", "kept"]).expect(0, "").stdout
+            == (120..160).step_by(2).flat_map(record).collect::<Vec<_>>()
     );
     north.ok(&["verify"]);
 }
@@ -170,12 +218,14 @@ fn rules_come_with_a_reload_and_the_first_that_matches_limits_a_stream() {
                  [[retention.rules]]\nmatch = 'old'\nmax_age = '1ms'\n";
     north.edit_config(|text| text + rules);
     north.signal(Signal::HUP);
-    let kept = |stream: &str| 20 - north.stream(&format!("{stream}@north"))["floor"].as_u64().unwrap();
+    let kept =
+        |stream: &str| 20 - north.stream(&format!("{stream}@north"))["floor"].as_u64().unwrap();
     wait_until("the rules to be applied", || kept("old") == 0);
     north.ok(&["retire"]);
     assert_eq!(["logs/audit", "logs/debug", "other"].map(kept), [20, 5, 20]);
     assert!(
-        north.run(&["read", "logs/debug"]).stdout == (15..20).flat_map(|n| random_bytes(n, 1000)).collect::<Vec<_>>()
+        north.run(&["read", "logs/debug"]).stdout
+            == (15..20).flat_map(|n| random_bytes(n, 1000)).collect::<Vec<_>>()
     );
     north.ok(&["verify"]);
 }
@@ -185,12 +235,17 @@ fn a_rule_waits_for_a_follower_and_the_status_names_it() {
     let (mut north, mut south, _proxy) = stopped_pair();
     north.start(&["retention.rules=[{match = '*', max_age = '1ms'}]"]);
     append(&north, STREAM, 0..100);
-    north.wait_for_finding("warning", &["cannot trim log@north", "south has yet to take", "--force"]);
+    north.wait_for_finding(
+        "warning",
+        &["cannot trim log@north", "south has yet to take", "--force"],
+    );
     assert_eq!(north.status()["held_trims"], json!([{"stream": STREAM, "follower": "south"}]));
     assert_eq!(north.ok(&["read", STREAM]), numbers(0..100));
 
     south.start(&[]);
-    wait_until("the trim", || north.stream(STREAM)["floor"] == 100 && north.status()["held_trims"] == json!([]));
+    wait_until("the trim", || {
+        north.stream(STREAM)["floor"] == 100 && north.status()["held_trims"] == json!([])
+    });
     assert_eq!(south.ok(&["read", STREAM]), numbers(0..100));
 }
 
@@ -213,7 +268,10 @@ fn following_from_now_leaves_out_what_was_there_and_misses_nothing_after() {
     append(&north, "new", 0..5);
     south.start(&[]);
     north.ok(DRAIN);
-    assert_eq!((south.ok(&["read", STREAM]), south.ok(&["read", "new@north"])), (numbers(100..120), numbers(0..5)));
+    assert_eq!(
+        (south.ok(&["read", STREAM]), south.ok(&["read", "new@north"])),
+        (numbers(100..120), numbers(0..5))
+    );
     let copy = south.stream(STREAM);
     assert_eq!((&copy["state"], &copy["hash"]), (&"open".into(), &north.stream(STREAM)["hash"]));
 

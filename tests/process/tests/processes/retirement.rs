@@ -36,7 +36,8 @@ fn kill_9_during_retirement_loses_repeats_and_moves_nothing() {
     north.start(FEW_RECENT);
     south.start(FEW_RECENT);
     let (servers, is_done) = ([north, south].map(RwLock::new), AtomicBool::new(false));
-    let (written, retired, cut_short) = (AtomicU64::new(0), [0, 0].map(AtomicU64::new), AtomicU64::new(0));
+    let (written, retired, cut_short) =
+        (AtomicU64::new(0), [0, 0].map(AtomicU64::new), AtomicU64::new(0));
     // A server is locked for writing from before its kill until it runs again, so these find it
     // listening.
     let request = |at: usize, path: &str| servers[at].read().unwrap().request(Method::POST, path);
@@ -47,11 +48,15 @@ fn kill_9_during_retirement_loses_repeats_and_moves_nothing() {
             for n in (0..).take_while(|_| !is_done.load(Ordering::Relaxed)) {
                 let body = format!("[{}]", records_of(n).join(","));
                 wait_until("a write to be accepted", || {
-                    let write = request(1, &format!("/v1/stream/{STREAM}?create=true")).body(body.clone());
-                    let write = write.header("content-type", "application/json").header("idempotency-key", n);
+                    let write =
+                        request(1, &format!("/v1/stream/{STREAM}?create=true")).body(body.clone());
+                    let write = write
+                        .header("content-type", "application/json")
+                        .header("idempotency-key", n);
                     let answer = write.header("prefer", "respond-async").send().ok();
-                    let id =
-                        answer.filter(|answer| answer.status() == 202).and_then(|answer| answer.json::<Value>().ok());
+                    let id = answer
+                        .filter(|answer| answer.status() == 202)
+                        .and_then(|answer| answer.json::<Value>().ok());
                     id.map(|receipt| receipts.lock().unwrap().push(receipt["id"].clone())).is_some()
                 });
                 written.store(n + 1, Ordering::Relaxed);
@@ -61,8 +66,12 @@ fn kill_9_during_retirement_loses_repeats_and_moves_nothing() {
             let (request, is_done, cut_short) = (&request, &is_done, &cut_short);
             scope.spawn(move || {
                 while !is_done.load(Ordering::Relaxed) {
-                    match request(at, "/v1/admin/retire").send().and_then(|answer| answer.json::<Value>()) {
-                        Ok(done) => retired.fetch_add(done["records"].as_u64().unwrap_or(0), Ordering::Relaxed),
+                    match request(at, "/v1/admin/retire")
+                        .send()
+                        .and_then(|answer| answer.json::<Value>())
+                    {
+                        Ok(done) => retired
+                            .fetch_add(done["records"].as_u64().unwrap_or(0), Ordering::Relaxed),
                         Err(_) => cut_short.fetch_add(1, Ordering::Relaxed),
                     };
                 }
@@ -78,7 +87,8 @@ fn kill_9_during_retirement_loses_repeats_and_moves_nothing() {
             victim.start(FEW_RECENT);
         }
     });
-    let ([north, south], cut_short) = (servers.map(|server| server.into_inner().unwrap()), cut_short.into_inner());
+    let ([north, south], cut_short) =
+        (servers.map(|server| server.into_inner().unwrap()), cut_short.into_inner());
     assert!(cut_short >= KILLS as u64 / 2, "only {cut_short} kills came during a retirement");
     assert_agree(&[&south, &north]);
     let expected: Vec<_> = (0..written.into_inner()).flat_map(records_of).collect();
@@ -103,17 +113,27 @@ fn a_retired_receipt_is_found_and_a_retired_key_is_a_duplicate_after_a_restart()
     north.start(&settings);
     south.start(&settings);
     let keyed = |server: &Server, record: &str| {
-        let request = server.request(Method::POST, &format!("/v1/stream/{STREAM}?create=true")).body(record.to_owned());
-        let answer =
-            request.header("content-type", "application/json").header("idempotency-key", "first").send().unwrap();
-        (answer.status().as_u16(), answer.headers().get("tidepost-receipt").map(|id| id.to_str().unwrap().to_owned()))
+        let request = server
+            .request(Method::POST, &format!("/v1/stream/{STREAM}?create=true"))
+            .body(record.to_owned());
+        let answer = request
+            .header("content-type", "application/json")
+            .header("idempotency-key", "first")
+            .send()
+            .unwrap();
+        (
+            answer.status().as_u16(),
+            answer.headers().get("tidepost-receipt").map(|id| id.to_str().unwrap().to_owned()),
+        )
     };
     south.wait_for_peer("link", "up");
     let id = keyed(&south, "0").1.unwrap();
     (1..50).for_each(|n| assert_eq!(south.post_json(STREAM, &n.to_string()), 204));
     for server in [&mut south, &mut north] {
         server.ok(DRAIN);
-        wait_until("receipts to be retired", || server.json(&["retire"])["receipts"].as_u64() > Some(0));
+        wait_until("receipts to be retired", || {
+            server.json(&["retire"])["receipts"].as_u64() > Some(0)
+        });
         assert!(server.status()["recent_records"].as_u64() <= Some(10));
         server.kill();
         server.start(&settings);
@@ -122,12 +142,19 @@ fn a_retired_receipt_is_found_and_a_retired_key_is_a_duplicate_after_a_restart()
     for server in [&north, &south] {
         let (before, receipt) = (batch_reads(server), server.json(&["receipt", &id]));
         assert_eq!((&receipt["state"], &receipt["version"]), (&"committed".into(), &1.into()));
-        assert!(batch_reads(server) > before, "the receipt at {} was not in the archive", server.name);
+        assert!(
+            batch_reads(server) > before,
+            "the receipt at {} was not in the archive",
+            server.name
+        );
     }
     for server in [&north, &south] {
         let (status, repeat) = keyed(server, "0");
         let repeat = server.json(&["receipt", &repeat.unwrap()]);
-        assert_eq!((status / 100, &repeat["state"], &repeat["version"]), (2, &"duplicate".into(), &1.into()));
+        assert_eq!(
+            (status / 100, &repeat["state"], &repeat["version"]),
+            (2, &"duplicate".into(), &1.into())
+        );
         assert_eq!(keyed(server, "\"other\"").0, 422);
     }
     assert_eq!(north.ok(&["read", STREAM]), numbers(0..50));
@@ -142,18 +169,31 @@ fn a_recent_page_reads_no_archive_batch_and_an_old_one_at_most_two() {
     let mut north = init("north");
     north.start(&["retention.keep_recent=100"]);
     for batch in 0..12 {
-        north.pipe(&["append", STREAM, "--create"], numbers(batch * 100..batch * 100 + 100).as_bytes()).expect(0, "");
+        north
+            .pipe(
+                &["append", STREAM, "--create"],
+                numbers(batch * 100..batch * 100 + 100).as_bytes(),
+            )
+            .expect(0, "");
         north.ok(&["retire"]);
     }
     north.stop();
     north.start(&["retention.keep_recent=100"]);
     assert_eq!(batch_reads(&north), 0, "a start reads no archive");
-    assert_eq!(north.request(Method::POST, "/v1/admin/retire?dry_run=true").send().unwrap().status(), 400);
+    assert_eq!(
+        north.request(Method::POST, "/v1/admin/retire?dry_run=true").send().unwrap().status(),
+        400
+    );
     let trim = north.request(Method::POST, &format!("/v1/admin/trim?stream={STREAM}&before=2"));
     assert_eq!(trim.body(r#"{"dry_run": true}"#).send().unwrap().status(), 400);
     let page = |after: u64| {
-        let (before, page) = (batch_reads(&north), north.get(&format!("/v1/records/{STREAM}?after={after}")));
-        let data = page["records"].as_array().unwrap().iter().map(|record| record["data"].as_u64().unwrap());
+        let (before, page) =
+            (batch_reads(&north), north.get(&format!("/v1/records/{STREAM}?after={after}")));
+        let data = page["records"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|record| record["data"].as_u64().unwrap());
         assert!(data.len() > 0 && data.clone().eq(after..after + data.len() as u64));
         batch_reads(&north) - before
     };
@@ -165,7 +205,11 @@ fn a_recent_page_reads_no_archive_batch_and_an_old_one_at_most_two() {
     // Each of these ways to read crosses from the archive to the recent rows.
     assert_eq!(north.ok(&["read", STREAM]), numbers(0..1200));
     let fed = north.ok(&["feed"]);
-    assert!(fed.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["data"].as_u64().unwrap()).eq(0..1200));
+    assert!(
+        fed.lines()
+            .map(|line| serde_json::from_str::<Value>(line).unwrap()["data"].as_u64().unwrap())
+            .eq(0..1200)
+    );
     let (north, mut south, _proxy) = peered(north, init("south"));
     south.start(&[]);
     assert_agree(&[&north, &south]);

@@ -22,14 +22,25 @@ pub(crate) struct Log(Arc<dyn RoleLog>, Runtime);
 impl Log {
     pub(crate) fn open(url: &str, ca: Option<&str>, token: Option<String>) -> Self {
         let log = role_log::open(&url.parse().unwrap(), ca.map(str::as_bytes), token).unwrap();
-        Self(log, tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap())
+        Self(
+            log,
+            tokio::runtime::Builder::new_multi_thread()
+                .worker_threads(1)
+                .enable_all()
+                .build()
+                .unwrap(),
+        )
     }
 
     pub(crate) fn read(&self) -> Result<(LogTail, RolePage), RoleLogError> {
         self.1.block_on(self.0.read())
     }
 
-    pub(crate) fn append(&self, tail: &LogTail, page: &RolePage) -> Result<Option<LogTail>, RoleLogError> {
+    pub(crate) fn append(
+        &self,
+        tail: &LogTail,
+        page: &RolePage,
+    ) -> Result<Option<LogTail>, RoleLogError> {
         self.1.block_on(self.0.append(tail, page))
     }
 
@@ -88,12 +99,18 @@ fn racers_never_share_a_position(open: &(dyn Fn(&str) -> Log + Sync)) {
     let race = |run| {
         let log = open("race");
         let won = (0..10).map(|_| log.advance(run)).inspect(|position| {
-            assert!(wait_for("a read", || log.read().ok()).1.position >= *position, "a read was stale");
+            assert!(
+                wait_for("a read", || log.read().ok()).1.position >= *position,
+                "a read was stale"
+            );
         });
         won.collect::<Vec<_>>()
     };
     let won = std::thread::scope(|scope| {
-        [1, 2, 3, 4].map(|run| scope.spawn(move || race(run))).map(|racer| racer.join().unwrap()).concat()
+        [1, 2, 3, 4]
+            .map(|run| scope.spawn(move || race(run)))
+            .map(|racer| racer.join().unwrap())
+            .concat()
     });
     assert_eq!(won.iter().collect::<BTreeSet<_>>().len(), 40, "{won:?}");
 }
@@ -121,7 +138,9 @@ fn token(witness: &Server, name: &str, grants: &[&str]) -> String {
 fn a_witness_keeps_the_contract() {
     let witness = alone();
     let token = token(&witness, "cluster", &["--read", "*", "--append", "*"]);
-    check_the_contract(&|name| at(&witness, name, token.clone()), &|name| drop(witness.ok(&["delete", name])));
+    check_the_contract(&|name| at(&witness, name, token.clone()), &|name| {
+        drop(witness.ok(&["delete", name]))
+    });
 }
 
 #[test]
@@ -181,9 +200,18 @@ fn a_witness_that_cannot_be_used_says_why_and_never_passes_for_empty() {
     assert_fails(at(&witness, "later", witness.token()).read(), "run a newer release");
 
     let elsewhere = |url: String| Log::open(&url, None, Some(witness.token())).read();
-    assert_fails(elsewhere(format!("http://{}/v1/stream/log", witness.address("metrics"))), "api.listen");
-    assert_fails(elsewhere(format!("http://{}/prefix/v1/stream/log", witness.address("api"))), "no such route");
-    assert_fails(elsewhere(format!("http://{}/v1/stream/log", Proxy::start(|| None).address())), "did not answer");
+    assert_fails(
+        elsewhere(format!("http://{}/v1/stream/log", witness.address("metrics"))),
+        "api.listen",
+    );
+    assert_fails(
+        elsewhere(format!("http://{}/prefix/v1/stream/log", witness.address("api"))),
+        "no such route",
+    );
+    assert_fails(
+        elsewhere(format!("http://{}/v1/stream/log", Proxy::start(|| None).address())),
+        "did not answer",
+    );
 
     let log = at(&witness, "log", witness.token());
     log.advance(1);
@@ -203,7 +231,11 @@ fn a_witness_is_trimmed_as_it_grows_over_few_connections() {
     let witness = alone();
     let api = witness.address("api");
     let proxy = Proxy::start(move || Some(api));
-    let log = Log::open(&format!("http://{}/v1/stream/log", proxy.address()), None, Some(witness.token()));
+    let log = Log::open(
+        &format!("http://{}/v1/stream/log", proxy.address()),
+        None,
+        Some(witness.token()),
+    );
     (0..520).for_each(|_| _ = log.advance(1));
     wait_until("the trim", || witness.get("/v1/records/log?limit=0")["floor"] == 256);
     assert_eq!(log.read().unwrap().1, page(520, 1));
@@ -213,24 +245,38 @@ fn a_witness_is_trimmed_as_it_grows_over_few_connections() {
 #[test]
 fn a_witness_is_reached_over_tls_with_its_own_authority() {
     let mut witness = init("north");
-    let [made, other] = [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap());
-    let (cert, key) =
-        (witness.file("api.pem", made.cert.pem()), witness.file("api.key", made.signing_key.serialize_pem()));
+    let [made, other] =
+        [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap());
+    let (cert, key) = (
+        witness.file("api.pem", made.cert.pem()),
+        witness.file("api.key", made.signing_key.serialize_pem()),
+    );
     witness.launch(&[&format!("api.cert={cert}"), &format!("api.key={key}")]);
     let url = format!("https://{}/v1/stream/log", witness.address("api"));
     assert_eq!(Log::open(&url, Some(&made.cert.pem()), Some(witness.token())).advance(1), 1);
-    assert_fails(Log::open(&url, Some(&other.cert.pem()), Some(witness.token())).read(), "cannot be trusted");
+    assert_fails(
+        Log::open(&url, Some(&other.cert.pem()), Some(witness.token())).read(),
+        "cannot be trusted",
+    );
 
-    let refusal = |url: &str, ca: &str| role_log::open(&url.parse().unwrap(), Some(ca.as_bytes()), None).err().unwrap();
+    let refusal = |url: &str, ca: &str| {
+        role_log::open(&url.parse().unwrap(), Some(ca.as_bytes()), None).err().unwrap()
+    };
     assert!(refusal(&url, "no PEM").to_string().contains("give it as PEM"));
-    assert!(refusal(&url.replace("https", "http"), &made.cert.pem()).to_string().contains("write https://"));
+    assert!(
+        refusal(&url.replace("https", "http"), &made.cert.pem())
+            .to_string()
+            .contains("write https://")
+    );
 }
 
 #[test]
 fn any_request_can_insist_on_the_host() {
     let north = alone();
     let put = |stream: &str| {
-        let request = north.request(Method::PUT, &format!("/v1/stream/{stream}")).header("tidepost-at-host", "true");
+        let request = north
+            .request(Method::PUT, &format!("/v1/stream/{stream}"))
+            .header("tidepost-at-host", "true");
         request.send().unwrap().status().as_u16()
     };
     assert_eq!((put("a@north"), put("a@south")), (201, 421));

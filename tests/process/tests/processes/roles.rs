@@ -19,7 +19,8 @@ const LONG: &str = "1h";
 
 /// A worker's script. It writes its epoch to a file again and again, from a child process, until it
 /// is ended.
-const NOTING: &str = r#"echo $TIDEPOST_EPOCH; (while echo $TIDEPOST_EPOCH >> "$NOTES"; do sleep 0.02; done); true"#;
+const NOTING: &str =
+    r#"echo $TIDEPOST_EPOCH; (while echo $TIDEPOST_EPOCH >> "$NOTES"; do sleep 0.02; done); true"#;
 const DEAF: &str = "trap '' TERM; ";
 
 /// A server, and the file in which its workers note their epochs.
@@ -35,9 +36,9 @@ impl Site {
     }
 
     fn command(&self, member: &str, lease: &str, script: &str) -> Command {
-        let mut command = self
-            .server
-            .command(&["role", "run", "job", "--member", member, "--lease", lease, "--", "sh", "-c", script]);
+        let mut command = self.server.command(&[
+            "role", "run", "job", "--member", member, "--lease", lease, "--", "sh", "-c", script,
+        ]);
         command.env("NOTES", &self.notes);
         command
     }
@@ -59,7 +60,9 @@ impl Site {
     #[track_caller]
     fn started(&self, worker: &Running) -> u64 {
         let epoch = worker.line().parse().unwrap();
-        wait_until("some notes", || self.epochs().iter().filter(|noted| **noted == epoch).count() >= 10);
+        wait_until("some notes", || {
+            self.epochs().iter().filter(|noted| **noted == epoch).count() >= 10
+        });
         assert!(self.epochs().is_sorted(), "two commands ran at once: {:?}", self.epochs());
         epoch
     }
@@ -74,7 +77,9 @@ impl Site {
 }
 
 fn heartbeat(server: &Server, member: &str, query: &str, status: u16) -> Value {
-    expect(server.request(Method::PUT, &format!("/v1/roles/job/members/{member}?{query}")), status).json().unwrap()
+    expect(server.request(Method::PUT, &format!("/v1/roles/job/members/{member}?{query}")), status)
+        .json()
+        .unwrap()
 }
 
 #[test]
@@ -83,11 +88,18 @@ fn one_worker_runs_at_a_time_and_one_that_is_terminated_releases_the_role() {
     let (a, first) = site.holder("a", LONG, NOTING);
     let (b, c) = (site.standby("b", LONG), site.standby("c", LONG));
     let role = site.role();
-    assert_eq!((&role["holder"], &role["epoch"], &role["lease_ms"]), (&json!("a"), &json!(first), &json!(3_600_000)));
-    assert_eq!(role["members"], json!([{"name": "a", "rank": 0}, {"name": "b", "rank": 0}, {"name": "c", "rank": 1}]));
+    assert_eq!(
+        (&role["holder"], &role["epoch"], &role["lease_ms"]),
+        (&json!("a"), &json!(first), &json!(3_600_000))
+    );
+    assert_eq!(
+        role["members"],
+        json!([{"name": "a", "rank": 0}, {"name": "b", "rank": 0}, {"name": "c", "rank": 1}])
+    );
     let shown = site.server.ok(&["role", "show", "job"]);
     assert!(
-        shown.starts_with("a holds job in epoch 1, on a lease of 1h") && shown.contains("c       standby  1"),
+        shown.starts_with("a holds job in epoch 1, on a lease of 1h")
+            && shown.contains("c       standby  1"),
         "{shown}"
     );
 
@@ -113,7 +125,8 @@ fn the_command_of_a_worker_that_is_killed_ends_before_another_starts() {
 #[cfg(target_os = "linux")]
 fn the_guard_of_a_worker_that_is_killed_goes_with_the_command() {
     let site = Site::new();
-    let worker = Running::start(site.command("a", LONG, "cut -d ' ' -f 5 /proc/self/stat; exec sleep 1000"));
+    let worker =
+        Running::start(site.command("a", LONG, "cut -d ' ' -f 5 /proc/self/stat; exec sleep 1000"));
     let guard = format!("/proc/{}/cmdline", worker.line());
     assert_eq!(fs::read_to_string(&guard).unwrap(), "tidepost\0role\0guard\0");
     worker.signal(Signal::KILL);
@@ -150,7 +163,10 @@ fn two_processes_of_one_name_take_turns() {
 fn a_command_that_exits_releases_the_role_and_gives_its_status() {
     let site = Site::new();
     let run = |script| Ran::of(site.command("a", LONG, script).spawn().unwrap());
-    assert_eq!(run("echo $TIDEPOST_ROLE $TIDEPOST_MEMBER $TIDEPOST_EPOCH").expect(0, "").text(), "job a 1\n");
+    assert_eq!(
+        run("echo $TIDEPOST_ROLE $TIDEPOST_MEMBER $TIDEPOST_EPOCH").expect(0, "").text(),
+        "job a 1\n"
+    );
     assert_eq!(run("echo $TIDEPOST_EPOCH; exit 7").expect(7, "").text(), "3\n");
     run("kill -9 $$").expect(137, "");
     // The command's output ends only once the process that it left behind has ended.
@@ -158,15 +174,16 @@ fn a_command_that_exits_releases_the_role_and_gives_its_status() {
     let piped = site.server.pipe(&["role", "run", "job", "--member", "a", "--", "cat"], b"input");
     assert_eq!(piped.expect(0, "").text(), "input");
 
-    site.server.run(&["role", "run", "job", "--member", "a", "--", "/missing"]).expect(1, "could not start /missing");
+    site.server
+        .run(&["role", "run", "job", "--member", "a", "--", "/missing"])
+        .expect(1, "could not start /missing");
     assert_eq!((&site.role()["holder"], &site.role()["members"]), (&Value::Null, &json!([])));
 }
 
 #[test]
 fn all_of_a_command_gets_time_to_finish_and_one_that_will_not_is_killed() {
     let site = Site::new();
-    let tidy =
-        r#"sh -c 'trap "sleep 0.3; echo tidied; exit" TERM; echo ready; while sleep 0.02; [ 1 ]; do :; done'; true"#;
+    let tidy = r#"sh -c 'trap "sleep 0.3; echo tidied; exit" TERM; echo ready; while sleep 0.02; [ 1 ]; do :; done'; true"#;
     let worker = Running::start(site.command("a", LONG, tidy));
     assert_eq!(worker.line(), "ready");
     worker.signal(Signal::TERM);
@@ -182,7 +199,11 @@ fn all_of_a_command_gets_time_to_finish_and_one_that_will_not_is_killed() {
 fn a_command_that_makes_a_group_of_its_own_is_ended_with_all_of_that() {
     let site = Site::new();
     for signal in [Signal::TERM, Signal::KILL] {
-        let worker = Running::start(site.command("a", SHORT, "exec timeout 1000 sh -c 'echo $$; exec sleep 1000'"));
+        let worker = Running::start(site.command(
+            "a",
+            SHORT,
+            "exec timeout 1000 sh -c 'echo $$; exec sleep 1000'",
+        ));
         let job = format!("/proc/{}/cmdline", worker.line());
         worker.wait_for_message("a holds job");
         worker.signal(signal);
@@ -196,7 +217,10 @@ fn a_holder_that_cannot_reach_the_server_stops_its_command_and_starts_it_in_a_la
     let (a, first) = site.holder("a", SHORT, NOTING);
     site.server.kill();
     a.wait_for_message("a has lost job");
-    assert_eq!((&site.role()["holder"], &site.role()["expires_in_ms"]), (&json!("a"), &Value::Null));
+    assert_eq!(
+        (&site.role()["holder"], &site.role()["expires_in_ms"]),
+        (&json!("a"), &Value::Null)
+    );
     site.server.start(&[]);
     assert!(site.started(&a) > first);
 }
@@ -246,13 +270,20 @@ fn a_token_needs_its_grants_on_the_stream_of_the_role() {
     let token = |name, flag| north.ok(&["token", "add", name, flag, "roles/job"]);
     let (reader, worker) = (token("reader", "--read"), token("worker", "--append"));
     let run = |token: &str, arguments: &[&str]| {
-        let mut command = north.command(&[&["--url", &format!("http://{}", north.address("api"))], arguments].concat());
+        let mut command = north.command(
+            &[&["--url", &format!("http://{}", north.address("api"))], arguments].concat(),
+        );
         Ran::of(command.env("TIDEPOST_TOKEN", token).spawn().unwrap())
     };
     run(&worker, &["role", "run", "job", "--member", "a", "--", "true"]).expect(0, "a holds job");
-    run(&worker, &["role", "run", "other", "--member", "a", "--", "true"]).expect(1, "--append for roles/other@north");
-    run(&reader, &["role", "run", "job", "--member", "a", "--", "true"]).expect(1, "--append for roles/job@north");
-    assert_eq!(run(&reader, &["role", "show", "job"]).expect(0, "no members").text(), "nobody holds job\n");
+    run(&worker, &["role", "run", "other", "--member", "a", "--", "true"])
+        .expect(1, "--append for roles/other@north");
+    run(&reader, &["role", "run", "job", "--member", "a", "--", "true"])
+        .expect(1, "--append for roles/job@north");
+    assert_eq!(
+        run(&reader, &["role", "show", "job"]).expect(0, "no members").text(),
+        "nobody holds job\n"
+    );
     run(&worker, &["role", "show", "job"]).expect(1, "--read");
 
     let mut open = Server::init(&crate::program(), "open", &["--no-auth"]);
@@ -282,7 +313,9 @@ fn bad_input_is_told_what_to_change() {
     assert_eq!(north.json(&["streams"]), json!([]));
 
     (0..64).for_each(|n| drop(heartbeat(&north, &format!("m{n}"), "run=1&lease=1h", 200)));
-    assert!(heartbeat(&north, "late", "run=1", 409)["detail"].as_str().unwrap().contains("64 members"));
+    assert!(
+        heartbeat(&north, "late", "run=1", 409)["detail"].as_str().unwrap().contains("64 members")
+    );
     north.ok(&["append", "roles/taken", "--create", "1"]);
     north.run(&["role", "show", "taken"]).expect(1, "holds something else");
 }

@@ -29,8 +29,10 @@ fn assert_none_has_gone(kind: &str, found: &Entries) {
         return assert!(listed(kind).next().is_some(), "the list has no {kind}");
     }
     static EDITING: Mutex<()> = Mutex::new(());
-    let (path, _turn) = (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/processes/surface.txt"), EDITING.lock());
-    let mut lines: Entries = std::fs::read_to_string(path).unwrap().lines().map(|line| format!("{line}\n")).collect();
+    let (path, _turn) =
+        (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/processes/surface.txt"), EDITING.lock());
+    let mut lines: Entries =
+        std::fs::read_to_string(path).unwrap().lines().map(|line| format!("{line}\n")).collect();
     lines.extend(found.iter().map(|entry| format!("{kind} {entry}\n")));
     std::fs::write(path, lines.into_iter().collect::<String>()).unwrap();
 }
@@ -38,7 +40,8 @@ fn assert_none_has_gone(kind: &str, found: &Entries) {
 /// Adds a command, its flags and its subcommands. The flags of all commands stand only under the
 /// program itself.
 fn add_command(server: &Server, words: &[&str], found: &mut Entries) {
-    let (help, name) = (server.ok(&[words, &["-h"]].concat()), [&["tidepost"], words].concat().join(" "));
+    let (help, name) =
+        (server.ok(&[words, &["-h"]].concat()), [&["tidepost"], words].concat().join(" "));
     for (heading, lines) in help.split("\n\n").filter_map(|section| section.split_once(":\n")) {
         for line in lines.lines().map(str::trim) {
             let mut parts = line.split([' ', ',']).filter(|part| !part.is_empty());
@@ -50,10 +53,14 @@ fn add_command(server: &Server, words: &[&str], found: &mut Entries) {
                 continue;
             }
             let is_own = |flag: &&str| {
-                words.is_empty() || !["--dir", "--config", "--url", "--json", "-h", "--help"].contains(flag)
+                words.is_empty()
+                    || !["--dir", "--config", "--url", "--json", "-h", "--help"].contains(flag)
             };
             found.extend(
-                parts.take_while(|part| part.starts_with('-')).filter(is_own).map(|flag| format!("{name} {flag}")),
+                parts
+                    .take_while(|part| part.starts_with('-'))
+                    .filter(is_own)
+                    .map(|flag| format!("{name} {flag}")),
             );
         }
     }
@@ -76,11 +83,17 @@ fn no_setting_has_gone() {
         let file = server.file("a.toml", format!("{name}\n{} = [[]]", setting.replace(' ', "\n")));
         !server.run(&["--config", &file, "config", "check"]).stderr.contains("there is no setting")
     };
-    let found: Entries = listed("setting").filter(|setting| is_known(setting)).map(String::from).collect();
-    let tables: BTreeSet<_> =
-        found.iter().map(|setting| setting.split_once(' ').map_or("", |(table, _)| table)).collect();
+    let found: Entries =
+        listed("setting").filter(|setting| is_known(setting)).map(String::from).collect();
+    let tables: BTreeSet<_> = found
+        .iter()
+        .map(|setting| setting.split_once(' ').map_or("", |(table, _)| table))
+        .collect();
     for table in tables {
-        assert!(!is_known(&format!("{table} nonsense")), "anything passes for a setting in {table}");
+        assert!(
+            !is_known(&format!("{table} nonsense")),
+            "anything passes for a setting in {table}"
+        );
     }
     assert_none_has_gone("setting", &found);
 }
@@ -100,7 +113,11 @@ fn add_schema(api: &Value, schema: &Value, at: &str, found: &mut Entries) {
         return add_schema(api, api.pointer(&reference[1..]).unwrap(), at, found);
     }
     let kinds = items(&schema["type"]).chain([&schema["type"]]).filter_map(Value::as_str);
-    found.extend(kinds.filter(|kind| !["null", "object", "array"].contains(kind)).map(|kind| format!("{at} {kind}")));
+    found.extend(
+        kinds
+            .filter(|kind| !["null", "object", "array"].contains(kind))
+            .map(|kind| format!("{at} {kind}")),
+    );
     found.extend(items(&schema["enum"]).map(|word| format!("{at} {word}")));
     if schema.as_object().is_some_and(|schema| schema.keys().all(|key| key == "description")) {
         found.insert(format!("{at} any"));
@@ -123,18 +140,27 @@ fn no_route_parameter_or_field_has_gone() {
             found.insert(format!("{route} is {}", operation["operationId"].as_str().unwrap()));
             for parameter in items(&operation["parameters"]) {
                 let [place, name] = ["in", "name"].map(|key| parameter[key].as_str().unwrap());
-                add_schema(&api, &parameter["schema"], &format!("{route} {place} {name}"), &mut found);
+                add_schema(
+                    &api,
+                    &parameter["schema"],
+                    &format!("{route} {place} {name}"),
+                    &mut found,
+                );
             }
-            let answers = members(&operation["responses"]).map(|(status, answer)| match status.as_str() {
-                "default" => ("any error".into(), answer),
-                status => (format!("{route} {status}"), answer),
-            });
-            for (at, message) in answers.chain(operation.get("requestBody").map(|body| (format!("{route} body"), body)))
+            let answers =
+                members(&operation["responses"]).map(|(status, answer)| match status.as_str() {
+                    "default" => ("any error".into(), answer),
+                    status => (format!("{route} {status}"), answer),
+                });
+            for (at, message) in answers
+                .chain(operation.get("requestBody").map(|body| (format!("{route} body"), body)))
             {
                 for (_, content) in members(&message["content"]) {
                     add_schema(&api, &content["schema"], &format!("{at} "), &mut found);
                 }
-                found.extend(members(&message["headers"]).map(|(name, _)| format!("{at} header {name}")));
+                found.extend(
+                    members(&message["headers"]).map(|(name, _)| format!("{at} header {name}")),
+                );
                 found.insert(at);
             }
         }
@@ -145,16 +171,25 @@ fn no_route_parameter_or_field_has_gone() {
 /// Adds each metric with its kind and its labels, and the values of those labels that are words of
 /// ours.
 fn add_metrics(server: &Server, found: &mut Entries) {
-    let scrape = server.anonymous(Method::GET, "metrics", "/metrics").send().unwrap().text().unwrap();
+    let scrape =
+        server.anonymous(Method::GET, "metrics", "/metrics").send().unwrap().text().unwrap();
     for line in scrape.lines() {
-        found.extend(line.strip_prefix("# TYPE ").filter(|typed| typed.starts_with("tidepost_")).map(String::from));
-        let Some((name, labels)) = line.split_once('}').and_then(|(series, _)| series.split_once('{')) else {
+        found.extend(
+            line.strip_prefix("# TYPE ")
+                .filter(|typed| typed.starts_with("tidepost_"))
+                .map(String::from),
+        );
+        let Some((name, labels)) =
+            line.split_once('}').and_then(|(series, _)| series.split_once('{'))
+        else {
             continue;
         };
         for label in labels.split(',') {
             let key = label.split('=').next().unwrap();
-            found
-                .insert(format!("{name}{{{}}}", if ["queue", "reason", "state"].contains(&key) { label } else { key }));
+            found.insert(format!(
+                "{name}{{{}}}",
+                if ["queue", "reason", "state"].contains(&key) { label } else { key }
+            ));
         }
     }
 }
@@ -174,7 +209,9 @@ fn report(server: &Server, name: &str, arguments: &[&str], found: &mut Entries) 
 fn every_command_that_reports_does_so_in_json_and_no_field_or_metric_has_gone() {
     let ((north, south, _proxy), mut found, mut metrics) = (pair(), Entries::new(), Entries::new());
     let (backup, bundle, east) = (north.file("backup", ""), north.file("bundle", ""), init("east"));
-    let mut at = |server: &Server, name: &str, arguments: &[&str]| report(server, name, arguments, &mut found);
+    let mut at = |server: &Server, name: &str, arguments: &[&str]| {
+        report(server, name, arguments, &mut found)
+    };
     at(&east, "init", &["--name", "east", "--if-missing"]);
     at(&north, "create", &["a"]);
     let appended = at(&north, "append", &["a", "1"]);
@@ -210,7 +247,17 @@ fn every_command_that_reports_does_so_in_json_and_no_field_or_metric_has_gone() 
     for name in ["queue list", "queue shape", "queue pause", "queue resume", "key rotate"] {
         at(&east, name, &[]);
     }
-    for name in ["id", "config check", "health", "status", "streams", "verify", "retire", "peer list", "token list"] {
+    for name in [
+        "id",
+        "config check",
+        "health",
+        "status",
+        "streams",
+        "verify",
+        "retire",
+        "peer list",
+        "token list",
+    ] {
         at(&north, name, &[]);
     }
     at(&north, "token remove", &["app", "--dry-run"]);
@@ -224,7 +271,16 @@ fn every_command_that_reports_does_so_in_json_and_no_field_or_metric_has_gone() 
     a.start(&[]);
     a.wait_for_state("ready");
     let invited = at(&a, "cluster invite", &["b"]);
-    let ports = ["--cluster-listen", ANY_PORT, "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT];
+    let ports = [
+        "--cluster-listen",
+        ANY_PORT,
+        "--listen",
+        ANY_PORT,
+        "--api",
+        ANY_PORT,
+        "--metrics",
+        ANY_PORT,
+    ];
     at(&b, "cluster join", &[&[invited["invite"].as_str().unwrap()], &ports[..]].concat());
     b.start(&[]);
     wait_until("b to be in sync", || at(&a, "cluster status", &[])["in_sync"][1] == "b");

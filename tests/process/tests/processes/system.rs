@@ -19,7 +19,10 @@ use tidepost_tests::process::{Server, random_bytes, wait_until};
 use crate::{DRAIN, init, pair, peered, program};
 
 fn run(program: &str, arguments: &[&str]) {
-    assert!(Command::new(program).args(arguments).status().unwrap().success(), "{program} {arguments:?}");
+    assert!(
+        Command::new(program).args(arguments).status().unwrap().success(),
+        "{program} {arguments:?}"
+    );
 }
 
 /// A small file system of the test's own. It must outlive the servers on it.
@@ -62,7 +65,10 @@ impl Volume {
         run("umount", &[&self.at("mount")]);
         fs::rename(self.at("copy"), self.at("image")).unwrap();
         self.mount();
-        assert!(!fs::read(self.path().join("unsynced")).is_ok_and(|text| text == b"lost"), "the cut lost nothing");
+        assert!(
+            !fs::read(self.path().join("unsynced")).is_ok_and(|text| text == b"lost"),
+            "the cut lost nothing"
+        );
     }
 
     /// Takes every free byte, and gives the file that has them.
@@ -102,27 +108,40 @@ const RESERVE: &str = "limits.min_free_disk=16 MiB";
 fn f11_a_host_stops_at_its_reserve_survives_a_restart_with_no_byte_free_and_resumes_by_itself() {
     for volume in [Volume::tmpfs(), Volume::ext4()] {
         let (mut north, mut south, _proxy) = peered(init_on(&volume, "north"), init("south"));
-        let (ballast, record) =
-            (volume.path().join("ballast"), |n| random_bytes(n, if n % 2 == 0 { 900_000 } else { 20_000 }));
+        let (ballast, record) = (volume.path().join("ballast"), |n| {
+            random_bytes(n, if n % 2 == 0 { 900_000 } else { 20_000 })
+        });
         fs::write(&ballast, vec![1; 60 << 20]).unwrap();
         north.start(&[RESERVE]);
         south.start(&[]);
         (0..120).for_each(|n| assert_eq!(south.post_bytes("a@north", record(n), false), 202));
         north.wait_for_state("disk_full");
         assert_eq!(north.post_bytes("b", vec![1], true), 507);
-        assert_eq!(north.anonymous(Method::GET, "metrics", "/readyz").send().unwrap().status(), 503);
+        assert_eq!(
+            north.anonymous(Method::GET, "metrics", "/readyz").send().unwrap().status(),
+            503
+        );
         south.wait_for_peer("unsettled", 0);
         south.run(&["queue", "drain", "--timeout", "100ms"]).expect(3, "disk");
 
         let (taken, filler) = (north.version("a"), volume.fill());
         north.kill();
         north.start(&[RESERVE]);
-        assert_eq!((&north.status()["state"], north.post_bytes("b", vec![1], true)), (&"disk_full".into(), 507));
-        assert!((1..120).contains(&taken) && north.version("a") >= taken, "it still serves what it has");
+        assert_eq!(
+            (&north.status()["state"], north.post_bytes("b", vec![1], true)),
+            (&"disk_full".into(), 507)
+        );
+        assert!(
+            (1..120).contains(&taken) && north.version("a") >= taken,
+            "it still serves what it has"
+        );
 
         [ballast, filler].into_iter().for_each(|file| fs::remove_file(file).unwrap());
         south.ok(DRAIN);
-        assert_eq!((&north.status()["state"], &north.status()["last_exit"]), (&"ready".into(), &"crash".into()));
+        assert_eq!(
+            (&north.status()["state"], &north.status()["last_exit"]),
+            (&"ready".into(), &"crash".into())
+        );
         assert_holds(&north, "a", (0..120).map(record));
         assert_holds(&south, "a@north", (0..120).map(record));
     }
@@ -130,12 +149,23 @@ fn f11_a_host_stops_at_its_reserve_survives_a_restart_with_no_byte_free_and_resu
 
 /// Appends numbered records until told to stop, each under its own key until it is acknowledged.
 fn write_on(server: (String, String), acknowledged: &AtomicU64, stop: &AtomicBool) {
-    let client = reqwest::blocking::Client::builder().tls_certs_only([]).no_proxy().build().unwrap();
+    let client =
+        reqwest::blocking::Client::builder().tls_certs_only([]).no_proxy().build().unwrap();
     while !stop.load(Ordering::SeqCst) {
         let n = acknowledged.load(Ordering::SeqCst);
-        let request = client.post(&server.0).bearer_auth(&server.1).header("content-type", "application/octet-stream");
-        let response = request.header("idempotency-key", n).header("prefer", "respond-async").body(numbered(n)).send();
-        acknowledged.fetch_add(response.is_ok_and(|response| response.status().is_success()).into(), Ordering::SeqCst);
+        let request = client
+            .post(&server.0)
+            .bearer_auth(&server.1)
+            .header("content-type", "application/octet-stream");
+        let response = request
+            .header("idempotency-key", n)
+            .header("prefer", "respond-async")
+            .body(numbered(n))
+            .send();
+        acknowledged.fetch_add(
+            response.is_ok_and(|response| response.status().is_success()).into(),
+            Ordering::SeqCst,
+        );
     }
 }
 
@@ -147,8 +177,10 @@ fn numbered(n: u64) -> Vec<u8> {
 /// Runs `fault` while a client writes at `server`, and until 20 more records have been acknowledged
 /// before it.
 fn under_load(server: &mut Server, acknowledged: &AtomicU64, fault: impl FnOnce(&mut Server)) {
-    let (url, stop) =
-        (format!("http://{}/v1/stream/a@north?create=true", server.address("api")), AtomicBool::new(false));
+    let (url, stop) = (
+        format!("http://{}/v1/stream/a@north?create=true", server.address("api")),
+        AtomicBool::new(false),
+    );
     let (target, before) = ((url, server.token()), acknowledged.load(Ordering::SeqCst));
     std::thread::scope(|scope| {
         scope.spawn(|| write_on(target, acknowledged, &stop));
@@ -168,7 +200,9 @@ fn assert_nothing_was_lost(north: &Server, south: &Server, acknowledged: &Atomic
     north.ok(DRAIN);
     let (version, acknowledged) = (north.version("a"), acknowledged.load(Ordering::SeqCst));
     assert!((acknowledged..=acknowledged + 1).contains(&version), "{version} of {acknowledged}");
-    [north, south].into_iter().for_each(|server| assert_holds(server, "a@north", (0..version).map(numbered)));
+    [north, south]
+        .into_iter()
+        .for_each(|server| assert_holds(server, "a@north", (0..version).map(numbered)));
 }
 
 #[test]
@@ -195,7 +229,8 @@ fn f11_a_disk_that_something_else_fills_under_load_fails_a_write_and_loses_nothi
 #[ignore = "needs root"]
 fn f17_everything_acknowledged_is_there_after_a_power_cut_of_both_sides() {
     let volume = Volume::ext4();
-    let (mut north, mut south, _proxy) = peered(init_on(&volume, "north"), init_on(&volume, "south"));
+    let (mut north, mut south, _proxy) =
+        peered(init_on(&volume, "north"), init_on(&volume, "south"));
     let acknowledged = AtomicU64::new(0);
     for _ in 0..6 {
         north.start(&[RESERVE]);
@@ -228,9 +263,12 @@ impl Meddler {
             "-e",
             &format!("inject=fdatasync:{injection}"),
         ]);
-        let meddler = Self(strace.args(["-p", &server.pid().to_string()]).stdin(Stdio::null()).spawn().unwrap());
+        let meddler = Self(
+            strace.args(["-p", &server.pid().to_string()]).stdin(Stdio::null()).spawn().unwrap(),
+        );
         let is_traced = |task: &Path| {
-            fs::read_to_string(task.join("status")).is_ok_and(|status| !status.contains("TracerPid:\t0\n"))
+            fs::read_to_string(task.join("status"))
+                .is_ok_and(|status| !status.contains("TracerPid:\t0\n"))
         };
         let tasks = || fs::read_dir(format!("/proc/{}/task", server.pid())).unwrap().flatten();
         wait_until("strace to attach", || tasks().all(|task| is_traced(&task.path())));
@@ -257,9 +295,13 @@ fn f17_a_failed_sync_acknowledges_nothing_and_the_server_recovers_by_itself() {
         north.wait_for_state("failed");
         assert_eq!(north.post_bytes("b", vec![1], false), 503);
         assert!(
-            north.ok(&["status"]).contains("the disk has failed") && north.log().contains("nothing is acknowledged")
+            north.ok(&["status"]).contains("the disk has failed")
+                && north.log().contains("nothing is acknowledged")
         );
-        assert_eq!((&south.status()["peers"][0]["outbound"], south.version("a@north")), (&1.into(), 1));
+        assert_eq!(
+            (&south.status()["peers"][0]["outbound"], south.version("a@north")),
+            (&1.into(), 1)
+        );
 
         drop(failing);
         south.ok(DRAIN);
@@ -290,7 +332,8 @@ fn a_server_that_is_slow_to_open_its_data_again_still_says_that_its_disk_failed(
 fn f17_syncs_that_fail_now_and_then_under_load_lose_and_repeat_nothing() {
     let ((north, mut south, _proxy), acknowledged) = (pair(), AtomicU64::new(0));
     under_load(&mut south, &acknowledged, |south| {
-        let _failing = [&north, &*south].map(|server| Meddler::attach(server, "error=EIO:when=25+"));
+        let _failing =
+            [&north, &*south].map(|server| Meddler::attach(server, "error=EIO:when=25+"));
         let recoveries = |server: &Server| server.log().matches("open again").count();
         wait_until("several recoveries", || recoveries(&north) >= 2 && recoveries(south) >= 2);
     });
@@ -310,10 +353,18 @@ fn f12_a_host_whose_disk_hangs_answers_heartbeats_and_is_stalled() {
     south.ok(&["append", "a@north", "--no-wait", "1"]);
     south.wait_for_peer("link", "stalled");
     south.run(&["append", "a@north", "2"]).expect(0, "queued");
-    wait_until("it to outlast dead_after", || south.status()["peers"][0]["oldest_age_s"].as_u64() > Some(6));
-    assert_eq!((south.metric(r#"tidepost_link_stalled{peer="north"}"#), proxy.connections()), (Some(1.0), connections));
+    wait_until("it to outlast dead_after", || {
+        south.status()["peers"][0]["oldest_age_s"].as_u64() > Some(6)
+    });
+    assert_eq!(
+        (south.metric(r#"tidepost_link_stalled{peer="north"}"#), proxy.connections()),
+        (Some(1.0), connections)
+    );
     assert_eq!(south.status()["peers"][0]["in_flight"], 1, "nothing new is sent");
-    assert!((2.0..15.0).contains(&south.metric(r#"tidepost_retransmissions_total{peer="north"}"#).unwrap()));
+    assert!(
+        (2.0..15.0)
+            .contains(&south.metric(r#"tidepost_retransmissions_total{peer="north"}"#).unwrap())
+    );
     drop(hanging);
     south.ok(DRAIN);
     assert_eq!(north.ok(&["read", "a"]), "0\n1\n2\n");

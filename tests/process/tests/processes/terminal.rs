@@ -21,13 +21,21 @@ struct Terminal {
 
 impl Terminal {
     fn run(server: &Server, arguments: &[&str]) -> Self {
-        let screen = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+        let screen =
+            openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
         grantpt(&screen).and_then(|()| unlockpt(&screen)).unwrap();
-        tcsetwinsize(&screen, Winsize { ws_row: 24, ws_col: 120, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+        tcsetwinsize(&screen, Winsize { ws_row: 24, ws_col: 120, ws_xpixel: 0, ws_ypixel: 0 })
+            .unwrap();
         let path = ptsname(&screen, Vec::new()).unwrap().into_string().unwrap();
         let end = || OpenOptions::new().read(true).write(true).open(&path).unwrap();
-        let child =
-            server.command(arguments).env("TERM", "xterm").stdin(end()).stdout(end()).stderr(end()).spawn().unwrap();
+        let child = server
+            .command(arguments)
+            .env("TERM", "xterm")
+            .stdin(end())
+            .stdout(end())
+            .stderr(end())
+            .spawn()
+            .unwrap();
         Self { child, screen: screen.into(), shown: Vec::new() }
     }
 
@@ -66,7 +74,8 @@ fn a_backup_is_neither_shown_nor_typed() {
 #[test]
 fn finishing_a_recovery_asks_first_and_leaves_no_word_of_a_crash() {
     let (north, _south, _proxy) = pair();
-    let (backup, restored) = (north.file("backup", ""), Server::vacant(None, &crate::program(), "north"));
+    let (backup, restored) =
+        (north.file("backup", ""), Server::vacant(None, &crate::program(), "north"));
     north.ok(&["backup", &backup]);
     restored.ok(&["restore", &backup]);
     let mut refused = Terminal::run(&restored, &["restore", "--finish"]);
@@ -114,7 +123,12 @@ fn a_drain_shows_a_bar_with_the_rate_and_the_time_left() {
     drain.expect("0% 50000 deltas left");
     north.start(&[]);
     let shown = drain.expect("drained 50000 deltas");
-    assert!(shown.contains("[====") && shown.contains(" a second, about ") && !shown.contains("waiting:"), "{shown}");
+    assert!(
+        shown.contains("[====")
+            && shown.contains(" a second, about ")
+            && !shown.contains("waiting:"),
+        "{shown}"
+    );
 }
 
 #[test]
@@ -135,6 +149,10 @@ fn records_cannot_steer_a_terminal() {
 fn a_long_append_shows_how_far_it_has_come() {
     let (_north, south, _proxy) = stopped_pair();
     let file = south.file("long.jsonl", crate::numbers(0..400_000));
-    let shown = Terminal::run(&south, &["append", "a@north", "--file", &file]).expect("queued 400000 records");
-    assert!(shown.contains("is checked before") && shown.contains("400000 records left"), "{shown}");
+    let shown = Terminal::run(&south, &["append", "a@north", "--file", &file])
+        .expect("queued 400000 records");
+    assert!(
+        shown.contains("is checked before") && shown.contains("400000 records left"),
+        "{shown}"
+    );
 }

@@ -27,7 +27,9 @@ pub(crate) fn with_tls() -> (Server, String) {
 /// Runs a command over TLS, trusting one certificate.
 fn run(server: &Server, trusted: &str, arguments: &[&str]) -> Ran {
     let mut command = server.command(arguments);
-    command.args(["--url", &format!("https://{}", server.address("api"))]).env("TIDEPOST_TOKEN", server.token());
+    command
+        .args(["--url", &format!("https://{}", server.address("api"))])
+        .env("TIDEPOST_TOKEN", server.token());
     Ran::of(command.env("SSL_CERT_FILE", server.file("trusted.pem", trusted)).spawn().unwrap())
 }
 
@@ -36,13 +38,25 @@ fn run(server: &Server, trusted: &str, arguments: &[&str]) -> Ran {
 fn the_api_speaks_tls_to_clients_and_commands_and_tells_one_that_does_not() {
     let (mut north, certificate) = with_tls();
     north.launch(&[]);
-    let client = Client::builder().no_proxy().tls_certs_only(Certificate::from_pem(certificate.as_bytes())).build();
+    let client = Client::builder()
+        .no_proxy()
+        .tls_certs_only(Certificate::from_pem(certificate.as_bytes()))
+        .build();
     let url = format!("https://{}/v1/stream/a", north.address("api"));
-    let create = client.unwrap().put(&url).bearer_auth(north.token()).header("content-type", "application/json");
+    let create = client
+        .unwrap()
+        .put(&url)
+        .bearer_auth(north.token())
+        .header("content-type", "application/json");
     assert_eq!(header(&expect(create, 201), "location"), url);
     run(&north, &certificate, &["append", "a", "1"]).expect(0, "committed");
     assert_eq!(north.ok(&["read", "a"]), "1\n");
-    assert!(expect(north.anonymous(Method::GET, "api", "/v1/stream/a"), 400).text().unwrap().contains("use https://"));
+    assert!(
+        expect(north.anonymous(Method::GET, "api", "/v1/stream/a"), 400)
+            .text()
+            .unwrap()
+            .contains("use https://")
+    );
     expect(north.anonymous(Method::GET, "commands", "/v1/stream/a"), 401);
     north.stop();
 }
@@ -67,8 +81,9 @@ fn sighup_takes_a_new_certificate_and_keeps_the_old_one_over_a_bad() {
 #[test]
 fn off_loopback_the_api_needs_a_usable_certificate() {
     let (north, _) = with_tls();
-    let check =
-        |server: &Server, setting| server.run(&["config", "check", "--set", "api.listen=0.0.0.0:0", "--set", setting]);
+    let check = |server: &Server, setting| {
+        server.run(&["config", "check", "--set", "api.listen=0.0.0.0:0", "--set", setting])
+    };
     check(&init("south"), "api.auth=true").expect(1, "set api.cert and api.key");
     check(&north, "api.auth=true").expect(0, "");
     check(&north, "api.auth=false").expect(1, "api.auth = false is for");

@@ -17,7 +17,11 @@ fn add(server: &Server, name: &str, grants: &[&str]) -> String {
 
 fn ask(server: &Server, token: &str, method: Method, path: &str) -> RequestBuilder {
     let body = if method == Method::POST { "1" } else { "" };
-    server.anonymous(method, "api", path).bearer_auth(token).header("content-type", "application/json").body(body)
+    server
+        .anonymous(method, "api", path)
+        .bearer_auth(token)
+        .header("content-type", "application/json")
+        .body(body)
 }
 
 fn status(request: RequestBuilder) -> u16 {
@@ -27,7 +31,8 @@ fn status(request: RequestBuilder) -> u16 {
 /// Runs a command that has only the address and the token.
 fn run(server: &Server, token: &str, arguments: &[&str]) -> Ran {
     let url = format!("http://{}", server.address("api"));
-    let mut command = server.command(&[&["--dir", "/nonexistent", "--url", &url], arguments].concat());
+    let mut command =
+        server.command(&[&["--dir", "/nonexistent", "--url", &url], arguments].concat());
     Ran::of(command.env("TIDEPOST_TOKEN", token).spawn().unwrap())
 }
 
@@ -38,7 +43,8 @@ fn config(server: &Server) -> String {
 #[test]
 fn each_grant_allows_what_it_names_and_no_more() {
     let north = alone();
-    let tokens = ["read", "append", "write"].map(|grant| add(&north, grant, &[&format!("--{grant}"), "app/*"]));
+    let tokens = ["read", "append", "write"]
+        .map(|grant| add(&north, grant, &[&format!("--{grant}"), "app/*"]));
     north.ok(&["create", "app/a"]);
     let cases = [
         (Method::GET, "/v1/stream/app/a", false, [200, 403, 403]),
@@ -62,7 +68,12 @@ fn each_grant_allows_what_it_names_and_no_more() {
         });
         assert_eq!(statuses, expected, "{method} {path}");
     }
-    assert_eq!(status(ask(&north, &tokens[0], Method::POST, "/v1/stream/app/b").header("producer-id", "p")), 404);
+    assert_eq!(
+        status(
+            ask(&north, &tokens[0], Method::POST, "/v1/stream/app/b").header("producer-id", "p")
+        ),
+        404
+    );
     assert_eq!(north.version("app/b"), 0);
 }
 
@@ -80,7 +91,8 @@ fn a_grant_is_checked_on_the_stream_that_the_path_comes_to() {
         ("a%252F5@south", [403, 403]),
         ("a%2F..%2Fb@south", [400, 400]),
     ] {
-        let create = |token: &String| ask(&south, token, Method::PUT, &format!("/v1/stream/{stream}"));
+        let create =
+            |token: &String| ask(&south, token, Method::PUT, &format!("/v1/stream/{stream}"));
         assert_eq!(
             [&here, &anywhere].map(|token| status(create(token).header("prefer", "respond-async"))),
             expected,
@@ -97,15 +109,23 @@ fn a_token_lasts_from_its_adding_to_its_removal_and_only_its_hash_is_kept() {
     let early = add(&north, "early.app", &["--read", "a@north"]);
     north.start(&[]);
     let late = add(&north, "late", &["--read", "*"]);
-    let reads = |north: &Server| [&early, &late].map(|token| status(ask(north, token, Method::GET, "/v1/stream/a")));
+    let reads = |north: &Server| {
+        [&early, &late].map(|token| status(ask(north, token, Method::GET, "/v1/stream/a")))
+    };
     north.run(&["token", "add", "late"]).expect(1, "exists already");
-    assert_eq!(north.ok(&["token", "remove", "late", "--dry-run"]), "would remove the token late\n");
+    assert_eq!(
+        north.ok(&["token", "remove", "late", "--dry-run"]),
+        "would remove the token late\n"
+    );
     assert_eq!(reads(&north), [200, 200]);
     north.kill();
     north.start(&[]);
     assert_eq!(reads(&north), [200, 200]);
     let listed = north.json(&["token", "list"]);
-    assert_eq!(listed[0], json!({ "name": "early.app", "read": ["a@north"], "append": [], "write": [] }));
+    assert_eq!(
+        listed[0],
+        json!({ "name": "early.app", "read": ["a@north"], "append": [], "write": [] })
+    );
     let kept = [config(&north), north.log(), north.ok(&["token", "list"])].concat();
     assert!(!kept.contains(&early[4..]) && !kept.contains(&late[4..]));
 
@@ -146,14 +166,16 @@ fn a_bad_token_is_refused_with_its_line_and_a_failed_change_leaves_the_file_alon
 fn the_commands_work_with_a_granted_token() {
     let mut north = init("north");
     north.start(&["limits.max_delta=1000"]);
-    let [reader, appender, writer] =
-        ["read", "append", "write"].map(|grant| add(&north, grant, &[&format!("--{grant}"), "log"]));
+    let [reader, appender, writer] = ["read", "append", "write"]
+        .map(|grant| add(&north, grant, &[&format!("--{grant}"), "log"]));
     let stranger = add(&north, "stranger", &["--read", "other", "--write", "other"]);
-    run(&north, &appender, &["create", "log", "--content-type", "text/plain"]).expect(0, "created log@north");
+    run(&north, &appender, &["create", "log", "--content-type", "text/plain"])
+        .expect(0, "created log@north");
     // Text, and more than one delta holds: the command has to learn both without reading the
     // stream.
     let lines = "not JSON\n".repeat(500);
-    let appended = run(&north, &appender, &["append", "log", "--json", "--file", &north.file("in", &lines)]);
+    let appended =
+        run(&north, &appender, &["append", "log", "--json", "--file", &north.file("in", &lines)]);
     let appended: Value = serde_json::from_str(&appended.expect(0, "").text()).unwrap();
     assert_eq!(run(&north, &reader, &["read", "log"]).expect(0, "").text(), lines);
     run(&north, &appender, &["read", "log"]).expect(1, "--read");
@@ -169,7 +191,12 @@ fn the_commands_work_with_a_granted_token() {
 
     run(&north, &appender, &["close", "log"]).expect(1, "--write");
     run(&north, &writer, &["close", "log"]).expect(0, "closed");
-    assert!(run(&north, &writer, &["delete", "log", "--dry-run"]).expect(0, "").text().contains("would delete log"));
+    assert!(
+        run(&north, &writer, &["delete", "log", "--dry-run"])
+            .expect(0, "")
+            .text()
+            .contains("would delete log")
+    );
     run(&north, &writer, &["delete", "log"]).expect(0, "deleted");
     run(&north, &writer, &["status"]).expect(1, "admin.token");
 }

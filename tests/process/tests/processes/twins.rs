@@ -23,13 +23,19 @@ fn one_copy_keeps_the_link_and_the_status_names_the_twin_at_all_three() {
     wait_until("the twin to have dialled often", || north.refusals("twin") >= 5);
     south.ok(&["append", "notes@north", "--create", "1"]);
     south.ok(DRAIN);
-    assert_eq!((&south.peer("north")["link"], &twin.peer("north")["link"]), (&json!("up"), &json!("refused")));
+    assert_eq!(
+        (&south.peer("north")["link"], &twin.peer("north")["link"]),
+        (&json!("up"), &json!("refused"))
+    );
     for stream in ["notes@north", "own"] {
         assert_eq!(twin.post_json(stream, "2"), 503, "{stream}");
     }
     twin.run(&["append", "own", "--create", "2"]).expect(1, "twin");
     twin.run(&["health"]).expect(1, "not ready");
-    assert_eq!((&south.status()["state"], &twin.status()["state"]), (&json!("ready"), &json!("twin")));
+    assert_eq!(
+        (&south.status()["state"], &twin.status()["state"]),
+        (&json!("ready"), &json!("twin"))
+    );
 
     south.stop();
     twin.wait_for_peer("link", "up");

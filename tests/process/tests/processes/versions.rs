@@ -16,12 +16,14 @@ use rustls::server::AlwaysResolvesServerRawPublicKeys;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::CertifiedKey;
 use rustls::{
-    ClientConfig, ClientConnection, DigitallySignedStruct, DistinguishedName, Error, HandshakeKind, ServerConfig,
-    ServerConnection, SignatureScheme, StreamOwned,
+    ClientConfig, ClientConnection, DigitallySignedStruct, DistinguishedName, Error, HandshakeKind,
+    ServerConfig, ServerConnection, SignatureScheme, StreamOwned,
 };
 use serde_json::json;
 use tidepost_tests::process::{Server, wait_for, wait_until};
-use tidepost_wire::{Capabilities, Frame, Invite, Joining, MemberFrame, RosterEntry, SecretKey, decode, encode};
+use tidepost_wire::{
+    Capabilities, Frame, Invite, Joining, MemberFrame, RosterEntry, SecretKey, decode, encode,
+};
 
 use crate::bundles::apart;
 use crate::clusters::{Cluster, LONG, Witness};
@@ -35,14 +37,18 @@ fn south_key() -> SecretKey {
 
 /// A TLS identity that shows south's public key, and signs with `signer`.
 fn identity(signer: &SecretKey) -> Arc<CertifiedKey> {
-    let signer = default_provider().key_provider.load_private_key(PrivateKeyDer::Pkcs8(signer.to_der().into()));
+    let signer = default_provider()
+        .key_provider
+        .load_private_key(PrivateKeyDer::Pkcs8(signer.to_der().into()));
     Arc::new(CertifiedKey::new(vec![south_key().public().to_spki().into()], signer.unwrap()))
 }
 
 /// north, running, with the test as its peer south.
 fn north_with_south(flags: &[&str]) -> Server {
     let mut north = init("north");
-    north.ok(&[&["peer", "add", "south", "--key", &south_key().public().to_string()], flags].concat());
+    north
+        .ok(&[&["peer", "add", "south", "--key", &south_key().public().to_string()], flags]
+            .concat());
     north.start(&[]);
     north
 }
@@ -58,7 +64,9 @@ fn offering(protocols: &[&str], signer: &SecretKey) -> Arc<ClientConfig> {
         .unwrap()
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(AnyKey))
-        .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(identity(signer))));
+        .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(identity(
+            signer,
+        ))));
     config.alpn_protocols = names(protocols);
     config.into()
 }
@@ -78,7 +86,11 @@ fn dial(address: SocketAddr, protocols: &[&str]) -> Client {
 }
 
 /// Answers the next dial as south, taking one of these protocols, or none if there are none.
-fn answer(listener: &TcpListener, protocols: &[&str], signer: &SecretKey) -> StreamOwned<ServerConnection, TcpStream> {
+fn answer(
+    listener: &TcpListener,
+    protocols: &[&str],
+    signer: &SecretKey,
+) -> StreamOwned<ServerConnection, TcpStream> {
     let mut config = ServerConfig::builder_with_provider(default_provider().into())
         .with_safe_default_protocol_versions()
         .unwrap()
@@ -116,9 +128,13 @@ fn say(stream: &mut impl Write, frame: &impl serde::Serialize) {
 /// ever be.
 fn greet(stream: &mut (impl Read + Write)) {
     assert!(matches!(hear(stream).unwrap(), Frame::Lineage(_)));
-    let Frame::Introduction(mut introduction) = hear(stream).unwrap() else { panic!("an introduction comes next") };
+    let Frame::Introduction(mut introduction) = hear(stream).unwrap() else {
+        panic!("an introduction comes next")
+    };
     introduction.capabilities = Capabilities::from_bits_retain(u64::MAX);
-    let Frame::Hello(mut hello) = hear(stream).unwrap() else { panic!("a hello follows the introduction") };
+    let Frame::Hello(mut hello) = hear(stream).unwrap() else {
+        panic!("a hello follows the introduction")
+    };
     std::mem::swap(&mut hello.from, &mut hello.to);
     say(stream, &Frame::Lineage(south_key().lineage().clone()));
     say(stream, &Frame::Introduction(introduction));
@@ -148,13 +164,19 @@ fn a_peer_that_speaks_this_version_and_a_newer_settles_on_this_one_whoever_dials
 #[test]
 fn a_peer_that_offers_only_newer_versions_is_refused_by_name_and_told_ours() {
     let north = north_with_south(&[]);
-    let told = io::read_to_string(dial(north.address("link"), &["tidepost/4", "h2", "tidepost/3", "tidepost/\n"]));
+    let told = io::read_to_string(dial(
+        north.address("link"),
+        &["tidepost/4", "h2", "tidepost/3", "tidepost/\n"],
+    ));
     assert_eq!(told.unwrap(), "tidepost/2 tidepost/1 tidepost-join/1");
     let why = "it speaks tidepost/4, tidepost/3, and this end speaks tidepost/2, tidepost/1, tidepost-join/1; upgrade tidepost here";
     wait_until("the log line", || north.log().contains(why));
     let refused = &north.status()["refused"][0];
     let last = refused["last"].as_str().unwrap();
-    assert!(refused["reason"] == "version" && last.contains("from south at") && last.ends_with(why), "{refused}");
+    assert!(
+        refused["reason"] == "version" && last.contains("from south at") && last.ends_with(why),
+        "{refused}"
+    );
     assert_eq!((north.refusals("version"), &north.peer("south")["link"]), (1, &json!("down")));
 }
 
@@ -163,7 +185,10 @@ fn a_server_that_dials_a_newer_or_an_older_peer_says_what_each_speaks_and_which_
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let north = north_with_south(&["--address", &listener.local_addr().unwrap().to_string()]);
     for (list, why) in [
-        ("tidepost/3", "it speaks tidepost/3, and this end speaks tidepost/2, tidepost/1; upgrade tidepost here"),
+        (
+            "tidepost/3",
+            "it speaks tidepost/3, and this end speaks tidepost/2, tidepost/1; upgrade tidepost here",
+        ),
         (
             "tidepost-join/1 tidepost/0",
             "tidepost/0, and this end speaks tidepost/2, tidepost/1; upgrade tidepost there",
@@ -183,7 +208,8 @@ fn a_server_that_dials_a_newer_or_an_older_peer_says_what_each_speaks_and_which_
 fn a_guest_settles_on_this_version_of_joining_and_one_that_cannot_uses_no_invite_up() {
     let north = alone();
     let address = north.address("link");
-    let invite: Invite = north.ok(&["invite", "south", "--address", &address.to_string()]).parse().unwrap();
+    let invite: Invite =
+        north.ok(&["invite", "south", "--address", &address.to_string()]).parse().unwrap();
     assert_eq!(
         io::read_to_string(dial(address, &["tidepost-join/2"])).unwrap(),
         "tidepost/2 tidepost/1 tidepost-join/1"
@@ -204,16 +230,21 @@ fn a_member_settles_on_this_version_or_is_refused_by_name() {
     let mut joiner = dial(address, &["tidepost-member/3", "tidepost-member/2"]);
     say(
         &mut joiner,
-        &MemberFrame::Join { member: "b".parse().unwrap(), secret: [0; 16], entry: RosterEntry::default() },
+        &MemberFrame::Join {
+            member: "b".parse().unwrap(),
+            secret: [0; 16],
+            entry: RosterEntry::default(),
+        },
     );
-    assert!(matches!(hear(&mut joiner).unwrap(), MemberFrame::Refused(why) if why.contains("cluster invite")));
+    assert!(
+        matches!(hear(&mut joiner).unwrap(), MemberFrame::Refused(why) if why.contains("cluster invite"))
+    );
 
     assert_eq!(
         io::read_to_string(dial(address, &["tidepost-member/3"])).unwrap(),
         "tidepost-member/2 tidepost-member/1"
     );
-    let why =
-        "it speaks tidepost-member/3, and this end speaks tidepost-member/2, tidepost-member/1; upgrade tidepost here";
+    let why = "it speaks tidepost-member/3, and this end speaks tidepost-member/2, tidepost-member/1; upgrade tidepost here";
     wait_until("the log line", || cluster[0].log().contains(why));
 
     let word = cluster[0].ok(&["cluster", "invite", "b"]).replacen("tpm1", "tpm2", 1);
@@ -229,7 +260,9 @@ fn an_invite_of_a_newer_format_is_refused_and_changes_nothing() {
     let (north, south) = (alone(), init("south"));
     let word = north.ok(&["invite", "south", "--address", &north.address("link").to_string()]);
     let before = south.config_text();
-    south.run(&["join", &word.replacen("tpi1", "tpi2", 1)]).expect(1, "has format 2, and this release reads 1");
+    south
+        .run(&["join", &word.replacen("tpi1", "tpi2", 1)])
+        .expect(1, "has format 2, and this release reads 1");
     assert_eq!(south.config_text(), before);
     south.run(&["join", &word]).expect(0, "joined north");
 }
@@ -241,7 +274,8 @@ fn a_bundle_of_a_newer_format_is_refused_and_changes_nothing() {
     let file = ship.bundle_for(&port, "bundle");
     let mut newer = fs::read(&file).unwrap();
     newer["tidepost bundle\n".len() + 3] = 2;
-    port.run(&["bundle", "import", &ship.file("newer", newer)]).expect(1, "has format 2, and this release reads 1");
+    port.run(&["bundle", "import", &ship.file("newer", newer)])
+        .expect(1, "has format 2, and this release reads 1");
     assert_eq!(port.json(&["streams"]), json!([]));
     let imported = port.json(&["bundle", "import", &file]);
     assert_eq!((&imported["old"], &imported["deltas"]), (&json!(false), &json!(1)));
@@ -249,11 +283,15 @@ fn a_bundle_of_a_newer_format_is_refused_and_changes_nothing() {
 
 #[test]
 fn an_end_that_shows_a_peers_key_and_does_not_hold_it_is_told_nothing() {
-    let (listener, other) = (TcpListener::bind("127.0.0.1:0").unwrap(), SecretKey::from_seed([9; 32]));
+    let (listener, other) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), SecretKey::from_seed([9; 32]));
     let north = north_with_south(&["--address", &listener.local_addr().unwrap().to_string()]);
     assert!(hear::<Frame>(&mut answer(&listener, &["tidepost/1"], &other)).is_err());
     wait_for_error(&north, "BadSignature");
-    assert!(hear::<Frame>(&mut dial_with(north.address("link"), &offering(&["tidepost/1"], &other))).is_err());
+    assert!(
+        hear::<Frame>(&mut dial_with(north.address("link"), &offering(&["tidepost/1"], &other)))
+            .is_err()
+    );
     wait_until("the count", || north.refusals("handshake") == 1);
 }
 
@@ -284,11 +322,21 @@ type Checked = Result<HandshakeSignatureValid, Error>;
 
 macro_rules! any_signature {
     () => {
-        fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Checked {
+        fn verify_tls12_signature(
+            &self,
+            _: &[u8],
+            _: &CertificateDer<'_>,
+            _: &DigitallySignedStruct,
+        ) -> Checked {
             panic!("a link is TLS 1.3")
         }
 
-        fn verify_tls13_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Checked {
+        fn verify_tls13_signature(
+            &self,
+            _: &[u8],
+            _: &CertificateDer<'_>,
+            _: &DigitallySignedStruct,
+        ) -> Checked {
             Ok(HandshakeSignatureValid::assertion())
         }
 

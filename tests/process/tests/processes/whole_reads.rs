@@ -20,7 +20,9 @@ fn get(server: &Server, path: &str) -> RequestBuilder {
 /// Appends 12,000 records of 1 kB, and gives them.
 fn fill(server: &Server, stream: &str) -> Vec<String> {
     let records: Vec<_> = (0..12_000).map(|n| format!("{n:01000}")).collect();
-    records.chunks(700).for_each(|part| assert_eq!(server.post_json(stream, &json!(part).to_string()), 204));
+    records
+        .chunks(700)
+        .for_each(|part| assert_eq!(server.post_json(stream, &json!(part).to_string()), 204));
     records
 }
 
@@ -52,9 +54,15 @@ fn a_read_goes_through_to_the_end_that_it_began_with_and_max_bytes_gives_pages()
 fn a_read_that_cannot_reach_its_end_is_cut() {
     let north = alone();
     (0..64).for_each(|n| assert_eq!(north.post_bytes("a", random_bytes(n, 1 << 20), true), 204));
-    let answers = ["identity", "gzip"].map(|coding| expect(get(&north, "a").header("accept-encoding", coding), 200));
+    let answers = ["identity", "gzip"]
+        .map(|coding| expect(get(&north, "a").header("accept-encoding", coding), 200));
     let mut old_client = TcpStream::connect(north.address("api")).unwrap();
-    write!(old_client, "GET /v1/stream/a HTTP/1.0\r\nAuthorization: Bearer {}\r\n\r\n", north.token()).unwrap();
+    write!(
+        old_client,
+        "GET /v1/stream/a HTTP/1.0\r\nAuthorization: Bearer {}\r\n\r\n",
+        north.token()
+    )
+    .unwrap();
     let mut head = [0; 1024];
     old_client.read_exact(&mut head).unwrap();
     assert!(String::from_utf8_lossy(&head).contains(&format!("content-length: {}\r\n", 64 << 20)));
@@ -77,7 +85,10 @@ fn reading_a_gibibyte_in_one_request_takes_no_more_memory_than_reading_ten_mebib
     let [small, large] = [("small", 10 << 20), ("large", 1 << 30)].map(|(stream, bytes)| {
         north.stop();
         north.start(&[]);
-        assert_eq!(io::copy(&mut expect(get(&north, stream), 200), &mut io::sink()).unwrap(), bytes + 1);
+        assert_eq!(
+            io::copy(&mut expect(get(&north, stream), 200), &mut io::sink()).unwrap(),
+            bytes + 1
+        );
         north.peak_memory()
     });
     println!("the peak is {small} bytes for 10 MiB, and {large} for 1 GiB");
@@ -90,7 +101,9 @@ fn events_have_ids_by_which_a_browser_resumes_and_it_is_told_when_to_stop() {
     north.ok(&["append", "a", "--create", "1"]);
     let mut first = [0; 1024];
     let length = expect(get(&north, "a?offset=-1&live=sse"), 200).read(&mut first).unwrap();
-    let last_id = |events: &str| events.lines().rev().find_map(|line| line.strip_prefix("id: ")).unwrap().to_owned();
+    let last_id = |events: &str| {
+        events.lines().rev().find_map(|line| line.strip_prefix("id: ")).unwrap().to_owned()
+    };
     let id = last_id(str::from_utf8(&first[..length]).unwrap());
     north.ok(&["append", "a", "2"]);
     north.ok(&["close", "a"]);
@@ -108,8 +121,10 @@ fn the_lamport_order_is_printed_whole_however_long_it_is() {
     let records = fill(&north, "a");
     assert_eq!(north.post_json("b", "[{\n\"a\":\r\n1}]"), 204);
     let printed = north.ok(&["feed", "--order", "lamport"]);
-    let data: Vec<_> =
-        printed.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["data"].take()).collect();
+    let data: Vec<_> = printed
+        .lines()
+        .map(|line| serde_json::from_str::<Value>(line).unwrap()["data"].take())
+        .collect();
     assert!(data.len() == 12_001 && data[..12_000] == records && data[12_000] == json!({"a": 1}));
     for query in ["all=true", "order=lamport&all=true&limit=1"] {
         expect(north.request(Method::GET, &format!("/v1/feed?{query}")), 400);
@@ -121,7 +136,9 @@ fn the_lamport_order_is_printed_whole_however_long_it_is() {
 #[test]
 fn a_gap_is_told_in_its_place_in_the_feed_and_in_the_status_and_cursors_go_on() {
     let (north, mut south, _proxy) = pair();
-    let append = |stream, range| north.pipe(&["append", stream, "--create"], numbers(range).as_bytes()).expect(0, "");
+    let append = |stream, range| {
+        north.pipe(&["append", stream, "--create"], numbers(range).as_bytes()).expect(0, "")
+    };
     append("a", 0..2);
     append("b", 0..2);
     north.ok(DRAIN);
@@ -143,8 +160,11 @@ fn a_gap_is_told_in_its_place_in_the_feed_and_in_the_status_and_cursors_go_on() 
         let mut page = south.get(&format!("/v1/feed?after={after}"));
         page["gaps"].as_array_mut().unwrap().sort_by_key(|gap| gap["stream"].to_string());
         assert_eq!((&page["gaps"], page["records"].as_array().unwrap().len()), (&gaps, records));
-        let marked = page["records"].as_array().unwrap().iter().filter(|record| !record["gap"].is_null());
-        let marked: Vec<_> = marked.map(|record| json!([record["stream"], record["version"], record["gap"]])).collect();
+        let marked =
+            page["records"].as_array().unwrap().iter().filter(|record| !record["gap"].is_null());
+        let marked: Vec<_> = marked
+            .map(|record| json!([record["stream"], record["version"], record["gap"]]))
+            .collect();
         assert_eq!(marked, [json!(["a@north", 5, {"after": 2, "through": 4}])]);
     }
     south.run(&["feed", "--after", &cursor]).expect(0, "b@north lacks versions 3 to 6");
@@ -161,8 +181,8 @@ fn a_gap_is_told_in_its_place_in_the_feed_and_in_the_status_and_cursors_go_on() 
 fn a_backup_that_fails_on_its_way_is_cut() {
     let north = alone();
     (0..64).for_each(|n| assert_eq!(north.post_bytes("a", random_bytes(n, 1 << 20), true), 204));
-    let answers =
-        ["", "?report=true"].map(|query| expect(north.request(Method::GET, &format!("/v1/admin/backup{query}")), 200));
+    let answers = ["", "?report=true"]
+        .map(|query| expect(north.request(Method::GET, &format!("/v1/admin/backup{query}")), 200));
     north.segments().iter().for_each(|segment| drop(File::create(segment).unwrap()));
     assert_eq!(answers.map(|answer| answer.bytes().is_ok()), [false, true]);
 }
@@ -185,10 +205,14 @@ fn a_read_of_a_broken_stream_is_never_up_to_date() {
 
     assert!(expect(get(&south, "a@north"), 409).text().unwrap().contains("is broken"));
     let answer = expect(get(&south, "a@north?max_bytes=100"), 200);
-    let [end, is_up_to_date] = ["stream-next-offset", "stream-up-to-date"].map(|name| header(&answer, name));
+    let [end, is_up_to_date] =
+        ["stream-next-offset", "stream-up-to-date"].map(|name| header(&answer, name));
     assert_eq!((answer.text().unwrap().as_str(), is_up_to_date.as_str()), ("[1,2]", ""));
     assert!(
-        expect(get(&south, &format!("a@north?offset={end}&max_bytes=100")), 503).text().unwrap().contains("is broken")
+        expect(get(&south, &format!("a@north?offset={end}&max_bytes=100")), 503)
+            .text()
+            .unwrap()
+            .contains("is broken")
     );
     south.ok(&["repair", "a@north", "--from", "north"]);
     expect(get(&south, &format!("a@north?offset={end}")), 410);

@@ -19,8 +19,9 @@ fn three_servers_append_through_cut_links_and_end_with_one_history_in_each_write
     let (is_done, north) = (AtomicBool::new(false), &servers[0]);
     let write = |server: &Server| {
         let numbers = (0..).take_while(|_| !is_done.load(Ordering::Relaxed));
-        let statuses =
-            numbers.map(|n| post(server, LOG, &format!("[[{:?}, {n}]]", server.name)).send().unwrap().status());
+        let statuses = numbers.map(|n| {
+            post(server, LOG, &format!("[[{:?}, {n}]]", server.name)).send().unwrap().status()
+        });
         statuses.map(|status| status.as_u16()).collect::<Vec<_>>()
     };
     let answers = thread::scope(|scope| {
@@ -32,7 +33,9 @@ fn three_servers_append_through_cut_links_and_end_with_one_history_in_each_write
                 wait_until("more commits", || server.version(LOG) > before + 20);
                 proxy.set(Line { refuses: true, ..Line::default() });
                 proxy.cut();
-                wait_until("a backlog", || server.status()["peers"][0]["outbound"].as_u64() > Some(10));
+                wait_until("a backlog", || {
+                    server.status()["peers"][0]["outbound"].as_u64() > Some(10)
+                });
                 proxy.set(Line::default());
             }
         });
@@ -43,11 +46,18 @@ fn three_servers_append_through_cut_links_and_end_with_one_history_in_each_write
     [1, 2, 0].into_iter().for_each(|n| drop(servers[n].ok(DRAIN)));
 
     let history = north.ok(&["read", LOG]);
-    let records: Vec<(String, usize)> = history.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let records: Vec<(String, usize)> =
+        history.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     for (server, answers) in servers.iter().zip(answers) {
         assert!(answers.iter().all(|status| [202, 204].contains(status)), "{answers:?}");
         assert_eq!(answers.contains(&202), server.name != "north");
-        assert!(records.iter().filter(|(writer, _)| *writer == server.name).map(|(_, n)| *n).eq(0..answers.len()));
+        assert!(
+            records
+                .iter()
+                .filter(|(writer, _)| *writer == server.name)
+                .map(|(_, n)| *n)
+                .eq(0..answers.len())
+        );
         assert!(server.ok(&["read", LOG]) == history);
         assert_eq!(server.json(&["streams"]), north.json(&["streams"]));
     }
@@ -56,11 +66,19 @@ fn three_servers_append_through_cut_links_and_end_with_one_history_in_each_write
 #[test]
 fn of_several_appends_for_one_tail_exactly_one_wins() {
     let (servers, _proxies) = trio();
-    let mut tail = header(&expect(post(&servers[0], "log?create=true", "0"), 204), "stream-next-offset");
+    let mut tail =
+        header(&expect(post(&servers[0], "log?create=true", "0"), 204), "stream-next-offset");
     for round in 1..=10 {
-        let append = |server| post(server, LOG, "1").header("if-match", format!("\"{tail}\"")).send().unwrap();
+        let append = |server| {
+            post(server, LOG, "1").header("if-match", format!("\"{tail}\"")).send().unwrap()
+        };
         let mut answers = thread::scope(|scope| {
-            let writers: Vec<_> = servers.iter().cycle().take(9).map(|server| scope.spawn(|| append(server))).collect();
+            let writers: Vec<_> = servers
+                .iter()
+                .cycle()
+                .take(9)
+                .map(|server| scope.spawn(|| append(server)))
+                .collect();
             writers.into_iter().map(|writer| writer.join().unwrap()).collect::<Vec<_>>()
         });
         answers.sort_by_key(|answer| answer.status());

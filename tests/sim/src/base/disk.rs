@@ -120,19 +120,33 @@ impl SimDisk {
     /// The rows and segments, for comparison with another disk.
     pub(crate) fn contents(&self) -> impl PartialEq + use<> {
         let state = self.state();
-        (state.synced_rows.clone(), state.files.iter().map(|(id, file)| (*id, file.bytes.clone())).collect::<Vec<_>>())
+        (
+            state.synced_rows.clone(),
+            state.files.iter().map(|(id, file)| (*id, file.bytes.clone())).collect::<Vec<_>>(),
+        )
     }
 
     /// The rows and segments as a snapshot for another cluster member, in many small chunks.
     pub(crate) fn snapshot_chunks(&self) -> VecDeque<SnapshotChunk> {
         const PIECE_BYTES: usize = 50_000;
         let state = self.state();
-        let rows: Vec<_> = state.synced_rows.iter().map(|(key, value)| (key.clone(), Some(value.clone()))).collect();
+        let rows: Vec<_> = state
+            .synced_rows
+            .iter()
+            .map(|(key, value)| (key.clone(), Some(value.clone())))
+            .collect();
         let pieces = state.files.iter().flat_map(|(&segment, file)| {
             let pieces = (0..).step_by(PIECE_BYTES).zip(file.bytes.chunks(PIECE_BYTES));
-            pieces.map(move |(at, bytes)| SnapshotChunk::Piece { segment, at, bytes: Bytes::copy_from_slice(bytes) })
+            pieces.map(move |(at, bytes)| SnapshotChunk::Piece {
+                segment,
+                at,
+                bytes: Bytes::copy_from_slice(bytes),
+            })
         });
-        rows.chunks(40).map(|rows| SnapshotChunk::Rows(rows.iter().cloned().collect())).chain(pieces).collect()
+        rows.chunks(40)
+            .map(|rows| SnapshotChunk::Rows(rows.iter().cloned().collect()))
+            .chain(pieces)
+            .collect()
     }
 
     pub(crate) fn sabotage(&self, sabotage: Sabotage) {
@@ -191,8 +205,9 @@ impl SimDisk {
     pub(crate) fn damage(&self, text: &[u8]) {
         let mut state = self.state();
         let mut files = state.files.values_mut();
-        let found =
-            files.find_map(|file| Some((file.bytes.windows(text.len()).position(|bytes| bytes == text)?, file)));
+        let found = files.find_map(|file| {
+            Some((file.bytes.windows(text.len()).position(|bytes| bytes == text)?, file))
+        });
         let (at, file) = found.expect("a segment holds the text");
         file.bytes[at] ^= 1;
     }
@@ -200,7 +215,9 @@ impl SimDisk {
     /// Flips a bit in the last byte of the newest segment.
     pub(crate) fn damage_the_end(&self) {
         let mut state = self.state();
-        if let Some(byte) = state.files.values_mut().next_back().and_then(|file| file.bytes.last_mut()) {
+        if let Some(byte) =
+            state.files.values_mut().next_back().and_then(|file| file.bytes.last_mut())
+        {
             *byte ^= 1;
         }
     }
@@ -235,10 +252,16 @@ impl Disk for SimDisk {
     fn scan(&self, keys: Range<&[u8]>, limit: usize) -> Result<Vec<(Vec<u8>, Bytes)>> {
         let mut state = self.state();
         let keys = keys.start.to_vec()..keys.end.to_vec();
-        let synced = state.synced_rows.range(keys.clone()).take(limit.saturating_add(state.unsynced_rows.len()));
-        let mut rows: RowChanges = synced.map(|(key, value)| (key.clone(), Some(value.clone()))).collect();
+        let synced = state
+            .synced_rows
+            .range(keys.clone())
+            .take(limit.saturating_add(state.unsynced_rows.len()));
+        let mut rows: RowChanges =
+            synced.map(|(key, value)| (key.clone(), Some(value.clone()))).collect();
         if !self.only_synced {
-            rows.extend(state.unsynced_rows.range(keys).map(|(key, value)| (key.clone(), value.clone())));
+            rows.extend(
+                state.unsynced_rows.range(keys).map(|(key, value)| (key.clone(), value.clone())),
+            );
             state.rows_read += rows.len() as u64;
         }
         Ok(rows.into_iter().filter_map(|(key, value)| Some((key, value?))).take(limit).collect())
@@ -249,10 +272,13 @@ impl Disk for SimDisk {
         let mut changes = changes.clone();
         match state.sabotage {
             // The previous commit's rows are synced now, and this commit's wait for the next.
-            Some(Sabotage::AckBeforeSync) => changes = std::mem::replace(&mut state.unsynced_rows, changes),
+            Some(Sabotage::AckBeforeSync) => {
+                changes = std::mem::replace(&mut state.unsynced_rows, changes)
+            }
             Some(Sabotage::DequeueApart) => {
                 // The other rows are synced first, so a crash can fall before the dequeue.
-                let rest = changes.extract_if(.., |key, _| ![META, HOST_FIFO].contains(&key[0])).collect();
+                let rest =
+                    changes.extract_if(.., |key, _| ![META, HOST_FIFO].contains(&key[0])).collect();
                 state.sync_rows(rest)?;
             }
             _ => {}
@@ -276,7 +302,8 @@ impl Files for SimDisk {
         state.count_write()?;
         // The sabotage spares a file's first sync, which covers a journal's header.
         let is_skipped = state.sabotage == Some(Sabotage::JournalUnsynced);
-        let file = state.files.get_mut(&segment).filter(|file| !is_skipped || file.synced.is_none());
+        let file =
+            state.files.get_mut(&segment).filter(|file| !is_skipped || file.synced.is_none());
         if let Some(file) = file {
             file.synced = Some(file.bytes.len());
         }
@@ -286,8 +313,9 @@ impl Files for SimDisk {
     fn read(&self, segment: SegmentId, start: u64, length: usize) -> Result<Bytes> {
         let state = self.state();
         let file = state.files.get(&segment);
-        let readable =
-            file.map(|file| if self.only_synced { &file.bytes[..file.synced.unwrap_or(0)] } else { &file.bytes });
+        let readable = file.map(|file| {
+            if self.only_synced { &file.bytes[..file.synced.unwrap_or(0)] } else { &file.bytes }
+        });
         let bytes = readable.and_then(|bytes| bytes.get(start as usize..start as usize + length));
         bytes.map(Bytes::copy_from_slice).ok_or_else(|| StoreError::Damaged(segment.to_string()))
     }

@@ -20,7 +20,11 @@ pub const GLASS: &str = "glass";
 struct PanickingStock;
 
 impl Apply for PanickingStock {
-    fn apply(&self, delta: &StoredDelta, state: &mut State<'_>) -> Result<(), Box<dyn std::error::Error>> {
+    fn apply(
+        &self,
+        delta: &StoredDelta,
+        state: &mut State<'_>,
+    ) -> Result<(), Box<dyn std::error::Error>> {
         stock::Stock.apply(delta, state)?;
         if state.get(GLASS).is_some() {
             // A panic that prints nothing.

@@ -148,13 +148,20 @@ impl Network {
         let path = *self.path(&server, &peer);
         let end = self.end(from);
         end.severed |= path.state == PathState::Swallowing;
-        end.line_free_at = end.line_free_at.max(now) + Duration::from_secs_f64(length as f64 / path.bytes_per_s as f64);
-        end.last_arrival = end.last_arrival.max(end.line_free_at + path.delay + path.jitter.mul_f64(rng.f64()));
+        end.line_free_at = end.line_free_at.max(now)
+            + Duration::from_secs_f64(length as f64 / path.bytes_per_s as f64);
+        end.last_arrival =
+            end.last_arrival.max(end.line_free_at + path.delay + path.jitter.mul_f64(rng.f64()));
         (!end.severed).then_some(end.last_arrival)
     }
 
     /// Remembers a frame, and sometimes gives a recent one to send again.
-    pub(crate) fn repeat(&mut self, from: ConnectionId, frame: &[u8], rng: &mut fastrand::Rng) -> Option<Vec<u8>> {
+    pub(crate) fn repeat(
+        &mut self,
+        from: ConnectionId,
+        frame: &[u8],
+        rng: &mut fastrand::Rng,
+    ) -> Option<Vec<u8>> {
         let server = self.end(from).server.clone();
         let peer = self.end(from).peer.clone();
         let chance = self.path(&server, &peer).repeats;

@@ -31,7 +31,8 @@ pub fn append(stream: &str, text: &str) -> Submission {
 /// An append of one JSON string to a stream that must exist.
 pub fn append_only(stream: &str, text: &str) -> Submission {
     let mut submission = append(stream, text);
-    submission.change = Change::Append { content_type: ContentType::json(), create: false, close: false };
+    submission.change =
+        Change::Append { content_type: ContentType::json(), create: false, close: false };
     submission
 }
 

@@ -9,7 +9,9 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use tidepost_wire::{Announcement, Frame, Item, Message, Place, Route, Run, ServerName, StreamRef, decode};
+use tidepost_wire::{
+    Announcement, Frame, Item, Message, Place, Route, Run, ServerName, StreamRef, decode,
+};
 
 /// What makes two items the same, whoever sends them and whichever signature covers them.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,9 +37,12 @@ pub struct Traffic {
 impl Traffic {
     /// Records the items or the history in a whole message.
     pub(crate) fn message(&mut self, from: &ServerName, to: &ServerName, message: &Message) {
-        let run =
-            |bytes, host: &ServerName, before| Identity::Run(Run::from_bytes(bytes).unwrap().stream.at(host), before);
-        let mut count = |identity| *self.crossings.entry((from.clone(), to.clone(), identity)).or_default() += 1;
+        let run = |bytes, host: &ServerName, before| {
+            Identity::Run(Run::from_bytes(bytes).unwrap().stream.at(host), before)
+        };
+        let mut count = |identity| {
+            *self.crossings.entry((from.clone(), to.clone(), identity)).or_default() += 1
+        };
         match message {
             Message::History(runs) => {
                 for each in runs {
@@ -47,7 +52,9 @@ impl Traffic {
             Message::Carried(items) => {
                 for bytes in items {
                     count(match decode(bytes).unwrap() {
-                        Item::Envelope(envelope) => Identity::Envelope(envelope.header.route, envelope.header.end),
+                        Item::Envelope(envelope) => {
+                            Identity::Envelope(envelope.header.route, envelope.header.end)
+                        }
                         Item::Run(each) => Identity::Run(
                             Run::from_bytes(&each.run).unwrap().stream.at(&each.host),
                             each.placement.before.place,
@@ -63,7 +70,8 @@ impl Traffic {
     /// Records the announcements in a frame, if it is gossip.
     pub(crate) fn frame(&mut self, frame: &Frame) {
         if let Frame::Gossip(_, gossip) = frame {
-            self.announcements.extend(gossip.announcements.iter().map(|(announcement, _)| announcement.clone()));
+            self.announcements
+                .extend(gossip.announcements.iter().map(|(announcement, _)| announcement.clone()));
         }
     }
 }

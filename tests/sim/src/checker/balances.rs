@@ -28,7 +28,10 @@ pub(crate) fn stored_balances(store: &Store, stream: &StreamRef) -> (u64, BTreeM
     let of = StateId { stream, since: place.since };
     let text = |bytes: &[u8]| str::from_utf8(bytes).unwrap().to_owned();
     let entries = store.state_from(of, b"", usize::MAX).unwrap();
-    let balances = entries.iter().map(|(item, balance)| (text(item), text(balance).parse().unwrap())).collect();
+    let balances = entries
+        .iter()
+        .map(|(item, balance)| (text(item), text(balance).parse().unwrap()))
+        .collect();
     (store.lagging_version(of).unwrap().unwrap_or(place.version), balances)
 }
 
@@ -39,14 +42,18 @@ impl Balances {
         if stored.stream.name.as_str() != "stock" {
             return;
         }
-        let records: Vec<_> = run.deltas().flat_map(|(_, delta)| delta.records().split().unwrap()).collect();
+        let records: Vec<_> =
+            run.deltas().flat_map(|(_, delta)| delta.records().split().unwrap()).collect();
         // A run that ends in a delete leaves no state to check.
         let Some(before) = (place.version as usize).checked_sub(records.len()) else { return };
         let movements = self.movements.entry((stored.stream.clone(), place.since)).or_default();
         movements.truncate(before);
         movements.extend(records.iter().map(|record| {
             let value: serde_json::Value = serde_json::from_slice(record).unwrap_or_default();
-            (value["item"].as_str().unwrap_or_default().into(), value["change"].as_i64().unwrap_or(i64::MIN))
+            (
+                value["item"].as_str().unwrap_or_default().into(),
+                value["change"].as_i64().unwrap_or(i64::MIN),
+            )
         }));
     }
 
@@ -65,13 +72,23 @@ impl Balances {
             // taken its history back from peers.
             let may_lag = stream.host != *name || store.recovered(stream).unwrap().index > 0;
             promise!(4, is_whole || may_lag, "the state of {stream} lags at its host");
-            for (item, change) in &self.movements[&(stream.clone(), state.mark.place.since)][..version as usize] {
+            for (item, change) in
+                &self.movements[&(stream.clone(), state.mark.place.since)][..version as usize]
+            {
                 let sum: &mut i64 = sums.entry(item.clone()).or_default();
                 *sum += change;
-                promise!(2, *sum >= 0 && item != GLASS, "{stream} holds a record that its rules reject");
+                promise!(
+                    2,
+                    *sum >= 0 && item != GLASS,
+                    "{stream} holds a record that its rules reject"
+                );
             }
             sums.retain(|_, sum| *sum != 0);
-            promise!(4, stored == sums, "the balances of {stream} at {name} are {stored:?}, and not {sums:?}");
+            promise!(
+                4,
+                stored == sums,
+                "the balances of {stream} at {name} are {stored:?}, and not {sums:?}"
+            );
         }
     }
 }

@@ -45,9 +45,16 @@ impl Conditions {
                 // The arms for a sequence and a producer also store the new value in the model.
                 let held = match condition {
                     Condition::AtTail { version, .. } => *version == used.version,
-                    Condition::Expired { since, through } => *since == used.since && *through >= index,
-                    Condition::Sequence(sequence) => used.sequence.replace(sequence.clone()).as_ref() < Some(sequence),
-                    Condition::Producer(next) => match used.producers.insert(*next.id(), (next.epoch, next.seq)) {
+                    Condition::Expired { since, through } => {
+                        *since == used.since && *through >= index
+                    }
+                    Condition::Sequence(sequence) => {
+                        used.sequence.replace(sequence.clone()).as_ref() < Some(sequence)
+                    }
+                    Condition::Producer(next) => match used
+                        .producers
+                        .insert(*next.id(), (next.epoch, next.seq))
+                    {
                         Some((epoch, seq)) if epoch == next.epoch => next.seq == seq + 1,
                         last => next.seq == 0 && last.is_none_or(|(epoch, _)| epoch < next.epoch),
                     },
@@ -55,7 +62,12 @@ impl Conditions {
                     Condition::Incarnation(_) | Condition::Once(_) => true,
                     _ => unimplemented!("the checker does not know {condition:?}"),
                 };
-                promise!(2, held, "{} was committed against {condition:?}", stored.placement.lane.delta(number));
+                promise!(
+                    2,
+                    held,
+                    "{} was committed against {condition:?}",
+                    stored.placement.lane.delta(number)
+                );
             }
             if used.since == 0 {
                 used.since = index + 1;

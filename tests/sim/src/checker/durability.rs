@@ -16,12 +16,12 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
-use tidepost_queues::{BatchReceipt, Store, QueuedAt};
+use tidepost_queues::{BatchReceipt, QueuedAt, Store};
 use tidepost_replicator::protocol::ConnectionId;
 use tidepost_replicator::{Head, Progress, Receipt};
 use tidepost_wire::{
-    Ack, Announcement, Batch, AnnouncementBody, DeltaId, EnvelopeKind, EnvelopeOutcomes, Frame, Hash, Item, Message, PartialMessage,
-    Place, Run, ServerName, StreamRef, decode,
+    Ack, Announcement, AnnouncementBody, Batch, DeltaId, EnvelopeKind, EnvelopeOutcomes, Frame,
+    Hash, Item, Message, PartialMessage, Place, Run, ServerName, StreamRef, decode,
 };
 
 use super::promise;
@@ -108,21 +108,34 @@ impl Durability {
             }
             Frame::Notices { message, .. } => {
                 for run in &sent.histories[*message as usize] {
-                    promise!(1, is_committed(store, run), "{name} sent a notice for {run:?} before its commit");
+                    promise!(
+                        1,
+                        is_committed(store, run),
+                        "{name} sent a notice for {run:?} before its commit"
+                    );
                 }
             }
             Frame::Outcomes { batches, .. } => {
                 let outcomes = batches.iter().map(|sealed| BatchReceipt::outcomes(sealed).unwrap());
-                let ids: Vec<_> = outcomes.map(|outcomes| outcomes.lane.delta(outcomes.first)).collect();
+                let ids: Vec<_> =
+                    outcomes.map(|outcomes| outcomes.lane.delta(outcomes.first)).collect();
                 for id in &ids {
-                    promise!(1, is_settled(store, *id), "{name} sent the outcome of {id} before its commit");
+                    promise!(
+                        1,
+                        is_settled(store, *id),
+                        "{name} sent the outcome of {id} before its commit"
+                    );
                 }
                 sent.outcomes.push(ids);
             }
             // The host has lost some outcomes. This frame replaces the frame of outcomes with its
             // number, so the acks count it, but it reports nothing that must be on disk.
-            Frame::OutcomesLost { number, .. } if *number == sent.outcomes.len() as u64 => sent.outcomes.push(Vec::new()),
-            Frame::Ack(ack) => self.ends.entry(other(from)).or_default().check_ack(name, store, *ack),
+            Frame::OutcomesLost { number, .. } if *number == sent.outcomes.len() as u64 => {
+                sent.outcomes.push(Vec::new())
+            }
+            Frame::Ack(ack) => {
+                self.ends.entry(other(from)).or_default().check_ack(name, store, *ack)
+            }
             Frame::Gossip(_, gossip) => {
                 for (each, _) in gossip.announcements.iter() {
                     check_announcement(name, store, each);
@@ -135,10 +148,14 @@ impl Durability {
 
     /// Continues a message of which the other end has the start from an earlier connection.
     fn resume(&mut self, from: ConnectionId) {
-        let PartialMessage { length, hash } = self.ends[&other(from)].partial.expect("a hello offered it");
-        let earlier =
-            self.ends.values().flat_map(|sent| sent.messages.iter().map(|bytes| &bytes[..]).chain([&sent.pieces[..]]));
-        let start = earlier.filter_map(|bytes| bytes.get(..length as usize)).find(|start| Hash::of(start) == hash);
+        let PartialMessage { length, hash } =
+            self.ends[&other(from)].partial.expect("a hello offered it");
+        let earlier = self.ends.values().flat_map(|sent| {
+            sent.messages.iter().map(|bytes| &bytes[..]).chain([&sent.pieces[..]])
+        });
+        let start = earlier
+            .filter_map(|bytes| bytes.get(..length as usize))
+            .find(|start| Hash::of(start) == hash);
         let start = start.expect("it was sent before").to_vec();
         let sent = self.ends.entry(from).or_default();
         sent.bytes += length;
@@ -155,10 +172,21 @@ impl Sent {
         let message = Message::from_bytes(&bytes).unwrap();
         let content = match message.clone() {
             Message::Deltas(batches) => {
-                let ids: Vec<_> = batches.into_iter().map(|bytes| Batch::from_bytes(bytes).unwrap().last()).collect();
+                let ids: Vec<_> = batches
+                    .into_iter()
+                    .map(|bytes| Batch::from_bytes(bytes).unwrap().last())
+                    .collect();
                 for id in &ids {
-                    promise!(1, is_stored(store, *id), "{name} sent {id} before it was in its outbound queue");
-                    promise!(1, !can_be_dropped(store, *id), "{name} sent {id} before it was marked as sent");
+                    promise!(
+                        1,
+                        is_stored(store, *id),
+                        "{name} sent {id} before it was in its outbound queue"
+                    );
+                    promise!(
+                        1,
+                        !can_be_dropped(store, *id),
+                        "{name} sent {id} before it was marked as sent"
+                    );
                 }
                 Content::Batches(ids)
             }
@@ -181,7 +209,9 @@ impl Sent {
                     // origins give back wait in a staging table and not in the FIFO. They have no
                     // `BatchReceipt` until they commit, so the check is waived while any batch is
                     // staged.
-                    let is_safe = is_committed(store, &end) || is_stored(store, id) || store.staged_count() > 0;
+                    let is_safe = is_committed(store, &end)
+                        || is_stored(store, id)
+                        || store.staged_count() > 0;
                     promise!(1, is_safe, "{name} applied and sent {id} before it was in its FIFO");
                     ends.push(end);
                 }
@@ -216,10 +246,17 @@ impl Sent {
                 }
             }
         }
-        for run in self.histories[self.acked.committed as usize..ack.committed as usize].iter().flatten() {
-            promise!(1, is_committed(store, run), "{name} acked the notice of {run:?} before its commit");
+        for run in
+            self.histories[self.acked.committed as usize..ack.committed as usize].iter().flatten()
+        {
+            promise!(
+                1,
+                is_committed(store, run),
+                "{name} acked the notice of {run:?} before its commit"
+            );
         }
-        for id in self.outcomes[self.acked.settled as usize..ack.settled as usize].iter().flatten() {
+        for id in self.outcomes[self.acked.settled as usize..ack.settled as usize].iter().flatten()
+        {
             promise!(1, is_settled(store, *id), "{name} acked the outcome of {id} before its sync");
         }
         self.acked = ack;
@@ -264,7 +301,8 @@ fn check_announcement(name: &ServerName, store: &Store, announcement: &Announcem
         && let Ok(AnnouncementBody::PairStatus(_, status)) = announcement.body()
     {
         for id in status.admitted.values().filter_map(|taken| taken.last) {
-            let is_admitted = store.lane(id.lane).unwrap().is_some_and(|lane| lane.admitted >= id.number);
+            let is_admitted =
+                store.lane(id.lane).unwrap().is_some_and(|lane| lane.admitted >= id.number);
             promise!(1, is_admitted, "{name} said that it had admitted {id} before its sync");
         }
     }
@@ -272,7 +310,11 @@ fn check_announcement(name: &ServerName, store: &Store, announcement: &Announcem
 
 /// Requires that a server has synced the delta, or the outcome, that it reports to a client. The
 /// `Receipt` is that reply, and is not the stored row that is called a `BatchReceipt`.
-pub(super) fn check_receipt(name: &ServerName, store: &Store, Receipt { id, progress, .. }: &Receipt) {
+pub(super) fn check_receipt(
+    name: &ServerName,
+    store: &Store,
+    Receipt { id, progress, .. }: &Receipt,
+) {
     let holds = if let Progress::Settled(_) = progress {
         super::outcomes::outcome(store, *id).is_some()
     } else {
@@ -304,11 +346,15 @@ pub(super) fn is_settled(store: &Store, id: DeltaId) -> bool {
 /// Whether an operator could still drop the batch that ends with `last`, because its origin has not
 /// marked it as sent. Such a batch must not leave, or a dropped delta could commit.
 fn can_be_dropped(store: &Store, last: DeltaId) -> bool {
-    let Some(BatchReceipt::Waiting { queued_at: QueuedAt::Sent(end), .. }) = store.batch_receipt(last).unwrap() else {
+    let Some(BatchReceipt::Waiting { queued_at: QueuedAt::Sent(end), .. }) =
+        store.batch_receipt(last).unwrap()
+    else {
         return false;
     };
     store.outboxes().unwrap().iter().any(|(host, cursors)| {
-        store.sent_batch_ending(host, end).is_ok_and(|batch| batch.last == last && !cursors.may_have_sent(&batch))
+        store
+            .sent_batch_ending(host, end)
+            .is_ok_and(|batch| batch.last == last && !cursors.may_have_sent(&batch))
     })
 }
 
@@ -317,7 +363,8 @@ fn can_be_dropped(store: &Store, last: DeltaId) -> bool {
 /// A broken stream takes no more history, as when two servers hold different histories of it. A
 /// follower sets the runs of such a stream aside and still acks them, so they never commit.
 fn is_committed(store: &Store, RunEnd { stream, index }: &RunEnd) -> bool {
-    store.stream_state(stream).unwrap().mark.place.index >= *index || store.broken(stream).unwrap().is_some()
+    store.stream_state(stream).unwrap().mark.place.index >= *index
+        || store.broken(stream).unwrap().is_some()
 }
 
 /// The runs in a follower's inbound FIFO from the host of these runs.

@@ -74,15 +74,23 @@ impl HostHistory {
 
     /// Whether the history has a run that ends at the same place, with the same hash.
     fn holds(&self, run: &StoredRun) -> bool {
-        self.runs[..self.through(run.after.place.index)].last().is_some_and(|(ours, _)| ours.after == run.after)
+        self.runs[..self.through(run.after.place.index)]
+            .last()
+            .is_some_and(|(ours, _)| ours.after == run.after)
     }
 
     /// Gives up the runs after `index`. Unless the host may fork, no follower may have committed
     /// any of them.
     fn cut(&mut self, index: u64, may_fork: bool, report: &mut impl FnMut(RunEvent<'_>)) {
         for (stored, run) in self.runs.split_off(self.through(index)) {
-            let holder = self.copied.iter().find(|(_, copied)| **copied >= stored.after.place.index);
-            promise!(3, may_fork || holder.is_none(), "{} goes on without what {holder:?} has", stored.stream);
+            let holder =
+                self.copied.iter().find(|(_, copied)| **copied >= stored.after.place.index);
+            promise!(
+                3,
+                may_fork || holder.is_none(),
+                "{} goes on without what {holder:?} has",
+                stored.stream
+            );
             report(RunEvent::Lost(&stored, &run));
         }
     }
@@ -91,22 +99,40 @@ impl HostHistory {
 impl Histories {
     /// Checks what is new on a disk, and tells `report` of each run that its host has committed or
     /// given up.
-    pub(super) fn audit(&mut self, name: &ServerName, store: &Store, mut report: impl FnMut(RunEvent<'_>)) {
+    pub(super) fn audit(
+        &mut self,
+        name: &ServerName,
+        store: &Store,
+        mut report: impl FnMut(RunEvent<'_>),
+    ) {
         let mut seen = self.servers.remove(name).unwrap_or_default();
         promise!(3, store.position() >= seen.position, "{name} has lost committed history");
         let mut touched = BTreeSet::new();
         while seen.position < store.position() {
             seen.position.0 += 1;
             let entry = store.history_entry(seen.position).unwrap();
-            promise!(3, entry.is_some() || !seen.rewound.is_empty(), "{name} has erased history unasked");
+            promise!(
+                3,
+                entry.is_some() || !seen.rewound.is_empty(),
+                "{name} has erased history unasked"
+            );
             let Some(stored) = entry.map(|entry| entry.run) else { continue };
             let run = store.read_run(&stored);
-            promise!(4, run.is_ok(), "{name} cannot read what it committed: {:?}", run.as_ref().err());
+            promise!(
+                4,
+                run.is_ok(),
+                "{name} cannot read what it committed: {:?}",
+                run.as_ref().err()
+            );
             let run = run.unwrap();
             let before = self.state_before(name, store, &seen, &stored, &mut report);
             let state = stored.placement.state_after(before, &run);
             let stream = stored.stream.clone();
-            promise!(4, stored.after == state.mark, "{name} holds a run of {stream} that does not match its hash");
+            promise!(
+                4,
+                stored.after == state.mark,
+                "{name} holds a run of {stream} that does not match its hash"
+            );
             if stream.host == *name {
                 self.committed_at_host(stored, run, &state, &mut report);
             } else {
@@ -119,12 +145,17 @@ impl Histories {
         // A follower that was asked to forget or repair a stream may now have less of it.
         for stream in &seen.rewound {
             let index = store.stream_state(stream).unwrap().mark.place.index;
-            if let Some(copied) = self.hosted.entry(stream.clone()).or_default().copied.get_mut(name) {
+            if let Some(copied) =
+                self.hosted.entry(stream.clone()).or_default().copied.get_mut(name)
+            {
                 *copied = index.min(*copied);
             }
         }
-        for (stream, known) in seen.streams.iter_mut().filter(|(stream, _)| !seen.rewound.contains(stream)) {
-            let agrees = !touched.contains(stream) || store.stream_state(stream).unwrap() == known.state;
+        for (stream, known) in
+            seen.streams.iter_mut().filter(|(stream, _)| !seen.rewound.contains(stream))
+        {
+            let agrees =
+                !touched.contains(stream) || store.stream_state(stream).unwrap() == known.state;
             promise!(4, agrees, "the state of {stream} at {name} is not the result of its history");
             let floor = store.missing(stream).unwrap().floor();
             promise!(4, known.floor <= floor, "trimmed records of {stream} are back at {name}");
@@ -151,7 +182,8 @@ impl Histories {
             return state.clone();
         }
         let is_known = seen.rewound.contains(stream) || skip_is_on_record(store, state, stored);
-        let earlier = if before == start.mark { Some(&start) } else { self.signed.get(&before.hash) };
+        let earlier =
+            if before == start.mark { Some(&start) } else { self.signed.get(&before.hash) };
         promise!(4, is_known && earlier.is_some(), "{name} spliced {stream} at {:?}", state.mark);
         if stream.host == *name
             && let Some(history) = self.hosted.get(stream)
@@ -192,7 +224,11 @@ impl Histories {
         let history = self.hosted.entry(stream.clone()).or_default();
         let may_fork = self.losses.get(&stream.host) == Some(&true);
         let is_of_a_branch = may_fork && self.signed.contains_key(&stored.after.hash);
-        promise!(3, history.holds(stored) || is_of_a_branch, "{name} committed to {stream} what its host has not");
+        promise!(
+            3,
+            history.holds(stored) || is_of_a_branch,
+            "{name} committed to {stream} what its host has not"
+        );
         history.copied.insert(name.clone(), stored.after.place.index);
     }
 
@@ -218,10 +254,19 @@ impl Histories {
 
     /// Counts as lost, once all has drained, whatever a host that lost data has not taken back from
     /// its peers.
-    pub(super) fn settle(&mut self, name: &ServerName, store: &Store, mut report: impl FnMut(RunEvent<'_>)) {
+    pub(super) fn settle(
+        &mut self,
+        name: &ServerName,
+        store: &Store,
+        mut report: impl FnMut(RunEvent<'_>),
+    ) {
         let Some(&may_fork) = self.losses.get(name) else { return };
         for (stream, history) in self.hosted.iter_mut().filter(|(stream, _)| stream.host == *name) {
-            history.cut(store.stream_state(stream).unwrap().mark.place.index, may_fork, &mut report);
+            history.cut(
+                store.stream_state(stream).unwrap().mark.place.index,
+                may_fork,
+                &mut report,
+            );
         }
     }
 }
@@ -234,6 +279,10 @@ fn skip_is_on_record(store: &Store, state: &StreamState, run: &StoredRun) -> boo
     let stream = &run.stream;
     let had = if head.since == before.since { head.version } else { 0 };
     let is_present = store.stream_state(stream).unwrap().mark.place.since == before.since;
-    let is_missing = |after| store.missing(stream).unwrap().readable_through(stream, after).is_err();
-    before > head && (!is_present || had == before.version || (is_missing(had) && is_missing(before.version - 1)))
+    let is_missing =
+        |after| store.missing(stream).unwrap().readable_through(stream, after).is_err();
+    before > head
+        && (!is_present
+            || had == before.version
+            || (is_missing(had) && is_missing(before.version - 1)))
 }

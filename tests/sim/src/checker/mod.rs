@@ -72,12 +72,23 @@ impl Checker {
     }
 
     /// Notes how long, from now on, the origin must keep each delta that has an outcome.
-    pub(crate) fn set_retention(&mut self, origin: &ServerName, now: Duration, keeps_for: Duration) {
+    pub(crate) fn set_retention(
+        &mut self,
+        origin: &ServerName,
+        now: Duration,
+        keeps_for: Duration,
+    ) {
         self.retention.set(origin, now, keeps_for);
     }
 
     /// Checks a reply that a server gives to a client.
-    pub(crate) fn replied(&mut self, name: &ServerName, disk: &SimDisk, ticket: Ticket, reply: &Reply) {
+    pub(crate) fn replied(
+        &mut self,
+        name: &ServerName,
+        disk: &SimDisk,
+        ticket: Ticket,
+        reply: &Reply,
+    ) {
         if let Reply::Receipt(receipt) = reply {
             durability::check_receipt(name, &synced(name, disk), receipt);
             self.outcomes.accepted(name, ticket, receipt);
@@ -156,8 +167,13 @@ impl Checker {
     }
 
     /// Checks, once all has drained, that every accepted delta has had its one outcome.
-    pub(crate) fn settled<'a>(&mut self, disks: impl Iterator<Item = (&'a ServerName, &'a SimDisk)>) {
-        let stores = disks.map(|(name, disk)| (name.clone(), synced(name, disk))).collect::<BTreeMap<_, _>>();
+    pub(crate) fn settled<'a>(
+        &mut self,
+        disks: impl Iterator<Item = (&'a ServerName, &'a SimDisk)>,
+    ) {
+        let stores = disks
+            .map(|(name, disk)| (name.clone(), synced(name, disk)))
+            .collect::<BTreeMap<_, _>>();
         for (name, store) in stores.iter() {
             self.histories.settle(name, store, |event| self.outcomes.note_run(&event));
         }

@@ -15,7 +15,10 @@ use std::time::Duration;
 use tidepost_queues::{BatchReceipt, DeadCause, Store, StoredRun};
 use tidepost_replicator::protocol::Ticket;
 use tidepost_replicator::{Amendment, Progress, Receipt, Submission};
-use tidepost_wire::{Change, Condition, Delta, DeltaId, Hash, Outcome, Records, Rejection, Run, ServerName, StreamRef};
+use tidepost_wire::{
+    Change, Condition, Delta, DeltaId, Hash, Outcome, Records, Rejection, Run, ServerName,
+    StreamRef,
+};
 
 use super::history::RunEvent;
 use super::promise;
@@ -120,16 +123,23 @@ pub(super) struct Outcomes {
 impl Outcomes {
     /// Notes what a client is about to submit.
     pub(super) fn submitted(&mut self, ticket: Ticket, submission: &Submission, now: Duration) {
-        let conditions = submission.key.map(Condition::Once).into_iter().chain(submission.conditions.clone()).collect();
+        let conditions = submission
+            .key
+            .map(Condition::Once)
+            .into_iter()
+            .chain(submission.conditions.clone())
+            .collect();
         let key = repeat_key(&Delta::new(submission.change.clone(), conditions, Records::none()));
         let is_repeat = key.is_some_and(|key| self.submitted_keys.contains_key(&key));
         let first_at = match key {
             Some(key) => *self.submitted_keys.entry(key).or_insert(now),
             None => now,
         };
-        let creates_with_records = matches!(submission.change, Change::Create { .. }) && submission.records.count() > 0;
+        let creates_with_records =
+            matches!(submission.change, Change::Create { .. }) && submission.records.count() > 0;
         let records = submission.records.hash();
-        self.submitted.insert(ticket, Submitted { records, is_repeat, key, first_at, creates_with_records });
+        self.submitted
+            .insert(ticket, Submitted { records, is_repeat, key, first_at, creates_with_records });
         self.contents.entry(records).or_default().submitted += 1;
     }
 
@@ -161,7 +171,11 @@ impl Outcomes {
     pub(super) fn accepted(&mut self, origin: &ServerName, ticket: Ticket, receipt: &Receipt) {
         // A receipt may also answer a query about an earlier delta, which submits nothing.
         let Some(submitted) = self.submitted.get(&ticket) else { return };
-        let told = if let Progress::Settled(outcome) = &receipt.progress { Some(outcome.clone()) } else { None };
+        let told = if let Progress::Settled(outcome) = &receipt.progress {
+            Some(outcome.clone())
+        } else {
+            None
+        };
         if let Some(first) = self.accepted.get(&receipt.id) {
             let is_repeat = submitted.is_repeat || self.submitted[&first.ticket].is_repeat;
             promise!(2, is_repeat, "two deltas were given the id {}", receipt.id);
@@ -169,8 +183,10 @@ impl Outcomes {
                 return;
             }
         }
-        self.accepted
-            .insert(receipt.id, Accepted { origin: origin.clone(), ticket, stream: receipt.stream.clone(), told });
+        self.accepted.insert(
+            receipt.id,
+            Accepted { origin: origin.clone(), ticket, stream: receipt.stream.clone(), told },
+        );
         self.compare(receipt.id);
     }
 
@@ -194,7 +210,11 @@ impl Outcomes {
     /// Frees the idempotency keys of a run that the host has lost.
     fn forget_keys(&mut self, stored: &StoredRun, run: &Run) {
         for key in run.deltas().filter_map(|(_, delta)| delta.idempotency_key()) {
-            self.committed_keys.remove(&(stored.stream.clone(), stored.after.place.since, *key.as_bytes()));
+            self.committed_keys.remove(&(
+                stored.stream.clone(),
+                stored.after.place.since,
+                *key.as_bytes(),
+            ));
         }
     }
 
@@ -212,7 +232,8 @@ impl Outcomes {
             };
             promise!(2, self.committed.insert(id, committed).is_none(), "{id} was committed twice");
             if delta.records().count() > 0 {
-                let Counts { submitted, committed } = self.contents.entry(delta.records().hash()).or_default();
+                let Counts { submitted, committed } =
+                    self.contents.entry(delta.records().hash()).or_default();
                 *committed += 1;
                 promise!(
                     2,
@@ -221,7 +242,11 @@ impl Outcomes {
                 );
             }
             if let Some(key) = delta.idempotency_key().filter(|_| stored.after.place.version > 0) {
-                let is_new = self.committed_keys.insert((stream.clone(), stored.after.place.since, *key.as_bytes()));
+                let is_new = self.committed_keys.insert((
+                    stream.clone(),
+                    stored.after.place.since,
+                    *key.as_bytes(),
+                ));
                 promise!(2, is_new, "{id} was committed under an idempotency key that was used");
             }
             self.compare(id);
@@ -230,26 +255,43 @@ impl Outcomes {
 
     /// Checks a delta's content and order, once it is known to be both accepted and committed.
     fn compare(&mut self, id: DeltaId) {
-        let (Some(accepted), Some(committed)) = (self.accepted.get(&id), self.committed.get(&id)) else { return };
+        let (Some(accepted), Some(committed)) = (self.accepted.get(&id), self.committed.get(&id))
+        else {
+            return;
+        };
         let submitted = &self.submitted[&accepted.ticket];
-        let is_same = (submitted.records, &accepted.stream) == (committed.records, &committed.stream);
+        let is_same =
+            (submitted.records, &accepted.stream) == (committed.records, &committed.stream);
         promise!(2, is_same, "{id} was committed as something else than was submitted");
         // A repeat may have the id of an earlier submission, so its ticket says nothing of the
         // order. After a loss at the host, only `check_order_in_streams` applies.
         if !submitted.is_repeat && !self.losers.contains(&accepted.stream.host) {
-            let orders = self.orders.entry((accepted.origin.clone(), accepted.stream.host.clone())).or_default();
+            let orders = self
+                .orders
+                .entry((accepted.origin.clone(), accepted.stream.host.clone()))
+                .or_default();
             orders.insert(accepted.ticket, committed.order);
             let before = orders.range(..accepted.ticket).next_back();
             let after = orders.range(accepted.ticket..).nth(1);
-            let around = [before.map(|(_, order)| *order), Some(committed.order), after.map(|(_, order)| *order)];
-            promise!(3, around.into_iter().flatten().is_sorted(), "{id} was committed out of order");
+            let around = [
+                before.map(|(_, order)| *order),
+                Some(committed.order),
+                after.map(|(_, order)| *order),
+            ];
+            promise!(
+                3,
+                around.into_iter().flatten().is_sorted(),
+                "{id} was committed out of order"
+            );
         }
     }
 
     /// Forgets the receipts that a server's loss of data has voided. Those are its own and, if it
     /// is unaware of the loss and so may fork its streams, those of other origins for its streams.
     pub(super) fn lost(&mut self, name: &ServerName, is_unaware: bool) {
-        self.accepted.retain(|_, accepted| accepted.origin != *name && !(is_unaware && accepted.stream.host == *name));
+        self.accepted.retain(|_, accepted| {
+            accepted.origin != *name && !(is_unaware && accepted.stream.host == *name)
+        });
         self.losers.insert(name.clone());
     }
 
@@ -260,10 +302,9 @@ impl Outcomes {
     /// Checks the order of an origin's deltas within each stream. History comes back to a host
     /// stream by stream, so this is the order that holds even after a loss.
     fn check_order_in_streams(&self, origin: &ServerName) {
-        let own = self
-            .accepted
-            .iter()
-            .filter(|(_, accepted)| accepted.origin == *origin && !self.submitted[&accepted.ticket].is_repeat);
+        let own = self.accepted.iter().filter(|(_, accepted)| {
+            accepted.origin == *origin && !self.submitted[&accepted.ticket].is_repeat
+        });
         let orders = own.filter_map(|(id, accepted)| {
             Some(((&accepted.stream, accepted.ticket), (self.committed.get(id)?.order, id)))
         });
@@ -271,22 +312,37 @@ impl Outcomes {
         for (((stream, _), (order, id)), ((next_stream, _), (next_order, _))) in
             orders.iter().zip(orders.iter().skip(1))
         {
-            promise!(3, stream != next_stream || order < next_order, "{id} was committed out of order");
+            promise!(
+                3,
+                stream != next_stream || order < next_order,
+                "{id} was committed out of order"
+            );
         }
     }
 
     /// Checks, once all has drained, that every delta which `origin` accepted has had its one
     /// outcome.
-    pub(super) fn settled(&self, origin: &ServerName, stores: &BTreeMap<ServerName, Store>, retention: &Retention) {
+    pub(super) fn settled(
+        &self,
+        origin: &ServerName,
+        stores: &BTreeMap<ServerName, Store>,
+        retention: &Retention,
+    ) {
         self.check_order_in_streams(origin);
         let end = Ending {
             stores,
             retention,
             letters: stores.iter().map(|(name, store)| (name, dead_letters(store))).collect(),
         };
-        for (id, accepted) in self.accepted.iter().filter(|(_, accepted)| accepted.origin == *origin) {
+        for (id, accepted) in
+            self.accepted.iter().filter(|(_, accepted)| accepted.origin == *origin)
+        {
             let outcome = outcome(&stores[origin], *id);
-            promise!(2, accepted.told.is_none() || accepted.told == outcome, "{id} has had two outcomes");
+            promise!(
+                2,
+                accepted.told.is_none() || accepted.told == outcome,
+                "{id} has had two outcomes"
+            );
             match outcome {
                 Some(outcome) => {
                     self.check_against_history(*id, accepted, &outcome, &end);
@@ -304,7 +360,11 @@ impl Outcomes {
         let is_given_up = matches!(receipts[..], [(_, BatchReceipt::Abandoned(_))]);
         promise!(2, is_given_up, "{id} was accepted and has no outcome");
         let letters = &end.letters[&accepted.origin];
-        promise!(2, self.is_kept_as_letter(id, accepted, letters), "{id} was given up, and is not kept as it was");
+        promise!(
+            2,
+            self.is_kept_as_letter(id, accepted, letters),
+            "{id} was given up, and is not kept as it was"
+        );
         let unsent = DeadCause::Abandoned { may_have_been_sent: false };
         let is_called_unsent = letters.get(&id).is_some_and(|letter| letter.cause == unsent);
         promise!(
@@ -315,26 +375,46 @@ impl Outcomes {
     }
 
     /// Requires that a delta is in its stream's history exactly if its outcome says so.
-    fn check_against_history(&self, id: DeltaId, accepted: &Accepted, outcome: &Outcome, end: &Ending<'_>) {
+    fn check_against_history(
+        &self,
+        id: DeltaId,
+        accepted: &Accepted,
+        outcome: &Outcome,
+        end: &Ending<'_>,
+    ) {
         let is_committed = self.committed.contains_key(&id);
         match outcome {
             Outcome::Committed(tail) if !is_committed && self.has_lost(&accepted.stream.host) => {
                 let is_accounted_for = self.is_accounted_for(id, accepted, tail.version, end);
-                promise!(2, is_accounted_for, "{id} had committed, and did not come back after a loss");
+                promise!(
+                    2,
+                    is_accounted_for,
+                    "{id} had committed, and did not come back after a loss"
+                );
             }
             // This outcome says that the delta may have committed in a part of the history that is
             // gone.
             Outcome::Rejected(Rejection::Overtaken) => {}
             _ => {
                 let should_be_committed = matches!(outcome, Outcome::Committed(_));
-                promise!(2, is_committed == should_be_committed, "the history belies {outcome:?} for {id}");
+                promise!(
+                    2,
+                    is_committed == should_be_committed,
+                    "the history belies {outcome:?} for {id}"
+                );
             }
         }
     }
 
     /// Requires that records which the host did not take are a dead letter at their origin, unless
     /// the client was told.
-    fn check_against_letters(&self, id: DeltaId, accepted: &Accepted, outcome: &Outcome, end: &Ending<'_>) {
+    fn check_against_letters(
+        &self,
+        id: DeltaId,
+        accepted: &Accepted,
+        outcome: &Outcome,
+        end: &Ending<'_>,
+    ) {
         let letters = &end.letters[&accepted.origin];
         let was_told = accepted.told.is_some();
         match outcome {
@@ -374,7 +454,13 @@ impl Outcomes {
 
     /// Whether the promises allow a delta that had committed at `version` to be missing from the
     /// history of a host that has lost data.
-    fn is_accounted_for(&self, id: DeltaId, accepted: &Accepted, version: u64, end: &Ending<'_>) -> bool {
+    fn is_accounted_for(
+        &self,
+        id: DeltaId,
+        accepted: &Accepted,
+        version: u64,
+        end: &Ending<'_>,
+    ) -> bool {
         let Accepted { origin, stream, ticket, .. } = accepted;
         let submitted = &self.submitted[ticket];
         let has_no_records = submitted.records == Records::none().hash();
@@ -382,15 +468,20 @@ impl Outcomes {
         // A retry took the delta's place if it committed the same records under the same key.
         let has_committed_as_retry = submitted.key.is_some()
             && self.committed.values().any(|other| {
-                other.key == submitted.key && other.stream == *stream && other.records == submitted.records
+                other.key == submitted.key
+                    && other.stream == *stream
+                    && other.records == submitted.records
             });
         // A repair makes dead letters of the branch that it cuts off, but not of what was trimmed.
-        let was_trimmed = self.trimmed_before_repair.get(stream).is_some_and(|through| version <= *through);
+        let was_trimmed =
+            self.trimmed_before_repair.get(stream).is_some_and(|through| version <= *through);
         // An origin keeps committed deltas for a time, in case the host loses them. The loss is
         // excused only if the origin was allowed to discard this delta, and did.
-        let kept = end.stores[origin].sent_batches(&stream.host, 0, u64::MAX - 1, usize::MAX).unwrap();
-        let was_discarded = end.retention.allowed_discarding(origin, &stream.host, submitted.first_at)
-            && !kept.iter().any(|batch| batch.contains(id));
+        let kept =
+            end.stores[origin].sent_batches(&stream.host, 0, u64::MAX - 1, usize::MAX).unwrap();
+        let was_discarded =
+            end.retention.allowed_discarding(origin, &stream.host, submitted.first_at)
+                && !kept.iter().any(|batch| batch.contains(id));
         has_no_records || is_dead_letter || has_committed_as_retry || was_trimmed || was_discarded
     }
 }
@@ -420,11 +511,15 @@ pub(super) fn outcome(store: &Store, id: DeltaId) -> Option<Outcome> {
     match store.batch_receipts_from(id, 1).unwrap().pop()?.1 {
         BatchReceipt::Settled(sealed) => {
             let outcomes = BatchReceipt::outcomes(&sealed).unwrap();
-            outcomes.iter().find(|(number, ..)| *number == id.number).map(|(.., outcome)| outcome.clone())
+            outcomes
+                .iter()
+                .find(|(number, ..)| *number == id.number)
+                .map(|(.., outcome)| outcome.clone())
         }
-        BatchReceipt::Waiting { spans, .. } | BatchReceipt::Abandoned(spans) => {
-            spans.iter().any(|span| span.is_dropped(id.number)).then_some(Outcome::Rejected(Rejection::Dropped))
-        }
+        BatchReceipt::Waiting { spans, .. } | BatchReceipt::Abandoned(spans) => spans
+            .iter()
+            .any(|span| span.is_dropped(id.number))
+            .then_some(Outcome::Rejected(Rejection::Dropped)),
     }
 }
 

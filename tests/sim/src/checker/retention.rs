@@ -73,7 +73,12 @@ impl Retention {
 
     /// Whether the origin was allowed to discard a delta at some time between its submission and
     /// the end of the host's latest recovery.
-    pub(super) fn allowed_discarding(&self, origin: &ServerName, host: &ServerName, submitted_at: Duration) -> bool {
+    pub(super) fn allowed_discarding(
+        &self,
+        origin: &ServerName,
+        host: &ServerName,
+        submitted_at: Duration,
+    ) -> bool {
         let asked_by = match self.recoveries.get(host) {
             None => return false,
             Some(Recovery::Running) => Duration::MAX,
@@ -82,7 +87,8 @@ impl Retention {
         let periods = self.periods.get(origin).map_or(&[][..], Vec::as_slice);
         let ends = periods.iter().skip(1).map(|next| next.from).chain([Duration::MAX]);
         periods.iter().zip(ends).any(|(period, end)| {
-            let expires_at = submitted_at.saturating_add(period.keeps_for.saturating_sub(AGE_ERROR));
+            let expires_at =
+                submitted_at.saturating_add(period.keeps_for.saturating_sub(AGE_ERROR));
             expires_at.max(period.from) <= end.min(asked_by)
         })
     }
@@ -101,7 +107,9 @@ mod tests {
         for &(from, keeps_for) in periods {
             retention.set(&south, Duration::from_secs(from), Duration::from_secs(keeps_for));
         }
-        retention.recoveries.insert(north.clone(), Recovery::EndedAt(Duration::from_secs(recovered_at)));
+        retention
+            .recoveries
+            .insert(north.clone(), Recovery::EndedAt(Duration::from_secs(recovered_at)));
         retention.allowed_discarding(&south, &north, Duration::from_secs(100))
     }
 

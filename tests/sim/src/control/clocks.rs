@@ -26,7 +26,10 @@ impl Sim {
         let wall = self.wall_clock(server).0;
         let rng = &mut self.world.rng;
         let choices = [0, wall.saturating_sub(rng.u64(..60_000)), wall + rng.u64(..60_000)];
-        let wall = choices.get(rng.usize(..6)).copied().unwrap_or(rng.u64(..100 * YEAR.as_millis() as u64));
+        let wall = choices
+            .get(rng.usize(..6))
+            .copied()
+            .unwrap_or(rng.u64(..100 * YEAR.as_millis() as u64));
         self.set_wall_clock(server, Timestamp(wall));
     }
 
@@ -34,9 +37,16 @@ impl Sim {
     /// step of the clock can explain.
     pub(crate) fn check_ages(&self, server: &str) {
         let status = self.status(server);
-        let depths = status.peers.iter().map(|peer| peer.waiting()).chain([status.inbound, status.relay]);
-        let oldest =
-            depths.filter_map(|depth| depth.oldest).chain(self.queued(server).iter().map(|delta| delta.age)).max();
-        promise!(4, oldest < Some(self.now() + AGE_ERROR), "{server} says that something is {oldest:?} old");
+        let depths =
+            status.peers.iter().map(|peer| peer.waiting()).chain([status.inbound, status.relay]);
+        let oldest = depths
+            .filter_map(|depth| depth.oldest)
+            .chain(self.queued(server).iter().map(|delta| delta.age))
+            .max();
+        promise!(
+            4,
+            oldest < Some(self.now() + AGE_ERROR),
+            "{server} says that something is {oldest:?} old"
+        );
     }
 }

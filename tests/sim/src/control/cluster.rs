@@ -34,28 +34,49 @@ pub struct MachineImage {
 impl Sim {
     /// Stops `server`, and makes it a cluster. The first member has its data, and the others have
     /// yet to be filled.
-    pub fn make_cluster(&mut self, server: &str, members: &[&str], change: impl Fn(&mut MemberSettings)) {
+    pub fn make_cluster(
+        &mut self,
+        server: &str,
+        members: &[&str],
+        change: impl Fn(&mut MemberSettings),
+    ) {
         self.stop(server);
         self.world.cluster.server = Some(name(server));
         for member in members {
-            let entry = RosterEntry { seat: self.world.rng.u64(..), address: member.to_string(), api: String::new() };
-            let mut settings = MemberSettings::new((&name(server)).into(), member.parse().unwrap(), entry);
+            let entry = RosterEntry {
+                seat: self.world.rng.u64(..),
+                address: member.to_string(),
+                api: String::new(),
+            };
+            let mut settings =
+                MemberSettings::new((&name(server)).into(), member.parse().unwrap(), entry);
             change(&mut settings);
             let old = &self.world.servers[&name(server)];
-            let mut own = Server::new(old.key.clone(), old.settings.clone(), Clocks::new(self.world.rng.u64(..)));
+            let mut own = Server::new(
+                old.key.clone(),
+                old.settings.clone(),
+                Clocks::new(self.world.rng.u64(..)),
+            );
             own.machine = Some(Machine::new(settings));
             self.world.servers.insert(name(member), own);
         }
         let first = name(members[0]);
         let store = self.world.servers[&name(server)].disk.copy();
-        StandbyStore(&store).bootstrap(first_log_id(1), ServerFiles::from(<[_; 3]>::default())).unwrap();
+        StandbyStore(&store)
+            .bootstrap(first_log_id(1), ServerFiles::from(<[_; 3]>::default()))
+            .unwrap();
         self.world.server(&first).disk = store.clone();
         let files = self.world.machine(&first).files.clone();
         let settings = self.world.machine(&first).settings.clone();
         let (random, needs_new_disk_id) = (1, false);
-        let (_, opened) = MemberStorage::open(Arc::new(store), Arc::new(files), random, needs_new_disk_id).unwrap();
+        let (_, opened) =
+            MemberStorage::open(Arc::new(store), Arc::new(files), random, needs_new_disk_id)
+                .unwrap();
         let cluster = &mut self.world.cluster;
-        cluster.witness.put(founding_role(&cluster.role().unwrap(), &settings, &cluster.key.public(), &opened).page());
+        cluster.witness.put(
+            founding_role(&cluster.role().unwrap(), &settings, &cluster.key.public(), &opened)
+                .page(),
+        );
         for member in members.iter() {
             self.start(member);
         }
@@ -79,9 +100,12 @@ impl Sim {
     /// The members that the role log lists as in sync, without those that are seen to run on
     /// another disk than it names.
     pub fn in_sync(&self) -> Vec<String> {
-        let in_sync = self.role().charter().map(|charter| charter.in_sync.clone()).unwrap_or_default();
+        let in_sync =
+            self.role().charter().map(|charter| charter.in_sync.clone()).unwrap_or_default();
         let disk = |member: &MemberName| {
-            Some(self.world.servers[&name(member.as_str())].machine.as_ref()?.journal.as_ref()?.disk)
+            Some(
+                self.world.servers[&name(member.as_str())].machine.as_ref()?.journal.as_ref()?.disk,
+            )
         };
         in_sync
             .iter()
@@ -97,7 +121,9 @@ impl Sim {
 
     /// Runs until there is a coordinator other than `former`.
     pub fn next_coordinator(&mut self, former: &str) -> String {
-        self.run_until("a coordinator", |sim| sim.coordinator().is_some_and(|holder| holder != former));
+        self.run_until("a coordinator", |sim| {
+            sim.coordinator().is_some_and(|holder| holder != former)
+        });
         self.coordinator().unwrap()
     }
 
@@ -108,7 +134,13 @@ impl Sim {
 
     /// The reasons for which the member has ended by itself, oldest first. Crashes are not listed.
     pub fn ends(&self, member: &str) -> Vec<EndReason> {
-        self.world.cluster.ends.iter().filter(|(own, _)| *own == name(member)).map(|(_, end)| end.clone()).collect()
+        self.world
+            .cluster
+            .ends
+            .iter()
+            .filter(|(own, _)| *own == name(member))
+            .map(|(_, end)| end.clone())
+            .collect()
     }
 
     /// How often the member has had to set its data aside, because it had entries that the
@@ -125,7 +157,11 @@ impl Sim {
     }
 
     /// Gives a member an operator's request, and runs until it has answered.
-    pub fn ask_member(&mut self, member: &str, request: Request) -> Result<Option<MemberName>, String> {
+    pub fn ask_member(
+        &mut self,
+        member: &str,
+        request: Request,
+    ) -> Result<Option<MemberName>, String> {
         let ticket = self.begin_asking(member, request);
         self.run_until("an answer", |sim| sim.world.cluster.replies.contains_key(&ticket));
         self.world.cluster.replies[&ticket].clone()
@@ -231,7 +267,11 @@ impl Sim {
         if may_lose {
             self.world.cluster.cleared.retain(|_, log_id| opened.journal.outline.contains(*log_id));
             let is_unaware = false;
-            self.world.checker.put_back(self.world.cluster.server.as_ref().unwrap(), then.seen(), is_unaware);
+            self.world.checker.put_back(
+                self.world.cluster.server.as_ref().unwrap(),
+                then.seen(),
+                is_unaware,
+            );
         }
         may_lose
     }
@@ -245,7 +285,8 @@ impl Sim {
             self.set_clock_pace(member, 1.0);
         }
         let server = self.world.cluster.server.clone();
-        let others: Vec<_> = self.servers().into_iter().filter(|each| Some(name(each)) != server).collect();
+        let others: Vec<_> =
+            self.servers().into_iter().filter(|each| Some(name(each)) != server).collect();
         let limit = self.now() + Duration::from_secs(600);
         // Twice in a row, since a member that is stopping or frozen may still look well.
         for _ in 0..2 {
@@ -257,25 +298,39 @@ impl Sim {
                 if self.is_level() {
                     break;
                 }
-                let statuses: Vec<_> = self.members().iter().map(|member| self.member_status(member)).collect();
-                promise!(7, self.now() < limit, "the cluster does not settle: {statuses:#?}\n{:#?}", self.statuses());
+                let statuses: Vec<_> =
+                    self.members().iter().map(|member| self.member_status(member)).collect();
+                promise!(
+                    7,
+                    self.now() < limit,
+                    "the cluster does not settle: {statuses:#?}\n{:#?}",
+                    self.statuses()
+                );
             }
         }
         let rows = |member: &str| self.world.servers[&name(member)].disk.contents();
         let role = self.role();
         let coordinators = rows(&self.coordinator().unwrap());
         for member in role.roster() {
-            promise!(4, rows(member.as_str()) == coordinators, "the store of {member} is not the coordinator's");
+            promise!(
+                4,
+                rows(member.as_str()) == coordinators,
+                "the store of {member} is not the coordinator's"
+            );
         }
     }
 
     /// Whether every member is in sync and has applied all entries, every link is up, and every
     /// queue is empty.
     fn is_level(&self) -> bool {
-        let Some(status) = self.coordinator().and_then(|holder| self.member_status(&holder)) else { return false };
-        let is_level = |member: &str| self.member_status(member).is_some_and(|own| own.applied == status.head);
-        let is_linked =
-            |status: &tidepost_replicator::Status| status.peers.iter().all(|peer| peer.link == LinkState::Up);
+        let Some(status) = self.coordinator().and_then(|holder| self.member_status(&holder)) else {
+            return false;
+        };
+        let is_level =
+            |member: &str| self.member_status(member).is_some_and(|own| own.applied == status.head);
+        let is_linked = |status: &tidepost_replicator::Status| {
+            status.peers.iter().all(|peer| peer.link == LinkState::Up)
+        };
         status.members.iter().all(|member| member.in_sync && is_level(member.name.as_str()))
             && self.statuses().iter().all(|status| status.is_drained() && is_linked(status))
     }

@@ -100,7 +100,8 @@ impl Sim {
     /// Starts a copy of the server's directory on the machine `twin`, while the server runs on.
     pub fn start_twin(&mut self, server: &str, twin: &str) {
         let original = self.world.server(&name(server));
-        let mut copy = Server::new(original.key.clone(), original.settings.clone(), original.clocks);
+        let mut copy =
+            Server::new(original.key.clone(), original.settings.clone(), original.clocks);
         copy.disk = original.disk.copy();
         self.world.servers.insert(name(twin), copy);
         self.start(twin);
@@ -158,7 +159,9 @@ impl Sim {
 
     /// The server goes on sending heartbeats, and they ack nothing more and give no more credit.
     pub fn withhold_acks(&mut self, server: &str) {
-        self.meddle(server, |frame| vec![if let Frame::Ack(_) = frame { Frame::Ack(Ack::default()) } else { frame }]);
+        self.meddle(server, |frame| {
+            vec![if let Frame::Ack(_) = frame { Frame::Ack(Ack::default()) } else { frame }]
+        });
     }
 
     /// The server's secret key, with which a test can sign as the server.

@@ -20,14 +20,22 @@ impl Sim {
 
     pub fn retire(&mut self, server: &str) -> Retired {
         let ticket = self.begin_retiring(server);
-        let Reply::Retired(retired) = self.answer(ticket) else { panic!("that is no answer to a retirement") };
+        let Reply::Retired(retired) = self.answer(ticket) else {
+            panic!("that is no answer to a retirement")
+        };
         retired
     }
 
     /// Asks the server to remove the records through a version (a record's number in its stream),
     /// and does not wait for it. With `force` it removes even those that a follower has yet to
     /// copy.
-    pub fn begin_trimming(&mut self, server: &str, stream: &str, through: u64, force: bool) -> Ticket {
+    pub fn begin_trimming(
+        &mut self,
+        server: &str,
+        stream: &str,
+        through: u64,
+        force: bool,
+    ) -> Ticket {
         let ticket = self.ticket();
         let stream = stream.parse().unwrap();
         self.world.checker.trimming(&name(server), &stream, through);
@@ -37,7 +45,9 @@ impl Sim {
 
     pub fn trim(&mut self, server: &str, stream: &str, through: u64, force: bool) -> Trimmed {
         let ticket = self.begin_trimming(server, stream, through, force);
-        let Reply::Trimmed(trimmed) = self.answer(ticket) else { panic!("that is no answer to a trim") };
+        let Reply::Trimmed(trimmed) = self.answer(ticket) else {
+            panic!("that is no answer to a trim")
+        };
         trimmed
     }
 
@@ -57,16 +67,27 @@ impl Sim {
     /// Makes one request of a repair from a peer, once there is a link. Returns `None` if the
     /// server ends before it answers.
     pub fn repair_step(&mut self, server: &str, stream: &str, from: &str) -> Option<Reply> {
-        self.run_until("a link", |sim| !sim.is_running(server) || sim.peer_status(server, from).link == LinkState::Up);
+        self.run_until("a link", |sim| {
+            !sim.is_running(server) || sim.peer_status(server, from).link == LinkState::Up
+        });
         let ticket = self.ticket();
         let stream = stream.parse().unwrap();
         self.world.checker.rewinding(&name(server), &stream);
-        self.ask(server, ticket, Input::Repair { ticket, stream, from: Some(name(from)), faults: Vec::new() })
+        self.ask(
+            server,
+            ticket,
+            Input::Repair { ticket, stream, from: Some(name(from)), faults: Vec::new() },
+        )
     }
 
     /// Verifies and repairs a stream, as the real runtime does. With no peer it accepts the loss of
     /// what is damaged.
-    pub fn repair(&mut self, server: &str, stream: &str, from: Option<&str>) -> Result<(), RepairError> {
+    pub fn repair(
+        &mut self,
+        server: &str,
+        stream: &str,
+        from: Option<&str>,
+    ) -> Result<(), RepairError> {
         let mut faults = self.faults(server, stream);
         let stream = stream.parse().unwrap();
         self.world.checker.rewinding(&name(server), &stream);

@@ -85,19 +85,30 @@ impl Sim {
     /// The offset through which a relay has synced the envelopes (signed writes or outcomes for one
     /// addressee) from one server, with no gap from their start.
     pub fn shelved_through(&self, relay: &str, from: &str) -> u64 {
-        let relay_store = synced(&name(relay), &self.world.servers[&name(relay)].disk).relay_queues().unwrap();
+        let relay_store =
+            synced(&name(relay), &self.world.servers[&name(relay)].disk).relay_queues().unwrap();
         let theirs = relay_store.iter().filter(
             |relay_queue| matches!(&relay_queue.subject, Subject::Envelopes(route) if route.from == name(from)),
         );
-        theirs.map(|relay_queue| relay_queue.ranges.contiguous_end(Place::default()).index).max().unwrap_or(0)
+        theirs
+            .map(|relay_queue| relay_queue.ranges.contiguous_end(Place::default()).index)
+            .max()
+            .unwrap_or(0)
     }
 
     /// Exports a bundle for a peer. With `all` it includes what the peer is known to have. Returns
     /// `None` if the server declines, or stops meanwhile.
-    pub fn try_export(&mut self, server: &str, peer: &str, all: bool, most_bytes: u64) -> Option<(Vec<u8>, Exported)> {
+    pub fn try_export(
+        &mut self,
+        server: &str,
+        peer: &str,
+        all: bool,
+        most_bytes: u64,
+    ) -> Option<(Vec<u8>, Exported)> {
         let id = self.ticket();
         let mut file = Vec::new();
-        let mut reply = self.ask(server, id, Input::Export { ticket: id, peer: name(peer), all, most_bytes })?;
+        let mut reply =
+            self.ask(server, id, Input::Export { ticket: id, peer: name(peer), all, most_bytes })?;
         while let Reply::Exported { bytes, exported, is_last } = reply {
             file.extend_from_slice(&bytes);
             if is_last {
@@ -127,7 +138,8 @@ impl Sim {
             while let Some(part) = splitter.next_part()? {
                 let ticket = self.ticket();
                 let at = part.offset;
-                let Some(Reply::Imported(result)) = self.ask(server, ticket, Input::Import(ticket, label.take(), part))
+                let Some(Reply::Imported(result)) =
+                    self.ask(server, ticket, Input::Import(ticket, label.take(), part))
                 else {
                     return Err(BundleError::Cut(at));
                 };

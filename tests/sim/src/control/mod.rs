@@ -56,7 +56,8 @@ impl Sim {
     pub fn seeded(seed: u64, servers: &[&str]) -> Self {
         Self::with_peers(seed, servers, |name, peer| {
             peer.addresses = vec![name.into()];
-            peer.grants = Grants { read: patterns(&["*"]), append: Vec::new(), write: patterns(&["*"]) };
+            peer.grants =
+                Grants { read: patterns(&["*"]), append: Vec::new(), write: patterns(&["*"]) };
         })
     }
 
@@ -64,8 +65,10 @@ impl Sim {
     /// peer.
     fn with_peers(seed: u64, servers: &[&str], set_up: impl Fn(&str, &mut PeerSettings)) -> Self {
         let mut world = World::new(seed);
-        let keys: Vec<_> =
-            servers.iter().map(|_| SecretKey::from_seed(std::array::from_fn(|_| world.rng.u8(..)))).collect();
+        let keys: Vec<_> = servers
+            .iter()
+            .map(|_| SecretKey::from_seed(std::array::from_fn(|_| world.rng.u8(..))))
+            .collect();
         for (server, key) in servers.iter().zip(&keys) {
             let mut settings = Settings::new(name(server));
             for (peer, key) in servers.iter().zip(&keys).filter(|(peer, _)| *peer != server) {
@@ -91,7 +94,12 @@ impl Sim {
     }
 
     /// Changes a server's settings for one peer, as a reload does.
-    pub fn configure_peer(&mut self, server: &str, peer: &str, change: impl FnOnce(&mut PeerSettings)) {
+    pub fn configure_peer(
+        &mut self,
+        server: &str,
+        peer: &str,
+        change: impl FnOnce(&mut PeerSettings),
+    ) {
         self.configure(server, |settings| change(settings.peers.get_mut(&name(peer)).unwrap()));
     }
 
@@ -111,7 +119,11 @@ impl Sim {
     }
 
     /// Hands a running server some submissions at one moment.
-    pub fn submit_all(&mut self, server: &str, submissions: impl IntoIterator<Item = Submission>) -> Vec<Ticket> {
+    pub fn submit_all(
+        &mut self,
+        server: &str,
+        submissions: impl IntoIterator<Item = Submission>,
+    ) -> Vec<Ticket> {
         let mut tickets = Vec::new();
         for submission in submissions {
             let ticket = self.ticket();
@@ -124,16 +136,28 @@ impl Sim {
     }
 
     /// Submits, and runs until the server has answered.
-    pub fn submit(&mut self, server: &str, submission: Submission) -> tidepost_replicator::protocol::Reply {
+    pub fn submit(
+        &mut self,
+        server: &str,
+        submission: Submission,
+    ) -> tidepost_replicator::protocol::Reply {
         let ticket = self.submit_all(server, [submission])[0];
         self.run_until("a reply", |sim| sim.reply(ticket).is_some());
         self.world.replies[&ticket].clone()
     }
 
     /// Appends each text as a write of its own, and runs until all are answered.
-    pub fn append(&mut self, server: &str, stream: &str, texts: impl IntoIterator<Item = impl AsRef<str>>) {
-        let tickets = self.submit_all(server, texts.into_iter().map(|text| append(stream, text.as_ref())));
-        self.run_until("replies", |sim| tickets.iter().rev().all(|ticket| sim.reply(*ticket).is_some()));
+    pub fn append(
+        &mut self,
+        server: &str,
+        stream: &str,
+        texts: impl IntoIterator<Item = impl AsRef<str>>,
+    ) {
+        let tickets =
+            self.submit_all(server, texts.into_iter().map(|text| append(stream, text.as_ref())));
+        self.run_until("replies", |sim| {
+            tickets.iter().rev().all(|ticket| sim.reply(*ticket).is_some())
+        });
     }
 
     /// Gives a running server's state machine a raw input, and a turn to act on it. The checker is
@@ -158,6 +182,8 @@ impl Sim {
 
     /// Runs until every link that either side dials is up.
     pub fn run_until_linked(&mut self) {
-        self.run_until("the links", |sim| sim.statuses().iter().all(|status| sim.links_are_up(status)));
+        self.run_until("the links", |sim| {
+            sim.statuses().iter().all(|status| sim.links_are_up(status))
+        });
     }
 }

@@ -6,7 +6,9 @@ use std::hash::Hasher;
 use std::time::Duration;
 
 use tidepost_replicator::protocol::{Core, Reply, Ticket};
-use tidepost_replicator::{Enough, Event, LinkState, PeerStatus, QueuedDelta, Selection, Status, reading};
+use tidepost_replicator::{
+    Enough, Event, LinkState, PeerStatus, QueuedDelta, Selection, Status, reading,
+};
 use tidepost_wire::StreamRef;
 
 use super::Sim;
@@ -34,7 +36,10 @@ impl Sim {
     }
 
     pub fn core(&self, server: &str) -> &Core {
-        self.world.servers[&name(server)].core.as_ref().unwrap_or_else(|| panic!("{server} is not running"))
+        self.world.servers[&name(server)]
+            .core
+            .as_ref()
+            .unwrap_or_else(|| panic!("{server} is not running"))
     }
 
     /// The latest reply to a ticket, if one has come.
@@ -52,18 +57,30 @@ impl Sim {
 
     /// The status of each running server.
     pub(super) fn statuses(&self) -> Vec<Status> {
-        self.world.servers.values().filter_map(|server| Some(server.core.as_ref()?.status().unwrap())).collect()
+        self.world
+            .servers
+            .values()
+            .filter_map(|server| Some(server.core.as_ref()?.status().unwrap()))
+            .collect()
     }
 
     /// Whether every link is up, and nothing waits anywhere but dead letters (writes that did not
     /// commit, and are kept for the operator).
     pub fn queues_are_empty(&self) -> bool {
-        self.statuses().iter().all(|status| status.is_drained() && status.relay.bytes == 0 && self.links_are_up(status))
+        self.statuses().iter().all(|status| {
+            status.is_drained() && status.relay.bytes == 0 && self.links_are_up(status)
+        })
     }
 
     /// Whether every link of this server that either side dials is up.
     pub(super) fn links_are_up(&self, status: &Status) -> bool {
-        let dials = |a, b| self.world.servers[a].settings.peers.get(b).is_some_and(|peer| !peer.addresses.is_empty());
+        let dials = |a, b| {
+            self.world.servers[a]
+                .settings
+                .peers
+                .get(b)
+                .is_some_and(|peer| !peer.addresses.is_empty())
+        };
         let has_link = |peer| dials(&status.name, peer) || dials(peer, &status.name);
         status.peers.iter().all(|peer| peer.link == LinkState::Up || !has_link(&peer.name))
     }
@@ -73,7 +90,8 @@ impl Sim {
         let mut all = Vec::new();
         let mut next = Some(None);
         while let Some(cursor) = next {
-            let (page, after) = self.core(server).list_queues(&Selection::default(), cursor).unwrap();
+            let (page, after) =
+                self.core(server).list_queues(&Selection::default(), cursor).unwrap();
             all.extend(page);
             next = after.map(Some);
         }
@@ -83,7 +101,11 @@ impl Sim {
     /// What the server has reported through all its starts, and when.
     pub fn events(&self, server: &str) -> impl Iterator<Item = (Duration, &Event)> {
         let server = name(server);
-        self.world.events.iter().filter(move |(_, at, _)| *at == server).map(|(time, _, event)| (*time, event))
+        self.world
+            .events
+            .iter()
+            .filter(move |(_, at, _)| *at == server)
+            .map(|(time, _, event)| (*time, event))
     }
 
     /// The bytes of messages that the server has sent, resends included.
@@ -103,7 +125,13 @@ impl Sim {
     /// The number of committed records in a server's copy of a stream.
     pub fn version(&self, server: &str, stream: &str) -> u64 {
         let tentative = false;
-        self.core(server).head(&stream.parse().unwrap(), tentative).unwrap().committed.mark.place.version
+        self.core(server)
+            .head(&stream.parse().unwrap(), tentative)
+            .unwrap()
+            .committed
+            .mark
+            .place
+            .version
     }
 
     /// The rows that the server has read from its disk.
@@ -128,24 +156,39 @@ impl Sim {
     }
 
     /// Reads a stream page by page with the real read path, and skips what was trimmed or lost.
-    pub(super) fn raw_records(&self, server: &str, stream: &StreamRef, tentative: bool) -> Vec<Vec<u8>> {
+    pub(super) fn raw_records(
+        &self,
+        server: &str,
+        stream: &StreamRef,
+        tentative: bool,
+    ) -> Vec<Vec<u8>> {
         let core = self.core(server);
         let mut records = Vec::new();
         let head = core.head(stream, tentative).unwrap();
         // The floor, through which records were trimmed, does not apply if the tentative records
         // have deleted or recreated the stream.
-        let mut after = if head.state.mark.place.since == head.committed.mark.place.since { head.floor() } else { 0 };
+        let mut after = if head.state.mark.place.since == head.committed.mark.place.since {
+            head.floor()
+        } else {
+            0
+        };
         while after < head.state.mark.place.version {
             if let Some(gap) = head.gaps().into_iter().find(|gap| gap.contains(&(after + 1))) {
                 after = *gap.end();
                 continue;
             }
-            let page = reading::read(core.rows(), &head, after, Enough { records: 97, bytes: 1 << 20 }).unwrap();
+            let page =
+                reading::read(core.rows(), &head, after, Enough { records: 97, bytes: 1 << 20 })
+                    .unwrap();
             promise!(4, !page.is_empty(), "{stream} cannot be read after {after} at {server}");
             for delta in page {
                 assert!((delta.version..=delta.last_version()).contains(&(after + 1)));
                 let all = delta.records.split().unwrap();
-                records.extend(all[(after + 1 - delta.version) as usize..].iter().map(|record| record.to_vec()));
+                records.extend(
+                    all[(after + 1 - delta.version) as usize..]
+                        .iter()
+                        .map(|record| record.to_vec()),
+                );
                 after = delta.last_version();
             }
         }

@@ -32,22 +32,35 @@ impl Sim {
     pub(super) fn ask(&mut self, server: &str, ticket: Ticket, input: Input) -> Option<Reply> {
         let instance = self.world.servers[&name(server)].instance;
         self.input(server, input);
-        let has_ended = |sim: &Self| !sim.is_running(server) || sim.world.servers[&name(server)].instance != instance;
+        let has_ended = |sim: &Self| {
+            !sim.is_running(server) || sim.world.servers[&name(server)].instance != instance
+        };
         self.run_until("a reply", |sim| sim.reply(ticket).is_some() || has_ended(sim));
         self.world.replies.remove(&ticket)
     }
 
     /// The ids in one of the server's queues, in its order.
     pub fn ids_in(&self, server: &str, queue: Queue) -> Vec<DeltaId> {
-        self.queued(server).iter().filter(|delta| delta.queue == queue).map(|delta| delta.id).collect()
+        self.queued(server)
+            .iter()
+            .filter(|delta| delta.queue == queue)
+            .map(|delta| delta.id)
+            .collect()
     }
 
     /// Asks for one step of dropping or requeueing, and does not wait for it.
-    pub fn begin_amending(&mut self, server: &str, amendment: Amendment, ids: &[DeltaId]) -> Ticket {
+    pub fn begin_amending(
+        &mut self,
+        server: &str,
+        amendment: Amendment,
+        ids: &[DeltaId],
+    ) -> Ticket {
         let ticket = self.ticket();
         for id in ids {
             // A delta that the server must refuse to drop is not excused, so its loss is caught.
-            if let Some(opened) = self.core(server).open_queued(*id).unwrap().filter(|opened| opened.may_drop) {
+            if let Some(opened) =
+                self.core(server).open_queued(*id).unwrap().filter(|opened| opened.may_drop)
+            {
                 self.world.checker.amending(amendment, *id, opened.delta.ok().as_ref());
             }
         }
@@ -60,7 +73,9 @@ impl Sim {
         let mut results = Vec::new();
         while results.len() < ids.len() && !results.last().is_some_and(Amended::stops_the_rest) {
             let ticket = self.begin_amending(server, amendment, &ids[results.len()..]);
-            let Reply::Amended(more) = self.answer(ticket) else { panic!("that is no answer to an amendment") };
+            let Reply::Amended(more) = self.answer(ticket) else {
+                panic!("that is no answer to an amendment")
+            };
             results.extend(more);
         }
         results
@@ -103,11 +118,17 @@ impl Sim {
         let status = self.status(server);
         let queued = self.queued(server);
         let sent = status.peers.iter().map(|peer| (peer.outbound, peer.unsettled));
-        let sent = sent.chain(status.former_peers.iter().map(|peer| (peer.outbound, peer.unsettled)));
-        let (outbound, unsettled) =
-            sent.fold((0, 0), |(a, b), (outbound, unsettled)| (a + outbound.deltas, b + unsettled.deltas));
-        let counted =
-            [outbound, unsettled, status.inbound.deltas, status.dead.iter().map(|dead| dead.depth.deltas).sum()];
+        let sent =
+            sent.chain(status.former_peers.iter().map(|peer| (peer.outbound, peer.unsettled)));
+        let (outbound, unsettled) = sent.fold((0, 0), |(a, b), (outbound, unsettled)| {
+            (a + outbound.deltas, b + unsettled.deltas)
+        });
+        let counted = [
+            outbound,
+            unsettled,
+            status.inbound.deltas,
+            status.dead.iter().map(|dead| dead.depth.deltas).sum(),
+        ];
         let listed = [Queue::Outbound, Queue::Unsettled, Queue::Inbound, Queue::Dead]
             .map(|queue| queued.iter().filter(|delta| delta.queue == queue).count() as u64);
         promise!(7, counted == listed, "{server} counts {counted:?} and lists {listed:?}");

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tidepost_replicator::protocol::{ConnectionId, Input};
-use tidepost_wire::{Announcement, BranchPosition, Frame, Gossip, Grants, Hello, Message, ServerName, GossipSummary};
+use tidepost_wire::{
+    Announcement, BranchPosition, Frame, Gossip, GossipSummary, Grants, Hello, Message, ServerName,
+};
 
 use super::Sim;
 use crate::base::network::other;
@@ -79,10 +81,15 @@ impl Puppet {
     /// that each is brand new and that the puppet is one hop from every server.
     pub fn pass_on(&mut self, sim: &mut Sim, announcements: Vec<Announcement>) {
         let hops = sim.world.servers.keys().map(|name| (name.clone(), 1)).collect();
-        let announcements = announcements.into_iter().map(|announcement| (announcement, Some(0))).collect();
+        let announcements =
+            announcements.into_iter().map(|announcement| (announcement, Some(0))).collect();
         self.tell(
             sim,
-            Gossip { announcements, holdings: Vec::new(), summary: Some(GossipSummary { hops, ..GossipSummary::default() }) },
+            Gossip {
+                announcements,
+                holdings: Vec::new(),
+                summary: Some(GossipSummary { hops, ..GossipSummary::default() }),
+            },
         );
     }
 

@@ -43,7 +43,9 @@ impl Sim {
             self.run_for(Duration::from_secs(if calm_rounds == 0 { 1 } else { 40 }));
             calm_rounds = if self.queues_are_empty() { calm_rounds + 1 } else { 0 };
         }
-        self.world.checker.settled(self.world.servers.iter().map(|(name, server)| (name, &server.disk)));
+        self.world
+            .checker
+            .settled(self.world.servers.iter().map(|(name, server)| (name, &server.disk)));
         for name in &names {
             self.check_copies(name);
             self.check_caught_up(name);
@@ -55,11 +57,16 @@ impl Sim {
     fn check_copies(&self, server: &ServerName) {
         let store = synced(server, &self.world.servers[server].disk);
         for row in store.streams_after(None, usize::MAX).unwrap() {
-            let verified = store.verify_stream(&row.stream, &row.state, self.core(server.as_str()).keys());
+            let verified =
+                store.verify_stream(&row.stream, &row.state, self.core(server.as_str()).keys());
             let is_sound = verified.as_ref().is_ok_and(|verified| verified.faults.is_empty());
             promise!(4, is_sound, "{} does not verify at {server}: {verified:?}", row.stream);
-            let missing: u64 =
-                store.missing(&row.stream).unwrap().versions().map(|range| range.through - range.after).sum();
+            let missing: u64 = store
+                .missing(&row.stream)
+                .unwrap()
+                .versions()
+                .map(|range| range.through - range.after)
+                .sum();
             let read = self.raw_records(server.as_str(), &row.stream, false).len() as u64;
             promise!(
                 4,
@@ -84,9 +91,11 @@ impl Sim {
         for (host, settings) in &servers[server].settings.peers {
             let Some(granted) = servers[host].settings.peers.get(server) else { continue };
             let is_kept = |stream: &StreamRef| {
-                granted.grants.may_read(&stream.name) && Pattern::any_matches(&settings.follow, &stream.name)
+                granted.grants.may_read(&stream.name)
+                    && Pattern::any_matches(&settings.follow, &stream.name)
             };
-            for row in synced(host, &servers[host].disk).streams_of(host, None, usize::MAX).unwrap() {
+            for row in synced(host, &servers[host].disk).streams_of(host, None, usize::MAX).unwrap()
+            {
                 if is_kept(&row.stream) && store.broken(&row.stream).unwrap().is_none() {
                     let is_whole = store.stream_state(&row.stream).unwrap() == row.state;
                     promise!(7, is_whole, "the copy of {} at {server} stays behind", row.stream);

@@ -115,7 +115,8 @@ impl Scenario {
     fn work(&mut self) {
         // The members are listed twice, so that a coordinator is picked more often than a peer.
         let all = self.members.iter().chain(self.members).chain(&SERVERS[1..]).copied();
-        let running: Vec<_> = all.filter(|each| self.sim.is_running(each) && !self.sim.is_frozen(each)).collect();
+        let running: Vec<_> =
+            all.filter(|each| self.sim.is_running(each) && !self.sim.is_frozen(each)).collect();
         if !running.is_empty() {
             let server = self.pick(&running);
             self.submit(server);
@@ -123,23 +124,35 @@ impl Scenario {
     }
 
     fn submit(&mut self, server: &str) {
-        let stream = format!("{}@{}", self.pick(&STREAMS), self.pick(&["north", "north", "north", "south"]));
-        let tail = self.sim.core(server).head(&stream.parse().unwrap(), false).unwrap().state.tail();
-        let submissions: Vec<_> =
-            (0..self.pick(&[1, 1, 3, 8])).map(|_| self.workload.submission(&stream, tail)).collect();
+        let stream =
+            format!("{}@{}", self.pick(&STREAMS), self.pick(&["north", "north", "north", "south"]));
+        let tail =
+            self.sim.core(server).head(&stream.parse().unwrap(), false).unwrap().state.tail();
+        let submissions: Vec<_> = (0..self.pick(&[1, 1, 3, 8]))
+            .map(|_| self.workload.submission(&stream, tail))
+            .collect();
         self.sim.submit_all(server, submissions);
     }
 
     /// Picks a member, which half of the time is the holder of the lease.
     fn victim(&mut self) -> &'static str {
-        let holder =
-            self.sim.role().holder().and_then(|holder| MACHINES.into_iter().find(|each| *each == holder.as_str()));
+        let holder = self
+            .sim
+            .role()
+            .holder()
+            .and_then(|holder| MACHINES.into_iter().find(|each| *each == holder.as_str()));
         holder.filter(|_| self.rng.bool()).unwrap_or_else(|| self.pick(self.members))
     }
 
     /// Every machine that a member talks to.
     fn others(&self, member: &str) -> Vec<&'static str> {
-        self.members.iter().chain(&SERVERS[1..]).chain([&WITNESS]).copied().filter(|each| *each != member).collect()
+        self.members
+            .iter()
+            .chain(&SERVERS[1..])
+            .chain([&WITNESS])
+            .copied()
+            .filter(|each| *each != member)
+            .collect()
     }
 
     /// Starts a member and a peer, and sometimes opens that member's paths.
@@ -196,7 +209,8 @@ impl Scenario {
                 self.sim.set_log_mishaps(chance);
             }
             18 if self.can_lose(member) => {
-                let (store, journal) = self.pick(&[(true, true), (true, true), (true, false), (false, true)]);
+                let (store, journal) =
+                    self.pick(&[(true, true), (true, true), (true, false), (false, true)]);
                 self.sim.wipe_member(member, store, journal);
             }
             // The remaining moves are requests to the member, which it cannot take while frozen.
@@ -208,8 +222,11 @@ impl Scenario {
             _ => {
                 let other = self.pick(self.members);
                 let is_listed = self.sim.role().entry(&other.parse().unwrap()).is_some();
-                let request =
-                    if is_listed { Request::Remove(other.parse().unwrap()) } else { self.sim.admission(other) };
+                let request = if is_listed {
+                    Request::Remove(other.parse().unwrap())
+                } else {
+                    self.sim.admission(other)
+                };
                 if !is_listed || self.rng.u8(..3) == 0 {
                     self.removing_until = self.sim.now() + Duration::from_secs(20);
                     self.sim.begin_asking(member, request);
@@ -224,7 +241,9 @@ impl Scenario {
         let role = self.sim.role();
         let listed = &role.charter().unwrap().in_sync;
         let sound = self.sim.in_sync();
-        let is_sound = |each: &str| self.sim.member_status(each).is_some() && sound.iter().any(|sound| sound == each);
+        let is_sound = |each: &str| {
+            self.sim.member_status(each).is_some() && sound.iter().any(|sound| sound == each)
+        };
         let may_shrink = self.min_in_sync == 1 || self.sim.now() < self.removing_until;
         listed.keys().all(|each| is_sound(each.as_str()))
             && (!listed.contains_key(&member.parse().unwrap()) || listed.len() > 1 && !may_shrink)

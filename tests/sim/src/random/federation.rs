@@ -11,7 +11,9 @@ use std::time::Duration;
 
 use tidepost_queues::StateId;
 use tidepost_replicator::protocol::{Input, Ticket};
-use tidepost_replicator::{Amendment, Applies, DeadCause, Event, QueuedDelta, RetentionRule, Step, Submission};
+use tidepost_replicator::{
+    Amendment, Applies, DeadCause, Event, QueuedDelta, RetentionRule, Step, Submission,
+};
 use tidepost_wire::Capabilities;
 
 use super::mesh::Layout;
@@ -100,7 +102,11 @@ impl Scenario {
         let fault_chance = self.pick(&[0.05, 0.2, 0.4]);
         for _ in 0..MOVES {
             if self.rng.f64() < fault_chance {
-                if self.layout.is_some() && self.rng.u8(..3) == 0 { self.mesh_fault() } else { self.fault() }
+                if self.layout.is_some() && self.rng.u8(..3) == 0 {
+                    self.mesh_fault()
+                } else {
+                    self.fault()
+                }
             } else if self.rng.u8(..8) == 0 {
                 self.operate()
             } else if self.rng.u8(..10) == 0 {
@@ -127,7 +133,9 @@ impl Scenario {
         let servers = self.servers;
         // A server that runs without the example ledger's rules must restart with them, so that its
         // balances can catch up.
-        for server in servers.iter().filter(|server| !self.sim.has_applies(server)).collect::<Vec<_>>() {
+        for server in
+            servers.iter().filter(|server| !self.sim.has_applies(server)).collect::<Vec<_>>()
+        {
             self.sim.kill(server);
             self.sim.set_applies(server, with_stock());
         }
@@ -153,7 +161,11 @@ impl Scenario {
             let stream = &row.stream;
             let since = row.state.mark.place.since;
             let is_whole = rows.missing(stream).unwrap().versions().next().is_none();
-            promise!(4, is_whole || self.trims, "records of {stream} are missing at {server} unasked");
+            promise!(
+                4,
+                is_whole || self.trims,
+                "records of {stream} are missing at {server} unasked"
+            );
             let lagging_state = rows.lagging_version(StateId { stream, since }).unwrap();
             promise!(
                 7,
@@ -162,13 +174,17 @@ impl Scenario {
             );
         }
         let hosted = rows.streams_of(&server.parse().unwrap(), None, usize::MAX).unwrap();
-        let expiring = hosted.iter().find(|row| row.state.life.as_ref().is_some_and(|life| life.expiry.is_some()));
+        let expiring = hosted
+            .iter()
+            .find(|row| row.state.life.as_ref().is_some_and(|life| life.expiry.is_some()));
         promise!(7, expiring.is_none(), "{expiring:?} has not expired");
         let broken = self.sim.status(server).broken;
         promise!(3, broken.is_empty(), "{server} was sent two histories of {broken:?}");
         for (_, event) in self.sim.events(server) {
-            let is_fault =
-                matches!(event, Event::Refused { reason: "protocol" | "gap" | "bad_seal" | "unreadable", .. });
+            let is_fault = matches!(
+                event,
+                Event::Refused { reason: "protocol" | "gap" | "bad_seal" | "unreadable", .. }
+            );
             assert!(!is_fault || !is_honest, "honest servers gave {server} cause for {event:?}");
         }
     }
@@ -256,8 +272,13 @@ impl Scenario {
         for _ in 0..self.rng.usize(8..24) {
             if self.sim.is_running(origin) {
                 let stream = format!("{}@{host}", self.pick(&STREAMS));
-                let any = if self.rng.bool() { Some(self.workload.submission(&stream, None)) } else { None };
-                let any = any.filter(|any| self.layout.is_none() || any.stream.host.as_str() == host);
+                let any = if self.rng.bool() {
+                    Some(self.workload.submission(&stream, None))
+                } else {
+                    None
+                };
+                let any =
+                    any.filter(|any| self.layout.is_none() || any.stream.host.as_str() == host);
                 let submission = any.unwrap_or_else(|| self.workload.long_append(host));
                 self.sim.submit_all(origin, [submission]);
                 self.sim.run_for(Duration::from_millis(self.rng.u64(..100)));
@@ -270,17 +291,26 @@ impl Scenario {
     /// it can reach.
     fn submission(&mut self, server: &str) -> Submission {
         let is_reached = |host: &&str| {
-            *host == server || self.layout.as_ref().is_none_or(|layout| layout.friends.contains(&(server, host)))
+            *host == server
+                || self
+                    .layout
+                    .as_ref()
+                    .is_none_or(|layout| layout.friends.contains(&(server, host)))
         };
         let hosts: Vec<_> = self.servers.iter().copied().filter(is_reached).collect();
         let stream = format!("{}@{}", self.pick(&STREAMS), self.pick(&hosts));
-        let tail = self.sim.core(server).head(&stream.parse().unwrap(), false).unwrap().state.tail();
+        let tail =
+            self.sim.core(server).head(&stream.parse().unwrap(), false).unwrap().state.tail();
         if self.rng.u8(..4) == 0 {
             self.sim.world.give(&name(server), Input::Renew(stream.parse().unwrap()));
         }
         let submission = self.workload.submission(&stream, tail);
         // A retry of an earlier submission may be for a host that this server cannot reach.
-        if hosts.contains(&submission.stream.host.as_str()) { submission } else { self.submission(server) }
+        if hosts.contains(&submission.stream.host.as_str()) {
+            submission
+        } else {
+            self.submission(server)
+        }
     }
 
     /// Does what an operator might, and sometimes cuts the power before that is on disk.
@@ -292,7 +322,13 @@ impl Scenario {
         self.sim.check_depths(a);
         self.sim.check_ages(a);
         let chance = self.pick(&[0.3, 1.0]);
-        let ids: Vec<_> = self.sim.queued(a).iter().map(|delta| delta.id).filter(|_| self.rng.f64() < chance).collect();
+        let ids: Vec<_> = self
+            .sim
+            .queued(a)
+            .iter()
+            .map(|delta| delta.id)
+            .filter(|_| self.rng.f64() < chance)
+            .collect();
         // A restored server has its dead letters (writes that did not commit) again, even those
         // that it had requeued. A second requeue would commit their records twice.
         let may_requeue = self.victim.is_none();
@@ -302,8 +338,9 @@ impl Scenario {
             }
             3..6 if may_requeue => {
                 // Force is safe unless some dead letter may have committed already.
-                let is_in_doubt =
-                    |delta: &QueuedDelta| delta.cause == Some(DeadCause::Abandoned { may_have_been_sent: true });
+                let is_in_doubt = |delta: &QueuedDelta| {
+                    delta.cause == Some(DeadCause::Abandoned { may_have_been_sent: true })
+                };
                 let force = self.rng.bool() && !self.sim.queued(a).iter().any(is_in_doubt);
                 self.sim.begin_amending(a, Amendment::Requeue { force }, &ids);
             }
@@ -337,8 +374,11 @@ impl Scenario {
             }
             8 => {
                 let mut rule = RetentionRule::new(self.pick(&["*", "logs/*"]).parse().unwrap());
-                (rule.max_age, rule.max_bytes) =
-                    self.pick(&[(None, None), (Some(Duration::from_secs(2)), None), (None, Some(300))]);
+                (rule.max_age, rule.max_bytes) = self.pick(&[
+                    (None, None),
+                    (Some(Duration::from_secs(2)), None),
+                    (None, Some(300)),
+                ]);
                 self.sim.configure(a, |settings| settings.retention = vec![rule]);
             }
             _ => self.sim.configure_peer(a, b, |peer| peer.follow_from_now ^= true),
@@ -366,7 +406,9 @@ impl Scenario {
     /// Removes a peer for a moment, and sometimes gives up what was queued for it.
     pub(super) fn remove_and_add_again(&mut self, server: &str, peer: &str) {
         let mut removed = None;
-        self.sim.configure(server, |settings| removed = settings.peers.remove_entry(&peer.parse().unwrap()));
+        self.sim.configure(server, |settings| {
+            removed = settings.peers.remove_entry(&peer.parse().unwrap())
+        });
         if self.rng.bool() {
             self.sim.input(server, Input::Abandon(Ticket(0), peer.parse().unwrap()));
         }
@@ -386,7 +428,8 @@ impl Scenario {
             }
             5 => {
                 self.sim.kill(a);
-                self.sim.set_applies(a, if self.rng.bool() { Applies::new() } else { with_stock() });
+                self.sim
+                    .set_applies(a, if self.rng.bool() { Applies::new() } else { with_stock() });
             }
             6 => self.sim.input(a, Input::Stop),
             7 | 8 => self.sim.cut(a, b, PathState::Open),
@@ -407,7 +450,14 @@ impl Scenario {
             }
             14 => {
                 // These lie around the least reserve of 2 MiB. With nothing free, a write fails.
-                let free = self.pick(&[None, None, Some(0), Some(1 << 20), Some((2 << 20) + 30_000), Some(3 << 20)]);
+                let free = self.pick(&[
+                    None,
+                    None,
+                    Some(0),
+                    Some(1 << 20),
+                    Some((2 << 20) + 30_000),
+                    Some(3 << 20),
+                ]);
                 self.sim.fill_disk(a, free);
             }
             15 if self.rng.u8(..3) == 0 => self.sim.withhold_acks(a),

@@ -18,7 +18,8 @@ use crate::base::network::PathState;
 use crate::base::submissions::patterns;
 use crate::control::Sim;
 
-const SERVERS: [&str; 12] = ["s0", "s1", "s2", "s3", "s4", "s5", "s6", "s7", "s8", "s9", "s10", "s11"];
+const SERVERS: [&str; 12] =
+    ["s0", "s1", "s2", "s3", "s4", "s5", "s6", "s7", "s8", "s9", "s10", "s11"];
 
 /// The names of two servers.
 type Pair = (&'static str, &'static str);
@@ -54,7 +55,8 @@ pub(super) struct Layout {
 /// Runs one seed to its end, and gives the simulation as it was left.
 pub fn random_mesh(seed: u64, weather: Weather) -> Sim {
     let mut rng = fastrand::Rng::with_seed(!seed);
-    let servers = &SERVERS[..rng.usize(3..=if weather == Weather::Rehearsal { 5 } else { SERVERS.len() })];
+    let servers =
+        &SERVERS[..rng.usize(3..=if weather == Weather::Rehearsal { 5 } else { SERVERS.len() })];
     let mut sim = Sim::apart(seed, servers);
     let layout = Some(lay_out(&mut sim, &mut rng, servers, weather));
     let victim = (weather == Weather::Rehearsal).then(|| Victim::new(servers[0]));
@@ -78,9 +80,15 @@ pub fn random_mesh(seed: u64, weather: Weather) -> Sim {
 }
 
 /// Chooses the links and the pairs of friends, and configures the servers for them.
-fn lay_out(sim: &mut Sim, rng: &mut fastrand::Rng, servers: &'static [&'static str], weather: Weather) -> Layout {
+fn lay_out(
+    sim: &mut Sim,
+    rng: &mut fastrand::Rng,
+    servers: &'static [&'static str],
+    weather: Weather,
+) -> Layout {
     let count = servers.len();
-    let mut links: Vec<Pair> = (1..count).map(|n| (servers[n], servers[rng.usize(n.saturating_sub(3)..n)])).collect();
+    let mut links: Vec<Pair> =
+        (1..count).map(|n| (servers[n], servers[rng.usize(n.saturating_sub(3)..n)])).collect();
     for _ in 0..rng.usize(..=count / 2) {
         let a = servers[rng.usize(..count)];
         let b = servers[rng.usize(..count)];
@@ -96,7 +104,9 @@ fn lay_out(sim: &mut Sim, rng: &mut fastrand::Rng, servers: &'static [&'static s
         Weather::Rehearsal => servers[1..].iter().map(|other| (servers[0], *other)).collect(),
         _ => vec![(servers[0], servers[count - 1])],
     };
-    pairs.extend((0..rng.usize(..3)).map(|_| (servers[rng.usize(..count)], servers[rng.usize(..count)])));
+    pairs.extend(
+        (0..rng.usize(..3)).map(|_| (servers[rng.usize(..count)], servers[rng.usize(..count)])),
+    );
     let mut friends = Vec::new();
     for (a, b) in pairs {
         if a != b && !friends.contains(&(a, b)) {
@@ -109,18 +119,32 @@ fn lay_out(sim: &mut Sim, rng: &mut fastrand::Rng, servers: &'static [&'static s
             }
         }
     }
-    for (a, b) in links.iter().flat_map(|(a, b)| [(*a, *b), (*b, *a)]).filter(|pair| !friends.contains(pair)) {
+    for (a, b) in
+        links.iter().flat_map(|(a, b)| [(*a, *b), (*b, *a)]).filter(|pair| !friends.contains(pair))
+    {
         let follow: &[&str] = [&[][..], &["*"], &["logs/*"]][rng.usize(..3)];
         sim.configure_peer(a, b, |peer| peer.follow = patterns(follow));
     }
-    let relays = servers.iter().copied().filter(|server| friends.iter().all(|(end, _)| end != server)).collect();
+    let relays = servers
+        .iter()
+        .copied()
+        .filter(|server| friends.iter().all(|(end, _)| end != server))
+        .collect();
     Layout { weather, links, friends, relays, bundles: Vec::new() }
 }
 
 /// A shortest route between two servers that avoids their direct link, if there is one.
-fn detour(rng: &mut fastrand::Rng, links: &[Pair], from: &'static str, to: &'static str) -> Option<Vec<&'static str>> {
-    let mut steps: Vec<_> =
-        links.iter().flat_map(|(a, b)| [(*a, *b), (*b, *a)]).filter(|step| *step != (from, to)).collect();
+fn detour(
+    rng: &mut fastrand::Rng,
+    links: &[Pair],
+    from: &'static str,
+    to: &'static str,
+) -> Option<Vec<&'static str>> {
+    let mut steps: Vec<_> = links
+        .iter()
+        .flat_map(|(a, b)| [(*a, *b), (*b, *a)])
+        .filter(|step| *step != (from, to))
+        .collect();
     rng.shuffle(&mut steps);
     let mut ways = VecDeque::from([vec![from]]);
     let mut reached = vec![from];
@@ -181,7 +205,13 @@ impl Scenario {
     fn partition(&mut self) {
         let side: Vec<_> = self.servers.iter().copied().filter(|_| self.rng.bool()).collect();
         let state = self.pick(&[PathState::Refusing, PathState::Swallowing]);
-        for (a, b) in self.layout().links.clone().into_iter().filter(|(a, b)| side.contains(a) != side.contains(b)) {
+        for (a, b) in self
+            .layout()
+            .links
+            .clone()
+            .into_iter()
+            .filter(|(a, b)| side.contains(a) != side.contains(b))
+        {
             self.sim.cut(a, b, state);
         }
     }
@@ -198,7 +228,8 @@ impl Scenario {
         if count > 0 {
             let at = if self.rng.bool() { count - 1 } else { self.rng.usize(..count) };
             let (to, file) = self.layout().bundles[at].clone();
-            let length = if self.rng.u8(..4) == 0 { self.rng.usize(..file.len()) } else { file.len() };
+            let length =
+                if self.rng.u8(..4) == 0 { self.rng.usize(..file.len()) } else { file.len() };
             // The import may fail, since the file may be cut or the server stopped.
             let _ = self.sim.import(to, &file[..length]);
         }
@@ -220,12 +251,17 @@ impl Scenario {
                 altered[rng.usize(..bytes.len())] ^= if rng.bool() { 1 << rng.u8(..8) } else { 0 };
                 *bytes = altered.into();
             };
-            let mut items: Vec<_> =
-                (0..20).filter_map(|_| Some(traffic.items[recent(rng, traffic.items.len())?].clone())).collect();
-            let mut announcements: Vec<_> = (0..10)
-                .filter_map(|_| Some(traffic.announcements[recent(rng, traffic.announcements.len())?].clone()))
+            let mut items: Vec<_> = (0..20)
+                .filter_map(|_| Some(traffic.items[recent(rng, traffic.items.len())?].clone()))
                 .collect();
-            for bytes in items.iter_mut().chain(announcements.iter_mut().map(|announcement| &mut announcement.encoded))
+            let mut announcements: Vec<_> = (0..10)
+                .filter_map(|_| {
+                    Some(traffic.announcements[recent(rng, traffic.announcements.len())?].clone())
+                })
+                .collect();
+            for bytes in items
+                .iter_mut()
+                .chain(announcements.iter_mut().map(|announcement| &mut announcement.encoded))
             {
                 alter(rng, bytes);
             }

@@ -7,7 +7,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tidepost_replicator::Submission;
-use tidepost_wire::{Change, Condition, ContentType, Expiry, IdempotencyKey, Producer, Tail, Timestamp};
+use tidepost_wire::{
+    Change, Condition, ContentType, Expiry, IdempotencyKey, Producer, Tail, Timestamp,
+};
 
 use crate::base::ledger::{GLASS, create_ledger, movements};
 use crate::base::submissions::{append, append_only, change, noise};
@@ -40,8 +42,11 @@ impl Workload {
     /// submission knows it.
     pub(super) fn submission(&mut self, stream: &str, tail: Option<Tail>) -> Submission {
         self.written += 1;
-        let mut submission =
-            if stream.starts_with("stock@") { self.for_a_ledger(stream, tail) } else { self.for_a_log(stream, tail) };
+        let mut submission = if stream.starts_with("stock@") {
+            self.for_a_ledger(stream, tail)
+        } else {
+            self.for_a_log(stream, tail)
+        };
         submission.wait = Duration::from_millis(self.pick(&[0, 0, 20, 5_000]));
         submission
     }
@@ -50,7 +55,10 @@ impl Workload {
     /// segment, one of the append-only files for large payloads.
     pub(super) fn long_append(&mut self, host: &str) -> Submission {
         self.written += 1;
-        append(&format!("a@{host}"), &format!("{}.{}", self.written, noise(self.written as u64, 30_000)))
+        append(
+            &format!("a@{host}"),
+            &format!("{}.{}", self.written, noise(self.written as u64, 30_000)),
+        )
     }
 
     /// A write to a ledger: mostly movements, and sometimes one that the rules reject or panic on.
@@ -62,8 +70,9 @@ impl Workload {
             3..25 if tail.is_none() => create_ledger(stream),
             _ => {
                 let count = self.rng.usize(1..4);
-                let changes: Vec<_> =
-                    (0..count).map(|_| (self.pick(&["rope", "lamp"]), self.rng.i64(-4..=6))).collect();
+                let changes: Vec<_> = (0..count)
+                    .map(|_| (self.pick(&["rope", "lamp"]), self.rng.i64(-4..=6)))
+                    .collect();
                 movements(stream, self.written, &changes)
             }
         }
@@ -72,7 +81,11 @@ impl Workload {
     /// A write to a plain stream.
     fn for_a_log(&mut self, stream: &str, tail: Option<Tail>) -> Submission {
         // One in fifty is long enough for a segment.
-        let padding = if self.rng.u8(..50) == 0 { self.rng.usize(60_000..150_000) } else { self.rng.usize(..40) };
+        let padding = if self.rng.u8(..50) == 0 {
+            self.rng.usize(60_000..150_000)
+        } else {
+            self.rng.usize(..40)
+        };
         let text = format!("{}.{}", self.written, noise(self.written as u64, padding));
         let mut submission = append(stream, &text);
         match self.rng.u8(..100) {
@@ -80,15 +93,22 @@ impl Workload {
             2..7 => return change(stream, Change::Delete),
             7..14 => {
                 let idle = |seconds| Some(Expiry::Idle { seconds });
-                let expiry = self.pick(&[None, None, idle(1), idle(5), Some(Expiry::At(Timestamp(0)))]);
+                let expiry =
+                    self.pick(&[None, None, idle(1), idle(5), Some(Expiry::At(Timestamp(0)))]);
                 return change(
                     stream,
-                    Change::Create { content_type: ContentType::json(), close: false, expiry, apply: None },
+                    Change::Create {
+                        content_type: ContentType::json(),
+                        close: false,
+                        expiry,
+                        apply: None,
+                    },
                 );
             }
             14..24 if !self.repeatable.is_empty() => {
-                return self.repeatable[self.repeatable.len() - 1 - self.rng.usize(..self.repeatable.len().min(4))]
-                    .clone();
+                return self.repeatable
+                    [self.repeatable.len() - 1 - self.rng.usize(..self.repeatable.len().min(4))]
+                .clone();
             }
             14..34 => {
                 submission.key = Some(IdempotencyKey::new(&self.written.to_be_bytes()));
@@ -100,11 +120,17 @@ impl Workload {
                     *epoch = *epoch + 1;
                     *seq = 0;
                 }
-                submission.conditions.push(Condition::Producer(Producer::new(stream.as_bytes(), *epoch, *seq)));
+                submission.conditions.push(Condition::Producer(Producer::new(
+                    stream.as_bytes(),
+                    *epoch,
+                    *seq,
+                )));
                 *seq += 1;
                 self.repeatable.push(submission.clone());
             }
-            46..52 => submission.conditions.push(Condition::Sequence(format!("{:04}", self.written / 3).into())),
+            46..52 => submission
+                .conditions
+                .push(Condition::Sequence(format!("{:04}", self.written / 3).into())),
             52..60 => {
                 let Tail { incarnation, version, .. } = tail.unwrap_or_default();
                 submission.conditions.push(Condition::AtTail { incarnation, version });
@@ -112,8 +138,12 @@ impl Workload {
             }
             60..80 => return append_only(stream, &text),
             80..84 => {
-                submission.change =
-                    Change::Create { content_type: ContentType::json(), close: false, expiry: None, apply: None };
+                submission.change = Change::Create {
+                    content_type: ContentType::json(),
+                    close: false,
+                    expiry: None,
+                    apply: None,
+                };
             }
             _ => {}
         }

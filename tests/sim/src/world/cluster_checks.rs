@@ -36,12 +36,18 @@ impl World {
     /// records it.
     pub(super) fn check_applied(&mut self, name: &ServerName, log_id: LogId) {
         let journal = self.machine(name).journal.clone().unwrap();
-        let known = self.cluster.cleared.range(journal.outline.base().number..=log_id.number).next_back();
-        let agrees = journal.outline.contains(log_id) && known.is_none_or(|(_, known)| journal.outline.contains(*known));
+        let known =
+            self.cluster.cleared.range(journal.outline.base().number..=log_id.number).next_back();
+        let agrees = journal.outline.contains(log_id)
+            && known.is_none_or(|(_, known)| journal.outline.contains(*known));
         let later = self.cluster.cleared.range(log_id.number..).next();
         // A tenure is one coordinator's time in office. Tenures never fall along one log.
         let is_ancestor = later.is_none_or(|(_, later)| later.tenure >= log_id.tenure);
-        promise!(3, agrees && is_ancestor, "{name} has cleared {log_id:?}, and another {known:?} or {later:?}");
+        promise!(
+            3,
+            agrees && is_ancestor,
+            "{name} has cleared {log_id:?}, and another {known:?} or {later:?}"
+        );
         self.cluster.cleared.insert(log_id.number, log_id);
     }
 
@@ -54,7 +60,8 @@ impl World {
             let journal = machine.journal.as_ref().filter(|journal| journal.disk == *disk);
             // A member that is stopped or has a new disk is not checked. Nor is any member once a
             // test has rolled a disk back or damaged it, because the role log cannot know of that.
-            let holds = journal.is_none_or(|journal| has(journal, last)) || self.cluster.has_old_disks;
+            let holds =
+                journal.is_none_or(|journal| has(journal, last)) || self.cluster.has_old_disks;
             promise!(1, holds, "{member} is in sync, and has not synced {last:?}: {journal:?}");
         }
     }
@@ -67,7 +74,11 @@ impl World {
             self.cluster.newest_epoch = epoch;
             let last = self.last_cleared();
             let journal = self.machine(name).journal.clone().unwrap();
-            promise!(1, last.is_none_or(|last| has(&journal, last)), "{name} has taken over without {last:?}");
+            promise!(
+                1,
+                last.is_none_or(|last| has(&journal, last)),
+                "{name} has taken over without {last:?}"
+            );
             self.audit(name);
         }
     }

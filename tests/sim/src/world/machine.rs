@@ -14,7 +14,8 @@ use std::time::Duration;
 
 use tidepost_queues::{JournalState, SnapshotChunk};
 use tidepost_replicator::member::{
-    Action, Candidacy, EndReason, Input, JobResult, JournalJob, Member, MemberStorage, SnapshotRead, StoreJob,
+    Action, Candidacy, EndReason, Input, JobResult, JournalJob, Member, MemberStorage,
+    SnapshotRead, StoreJob,
 };
 use tidepost_replicator::protocol::{self, ConnectionId};
 use tidepost_replicator::{Event, MemberSettings};
@@ -135,7 +136,12 @@ impl World {
     /// Starts an instance of the member, unless one runs. `candidacy` says whether and when it may
     /// claim the lease. With `needs_new_disk_id` its disk no longer counts as the one that was in
     /// sync.
-    pub(crate) fn start_member(&mut self, name: &ServerName, candidacy: Candidacy, needs_new_disk_id: bool) {
+    pub(crate) fn start_member(
+        &mut self,
+        name: &ServerName,
+        candidacy: Candidacy,
+        needs_new_disk_id: bool,
+    ) {
         let store = Arc::new(self.servers[name].disk.clone());
         let id = self.rng.u64(..);
         let seed = self.rng.u64(..);
@@ -143,11 +149,20 @@ impl World {
         let key = self.cluster.key.public();
         let machine = self.machine(name);
         if machine.instance.is_none() {
-            let (storage, opened) =
-                expect_sound(name, MemberStorage::open(store, Arc::new(machine.files.clone()), id, needs_new_disk_id));
+            let (storage, opened) = expect_sound(
+                name,
+                MemberStorage::open(store, Arc::new(machine.files.clone()), id, needs_new_disk_id),
+            );
             machine.journal = Some(opened.journal.clone());
             machine.is_stopping = false;
-            let member = Member::new(machine.settings.clone(), &key, opened, candidacy, seed, machine.clock.read(now));
+            let member = Member::new(
+                machine.settings.clone(),
+                &key,
+                opened,
+                candidacy,
+                seed,
+                machine.clock.read(now),
+            );
 
             machine.instance = Some(MemberInstance {
                 member,
@@ -166,7 +181,10 @@ impl World {
     pub(crate) fn end_member(&mut self, name: &ServerName, writes: Option<u32>) {
         let store = self.servers[name].disk.clone();
         let machine = self.machine(name);
-        let Some(MemberInstance { storage, journal_job, store_job, .. }) = machine.instance.take() else { return };
+        let Some(MemberInstance { storage, journal_job, store_job, .. }) = machine.instance.take()
+        else {
+            return;
+        };
         machine.instances_ended += 1;
         machine.journal = None;
         for disk in [&store, &machine.files] {
@@ -185,7 +203,12 @@ impl World {
     }
 
     /// Schedules a task for the present instance.
-    pub(super) fn schedule_for_member(&mut self, name: &ServerName, after: Duration, task: MemberTask) {
+    pub(super) fn schedule_for_member(
+        &mut self,
+        name: &ServerName,
+        after: Duration,
+        task: MemberTask,
+    ) {
         let instance = self.machine(name).instances_ended;
         self.schedule(self.now + after, name, Task::Member(instance, task));
     }
@@ -217,7 +240,11 @@ impl World {
             }
             self.cluster.ends.push((name.clone(), end.clone()));
             if !self.machine(name).is_stopping {
-                let candidacy = if end == EndReason::ServerFailed { Candidacy::Deferred } else { Candidacy::Normal };
+                let candidacy = if end == EndReason::ServerFailed {
+                    Candidacy::Deferred
+                } else {
+                    Candidacy::Normal
+                };
                 let needs_new_disk_id = matches!(end, EndReason::RolledBack(_));
                 self.start_member(name, candidacy, needs_new_disk_id);
             }
@@ -246,12 +273,18 @@ impl World {
             Action::ReadLog => self.call_log(name, LogCall::Read),
             Action::AppendLog(tail, page) => self.call_log(name, LogCall::Append(tail, page)),
             Action::Journal(job) => {
-                assert!(self.instance(name).journal_job.replace(job).is_none(), "two jobs on the journal at once");
+                assert!(
+                    self.instance(name).journal_job.replace(job).is_none(),
+                    "two jobs on the journal at once"
+                );
                 self.schedule_for_member(name, disk_time, MemberTask::Journal);
             }
             Action::Store(job) => {
                 assert!(self.servers[name].core.is_none(), "the store is the server's");
-                assert!(self.instance(name).store_job.replace(job).is_none(), "two jobs on the store at once");
+                assert!(
+                    self.instance(name).store_job.replace(job).is_none(),
+                    "two jobs on the store at once"
+                );
                 self.schedule_for_member(name, disk_time, MemberTask::Store);
             }
             Action::ReadSnapshot(end) => {
@@ -270,7 +303,9 @@ impl World {
             Action::Cleared(log_id) => {
                 // Every in-sync member has the entry, so the server's commit may now be written.
                 self.check_cleared(name, log_id);
-                if let Writing::Proposed(commit) = std::mem::replace(&mut self.server(name).writing, Writing::Idle) {
+                if let Writing::Proposed(commit) =
+                    std::mem::replace(&mut self.server(name).writing, Writing::Idle)
+                {
                     self.server(name).writing = Writing::Due(commit, Some(log_id));
                     self.schedule(self.now + disk_time, name, Task::Write);
                 }
@@ -279,7 +314,9 @@ impl World {
             Action::Reply(ticket, reply) => {
                 self.cluster.replies.insert(ticket, reply);
             }
-            Action::Report(event) => self.events.push((self.now, name.clone(), Event::Cluster(event))),
+            Action::Report(event) => {
+                self.events.push((self.now, name.clone(), Event::Cluster(event)))
+            }
         }
     }
 
@@ -287,8 +324,9 @@ impl World {
     fn next_chunk(&mut self, name: &ServerName, end: ConnectionId) -> SnapshotRead {
         let disk = self.servers[name].disk.clone();
         let snapshots = &mut self.instance(name).snapshots;
-        let snapshot =
-            snapshots.entry(end).or_insert_with(|| OutgoingSnapshot { chunks: disk.snapshot_chunks(), log_id: None });
+        let snapshot = snapshots
+            .entry(end)
+            .or_insert_with(|| OutgoingSnapshot { chunks: disk.snapshot_chunks(), log_id: None });
         let Some(mut chunk) = snapshot.chunks.pop_front() else {
             let log_id = snapshots.remove(&end).unwrap().log_id;
             return SnapshotRead::End(log_id.expect("a coordinator's store is whole"));
@@ -307,7 +345,10 @@ impl World {
             MemberTask::Dial(member) => return self.dial_member(name, member),
             MemberTask::Journal => {
                 let instance = self.instance(name);
-                expect_sound(name, instance.storage.journal_job(instance.journal_job.take().unwrap()))
+                expect_sound(
+                    name,
+                    instance.storage.journal_job(instance.journal_job.take().unwrap()),
+                )
             }
             MemberTask::Store => {
                 let job = self.instance(name).store_job.take().unwrap();
@@ -329,8 +370,9 @@ impl World {
         let peer: ServerName = member.as_str().parse().unwrap();
         let state = self.network.path(name, &peer).state;
         let is_frozen = self.is_frozen(&peer);
-        let failure =
-            |cause: &str| MemberTask::Input(Input::DialFailed { member: member.clone(), cause: cause.into() });
+        let failure = |cause: &str| {
+            MemberTask::Input(Input::DialFailed { member: member.clone(), cause: cause.into() })
+        };
         if state == PathState::Swallowing || is_frozen {
             self.schedule_for_member(name, DIAL_TIMEOUT, failure("no answer"));
         } else if state == PathState::Refusing || self.machine(&peer).instance.is_none() {
@@ -340,11 +382,19 @@ impl World {
             self.cluster.connections.extend([end, other(end)]);
             self.member_input(
                 &peer,
-                Some(Input::Connected { connection: other(end), dialled: None, is_outdated: false }),
+                Some(Input::Connected {
+                    connection: other(end),
+                    dialled: None,
+                    is_outdated: false,
+                }),
             );
             self.member_input(
                 name,
-                Some(Input::Connected { connection: end, dialled: Some(member), is_outdated: false }),
+                Some(Input::Connected {
+                    connection: end,
+                    dialled: Some(member),
+                    is_outdated: false,
+                }),
             );
         }
     }
@@ -352,7 +402,9 @@ impl World {
     /// Gives a member the whole frames that have arrived at this end.
     pub(crate) fn member_received(&mut self, name: &ServerName, end: ConnectionId) {
         let unread = self.unread.entry(end).or_default();
-        let frames = std::iter::from_fn(|| MemberFrame::read_from(unread, MemberFrame::BYTES).unwrap()).collect();
+        let frames =
+            std::iter::from_fn(|| MemberFrame::read_from(unread, MemberFrame::BYTES).unwrap())
+                .collect();
         self.member_input(name, Some(Input::Received(end, frames)));
     }
 }

@@ -154,7 +154,8 @@ impl World {
     pub(crate) fn schedule(&mut self, at: Duration, name: &ServerName, task: Task) {
         self.scheduled += 1;
         let instance = self.servers.get(name).map_or(0, |server| server.instance);
-        self.agenda.insert((at, self.scheduled), Scheduled { server: name.clone(), instance, task });
+        self.agenda
+            .insert((at, self.scheduled), Scheduled { server: name.clone(), instance, task });
     }
 
     pub(crate) fn remove(&mut self, name: &ServerName) {
@@ -169,8 +170,10 @@ impl World {
     /// coordinator (leader) counts, because the others may lag behind it.
     pub(crate) fn audit(&mut self, name: &ServerName) {
         let server = &self.servers[name];
-        let epoch =
-            server.machine.as_ref().map(|machine| machine.instance.as_ref().map_or(0, |instance| instance.epoch));
+        let epoch = server
+            .machine
+            .as_ref()
+            .map(|machine| machine.instance.as_ref().map_or(0, |instance| instance.epoch));
         if epoch.is_none_or(|epoch| epoch > 0 && epoch == self.cluster.newest_epoch) {
             self.checker.audit(&server.settings.name, &server.disk, self.now);
         }
@@ -197,7 +200,8 @@ impl World {
             let disk = Arc::new(server.disk.clone());
             let key = server.key.clone();
             let settings = server.core_settings();
-            let opened = Core::open(disk, key, settings, server.applies.clone(), Mode::Serve, seed, now);
+            let opened =
+                Core::open(disk, key, settings, server.applies.clone(), Mode::Serve, seed, now);
             if matches!(opened, Err(StoreError::NeedsApply(_))) && server.applies.is_empty() {
                 server.applies = with_stock();
                 return self.open_core(name);
@@ -216,7 +220,8 @@ impl World {
     /// have their outcomes. On a disk that a test has limited, they may go at once.
     pub(crate) fn note_retention(&mut self, name: &ServerName) {
         let server = &self.servers[name];
-        let keeps_for = if server.disk.is_limited() { Duration::ZERO } else { server.settings.keep_sent };
+        let keeps_for =
+            if server.disk.is_limited() { Duration::ZERO } else { server.settings.keep_sent };
         self.checker.set_retention(&server.settings.name, self.now, keeps_for);
     }
 
@@ -330,7 +335,8 @@ impl World {
         if let Writing::Idle = server.writing
             && let Some(commit) = expect_sound(name, core.take_commit())
         {
-            let writing = Duration::from_secs_f64(commit.bytes() as f64 / server.disk_bytes_per_s as f64);
+            let writing =
+                Duration::from_secs_f64(commit.bytes() as f64 / server.disk_bytes_per_s as f64);
             let at = now.elapsed + server.sync_time.mul_f64(sync_share) + writing;
             if server.machine.is_some() {
                 let propose = member::Input::Propose(commit.to_entry());
@@ -362,7 +368,11 @@ impl World {
                 self.schedule(
                     at,
                     name,
-                    Task::Dial { peer, key: Box::new(settings.key), timeout: settings.link.handshake_time() },
+                    Task::Dial {
+                        peer,
+                        key: Box::new(settings.key),
+                        timeout: settings.link.handshake_time(),
+                    },
                 );
             }
             Action::Send(end, frame) => self.check_and_send(name, end, frame),
@@ -370,7 +380,9 @@ impl World {
             Action::Configured(..) => {}
             Action::Changed(changes) => {
                 let server = &self.servers[name];
-                for head in changes.iter().filter_map(|change| server.core.as_ref()?.head_after(change)) {
+                for head in
+                    changes.iter().filter_map(|change| server.core.as_ref()?.head_after(change))
+                {
                     self.checker.told_readers(speaks_as, &server.disk, &head);
                 }
             }
@@ -384,7 +396,9 @@ impl World {
                 self.replies.insert(ticket, reply);
             }
             Action::Report(event) => {
-                let sprung = self.trap.take_if(|trap| trap.reporter == *name && event == Event::Step(trap.step));
+                let sprung = self
+                    .trap
+                    .take_if(|trap| trap.reporter == *name && event == Event::Step(trap.step));
                 self.events.push((self.now, name.clone(), event));
                 if let Some(Trap { victim, .. }) = sprung {
                     self.crash(&victim, Crash::Power);
@@ -397,7 +411,10 @@ impl World {
     /// alters the server's frames, the checker still sees the frame as the core made it.
     fn check_and_send(&mut self, name: &ServerName, end: ConnectionId, frame: Frame) {
         let speaks_as = &self.servers[name].settings.name;
-        assert!(self.network.end(end).may_carry(&frame), "{name} sent {frame:?}, which its peer cannot read");
+        assert!(
+            self.network.end(end).may_carry(&frame),
+            "{name} sent {frame:?}, which its peer cannot read"
+        );
         if let Some(message) = self.checker.sent(speaks_as, &self.servers[name].disk, end, &frame) {
             self.traffic.message(name, &self.network.end(end).peer, &message);
         }
@@ -457,7 +474,10 @@ impl World {
                 None => {}
             }
         } else if let Some((at, name)) = timer.filter(|(at, _)| *at <= limit) {
-            assert!(self.now < limit + Duration::from_secs(1), "{name} spins: its timer stays due for a million turns");
+            assert!(
+                self.now < limit + Duration::from_secs(1),
+                "{name} spins: its timer stays due for a million turns"
+            );
             // A turn takes time, so that a core that is always due still lets the time pass.
             self.now = at.max(self.now + Duration::from_micros(1));
             if self.servers[&name].machine.is_some() {
@@ -480,8 +500,10 @@ impl World {
                 if self.cluster.connections.contains(&end) {
                     return self.member_received(name, end);
                 }
-                let frames =
-                    std::iter::from_fn(|| Frame::read_from(unread).expect("a frame that was sent is valid")).collect();
+                let frames = std::iter::from_fn(|| {
+                    Frame::read_from(unread).expect("a frame that was sent is valid")
+                })
+                .collect();
                 self.input(name, Input::Received(end, frames));
             }
             // A machine that is up answers bytes for a connection that it does not know with a
@@ -493,7 +515,10 @@ impl World {
                 let connection = end;
                 let cause = "the connection was closed".into();
                 if self.cluster.connections.contains(&end) {
-                    self.member_input(name, Some(member::Input::Disconnected { connection, cause }));
+                    self.member_input(
+                        name,
+                        Some(member::Input::Disconnected { connection, cause }),
+                    );
                 } else {
                     self.input(name, Input::Disconnected { connection, cause });
                 }
@@ -510,7 +535,9 @@ impl World {
                 self.measure(name);
             }
             Task::Dial { peer, key, timeout } => self.dial(name, peer, *key, timeout),
-            Task::DialFailed(peer, cause) => self.input(name, Input::DialFailed { peer, cause: cause.into() }),
+            Task::DialFailed(peer, cause) => {
+                self.input(name, Input::DialFailed { peer, cause: cause.into() })
+            }
         }
     }
 
@@ -518,7 +545,8 @@ impl World {
     /// instead.
     fn write(&mut self, name: &ServerName) {
         let server = self.server(name);
-        if let Writing::Due(commit, log_id) = std::mem::replace(&mut server.writing, Writing::Done) {
+        if let Writing::Due(commit, log_id) = std::mem::replace(&mut server.writing, Writing::Done)
+        {
             // On a full disk the write fails part of the way. As the real runtime then does, the
             // server drops all that it had in memory.
             if commit.bytes() > server.disk.free_bytes() {
@@ -544,5 +572,6 @@ impl World {
 /// Unwraps a store's result. No random fault damages what was synced, so a store that fails has
 /// found a bug.
 pub(crate) fn expect_sound<T>(name: &ServerName, result: tidepost_queues::Result<T>) -> T {
-    result.unwrap_or_else(|error| panic!("promise 4 is broken: the store of {name} failed: {error}"))
+    result
+        .unwrap_or_else(|error| panic!("promise 4 is broken: the store of {name} failed: {error}"))
 }

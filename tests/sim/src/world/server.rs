@@ -112,12 +112,18 @@ impl Server {
 
     /// Whether any process runs on the machine.
     pub(super) fn is_up(&self) -> bool {
-        self.core.is_some() || self.machine.as_ref().is_some_and(|machine| machine.instance.is_some())
+        self.core.is_some()
+            || self.machine.as_ref().is_some_and(|machine| machine.instance.is_some())
     }
 
     /// When the next timer of the core or of the member is due.
     pub(super) fn due(&self) -> Option<Duration> {
-        let due = self.core.iter().filter_map(Core::due).chain(self.machine.as_ref().and_then(Machine::due)).min();
+        let due = self
+            .core
+            .iter()
+            .filter_map(Core::due)
+            .chain(self.machine.as_ref().and_then(Machine::due))
+            .min();
         Some(due?.max(self.frozen_until))
     }
 }

@@ -86,13 +86,20 @@ impl World {
                 let at = self.now + TIMEOUT.mul_f64(3.0 * self.rng.f64());
                 self.schedule(at, name, Task::AtWitness(None, call));
             }
-            Some(delay) => self.schedule(self.now + delay, name, Task::AtWitness(Some(instance), call)),
+            Some(delay) => {
+                self.schedule(self.now + delay, name, Task::AtWitness(Some(instance), call))
+            }
         }
     }
 
     /// Carries out a call that has arrived. `instance` numbers the life of the member that awaits
     /// the answer, and is `None` if the call has timed out.
-    pub(crate) fn reach_witness(&mut self, name: &ServerName, instance: Option<u64>, call: LogCall) {
+    pub(crate) fn reach_witness(
+        &mut self,
+        name: &ServerName,
+        instance: Option<u64>,
+        call: LogCall,
+    ) {
         let timed_out = call.timed_out();
         let witness = &mut self.cluster.witness;
         let answer = match call {
@@ -105,7 +112,10 @@ impl World {
         };
         self.check_in_sync_set();
         if instance == Some(self.machine(name).instances_ended) {
-            match self.delay_to_log(name).filter(|_| self.rng.f64() >= self.cluster.witness.fault_chance) {
+            match self
+                .delay_to_log(name)
+                .filter(|_| self.rng.f64() >= self.cluster.witness.fault_chance)
+            {
                 Some(delay) => self.schedule_for_member(name, delay, MemberTask::Input(answer)),
                 None => self.schedule_for_member(name, TIMEOUT, timed_out),
             }

@@ -40,9 +40,16 @@ fn the_balances_are_right_at_host_and_follower_after_a_power_cut_at_every_step()
         for (seed, victim) in (0..10).zip(["north", "south"].into_iter().cycle()) {
             let mut sim = with_ledger(seed);
             sim.power_cut_after(server, step, victim);
-            let deltas: [&[_]; 4] =
-                [&[("rope", 10), ("lamp", 2)], &[("rope", -1), ("lamp", -3)], &[("rope", -4)], &[("lamp", -2)]];
-            sim.submit_all("south", deltas.iter().enumerate().map(|(n, changes)| movements(LEDGER, n, changes)));
+            let deltas: [&[_]; 4] = [
+                &[("rope", 10), ("lamp", 2)],
+                &[("rope", -1), ("lamp", -3)],
+                &[("rope", -4)],
+                &[("lamp", -2)],
+            ];
+            sim.submit_all(
+                "south",
+                deltas.iter().enumerate().map(|(n, changes)| movements(LEDGER, n, changes)),
+            );
             sim.run_until("the power cut", |sim| !sim.is_running(victim));
             sim.heal_and_settle();
             assert_eq!(
@@ -60,15 +67,21 @@ fn a_panic_keeps_the_delta_as_a_dead_letter_and_stops_nothing() {
     let mut sim = with_ledger(1);
     let breaks = movements(LEDGER, 1, &[("rope", 5), (GLASS, 1)]);
     sim.power_cut_after("north", Step::Applied, "north");
-    sim.submit_all("south", [breaks, append("notes@north", "a"), movements(LEDGER, 2, &[("rope", 1)])]);
+    sim.submit_all(
+        "south",
+        [breaks, append("notes@north", "a"), movements(LEDGER, 2, &[("rope", 1)])],
+    );
     sim.run_until("the power cut", |sim| !sim.is_running("north"));
     sim.heal_and_settle();
     assert_eq!(dead_letters(&sim, "south"), [Rejection::ApplyFailed]);
     assert_eq!(sim.balances("south", LEDGER), balances(1, &[("rope", 1)]));
     assert_eq!(sim.committed("south", "notes@north"), ["a"]);
     assert!(
-        count(&sim, "north", |event| matches!(event, Event::ApplyFailed { cause, .. } if cause.contains("it broke")))
-            > 0
+        count(
+            &sim,
+            "north",
+            |event| matches!(event, Event::ApplyFailed { cause, .. } if cause.contains("it broke"))
+        ) > 0
     );
 }
 
@@ -79,7 +92,10 @@ fn a_follower_with_no_apply_keeps_the_records_and_catches_up_once_it_has_one() {
     restart(&mut sim, "south", Applies::new());
     sim.submit_all("north", (1..=10_000).map(|n| movements(LEDGER, n, &[("rope", 1)])));
     sim.heal_and_settle();
-    assert_eq!((sim.version("south", LEDGER), sim.balances("south", LEDGER)), (10_001, balances(1, &[("lamp", 1)])));
+    assert_eq!(
+        (sim.version("south", LEDGER), sim.balances("south", LEDGER)),
+        (10_001, balances(1, &[("lamp", 1)]))
+    );
 
     restart(&mut sim, "south", with_stock());
     sim.submit_all("north", [movements(LEDGER, 0, &[("lamp", -1)])]);
@@ -106,7 +122,10 @@ fn a_follower_whose_apply_disagrees_says_so_once_and_goes_on_copying() {
         outcome(&mut sim, "north", movements(LEDGER, n, &[("rope", 1)]));
         sim.heal_and_settle();
     }
-    assert_eq!((sim.version("south", LEDGER), sim.balances("south", LEDGER)), (3, balances(0, &[])));
+    assert_eq!(
+        (sim.version("south", LEDGER), sim.balances("south", LEDGER)),
+        (3, balances(0, &[]))
+    );
     assert_eq!(count(&sim, "south", |event| matches!(event, Event::ApplyFailed { .. })), 1);
 }
 
@@ -123,11 +142,15 @@ impl Apply for Hoards {
 #[test]
 fn a_reason_and_the_writes_of_a_delta_have_limits() {
     let mut sim = with_ledger(1);
-    for (applies, rejection) in
-        [(stock_as(Refuses), Rejection::Declined("é".repeat(128))), (stock_as(Hoards), Rejection::ApplyFailed)]
-    {
+    for (applies, rejection) in [
+        (stock_as(Refuses), Rejection::Declined("é".repeat(128))),
+        (stock_as(Hoards), Rejection::ApplyFailed),
+    ] {
         restart(&mut sim, "north", applies);
-        assert_eq!(outcome(&mut sim, "north", movements(LEDGER, 0, &[("rope", 1)])), Outcome::Rejected(rejection));
+        assert_eq!(
+            outcome(&mut sim, "north", movements(LEDGER, 0, &[("rope", 1)])),
+            Outcome::Rejected(rejection)
+        );
     }
     assert_eq!(sim.balances("north", LEDGER), balances(0, &[]));
 }
@@ -143,7 +166,10 @@ fn what_is_queued_is_judged_by_the_applies_that_it_came_under() {
     sim.heal_and_settle();
 
     restart(&mut sim, "north", Applies::new());
-    assert_eq!(outcome(&mut sim, "north", create_ledger("other@north")), Outcome::Rejected(no_apply.clone()));
+    assert_eq!(
+        outcome(&mut sim, "north", create_ledger("other@north")),
+        Outcome::Rejected(no_apply.clone())
+    );
     sim.input("north", Input::Pause(true));
     sim.submit("north", movements(LEDGER, 2, &[("rope", 10)]));
     restart(&mut sim, "north", with_stock());
@@ -157,18 +183,30 @@ fn what_is_queued_is_judged_by_the_applies_that_it_came_under() {
 fn a_ledger_that_is_made_again_starts_empty_and_a_forgotten_copy_is_counted_anew() {
     let mut sim = with_ledger(1);
     let items: Vec<_> = (0..1000).map(|n| format!("item {n}")).collect();
-    outcome(&mut sim, "south", movements(LEDGER, 0, &items.iter().map(|item| (item.as_str(), 1)).collect::<Vec<_>>()));
+    outcome(
+        &mut sim,
+        "south",
+        movements(LEDGER, 0, &items.iter().map(|item| (item.as_str(), 1)).collect::<Vec<_>>()),
+    );
     sim.forget("south", LEDGER);
     sim.heal_and_settle();
     assert_eq!(sim.balances("south", LEDGER), sim.balances("north", LEDGER));
     assert!(
-        outcome(&mut sim, "south", Submission::create(LEDGER.parse().unwrap(), ContentType::json(), None))
-            .is_duplicate()
+        outcome(
+            &mut sim,
+            "south",
+            Submission::create(LEDGER.parse().unwrap(), ContentType::json(), None)
+        )
+        .is_duplicate()
     );
 
     sim.submit_all(
         "south",
-        [change(LEDGER, Change::Delete), create_ledger(LEDGER), movements(LEDGER, 1, &[("rope", 1)])],
+        [
+            change(LEDGER, Change::Delete),
+            create_ledger(LEDGER),
+            movements(LEDGER, 1, &[("rope", 1)]),
+        ],
     );
     sim.run_for(SECOND);
     assert_eq!(sim.balances("south", LEDGER), balances(1, &[("rope", 1)]));

@@ -32,9 +32,15 @@ fn bundles_that_are_lost_repeated_or_swapped_commit_everything_once() {
     let new = [1, 1, 3, 2]
         .map(|n| sim.import("home", &files[n]))
         .map(|(imported, result)| (imported.deltas, imported.is_old, result));
-    assert_eq!(new, [(20, false, Ok(())), (0, true, Ok(())), (20, false, Ok(())), (0, true, Ok(()))]);
+    assert_eq!(
+        new,
+        [(20, false, Ok(())), (0, true, Ok(())), (20, false, Ok(())), (0, true, Ok(()))]
+    );
     let back = sim.bundle("home", "ship");
-    assert_eq!((back.outcomes, back.history, sim.committed("ship", "log@home")), (40, 40, numbered(0..40)));
+    assert_eq!(
+        (back.outcomes, back.history, sim.committed("ship", "log@home")),
+        (40, 40, numbered(0..40))
+    );
     sim.bundle("ship", "home");
     sim.heal_and_settle();
     let (_, exported) = sim.try_export("home", "ship", false, u64::MAX).unwrap();
@@ -52,7 +58,10 @@ fn any_altered_byte_or_cut_is_named_and_what_came_before_is_kept() {
         assert!(sim.import("home", &altered).1.is_err(), "byte {at}");
         assert_eq!(sim.import("home", &file[..at]).1, Err(BundleError::Cut(at as u64)));
     }
-    assert_eq!(sim.import("home", &[&file[..], b"\n"].concat()).1, Err(BundleError::Trailing(file.len() as u64)));
+    assert_eq!(
+        sim.import("home", &[&file[..], b"\n"].concat()).1,
+        Err(BundleError::Trailing(file.len() as u64))
+    );
     assert!(matches!(sim.import("other", &file).1, Err(BundleError::Misaddressed { .. })));
     one_by_one(&mut sim, "ship", "log@home", (0..30).map(|n| noise(n, 100_000)));
     let file = sim.export("ship", "home");

@@ -50,7 +50,12 @@ fn keep_for(sim: &mut Sim, server: &str, max_age: Duration) {
 fn max_age_keep_sent_and_a_time_to_live_end_on_time() {
     let left = |sim: &Sim| {
         let records = BOTH.map(|server| !sim.committed(server, NOTES).is_empty());
-        [records[0], records[1], sim.peer_status("south", "north").kept.deltas > 0, exists(sim, "brief@north")]
+        [
+            records[0],
+            records[1],
+            sim.peer_status("south", "north").kept.deltas > 0,
+            exists(sim, "brief@north"),
+        ]
     };
     let begin = |sim: &mut Sim| {
         BOTH.iter().for_each(|server| keep_for(sim, server, 10 * MINUTE));

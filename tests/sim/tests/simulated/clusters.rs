@@ -65,7 +65,11 @@ fn the_first_standby_takes_over_within_a_second_of_the_lease_and_the_peer_goes_o
     assert_eq!(sim.next_coordinator("m1"), first);
     sim.append("south", NOTES, numbered(50..60));
     sim.run_until("the commits", |sim| sim.version("south", NOTES) == 60);
-    assert!((LEASE / 2..LEASE + SECOND).contains(&(sim.now() - lost_at)), "{:?}", sim.now() - lost_at);
+    assert!(
+        (LEASE / 2..LEASE + SECOND).contains(&(sim.now() - lost_at)),
+        "{:?}",
+        sim.now() - lost_at
+    );
     assert_holds(sim, 0..60);
 }
 
@@ -171,7 +175,10 @@ fn neither_a_wiped_member_nor_one_that_was_left_behind_takes_over() {
     ["m2", "m3"].into_iter().for_each(|member| sim.start(member));
     sim.run_for(10 * LEASE);
     assert_eq!(sim.role().holder().unwrap().as_str(), "m1");
-    assert_eq!([state(&sim, "m2"), state(&sim, "m3")], [MemberState::Rebuilding, MemberState::Standby]);
+    assert_eq!(
+        [state(&sim, "m2"), state(&sim, "m3")],
+        [MemberState::Rebuilding, MemberState::Standby]
+    );
     assert_holds(sim, 0..2);
 }
 
@@ -187,7 +194,10 @@ fn a_member_that_is_behind_replays_the_journal_unless_that_has_passed_its_cap() 
         sim.run_for(5 * SECOND);
         sim.heal_cluster();
         assert_eq!((rebuilds(&sim, "m3") - before, sim.divergences("m3")), (snapshots, 0));
-        assert!(sim.member_status("m3").unwrap().journal_bytes < 20_000, "what all members hold is not kept");
+        assert!(
+            sim.member_status("m3").unwrap().journal_bytes < 20_000,
+            "what all members hold is not kept"
+        );
         assert_holds(sim, 0..100);
     }
 }
@@ -200,7 +210,11 @@ fn a_coordinator_carries_on_without_the_role_log_for_as_long_as_its_members_answ
     sim.append("m1", NOTES, ["1"]);
     let epoch = sim.role().lease().unwrap().tenure;
     sim.heal_cluster();
-    assert_eq!(sim.role().lease().unwrap().tenure, epoch, "no standby claims when the log comes back");
+    assert_eq!(
+        sim.role().lease().unwrap().tenure,
+        epoch,
+        "no standby claims when the log comes back"
+    );
 
     MEMBERS.iter().for_each(|member| isolate(&mut sim, member, &[WITNESS]));
     sim.kill("m3");
@@ -214,7 +228,10 @@ fn a_role_log_that_is_lost_is_written_again_by_the_coordinator_and_without_one_n
     let mut sim = cluster();
     sim.wipe_role_log();
     sim.run_for(LEASE);
-    assert_eq!((sim.coordinator().as_deref(), sim.in_sync().len(), sim.ends("m1").len()), (Some("m1"), 3, 0));
+    assert_eq!(
+        (sim.coordinator().as_deref(), sim.in_sync().len(), sim.ends("m1").len()),
+        (Some("m1"), 3, 0)
+    );
     sim.append("m1", NOTES, ["1"]);
     sim.heal_cluster();
 
@@ -223,7 +240,10 @@ fn a_role_log_that_is_lost_is_written_again_by_the_coordinator_and_without_one_n
     sim.wipe_role_log();
     sim.start("m1");
     sim.run_for(5 * LEASE);
-    assert_eq!(MEMBERS.map(|member| state(&sim, member)), [(); 3].map(|()| MemberState::RoleLogLost));
+    assert_eq!(
+        MEMBERS.map(|member| state(&sim, member)),
+        [(); 3].map(|()| MemberState::RoleLogLost)
+    );
     sim.recover_by_force("m2", &then);
     assert_eq!(sim.next_coordinator("m1"), "m2");
     assert!(sim.role().lease().unwrap().tenure.epoch > epoch);
@@ -243,7 +263,11 @@ fn a_handover_takes_no_lease_and_a_stop_hands_over() {
     let next = sim.next_coordinator("m3");
     sim.append(&next, NOTES, ["2"]);
     assert!(sim.now() - began < SECOND, "{:?}", sim.now() - began);
-    assert!(sim.ask_member(&next, Request::HandOver("m3".parse().ok())).unwrap_err().contains("in sync"));
+    assert!(
+        sim.ask_member(&next, Request::HandOver("m3".parse().ok()))
+            .unwrap_err()
+            .contains("in sync")
+    );
     assert_holds(sim, 0..3);
 }
 
@@ -253,11 +277,15 @@ fn removing_the_last_standby_lets_the_coordinator_go_on_alone() {
     sim.kill("m3");
     sim.append("m1", NOTES, ["1"]);
     sim.kill("m2");
-    let (ticket, remove) =
-        (sim.submit_all("m1", [append(NOTES, "2")])[0], |name: &str| Request::Remove(name.parse().unwrap()));
+    let (ticket, remove) = (sim.submit_all("m1", [append(NOTES, "2")])[0], |name: &str| {
+        Request::Remove(name.parse().unwrap())
+    });
     assert!(sim.ask_member("m1", remove("m1")).unwrap_err().contains("handover"));
     assert!(sim.ask_member("m1", remove("m2")).unwrap_err().contains("fewer than 2"));
-    assert_eq!(["m3", "m2"].map(|member| sim.ask_member("m1", remove(member))), [Ok(None), Ok(None)]);
+    assert_eq!(
+        ["m3", "m2"].map(|member| sim.ask_member("m1", remove(member))),
+        [Ok(None), Ok(None)]
+    );
     sim.run_until("the receipt", |sim| sim.reply(ticket).is_some());
     sim.heal_cluster();
     assert_eq!((state(&sim, "m2"), sim.in_sync()), (MemberState::Removed, vec!["m1".into()]));
@@ -276,7 +304,9 @@ fn a_member_whose_old_disk_was_put_back_gives_the_role_up_and_loses_nothing() {
     let second = sim.role().roster()[2].to_string();
     isolate(&mut sim, &second, &[WITNESS]);
     sim.start(&first);
-    sim.run_until("its claim", |sim| sim.role().holder().is_some_and(|holder| holder.as_str() == first));
+    sim.run_until("its claim", |sim| {
+        sim.role().holder().is_some_and(|holder| holder.as_str() == first)
+    });
     sim.path(&second, WITNESS).state = PathState::Open;
     assert_ne!(sim.next_coordinator("m1"), first);
     assert!(matches!(sim.ends(&first)[..], [EndReason::RolledBack(_)]));
@@ -290,7 +320,9 @@ fn a_member_whose_last_record_went_bad_hands_over_to_one_that_has_it() {
     MEMBERS.into_iter().for_each(|member| sim.power_cut(member));
     sim.damage_journal("m2");
     sim.start("m2");
-    sim.run_until("its claim", |sim| sim.role().holder().is_some_and(|holder| holder.as_str() == "m2"));
+    sim.run_until("its claim", |sim| {
+        sim.role().holder().is_some_and(|holder| holder.as_str() == "m2")
+    });
     sim.start("m3");
     assert_eq!(sim.next_coordinator("m1"), "m3");
     assert_eq!(sim.version("m3", NOTES), 2);
@@ -298,7 +330,8 @@ fn a_member_whose_last_record_went_bad_hands_over_to_one_that_has_it() {
 }
 
 #[test]
-fn after_a_recovery_by_force_the_peer_brings_back_what_it_had_and_the_old_members_keep_theirs_aside() {
+fn after_a_recovery_by_force_the_peer_brings_back_what_it_had_and_the_old_members_keep_theirs_aside()
+ {
     let mut sim = cluster();
     let then = sim.snapshot("m1");
     sim.kill("m3");
@@ -319,7 +352,8 @@ fn after_a_recovery_by_force_the_peer_brings_back_what_it_had_and_the_old_member
 #[test]
 fn a_standby_keeps_its_seat_from_a_twin_under_a_new_disk_id_and_needs_no_snapshot() {
     let mut sim = cluster_with(&MEMBERS[..2], |_| {});
-    let named_disk = |sim: &Sim| sim.role().charter().unwrap().in_sync[&"m2".parse::<MemberName>().unwrap()];
+    let named_disk =
+        |sim: &Sim| sim.role().charter().unwrap().in_sync[&"m2".parse::<MemberName>().unwrap()];
     let snapshots = rebuilds(&sim, "m2");
     // In each round the fault falls at another moment between the reads of the role log and the
     // renewals of the lease.
@@ -337,7 +371,8 @@ fn a_standby_keeps_its_seat_from_a_twin_under_a_new_disk_id_and_needs_no_snapsho
 }
 
 #[test]
-fn a_standby_that_meets_a_twin_with_no_coordinator_does_not_take_over_and_keeps_what_it_had_not_applied() {
+fn a_standby_that_meets_a_twin_with_no_coordinator_does_not_take_over_and_keeps_what_it_had_not_applied()
+ {
     let mut sim = cluster_with(&MEMBERS[..2], |_| {});
     sim.append("m1", NOTES, ["1"]);
     sim.kill("m1");
@@ -348,6 +383,9 @@ fn a_standby_that_meets_a_twin_with_no_coordinator_does_not_take_over_and_keeps_
     sim.run_for(5 * LEASE);
     let after = sim.member_status("m2").unwrap();
     assert!(after.applied < after.head, "nobody has said that the last entry is cleared");
-    assert_eq!((after.head, sim.coordinator(), sim.in_sync()), (before.head, None, vec!["m1".into()]));
+    assert_eq!(
+        (after.head, sim.coordinator(), sim.in_sync()),
+        (before.head, None, vec!["m1".into()])
+    );
     assert_holds(sim, 0..2);
 }

@@ -26,7 +26,9 @@ fn produced(epoch: u64, seq: u64) -> Submission {
 fn a_producer_may_resend_at_any_server_through_a_power_cut() {
     let mut sim = pair(1);
     sim.kill("north");
-    let [Reply::Receipt(first), Reply::Receipt(again)] = [(); 2].map(|()| sim.submit("south", produced(0, 0))) else {
+    let [Reply::Receipt(first), Reply::Receipt(again)] =
+        [(); 2].map(|()| sim.submit("south", produced(0, 0)))
+    else {
         panic!("they were not accepted");
     };
     assert_eq!((first.id, again.joined), (again.id, true));
@@ -34,27 +36,43 @@ fn a_producer_may_resend_at_any_server_through_a_power_cut() {
     sim.start("north");
     sim.run_until("the power cut", |sim| !sim.is_running("north"));
     sim.heal_and_settle();
-    assert!(matches!(outcome(&mut sim, "north", produced(0, 0)), Outcome::Resent { last_seq: 0, .. }));
-    assert_eq!(outcome(&mut sim, "south", produced(0, 2)), Outcome::Rejected(Rejection::ProducerGap { expected: 1 }));
+    assert!(matches!(
+        outcome(&mut sim, "north", produced(0, 0)),
+        Outcome::Resent { last_seq: 0, .. }
+    ));
+    assert_eq!(
+        outcome(&mut sim, "south", produced(0, 2)),
+        Outcome::Rejected(Rejection::ProducerGap { expected: 1 })
+    );
     assert!(matches!(outcome(&mut sim, "north", produced(1, 0)), Outcome::Committed(_)));
-    assert_eq!(outcome(&mut sim, "south", produced(0, 1)), Outcome::Rejected(Rejection::StaleEpoch { epoch: 1 }));
+    assert_eq!(
+        outcome(&mut sim, "south", produced(0, 1)),
+        Outcome::Rejected(Rejection::StaleEpoch { epoch: 1 })
+    );
     assert_eq!(sim.committed("north", NOTES), ["0.0", "1.0"]);
 }
 
 #[test]
 fn of_appends_for_one_tail_that_were_queued_apart_one_wins_and_the_others_are_kept() {
     let mut sim = Sim::seeded(1, &["north", "south", "east"]);
-    let Outcome::Committed(tail) = outcome(&mut sim, "north", append(NOTES, "first")) else { panic!("it is new") };
+    let Outcome::Committed(tail) = outcome(&mut sim, "north", append(NOTES, "first")) else {
+        panic!("it is new")
+    };
     sim.heal_and_settle();
     sim.kill("north");
     for server in ["south", "east"] {
-        sim.submit(server, on(Condition::AtTail { incarnation: tail.incarnation, version: tail.version }, server));
+        sim.submit(
+            server,
+            on(Condition::AtTail { incarnation: tail.incarnation, version: tail.version }, server),
+        );
     }
     sim.heal_and_settle();
     let history = sim.committed("north", NOTES);
     let loser = if history == ["first", "south"] { "east" } else { "south" };
     assert_eq!(history.len(), 2);
-    assert!(matches!(dead_letters(&sim, loser)[..], [Rejection::NotAtTail(Some(tail))] if tail.version == 2));
+    assert!(
+        matches!(dead_letters(&sim, loser)[..], [Rejection::NotAtTail(Some(tail))] if tail.version == 2)
+    );
 }
 
 #[test]
@@ -92,7 +110,12 @@ fn expiring() -> Sim {
 }
 
 fn with_expiry(mut sim: Sim, expiry: Expiry) -> Sim {
-    let create = Change::Create { content_type: ContentType::json(), close: false, expiry: Some(expiry), apply: None };
+    let create = Change::Create {
+        content_type: ContentType::json(),
+        close: false,
+        expiry: Some(expiry),
+        apply: None,
+    };
     outcome(&mut sim, "south", change(NOTES, create));
     outcome(&mut sim, "south", append(NOTES, "a"));
     sim
@@ -199,7 +222,9 @@ fn a_rejection_that_comes_after_a_producer_has_sent_again_does_not_set_its_numbe
     assert_eq!(sim.committed("north", NOTES), ["0.0", "0.1", "0.2"]);
     sim.kill("north");
     sim.run_for(SECOND);
-    assert!(matches!(sim.submit("south", produced(0, 3)), Reply::Receipt(receipt) if receipt.last_seq.is_none()));
+    assert!(
+        matches!(sim.submit("south", produced(0, 3)), Reply::Receipt(receipt) if receipt.last_seq.is_none())
+    );
 }
 
 #[test]
@@ -212,5 +237,7 @@ fn a_producers_write_that_an_operator_drops_frees_its_number() {
     assert_eq!(sim.amend("south", Amendment::Drop, &ids), [Amended::Dropped(Queue::Outbound)]);
     let gap = Refusal::Foreseen(Rejection::ProducerGap { expected: 0 });
     assert_eq!(sim.submit("south", produced(0, 1)), Reply::Refused(gap));
-    assert!(matches!(sim.submit("south", produced(0, 0)), Reply::Receipt(receipt) if receipt.last_seq.is_none()));
+    assert!(
+        matches!(sim.submit("south", produced(0, 0)), Reply::Receipt(receipt) if receipt.last_seq.is_none())
+    );
 }

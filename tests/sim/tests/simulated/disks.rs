@@ -47,7 +47,10 @@ fn kept_deltas_go_first_when_space_is_short() {
     sim.configure("south", |settings| settings.min_free_disk = 4 << 20);
     sim.fill_disk("south", Some(1 << 20));
     sim.run_for(SECOND);
-    assert_eq!((sim.peer_status("south", "north").kept.deltas, sim.status("south").health), (0, Health::Ready));
+    assert_eq!(
+        (sim.peer_status("south", "north").kept.deltas, sim.status("south").health),
+        (0, Health::Ready)
+    );
     assert!(matches!(sim.submit("south", append("a@north", "more")), Reply::Receipt(_)));
 }
 
@@ -56,10 +59,15 @@ fn a_peer_may_make_only_its_quota_of_streams_and_a_delete_gives_one_back() {
     let mut sim = pair(1);
     sim.configure("north", |settings| settings.max_streams = 2);
     let create = |sim: &mut Sim, server, stream| outcome(sim, server, append(stream, "a"));
-    for (server, stream) in [("south", "a@north"), ("south", "b@north"), ("south", "a@north"), ("north", "own@north")] {
+    for (server, stream) in
+        [("south", "a@north"), ("south", "b@north"), ("south", "a@north"), ("north", "own@north")]
+    {
         assert!(matches!(create(&mut sim, server, stream), Outcome::Committed(_)));
     }
-    assert_eq!(create(&mut sim, "south", "c@north"), Outcome::Rejected(Rejection::TooManyStreams { limit: 2 }));
+    assert_eq!(
+        create(&mut sim, "south", "c@north"),
+        Outcome::Rejected(Rejection::TooManyStreams { limit: 2 })
+    );
     outcome(&mut sim, "north", change("a@north", Change::Delete));
     assert!(matches!(create(&mut sim, "south", "c@north"), Outcome::Committed(_)));
 }
@@ -80,10 +88,16 @@ fn damage_in_one_streams_history_is_named_and_holds_back_no_other() {
     sim.run_for(SECOND);
     sim.damage("north", "doomed");
     sim.start("south");
-    assert!(matches!(outcome(&mut sim, "south", append("z@north", "later")), Outcome::Committed(_)));
+    assert!(matches!(
+        outcome(&mut sim, "south", append("z@north", "later")),
+        Outcome::Committed(_)
+    ));
     sim.run_for(60 * SECOND);
 
-    assert_eq!(["a@north", "b@north", "z@north"].map(|stream| sim.version("south", stream)), [1, 1, 2]);
+    assert_eq!(
+        ["a@north", "b@north", "z@north"].map(|stream| sim.version("south", stream)),
+        [1, 1, 2]
+    );
     let status = sim.peer_status("north", "south");
     assert!(status.link == LinkState::Up && !status.is_drained());
     assert!(status.last_error.unwrap().starts_with("b@north cannot be sent beyond version 1"));
@@ -100,7 +114,10 @@ fn damage_in_the_outbound_queue_is_named_and_nothing_overtakes_it() {
     sim.start("north");
     sim.append("south", "own@south", ["still flows"]);
     sim.run_for(60 * SECOND);
-    assert_eq!((sim.committed("south", "a@north"), sim.version("north", "own@south")), (vec!["a".into()], 1));
+    assert_eq!(
+        (sim.committed("south", "a@north"), sim.version("north", "own@south")),
+        (vec!["a".into()], 1)
+    );
     assert!(sim.peer_status("south", "north").last_error.unwrap().contains("is stuck"));
     assert_eq!(count(&sim, "south", |event| matches!(event, Event::Unsendable { .. })), 1);
 }
@@ -115,13 +132,19 @@ fn a_former_peers_queue_stays_in_view_until_it_is_given_up() {
     numbered(0..600).into_iter().for_each(|text| sim.append("south", "a@north", [text]));
     let mut removed = None;
     sim.configure("south", |settings| removed = settings.peers.pop_first());
-    assert_eq!((sim.status("south").former_peers[0].deltas(), sim.queued("south").len()), (601, 601));
+    assert_eq!(
+        (sim.status("south").former_peers[0].deltas(), sim.queued("south").len()),
+        (601, 601)
+    );
     assert!(!sim.status("south").is_drained());
 
     sim.abandon("south", "north");
     assert!(sim.status("south").is_drained());
     assert_eq!(
-        sim.queued("south").iter().filter(|delta| matches!(delta.cause, Some(DeadCause::Abandoned { .. }))).count(),
+        sim.queued("south")
+            .iter()
+            .filter(|delta| matches!(delta.cause, Some(DeadCause::Abandoned { .. })))
+            .count(),
         601
     );
 
@@ -137,7 +160,10 @@ fn kept_deltas_make_room_for_the_largest_delta_however_small_the_reserve() {
     sim.configure("south", |settings| settings.min_free_disk = 4 << 20);
     sim.fill_disk("south", Some(11 << 20));
     sim.run_for(SECOND);
-    assert!(matches!(sim.submit("south", append("a@north", &"x".repeat(10 << 20))), Reply::Receipt(_)));
+    assert!(matches!(
+        sim.submit("south", append("a@north", &"x".repeat(10 << 20))),
+        Reply::Receipt(_)
+    ));
 }
 
 #[test]
@@ -148,7 +174,10 @@ fn a_message_that_the_disk_has_no_room_for_is_named_and_waits() {
     sim.append("north", "a@north", ["x".repeat(10 << 20)]);
     sim.run_for(300 * SECOND);
     assert!(sim.peer_status("south", "north").last_error.unwrap().contains("no room for"));
-    assert_eq!(count(&sim, "south", |event| matches!(event, Event::Refused { reason: "disk_full", .. })), 1);
+    assert_eq!(
+        count(&sim, "south", |event| matches!(event, Event::Refused { reason: "disk_full", .. })),
+        1
+    );
     sim.heal_and_settle();
     assert_eq!(sim.version("south", "a@north"), 1);
 }

@@ -14,7 +14,12 @@ const HOUR: Duration = Duration::from_secs(3600);
 const TEN_SECONDS: Expiry = Expiry::Idle { seconds: 10 };
 
 pub(crate) fn create(sim: &mut Sim, server: &str, stream: &str, expiry: Expiry) {
-    let create = Change::Create { content_type: ContentType::json(), close: false, expiry: Some(expiry), apply: None };
+    let create = Change::Create {
+        content_type: ContentType::json(),
+        close: false,
+        expiry: Some(expiry),
+        apply: None,
+    };
     outcome(sim, server, change(stream, create));
 }
 
@@ -26,7 +31,9 @@ pub(crate) fn exists(sim: &Sim, stream: &str) -> bool {
 /// Requires that the stream lives until south's queued write has committed, and expires soon
 /// afterwards.
 fn assert_takes_the_write_and_then_expires(sim: &mut Sim) {
-    sim.run_until("the write or the expiry", |sim| sim.version("north", NOTES) == 1 || !exists(sim, NOTES));
+    sim.run_until("the write or the expiry", |sim| {
+        sim.version("north", NOTES) == 1 || !exists(sim, NOTES)
+    });
     assert_eq!(sim.committed("north", NOTES), ["a"]);
     sim.run_for(HOUR / 4);
     assert!(!exists(sim, NOTES) && dead_letters(sim, "south").is_empty());

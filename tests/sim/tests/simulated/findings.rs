@@ -51,7 +51,8 @@ fn carry_out(sim: &mut Sim, server: &str, remedy: &Remedy) {
         }
         Remedy::RequeueDeadLetters { host } => {
             let queued = sim.queued(server);
-            let letters = queued.iter().filter(|delta| delta.queue == Queue::Dead && delta.peer == *host);
+            let letters =
+                queued.iter().filter(|delta| delta.queue == Queue::Dead && delta.peer == *host);
             let ids: Vec<_> = letters.map(|letter| letter.id).collect();
             sim.amend(server, Amendment::Requeue { force: false }, &ids);
         }
@@ -139,7 +140,10 @@ fn a_recovery_that_awaits_a_stopped_peer_ends_by_either_remedy() {
         let found = finding(&sim, "north", |cause| matches!(cause, Cause::Recovering { .. }));
         follow(&mut sim, "north", [&found.remedies[chosen]]);
         let left = findings_at(&sim, "north");
-        assert!(!left.iter().any(|each| matches!(each.cause, Cause::Recovering { .. })), "{left:#?}");
+        assert!(
+            !left.iter().any(|each| matches!(each.cause, Cause::Recovering { .. })),
+            "{left:#?}"
+        );
         sim.append("north", STREAM, ["1"]);
         sim.run_for(SECOND);
         assert_eq!(sim.committed("south", STREAM), ["0", "1"]);
@@ -168,7 +172,8 @@ fn a_fork_is_repaired_either_way_and_the_losing_branch_is_requeued() {
     let host_branch = numbered(100..102);
     for keeps_follower_branch in [true, false] {
         let mut sim = forked();
-        let mut remedies = finding(&sim, "south", |cause| matches!(cause, Cause::BrokenStream { .. })).remedies;
+        let mut remedies =
+            finding(&sim, "south", |cause| matches!(cause, Cause::BrokenStream { .. })).remedies;
         if !keeps_follower_branch {
             remedies.retain(|remedy| !matches!(remedy, Remedy::RepairHostFrom { .. }));
         }
@@ -181,7 +186,10 @@ fn a_fork_is_repaired_either_way_and_the_losing_branch_is_requeued() {
         follow_advice(&mut sim, loser, |cause| matches!(cause, Cause::DeadLetters(_)));
         for server in ["north", "south"] {
             assert_no_findings(&sim, server);
-            assert_eq!(sim.committed(server, STREAM), [&numbered(0..10)[..], kept, requeued].concat());
+            assert_eq!(
+                sim.committed(server, STREAM),
+                [&numbered(0..10)[..], kept, requeued].concat()
+            );
         }
     }
 }

@@ -17,7 +17,9 @@ fn bare_pair(bits_per_s: u64, round_trip: Duration) -> Sim {
     let mut sim = pair(1);
     line(&mut sim, bits_per_s, round_trip);
     for (server, peer) in [("north", "south"), ("south", "north")] {
-        sim.configure_peer(server, peer, |peer| (peer.follow, peer.link.compress) = (Vec::new(), false));
+        sim.configure_peer(server, peer, |peer| {
+            (peer.follow, peer.link.compress) = (Vec::new(), false)
+        });
     }
     sim.run_for(5 * SECOND);
     sim
@@ -31,7 +33,8 @@ fn queue(sim: &mut Sim, server: &str, stream: &str, bytes: u64) {
 /// Runs for `time`. Returns the bits a second that the server sent, and the longest queueing delay
 /// that it caused.
 fn measure(sim: &mut Sim, server: &str, time: Duration) -> (f64, Duration) {
-    let (before, end, mut longest) = (sim.data_bytes_sent(server), sim.now() + time, Duration::ZERO);
+    let (before, end, mut longest) =
+        (sim.data_bytes_sent(server), sim.now() + time, Duration::ZERO);
     while sim.now() < end {
         sim.run_for(10 * MS);
         longest = longest.max(sim.queueing(server));
@@ -45,7 +48,12 @@ fn the_window_fills_a_long_fat_link_and_a_thin_one_with_a_short_queue() {
         [(100e6, 100 * MS, 3 * SECOND), (1e6, 600 * MS, 200 * SECOND), (64e3, SECOND, 200 * SECOND)]
     {
         let mut sim = bare_pair(rate as u64, round_trip);
-        queue(&mut sim, "south", "a@north", (rate / 8.0 * (time + 20 * round_trip).as_secs_f64()) as u64);
+        queue(
+            &mut sim,
+            "south",
+            "a@north",
+            (rate / 8.0 * (time + 20 * round_trip).as_secs_f64()) as u64,
+        );
         let (_, at_the_start) = measure(&mut sim, "south", 12 * round_trip);
         let (used, queued) = measure(&mut sim, "south", time);
         assert!(used > 0.9 * rate, "{used} of {rate} bits a second");
@@ -76,8 +84,8 @@ fn the_window_shrinks_when_the_link_slows_and_grows_when_it_recovers() {
         sim.run_for(time);
         sim.peer_status("south", "north").window_bytes
     };
-    let [fast, slow, again] =
-        [20_000_000, 1_000_000, 20_000_000].map(|rate| window_after(&mut sim, rate, 100 * MS, 5 * SECOND));
+    let [fast, slow, again] = [20_000_000, 1_000_000, 20_000_000]
+        .map(|rate| window_after(&mut sim, rate, 100 * MS, 5 * SECOND));
     assert!(slow * 10 < fast && again * 10 > fast * 8, "{fast}, {slow}, {again}");
     // A longer route looks like a queue at first.
     assert!(window_after(&mut sim, 2_000_000, 600 * MS, 20 * SECOND) > 140_000);
@@ -103,10 +111,16 @@ fn the_window_backs_off_from_a_slow_disk_and_not_from_one_that_is_only_late() {
 #[test]
 fn a_rate_cap_holds_for_its_peer_alone() {
     let mut sim = Sim::seeded(1, &["north", "south", "east"]);
-    sim.configure_peer("north", "south", |peer| (peer.link.rate, peer.link.compress) = (Some(100_000), false));
+    sim.configure_peer("north", "south", |peer| {
+        (peer.link.rate, peer.link.compress) = (Some(100_000), false)
+    });
     (0..40).for_each(|n| sim.append("north", "a@north", [noise(n, 50_000)]));
     sim.run_for(10 * SECOND);
-    assert!((17..=20).contains(&sim.version("south", "a@north")), "{}", sim.version("south", "a@north"));
+    assert!(
+        (17..=20).contains(&sim.version("south", "a@north")),
+        "{}",
+        sim.version("south", "a@north")
+    );
     assert_eq!(sim.version("east", "a@north"), 40);
 }
 
@@ -131,8 +145,12 @@ fn acks_and_outcomes_are_not_held_behind_a_large_delta() {
     sim.run_for(5 * SECOND);
     sim.append("south", "small@north", ["a"]);
     sim.run_for(400 * MS);
-    let (at_north, at_south) = (sim.peer_status("north", "south"), sim.peer_status("south", "north"));
-    assert_eq!((at_north.outbound.deltas, at_south.outbound.deltas, at_south.unsettled.deltas), (1, 0, 0));
+    let (at_north, at_south) =
+        (sim.peer_status("north", "south"), sim.peer_status("south", "north"));
+    assert_eq!(
+        (at_north.outbound.deltas, at_south.outbound.deltas, at_south.unsettled.deltas),
+        (1, 0, 0)
+    );
 }
 
 #[test]
@@ -179,7 +197,8 @@ fn peer_retry_ends_the_wait_for_a_resend_and_for_a_dial() {
     sim.input("north", Input::Pause(true));
     sim.append("south", "a@north", ["a"]);
     sim.run_for(3600 * SECOND);
-    let resends = |sim: &Sim| count(sim, "south", |event| matches!(event, Event::Retransmitted { .. }));
+    let resends =
+        |sim: &Sim| count(sim, "south", |event| matches!(event, Event::Retransmitted { .. }));
     let before = resends(&sim);
     sim.input("south", Input::Retry(None));
     assert_eq!(resends(&sim), before + 1);
@@ -187,7 +206,8 @@ fn peer_retry_ends_the_wait_for_a_resend_and_for_a_dial() {
     sim.cut("north", "south", PathState::Refusing);
     sim.run_until("long waits", |sim| {
         [("north", "south"), ("south", "north")].iter().all(|(a, b)| {
-            sim.peer_status(a, b).retry_in > Some(10 * SECOND) && sim.peer_status(a, b).link == LinkState::Down
+            sim.peer_status(a, b).retry_in > Some(10 * SECOND)
+                && sim.peer_status(a, b).link == LinkState::Down
         })
     });
     sim.path("north", "south").state = PathState::Open;
@@ -206,8 +226,14 @@ fn two_servers_with_full_fifos_that_send_to_each_other_both_drain() {
     sim.run_for(60 * SECOND);
     for (server, peer) in [("north", "south"), ("south", "north")] {
         let status = sim.peer_status(server, peer);
-        assert_eq!((sim.status(server).inbound.deltas, status.outbound.deltas), (32, 8), "a share is 64 MiB");
-        assert!(status.link == LinkState::Up && status.last_error.unwrap().contains("takes no more"));
+        assert_eq!(
+            (sim.status(server).inbound.deltas, status.outbound.deltas),
+            (32, 8),
+            "a share is 64 MiB"
+        );
+        assert!(
+            status.link == LinkState::Up && status.last_error.unwrap().contains("takes no more")
+        );
     }
     let links = count(&sim, "south", |event| matches!(event, Event::LinkUp { .. }));
     ["north", "south"].into_iter().for_each(|server| sim.input(server, Input::Pause(false)));
@@ -225,7 +251,11 @@ fn a_follower_that_gives_credit_and_never_acks_a_notice_is_sent_only_its_share()
     });
     sim.append("north", "a@north", [&text; 34]);
     sim.run_for(60 * SECOND);
-    assert_eq!(sim.version("south", "a@north"), 32, "the host remembers each message until its notices are acked");
+    assert_eq!(
+        sim.version("south", "a@north"),
+        32,
+        "the host remembers each message until its notices are acked"
+    );
     sim.meddle("south", |frame| vec![frame]);
     sim.run_for(60 * SECOND);
     assert_eq!(sim.version("south", "a@north"), 34);
@@ -256,7 +286,9 @@ fn one_streams_backlog_does_not_hold_up_another_on_its_way_to_a_follower() {
         sim.run_for(5 * SECOND);
         sim.append("north", "quiet@north", ["a"]);
         sim.run_for(SECOND);
-        assert!(sim.version("south", "quiet@north") == 1 && sim.version("south", "bulk@north") < 100);
+        assert!(
+            sim.version("south", "quiet@north") == 1 && sim.version("south", "bulk@north") < 100
+        );
         sim.cut("north", "south", PathState::Open);
         sim.heal_and_settle();
         assert_eq!(sim.version("south", "bulk@north"), 200);
@@ -301,8 +333,13 @@ fn a_host_signs_no_more_for_many_followers_than_for_one() {
             sim.append("north", "a@north", [text]);
             sim.run_for(SECOND);
         }
-        servers.iter().for_each(|server| assert_eq!(sim.committed(server, "a@north"), numbered(0..10)));
+        servers
+            .iter()
+            .for_each(|server| assert_eq!(sim.committed(server, "a@north"), numbered(0..10)));
         sim.status("north").signatures
     };
-    assert_eq!(signatures(&["north", "south", "east", "west", "up", "down"]), signatures(&["north", "south"]));
+    assert_eq!(
+        signatures(&["north", "south", "east", "west", "up", "down"]),
+        signatures(&["north", "south"])
+    );
 }

@@ -44,8 +44,14 @@ fn f5_a_host_that_was_put_back_and_wrote_first_is_broken_by_name_and_never_splic
     for server in ["north", "south"] {
         assert_eq!(sim.status(server).broken, [STREAM.parse().unwrap()]);
     }
-    assert_eq!(outcome(&mut sim, "south", append(STREAM, "more")), Outcome::Rejected(Rejection::Broken));
-    assert!(matches!(outcome(&mut sim, "south", append("b@north", "flows")), Outcome::Committed(_)));
+    assert_eq!(
+        outcome(&mut sim, "south", append(STREAM, "more")),
+        Outcome::Rejected(Rejection::Broken)
+    );
+    assert!(matches!(
+        outcome(&mut sim, "south", append("b@north", "flows")),
+        Outcome::Committed(_)
+    ));
     assert_eq!(sim.committed("north", STREAM), [numbered(0..100), numbered(1000..1005)].concat());
     assert_eq!(sim.committed("south", STREAM), numbered(0..200));
 }
@@ -53,19 +59,30 @@ fn f5_a_host_that_was_put_back_and_wrote_first_is_broken_by_name_and_never_splic
 #[test]
 fn either_side_of_a_fork_can_be_repaired_and_its_branch_becomes_dead_letters() {
     let (theirs, ours) = (numbered(100..200), numbered(1000..1005));
-    for (loser, winner, kept, letters) in [("north", "south", &theirs, &ours), ("south", "north", &ours, &theirs)] {
+    for (loser, winner, kept, letters) in
+        [("north", "south", &theirs, &ours), ("south", "north", &ours, &theirs)]
+    {
         for keep_recent in [0, 10_000] {
             let mut sim = forked(keep_recent);
             sim.repair(loser, STREAM, Some(winner)).unwrap();
             sim.heal_and_settle();
             for server in ["north", "south"] {
                 assert_eq!(sim.committed(server, STREAM), [&numbered(0..100)[..], kept].concat());
-                assert!(sim.status(server).broken.is_empty(), "{server} is broken after the repair of {loser}");
+                assert!(
+                    sim.status(server).broken.is_empty(),
+                    "{server} is broken after the repair of {loser}"
+                );
             }
-            assert_eq!((forked_letters(&sim, loser), forked_letters(&sim, winner)), (letters.len(), 0));
+            assert_eq!(
+                (forked_letters(&sim, loser), forked_letters(&sim, winner)),
+                (letters.len(), 0)
+            );
             sim.amend(loser, Amendment::Requeue { force: false }, &sim.ids_in(loser, Queue::Dead));
             sim.heal_and_settle();
-            assert_eq!(sim.committed(winner, STREAM), [&numbered(0..100)[..], kept, letters].concat());
+            assert_eq!(
+                sim.committed(winner, STREAM),
+                [&numbered(0..100)[..], kept, letters].concat()
+            );
         }
     }
 }
@@ -73,7 +90,9 @@ fn either_side_of_a_fork_can_be_repaired_and_its_branch_becomes_dead_letters() {
 #[test]
 fn what_was_trimmed_does_not_come_back_with_a_repair_even_one_that_a_power_cut_ends() {
     // south has trimmed more than north has. What north appends afterwards is new, and stays.
-    for (loser, winner, trimmed, floor, end) in [("north", "south", 102, 102, 200), ("south", "north", 150, 105, 105)] {
+    for (loser, winner, trimmed, floor, end) in
+        [("north", "south", 102, 102, 200), ("south", "north", 150, 105, 105)]
+    {
         for writes in [None, Some(1), Some(2), Some(3), Some(4)] {
             let mut sim = forked(10_000);
             sim.trim(loser, STREAM, trimmed, true);
@@ -87,13 +106,19 @@ fn what_was_trimmed_does_not_come_back_with_a_repair_even_one_that_a_power_cut_e
             sim.start(loser);
             sim.run_for(60 * SECOND);
             let head = sim.head(loser, STREAM);
-            assert!(head.floor() >= floor.min(head.committed.mark.place.version), "{loser} after {writes:?} writes");
+            assert!(
+                head.floor() >= floor.min(head.committed.mark.place.version),
+                "{loser} after {writes:?} writes"
+            );
 
             sim.repair(loser, STREAM, Some(winner)).unwrap();
             sim.heal_and_settle();
             sim.append("north", STREAM, ["new"]);
             sim.heal_and_settle();
-            assert_eq!((sim.head(loser, STREAM).floor(), sim.version(loser, STREAM)), (floor, end + 1));
+            assert_eq!(
+                (sim.head(loser, STREAM).floor(), sim.version(loser, STREAM)),
+                (floor, end + 1)
+            );
         }
     }
 }
@@ -118,16 +143,22 @@ fn a_repair_takes_the_whole_of_another_stream_of_the_same_name() {
 #[test]
 fn what_the_peers_trim_may_hide_is_not_requeued_unasked() {
     // The histories part after 100, so a trim through 50 hides nothing that matters.
-    for (trimmed, cause, letters) in [(50, DeadCause::Forked, 5), (150, DeadCause::PerhapsForked, 105)] {
+    for (trimmed, cause, letters) in
+        [(50, DeadCause::Forked, 5), (150, DeadCause::PerhapsForked, 105)]
+    {
         let mut sim = forked(10_000);
         sim.trim("south", STREAM, trimmed, true);
         sim.repair("north", STREAM, Some("south")).unwrap();
         sim.heal_and_settle();
-        let causes: Vec<_> = sim.queued("north").into_iter().filter_map(|delta| delta.cause).collect();
+        let causes: Vec<_> =
+            sim.queued("north").into_iter().filter_map(|delta| delta.cause).collect();
         assert_eq!(causes, vec![cause.clone(); letters]);
         sim.amend("north", Amendment::Requeue { force: false }, &sim.ids_in("north", Queue::Dead));
         sim.heal_and_settle();
-        assert_eq!(sim.version("north", STREAM), if cause == DeadCause::Forked { 205 } else { 200 });
+        assert_eq!(
+            sim.version("north", STREAM),
+            if cause == DeadCause::Forked { 205 } else { 200 }
+        );
     }
 }
 
@@ -148,7 +179,10 @@ fn a_gap_is_still_named_after_a_repair() {
     sim.heal_and_settle();
     sim.repair("south", STREAM, Some("north")).unwrap();
     sim.heal_and_settle();
-    assert_eq!((sim.head("south", STREAM).gaps(), sim.version("south", STREAM)), (vec![1..=10], 25));
+    assert_eq!(
+        (sim.head("south", STREAM).gaps(), sim.version("south", STREAM)),
+        (vec![1..=10], 25)
+    );
 }
 
 /// Writes the records 0 to 39, and returns north's disk as it was after record 9.
@@ -188,7 +222,10 @@ fn a_fork_is_not_spliced_when_a_restart_and_the_followers_trim_or_delete_hide_it
         sim.kill("north");
         sim.heal_and_settle();
         assert_eq!(sim.status("north").broken_count, 1);
-        assert_eq!(sim.committed("north", STREAM), [numbered(0..10), numbered(1000..1005)].concat());
+        assert_eq!(
+            sim.committed("north", STREAM),
+            [numbered(0..10), numbered(1000..1005)].concat()
+        );
     }
 }
 
@@ -200,10 +237,17 @@ fn a_fork_is_not_spliced_when_the_hosts_trim_hides_it() {
     one_by_one(&mut sim, "north", STREAM, numbered(1000..1050));
     sim.trim("north", STREAM, 50, true);
     sim.heal_and_settle();
-    assert_eq!((sim.status("south").broken_count, sim.committed("south", STREAM)), (1, numbered(0..40)));
+    assert_eq!(
+        (sim.status("south").broken_count, sim.committed("south", STREAM)),
+        (1, numbered(0..40))
+    );
     sim.repair("south", STREAM, Some("north")).unwrap();
     sim.heal_and_settle();
-    let in_doubt = sim.queued("south").iter().filter(|delta| delta.cause == Some(DeadCause::PerhapsForked)).count();
+    let in_doubt = sim
+        .queued("south")
+        .iter()
+        .filter(|delta| delta.cause == Some(DeadCause::PerhapsForked))
+        .count();
     assert_eq!((in_doubt, sim.committed("south", STREAM)), (40, numbered(1040..1050)));
 }
 
@@ -247,8 +291,11 @@ fn a_late_origin_does_not_bring_back_a_stream_that_was_deleted_meanwhile() {
 #[test]
 fn a_write_for_a_tail_that_met_a_fork_is_not_requeued_onto_the_other_history_unasked() {
     let mut sim = forked(10_000);
-    let (mut conditional, tail) = (append(STREAM, "next"), sim.head("north", STREAM).committed.tail().unwrap());
-    conditional.conditions.push(Condition::AtTail { incarnation: tail.incarnation, version: tail.version });
+    let (mut conditional, tail) =
+        (append(STREAM, "next"), sim.head("north", STREAM).committed.tail().unwrap());
+    conditional
+        .conditions
+        .push(Condition::AtTail { incarnation: tail.incarnation, version: tail.version });
     sim.submit("south", conditional);
     sim.heal_and_settle();
     let letter = sim.ids_in("south", Queue::Dead);

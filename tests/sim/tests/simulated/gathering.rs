@@ -22,7 +22,11 @@ fn trickle(sim: &mut Sim, texts: Vec<String>) {
 }
 
 fn batches_queued(sim: &Sim) -> usize {
-    sim.core("south").rows().sent_batches(&"north".parse().unwrap(), 0, 1 << 40, usize::MAX).unwrap().len()
+    sim.core("south")
+        .rows()
+        .sent_batches(&"north".parse().unwrap(), 0, 1 << 40, usize::MAX)
+        .unwrap()
+        .len()
 }
 
 #[test]
@@ -45,17 +49,31 @@ fn a_trickle_is_gathered_and_each_delta_keeps_its_id_its_age_and_its_outcome() {
     sim.start("south");
     sim.check_depths("south");
     let queued = sim.queued("south");
-    assert_eq!(queued.iter().map(|delta| delta.id.number).collect::<Vec<_>>(), (1..=500).collect::<Vec<_>>());
+    assert_eq!(
+        queued.iter().map(|delta| delta.id.number).collect::<Vec<_>>(),
+        (1..=500).collect::<Vec<_>>()
+    );
     for (delta, (at, submission)) in queued.iter().zip(&accepted) {
-        assert!(delta.age.abs_diff(sim.now() - *at) <= 2 * MS && delta.stream == submission.stream, "{delta:?}");
+        assert!(
+            delta.age.abs_diff(sim.now() - *at) <= 2 * MS && delta.stream == submission.stream,
+            "{delta:?}"
+        );
     }
     sim.submit("south", accepted[20].1.clone());
     assert_eq!(sim.queued("south").len(), 500, "its key is still known");
 
     sim.heal_and_settle();
-    assert!(sim.committed("north", "a@north") == texts(0..500).into_iter().step_by(2).collect::<Vec<_>>());
-    let Outcome::Duplicate(tail) = outcome(&mut sim, "south", accepted[20].1.clone()) else { panic!("it is new") };
-    assert_eq!(progress(&mut sim, "south", queued[20].id), Progress::Settled(Outcome::Committed(tail)));
+    assert!(
+        sim.committed("north", "a@north")
+            == texts(0..500).into_iter().step_by(2).collect::<Vec<_>>()
+    );
+    let Outcome::Duplicate(tail) = outcome(&mut sim, "south", accepted[20].1.clone()) else {
+        panic!("it is new")
+    };
+    assert_eq!(
+        progress(&mut sim, "south", queued[20].id),
+        Progress::Settled(Outcome::Committed(tail))
+    );
     // A core computes ages as of its last input, so it is given one.
     sim.input("south", Input::Pause(false));
     let dead = sim.queued("south");
@@ -80,7 +98,10 @@ fn a_delta_can_be_dropped_before_and_after_its_neighbours_are_gathered() {
     sim.heal_and_settle();
     assert!(sim.committed("north", "a@north") == [0..9, 10..49, 50..250].map(texts).concat());
     for id in [before, after] {
-        assert_eq!(progress(&mut sim, "south", id), Progress::Settled(Outcome::Rejected(Rejection::Dropped)));
+        assert_eq!(
+            progress(&mut sim, "south", id),
+            Progress::Settled(Outcome::Rejected(Rejection::Dropped))
+        );
     }
     assert_eq!(dead_letters(&sim, "south"), []);
 }

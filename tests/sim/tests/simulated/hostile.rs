@@ -6,8 +6,8 @@
 use bytes::Bytes;
 use tidepost_sim::{PathState, Sim};
 use tidepost_wire::{
-    Announcement, AnnouncementBody, CarriedRun, CommitProof, Gossip, Holding, Item, Place, Serial, Skip, Statement, Subject, Topic,
-    decode, encode,
+    Announcement, AnnouncementBody, CarriedRun, CommitProof, Gossip, Holding, Item, Place, Serial,
+    Skip, Statement, Subject, Topic, decode, encode,
 };
 
 use crate::relays::{line, visit};
@@ -49,15 +49,18 @@ fn with_answers_at_the_relay() -> Sim {
 }
 
 fn with_each_byte_altered(items: &[Bytes]) -> Vec<Bytes> {
-    let alter = |item: &Bytes, at: usize| [&item[..at], &[item[at] ^ 1 << (at % 8)], &item[at + 1..]].concat().into();
+    let alter = |item: &Bytes, at: usize| {
+        [&item[..at], &[item[at] ^ 1 << (at % 8)], &item[at + 1..]].concat().into()
+    };
     items.iter().flat_map(|item| (0..item.len()).map(|at| alter(item, at))).collect()
 }
 
 #[test]
 fn no_altered_byte_of_any_item_commits_or_settles_anything() {
-    for (mut sim, signer, victim) in
-        [(with_deltas_at_the_relay(), "ship", "home"), (with_answers_at_the_relay(), "home", "ship")]
-    {
+    for (mut sim, signer, victim) in [
+        (with_deltas_at_the_relay(), "ship", "home"),
+        (with_answers_at_the_relay(), "home", "ship"),
+    ] {
         sim.kill("port");
         sim.start(victim);
         let (mut puppet, genuine) = (sim.take_over("port", victim), signed_by(&sim, signer));
@@ -69,8 +72,10 @@ fn no_altered_byte_of_any_item_commits_or_settles_anything() {
         };
         let meanings: Vec<_> = genuine.iter().map(meaning).collect();
         let is_unchanged = |bytes: &Bytes| meanings.contains(&meaning(bytes));
-        let altered: Vec<_> =
-            with_each_byte_altered(&genuine).into_iter().filter(|bytes| !is_unchanged(bytes)).collect();
+        let altered: Vec<_> = with_each_byte_altered(&genuine)
+            .into_iter()
+            .filter(|bytes| !is_unchanged(bytes))
+            .collect();
         altered.chunks(200).for_each(|items| puppet.carry(&mut sim, items.to_vec()));
         sim.run_for(SECOND);
         assert_eq!((sim.version(victim, "log@home"), sim.status(victim).relay.bytes), (0, 0));
@@ -83,9 +88,10 @@ fn no_altered_byte_of_any_item_commits_or_settles_anything() {
 
 #[test]
 fn reordered_items_wait_for_their_turn_and_replayed_ones_change_nothing() {
-    for (mut sim, signer, victim) in
-        [(with_deltas_at_the_relay(), "ship", "home"), (with_answers_at_the_relay(), "home", "ship")]
-    {
+    for (mut sim, signer, victim) in [
+        (with_deltas_at_the_relay(), "ship", "home"),
+        (with_answers_at_the_relay(), "home", "ship"),
+    ] {
         sim.kill("port");
         sim.start(victim);
         let (mut puppet, items) = (sim.take_over("port", victim), signed_by(&sim, signer));
@@ -100,7 +106,10 @@ fn reordered_items_wait_for_their_turn_and_replayed_ones_change_nothing() {
         for items in [first, items.clone(), items] {
             puppet.carry(&mut sim, items);
             sim.run_for(SECOND);
-            assert_eq!((sim.committed(victim, "log@home"), sim.status(victim).relay.bytes), (numbered(0..3), 0));
+            assert_eq!(
+                (sim.committed(victim, "log@home"), sim.status(victim).relay.bytes),
+                (numbered(0..3), 0)
+            );
         }
         sim.heal_and_settle();
     }
@@ -112,13 +121,19 @@ fn a_relay_cannot_make_a_gap_by_withholding_history() {
     sim.kill("port");
     sim.start("ship");
     let mut puppet = sim.take_over("port", "ship");
-    let Some(Item::Run(mut last)) =
-        signed_by(&sim, "home").iter().map(|bytes| decode(bytes).unwrap()).rfind(|item| matches!(item, Item::Run(_)))
+    let Some(Item::Run(mut last)) = signed_by(&sim, "home")
+        .iter()
+        .map(|bytes| decode(bytes).unwrap())
+        .rfind(|item| matches!(item, Item::Run(_)))
     else {
         panic!("the relay has no history")
     };
-    let statement = Statement::skip(&"log".parse().unwrap(), Place::default(), &last.placement.before, 2);
-    for proof in [last.notice.clone(), CommitProof::seal(&last.host, &sim.key("port"), &[statement]).remove(0)] {
+    let statement =
+        Statement::skip(&"log".parse().unwrap(), Place::default(), &last.placement.before, 2);
+    for proof in [
+        last.notice.clone(),
+        CommitProof::seal(&last.host, &sim.key("port"), &[statement]).remove(0),
+    ] {
         last.skip = Some(Skip { from: Place::default(), floor: 2, proof });
         puppet.carry(&mut sim, vec![encode(&Item::Run(last.clone()))]);
     }
@@ -139,20 +154,34 @@ fn a_relay_that_claims_to_hold_everything_settles_nothing_and_another_way_still_
     sim.append("ship", "log@home", ["a"]);
     sim.run_for(SECOND);
     let Ok(Item::Envelope(envelope)) = decode(&signed_by(&sim, "ship")[0]) else { panic!() };
-    let holding = Holding { ranges: vec![(Place::default(), Place::END)].into(), copied: Place::END };
+    let holding =
+        Holding { ranges: vec![(Place::default(), Place::END)].into(), copied: Place::END };
     let mut standing =
-        announcements_by(&sim, "home", |topic| matches!(topic, Topic::PairStatus(_))).pop().unwrap().body().unwrap();
+        announcements_by(&sim, "home", |topic| matches!(topic, Topic::PairStatus(_)))
+            .pop()
+            .unwrap()
+            .body()
+            .unwrap();
     let AnnouncementBody::PairStatus(_, lie) = &mut standing else { panic!() };
-    lie.admitted.insert(envelope.header.route.series, tidepost_wire::SeriesProgress { through: 1, last: None });
-    let forged = Announcement::sign(&"home".parse().unwrap(), Serial(u64::MAX), &standing, &sim.key("port"));
+    lie.admitted.insert(
+        envelope.header.route.series,
+        tidepost_wire::SeriesProgress { through: 1, last: None },
+    );
+    let forged =
+        Announcement::sign(&"home".parse().unwrap(), Serial(u64::MAX), &standing, &sim.key("port"));
     for victim in ["ship", "honest"] {
         let holdings = vec![(Subject::Envelopes(envelope.header.route.clone()), holding.clone())];
-        sim.take_over("port", victim)
-            .tell(&mut sim, Gossip { announcements: vec![(forged.clone(), None)], holdings, summary: None });
+        sim.take_over("port", victim).tell(
+            &mut sim,
+            Gossip { announcements: vec![(forged.clone(), None)], holdings, summary: None },
+        );
         sim.run_for(SECOND);
         assert_eq!(refused(&sim, victim), 1);
     }
-    assert_eq!((sim.peer_status("ship", "home").outbound.deltas, sim.shelved_through("honest", "ship")), (1, 1));
+    assert_eq!(
+        (sim.peer_status("ship", "home").outbound.deltas, sim.shelved_through("honest", "ship")),
+        (1, 1)
+    );
     sim.start("home");
     sim.run_until("the history", |sim| sim.version("ship", "log@home") == 1);
 }
@@ -193,7 +222,10 @@ fn only_a_peer_that_is_a_relay_may_bring_anothers_deltas() {
     let items = signed_by(&sim, "ship");
     sim.take_over("port", "home").carry(&mut sim, items);
     sim.run_for(SECOND);
-    assert_eq!((sim.version("home", "log@home"), sim.status("home").refused[0].reason), (0, "not_a_relay"));
+    assert_eq!(
+        (sim.version("home", "log@home"), sim.status("home").refused[0].reason),
+        (0, "not_a_relay")
+    );
 }
 
 #[test]

@@ -22,7 +22,9 @@ fn pin(sim: &mut Sim, a: &str, b: &str) {
 
 #[test]
 fn f20_old_and_new_history_both_verify_at_a_server_that_is_added_after_rotations() {
-    for (by_relay, pins_the_new_keys) in [(false, false), (false, true), (true, false), (true, true)] {
+    for (by_relay, pins_the_new_keys) in
+        [(false, false), (false, true), (true, false), (true, true)]
+    {
         let mut sim = Sim::apart(1, &["home", "ship", "port", "late"]);
         sim.link("ship", "home");
         sim.befriend("ship", "home");
@@ -47,7 +49,10 @@ fn f20_old_and_new_history_both_verify_at_a_server_that_is_added_after_rotations
         }
         sim.run_until("the history", |sim| sim.version("late", "log@home") == 15);
         sim.run_for(SECOND);
-        assert_eq!((sim.committed("late", "log@home"), sim.faults("late", "log@home")), (numbered(0..15), vec![]));
+        assert_eq!(
+            (sim.committed("late", "log@home"), sim.faults("late", "log@home")),
+            (numbered(0..15), vec![])
+        );
         assert_eq!(sim.core("late").keys().of(&"ship".parse().unwrap()).len(), 3);
         assert_eq!(count(&sim, "late", |event| matches!(event, Event::Broken { .. })), 0);
     }
@@ -138,7 +143,9 @@ fn a_removed_key_is_not_believed_again_from_the_relays_own_disk() {
         if while_stopped {
             sim.stop("port");
         }
-        sim.configure_peer("port", "ship", |ship| ship.key = SecretKey::from_seed([9; 32]).public());
+        sim.configure_peer("port", "ship", |ship| {
+            ship.key = SecretKey::from_seed([9; 32]).public()
+        });
         ["port", "home"].into_iter().for_each(|server| sim.start(server));
         sim.run_for(60 * SECOND);
         assert_eq!((sim.version("home", "log@home"), sim.status("port").relay.bytes), (0, 0));
@@ -169,7 +176,9 @@ fn with_history(by_relay: bool) -> Sim {
     if !by_relay {
         sim.link("ship", "home");
         ["ship", "home"].into_iter().for_each(|end| {
-            sim.configure(end, |settings| settings.peers.values_mut().for_each(|peer| peer.via.clear()))
+            sim.configure(end, |settings| {
+                settings.peers.values_mut().for_each(|peer| peer.via.clear())
+            })
         });
     }
     sim.append("ship", "log@home", ["a"]);
@@ -178,7 +187,10 @@ fn with_history(by_relay: bool) -> Sim {
 }
 
 fn pin_everywhere(sim: &mut Sim, server: &str) {
-    ["ship", "port", "home"].into_iter().filter(|other| *other != server).for_each(|other| pin(sim, other, server));
+    ["ship", "port", "home"]
+        .into_iter()
+        .filter(|other| *other != server)
+        .for_each(|other| pin(sim, other, server));
 }
 
 #[test]
@@ -200,9 +212,12 @@ fn a_server_that_is_restored_from_before_a_rotation_learns_the_key_that_it_had_s
 
 #[test]
 fn a_server_that_has_lost_its_key_and_its_data_takes_the_old_key_only_on_its_operators_word() {
-    for (by_relay, victim, other) in
-        [(false, "home", "ship"), (false, "ship", "home"), (true, "home", "ship"), (true, "ship", "home")]
-    {
+    for (by_relay, victim, other) in [
+        (false, "home", "ship"),
+        (false, "ship", "home"),
+        (true, "home", "ship"),
+        (true, "ship", "home"),
+    ] {
         let mut sim = with_history(by_relay);
         let old = sim.key(victim).public();
         sim.wipe(victim);
@@ -210,7 +225,10 @@ fn a_server_that_has_lost_its_key_and_its_data_takes_the_old_key_only_on_its_ope
         pin_everywhere(&mut sim, victim);
         sim.start(victim);
         sim.run_for(60 * SECOND);
-        assert_eq!((sim.version(victim, "log@home"), sim.peer_status(victim, other).forgotten_keys), (0, vec![old]));
+        assert_eq!(
+            (sim.version(victim, "log@home"), sim.peer_status(victim, other).forgotten_keys),
+            (0, vec![old])
+        );
         sim.configure(victim, |settings| settings.former_keys = vec![old]);
         sim.append("ship", "log@home", ["b"]);
         sim.heal_and_settle();

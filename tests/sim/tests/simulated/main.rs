@@ -65,7 +65,9 @@ fn progress(sim: &mut Sim, server: &str, id: DeltaId) -> Progress {
     sim.run_for(SECOND);
     match sim.reply(Ticket(0)) {
         Some(Reply::Receipt(receipt)) => receipt.progress.clone(),
-        Some(Reply::Archived) => read_receipt(sim.core(server).rows(), id).unwrap().unwrap().progress,
+        Some(Reply::Archived) => {
+            read_receipt(sim.core(server).rows(), id).unwrap().unwrap().progress
+        }
         _ => panic!("{server} has no receipt {id}"),
     }
 }
@@ -88,7 +90,11 @@ fn outcome(sim: &mut Sim, server: &str, mut submission: Submission) -> Outcome {
 
 fn dead_letters(sim: &Sim, server: &str) -> Vec<Rejection> {
     let causes = sim.queued(server).into_iter().filter_map(|delta| delta.cause);
-    causes.filter_map(|cause| if let DeadCause::Rejected(reason) = cause { Some(reason) } else { None }).collect()
+    causes
+        .filter_map(
+            |cause| if let DeadCause::Rejected(reason) = cause { Some(reason) } else { None },
+        )
+        .collect()
 }
 
 const MS: Duration = Duration::from_millis(1);

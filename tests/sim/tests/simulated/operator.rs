@@ -6,7 +6,9 @@
 use std::time::Duration;
 
 use tidepost_replicator::protocol::{Input, Reply};
-use tidepost_replicator::{Amended, Amendment, DeadCause, LinkState, Obstacle, Progress, Queue, Refusal, Step};
+use tidepost_replicator::{
+    Amended, Amendment, DeadCause, LinkState, Obstacle, Progress, Queue, Refusal, Step,
+};
 use tidepost_sim::{PathState, Sim, Snapshot, append, append_only, change, noise, patterns};
 use tidepost_wire::{Change, DeltaId, IdempotencyKey, Outcome, Rejection};
 
@@ -23,11 +25,17 @@ fn dropped_deltas_leave_the_queue_at_once_and_the_rest_commit_in_order() {
     sim.append("south", "a@north", ["3", "4", "5"]);
     let ids = sim.ids_in("south", Queue::Outbound);
     assert_eq!(sim.amend("south", Amendment::Drop, &[ids[0], ids[1], ids[2], ids[4]]), [UNSENT; 4]);
-    assert_eq!(sim.amend("south", Amendment::Drop, &ids[..1]), [Amended::Left(Obstacle::NotQueued)]);
+    assert_eq!(
+        sim.amend("south", Amendment::Drop, &ids[..1]),
+        [Amended::Left(Obstacle::NotQueued)]
+    );
     sim.power_cut("south");
     sim.start("south");
     let outbound = sim.peer_status("south", "north").outbound;
-    assert!(outbound.deltas == 2 && outbound.oldest.unwrap() < 30 * SECOND, "a no-op has no age: {outbound:?}");
+    assert!(
+        outbound.deltas == 2 && outbound.oldest.unwrap() < 30 * SECOND,
+        "a no-op has no age: {outbound:?}"
+    );
     let dropped = Progress::Settled(Outcome::Rejected(Rejection::Dropped));
     assert_eq!(progress(&mut sim, "south", ids[4]), dropped);
 
@@ -48,7 +56,10 @@ fn a_delta_that_may_have_been_sent_cannot_be_dropped_even_after_a_power_cut() {
     sim.cut("north", "south", PathState::Refusing);
     sim.start("south");
     let ids = sim.ids_in("south", Queue::Outbound);
-    assert_eq!(sim.amend("south", Amendment::Drop, &ids), [Amended::Left(Obstacle::MayHaveBeenSent)]);
+    assert_eq!(
+        sim.amend("south", Amendment::Drop, &ids),
+        [Amended::Left(Obstacle::MayHaveBeenSent)]
+    );
     sim.heal_and_settle();
     assert_eq!(sim.committed("north", "a@north"), ["0"]);
 }
@@ -61,10 +72,17 @@ fn the_far_end_of_a_backlog_can_be_dropped_while_a_thin_line_takes_its_front() {
     let ids = sim.ids_in("south", Queue::Outbound);
     sim.path("north", "south").state = PathState::Open;
     sim.run_until("the first", |sim| sim.version("north", "a@north") > 0);
-    let kept = sim.amend("south", Amendment::Drop, &ids).iter().take_while(|result| **result != UNSENT).count() as u64;
+    let kept = sim
+        .amend("south", Amendment::Drop, &ids)
+        .iter()
+        .take_while(|result| **result != UNSENT)
+        .count() as u64;
     assert!((2..20).contains(&kept), "{kept}");
     sim.heal_and_settle();
-    assert!(sim.committed("north", "a@north") == (0..kept).map(|n| noise(n, 100_000)).collect::<Vec<_>>());
+    assert!(
+        sim.committed("north", "a@north")
+            == (0..kept).map(|n| noise(n, 100_000)).collect::<Vec<_>>()
+    );
 }
 
 #[test]
@@ -75,7 +93,10 @@ fn dropping_frees_the_quota_the_disk_and_the_idempotency_key() {
     keyed.key = Some(IdempotencyKey::new(b"k"));
     sim.submit("south", keyed.clone());
     sim.append("south", "a@north", [noise(1, 1_000_000)]);
-    assert!(matches!(sim.submit("south", append("a@north", "x")), Reply::Refused(Refusal::QueueFull { .. })));
+    assert!(matches!(
+        sim.submit("south", append("a@north", "x")),
+        Reply::Refused(Refusal::QueueFull { .. })
+    ));
     let ids = sim.ids_in("south", Queue::Outbound);
     sim.amend("south", Amendment::Drop, &ids);
     assert!(sim.disk_bytes("south") < empty + 10_000 && sim.status("south").is_drained());
@@ -99,20 +120,30 @@ fn dead_letters_of_several_runs_are_requeued_in_their_first_order_also_at_a_full
     let ids = sim.ids_in("south", Queue::Dead);
     sim.amend("south", REQUEUE, &ids);
     sim.heal_and_settle();
-    assert_eq!(dead_letters(&sim, "south").len(), 10_000, "the cause is not mended, so they are dead again");
+    assert_eq!(
+        dead_letters(&sim, "south").len(),
+        10_000,
+        "the cause is not mended, so they are dead again"
+    );
 
     sim.append("north", "a@north", ["made"]);
     let ids = sim.ids_in("south", Queue::Dead);
     sim.amend("south", REQUEUE, &ids);
     sim.heal_and_settle();
-    assert!(sim.committed("south", "a@north")[1..] == numbered(0..10_000) && sim.queued("south").is_empty());
+    assert!(
+        sim.committed("south", "a@north")[1..] == numbered(0..10_000)
+            && sim.queued("south").is_empty()
+    );
 }
 
 #[test]
 fn a_power_cut_during_a_requeue_leaves_each_letter_in_one_place() {
     for seed in 0..20 {
         let mut sim = pair(seed);
-        sim.submit_all("south", [append_only("a@north", "0"), append_only("a@north", &noise(1, 100_000))]);
+        sim.submit_all(
+            "south",
+            [append_only("a@north", "0"), append_only("a@north", &noise(1, 100_000))],
+        );
         sim.heal_and_settle();
         sim.append("north", "a@north", ["made"]);
         sim.begin_amending("south", REQUEUE, &sim.ids_in("south", Queue::Dead));
@@ -157,7 +188,11 @@ fn a_letter_that_may_have_committed_stops_a_requeue_and_one_that_was_never_sent_
     ));
 
     sim.configure("south", |settings| settings.peers.extend(removed));
-    assert_ne!(sim.peer_status("south", "north").link, LinkState::Held, "the hold went with the peer");
+    assert_ne!(
+        sim.peer_status("south", "north").link,
+        LinkState::Held,
+        "the hold went with the peer"
+    );
     assert_eq!(sim.amend("south", REQUEUE, &ids), [Amended::Left(Obstacle::InDoubt)]);
     sim.amend("south", Amendment::Drop, &ids[..1]);
     sim.amend("south", REQUEUE, &ids[1..]);
@@ -169,7 +204,10 @@ fn a_letter_that_may_have_committed_stops_a_requeue_and_one_that_was_never_sent_
 fn a_damaged_dead_letter_is_named_stops_nothing_and_can_be_dropped() {
     let mut sim = pair(8);
     sim.configure("south", |settings| settings.keep_sent = Duration::ZERO);
-    sim.submit_all("south", [append_only("a@north", &noise(1, 100_000)), append_only("a@north", "whole")]);
+    sim.submit_all(
+        "south",
+        [append_only("a@north", &noise(1, 100_000)), append_only("a@north", "whole")],
+    );
     sim.heal_and_settle();
     sim.append("north", "a@north", ["made"]);
     sim.damage("south", &noise(1, 100));
@@ -194,8 +232,10 @@ fn what_is_inbound_is_counted_by_its_sender_and_aged_on_the_clock_here() {
     sim.run_for(10 * SECOND);
     let inbound = sim.status("north").inbound_from;
     let tens_of_seconds = |oldest: Option<Duration>| (oldest.unwrap().as_secs() + 5) / 10;
-    let seen: Vec<_> =
-        inbound.iter().map(|(from, depth)| (from.as_str(), depth.deltas, tens_of_seconds(depth.oldest))).collect();
+    let seen: Vec<_> = inbound
+        .iter()
+        .map(|(from, depth)| (from.as_str(), depth.deltas, tens_of_seconds(depth.oldest)))
+        .collect();
     assert_eq!(seen, [("east", 1, 1), ("north", 1, 1), ("south", 2, 11)]);
 }
 
@@ -237,11 +277,17 @@ fn a_damaged_outbound_batch_is_named_and_can_be_dropped_and_what_is_behind_it_th
     let (mut sim, ids) = with_a_damaged_batch(16);
     sim.path("north", "south").state = PathState::Open;
     sim.run_for(60 * SECOND);
-    assert!(sim.peer_status("south", "north").last_error.unwrap().contains(&format!("stuck at {}", ids[1])));
+    assert!(
+        sim.peer_status("south", "north")
+            .last_error
+            .unwrap()
+            .contains(&format!("stuck at {}", ids[1]))
+    );
     assert_eq!(sim.amend("south", Amendment::Drop, &ids[1..2]), [UNSENT]);
     sim.run_for(SECOND);
     assert_eq!(sim.committed("north", "a@north"), ["before", "behind"]);
-    let causes: Vec<_> = sim.queued("south").into_iter().map(|delta| (delta.id, delta.cause)).collect();
+    let causes: Vec<_> =
+        sim.queued("south").into_iter().map(|delta| (delta.id, delta.cause)).collect();
     assert_eq!(causes, [(ids[2], Some(DeadCause::Damaged))]);
     assert!(sim.disk_bytes("south") > 100_000, "the damaged bytes are kept");
 }
@@ -334,7 +380,8 @@ fn a_forgotten_copy_that_is_not_followed_is_gone_with_its_bytes_and_other_stream
     sim.append("north", "b@north", ["1"]);
     sim.heal_and_settle();
     assert_eq!(
-        [("south", "a@north"), ("south", "b@north"), ("east", "own@south")].map(|(at, stream)| sim.version(at, stream)),
+        [("south", "a@north"), ("south", "b@north"), ("east", "own@south")]
+            .map(|(at, stream)| sim.version(at, stream)),
         [0, 2, 2]
     );
     assert!(sim.disk_bytes("south") < before - 900_000);
@@ -344,7 +391,10 @@ fn a_forgotten_copy_that_is_not_followed_is_gone_with_its_bytes_and_other_stream
 fn forgetting_a_long_history_outlasts_a_power_cut_and_a_followed_stream_is_copied_anew() {
     let mut sim = pair(11);
     let texts = numbered(0..5000);
-    sim.submit_all("north", texts.iter().flat_map(|text| [append("a@north", text), append("b@north", text)]));
+    sim.submit_all(
+        "north",
+        texts.iter().flat_map(|text| [append("a@north", text), append("b@north", text)]),
+    );
     sim.heal_and_settle();
     let before = sim.disk_bytes("south");
     let ticket = sim.begin_forgetting("south", "a@north");
@@ -352,7 +402,9 @@ fn forgetting_a_long_history_outlasts_a_power_cut_and_a_followed_stream_is_copie
     assert_eq!((sim.reply(ticket), sim.version("south", "a@north")), (None, 0));
     sim.power_cut("south");
     sim.heal_and_settle();
-    assert!(sim.committed("south", "a@north") == texts && sim.committed("south", "b@north") == texts);
+    assert!(
+        sim.committed("south", "a@north") == texts && sim.committed("south", "b@north") == texts
+    );
 }
 
 #[test]
@@ -378,14 +430,16 @@ fn forgetting_a_broken_stream_takes_its_hosts_history() {
 fn a_follower_keeps_its_tentative_copy_of_a_run_that_its_host_can_no_longer_read() {
     let mut sim = pair(13);
     sim.power_cut_after("south", Step::Tentative, "south");
-    sim.meddle(
-        "north",
-        |frame| if let tidepost_wire::Frame::Notices { .. } = frame { Vec::new() } else { vec![frame] },
-    );
+    sim.meddle("north", |frame| {
+        if let tidepost_wire::Frame::Notices { .. } = frame { Vec::new() } else { vec![frame] }
+    });
     sim.append("north", "a@north", [noise(1, 100_000)]);
     sim.run_for(SECOND);
     sim.damage("north", &noise(1, 100));
     sim.start("south");
     sim.run_for(60 * SECOND);
-    assert!(sim.with_tentative("south", "a@north") == [noise(1, 100_000)], "it is the only sound copy");
+    assert!(
+        sim.with_tentative("south", "a@north") == [noise(1, 100_000)],
+        "it is the only sound copy"
+    );
 }

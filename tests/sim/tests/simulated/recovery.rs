@@ -27,7 +27,10 @@ fn f5_a_host_that_was_put_back_takes_its_history_from_a_follower() {
     assert_eq!(sim.head("north", "a@north").committed, head);
     sim.append("north", "a@north", ["200"]);
     sim.heal_and_settle();
-    assert_eq!(["north", "south"].map(|server| sim.committed(server, "a@north")), [numbered(0..201), numbered(0..201)]);
+    assert_eq!(
+        ["north", "south"].map(|server| sim.committed(server, "a@north")),
+        [numbered(0..201), numbered(0..201)]
+    );
 }
 
 #[test]
@@ -43,7 +46,8 @@ fn a_restored_host_orders_nothing_until_it_has_met_every_peer() {
     sim.restore("north", &backup);
     ["north", "south"].iter().for_each(|server| sim.start(server));
 
-    let Reply::Receipt(receipt) = sim.submit("north", append("a@north", "10").waiting(SECOND)) else {
+    let Reply::Receipt(receipt) = sim.submit("north", append("a@north", "10").waiting(SECOND))
+    else {
         panic!("it was refused")
     };
     sim.append("north", "own@south", ["still flows"]);
@@ -61,7 +65,10 @@ fn a_restored_host_orders_nothing_until_it_has_met_every_peer() {
     );
 
     sim.heal_and_settle();
-    assert_eq!((sim.status("north").health, sim.committed("south", "a@north")), (Health::Ready, numbered(0..11)));
+    assert_eq!(
+        (sim.status("north").health, sim.committed("south", "a@north")),
+        (Health::Ready, numbered(0..11))
+    );
 }
 
 #[test]
@@ -71,7 +78,10 @@ fn origins_refill_a_host_that_nobody_follows_and_what_was_rejected_stays_so() {
         sim.configure_peer(origin, "north", |peer| peer.follow.clear());
     }
     sim.heal_and_settle();
-    assert_eq!(outcome(&mut sim, "east", append_only("a@north", "too early")), Outcome::Rejected(Rejection::NoStream));
+    assert_eq!(
+        outcome(&mut sim, "east", append_only("a@north", "too early")),
+        Outcome::Rejected(Rejection::NoStream)
+    );
     let mut keyed = append("a@north", "0");
     keyed.key = Some(IdempotencyKey::new(b"key"));
     outcome(&mut sim, "south", keyed.clone());
@@ -82,7 +92,10 @@ fn origins_refill_a_host_that_nobody_follows_and_what_was_rejected_stays_so() {
 
     sim.wipe("north");
     sim.heal_and_settle();
-    assert_eq!((sim.committed("north", "a@north"), sim.head("north", "a@north").committed), (numbered(0..20), head));
+    assert_eq!(
+        (sim.committed("north", "a@north"), sim.head("north", "a@north").committed),
+        (numbered(0..20), head)
+    );
     assert!(matches!(outcome(&mut sim, "east", keyed), Outcome::Duplicate(_)));
 }
 
@@ -98,10 +111,16 @@ fn a_peer_that_comes_after_the_recovery_was_finished_still_gives_back_what_it_ha
     sim.run_for(60 * SECOND);
     sim.input("north", Input::FinishRecovery);
     sim.run_for(SECOND);
-    assert!(matches!(outcome(&mut sim, "south", append("b@north", "meanwhile")), Outcome::Committed(_)));
+    assert!(matches!(
+        outcome(&mut sim, "south", append("b@north", "meanwhile")),
+        Outcome::Committed(_)
+    ));
 
     sim.heal_and_settle();
-    assert_eq!((sim.committed("north", "a@north"), sim.version("east", "b@north")), (numbered(0..10), 1));
+    assert_eq!(
+        (sim.committed("north", "a@north"), sim.version("east", "b@north")),
+        (numbered(0..10), 1)
+    );
 }
 
 #[test]
@@ -135,7 +154,8 @@ fn a_delta_that_committed_unknown_to_its_origin_does_not_bring_a_deleted_stream_
 }
 
 #[test]
-fn of_two_trimmed_followers_the_longer_counts_and_what_an_origin_keeps_of_the_gap_becomes_dead_letters() {
+fn of_two_trimmed_followers_the_longer_counts_and_what_an_origin_keeps_of_the_gap_becomes_dead_letters()
+ {
     for (south, east) in [(5, 15), (15, 5)] {
         let mut sim = trio();
         one_by_one(&mut sim, "south", "a@north", numbered(0..20));
@@ -144,14 +164,20 @@ fn of_two_trimmed_followers_the_longer_counts_and_what_an_origin_keeps_of_the_ga
         sim.trim("east", "a@north", east, false);
         sim.wipe("north");
         sim.heal_and_settle();
-        assert_eq!((sim.committed("north", "a@north"), dead_letters(&sim, "north").len()), (numbered(5..20), 5));
+        assert_eq!(
+            (sim.committed("north", "a@north"), dead_letters(&sim, "north").len()),
+            (numbered(5..20), 5)
+        );
     }
 }
 
 #[test]
 fn a_second_loss_does_not_repeat_a_deleted_delta_whose_outcome_was_given_after_the_first() {
     let mut sim = trio();
-    sim.meddle("north", |frame| if let Frame::Outcomes { .. } = frame { Vec::new() } else { vec![frame] });
+    sim.meddle(
+        "north",
+        |frame| if let Frame::Outcomes { .. } = frame { Vec::new() } else { vec![frame] },
+    );
     sim.append("south", "a@north", ["deleted"]);
     sim.run_for(SECOND);
     sim.wipe("north");
@@ -161,7 +187,10 @@ fn a_second_loss_does_not_repeat_a_deleted_delta_whose_outcome_was_given_after_t
     sim.heal_and_settle();
     sim.wipe("north");
     sim.heal_and_settle();
-    assert!(sim.head("north", "a@north").committed.life.is_none() && dead_letters(&sim, "south").is_empty());
+    assert!(
+        sim.head("north", "a@north").committed.life.is_none()
+            && dead_letters(&sim, "south").is_empty()
+    );
 }
 
 #[test]

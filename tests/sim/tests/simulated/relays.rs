@@ -10,7 +10,10 @@ use std::time::Duration;
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Amended, Amendment, Event, Obstacle, Progress, Queue};
 use tidepost_sim::{Identity, PathState, Sim, append, append_only, change, noise, patterns};
-use tidepost_wire::{AnnouncementBody, Change, ContentType, Expiry, Frame, Outcome, Rejection, Timestamp, Topic, limits};
+use tidepost_wire::{
+    AnnouncementBody, Change, ContentType, Expiry, Frame, Outcome, Rejection, Timestamp, Topic,
+    limits,
+};
 
 use crate::{SECOND, count, dead_letters, numbered, one_by_one, outcome, progress};
 
@@ -46,8 +49,11 @@ pub(crate) fn assert_only_beats_pass(sim: &mut Sim) {
     for frame in frames.borrow().iter() {
         let is_a_beat = match frame {
             Frame::Gossip(_, gossip) => {
-                let topics: Vec<_> =
-                    gossip.announcements.iter().map(|(each, _)| each.body().unwrap().topic()).collect();
+                let topics: Vec<_> = gossip
+                    .announcements
+                    .iter()
+                    .map(|(each, _)| each.body().unwrap().topic())
+                    .collect();
                 gossip.holdings.is_empty()
                     && !topics.is_empty()
                     && topics.iter().all(|topic| *topic == Topic::Heartbeat)
@@ -62,7 +68,9 @@ pub(crate) fn assert_only_beats_pass(sim: &mut Sim) {
 fn two_ends_that_are_never_up_together_commit_and_hear_of_it() {
     for relay_follows in [false, true] {
         let mut sim = line();
-        sim.configure_peer("port", "home", |home| home.follow = patterns(if relay_follows { &["*"] } else { &[] }));
+        sim.configure_peer("port", "home", |home| {
+            home.follow = patterns(if relay_follows { &["*"] } else { &[] })
+        });
         sim.stop("home");
         sim.append("ship", "log@home", numbered(0..500));
         let first = sim.ids_in("ship", Queue::Outbound)[0];
@@ -70,7 +78,10 @@ fn two_ends_that_are_never_up_together_commit_and_hear_of_it() {
         assert_eq!(sim.shelved_through("port", "ship"), 500);
         assert_eq!(progress(&mut sim, "ship", first), Progress::Relayed);
         assert_eq!(sim.peer_status("ship", "home").outbound.deltas, 500);
-        assert_eq!(sim.amend("ship", Amendment::Drop, &[first]), [Amended::Left(Obstacle::MayHaveBeenSent)]);
+        assert_eq!(
+            sim.amend("ship", Amendment::Drop, &[first]),
+            [Amended::Left(Obstacle::MayHaveBeenSent)]
+        );
         sim.stop("ship");
         sim.power_cut("port");
         sim.start("port");
@@ -78,7 +89,10 @@ fn two_ends_that_are_never_up_together_commit_and_hear_of_it() {
         sim.start("ship");
         sim.run_until("the history", |sim| sim.version("ship", "log@home") == 500);
         sim.run_until("the end of the queues", |sim| sim.status("ship").is_drained());
-        assert!(matches!(progress(&mut sim, "ship", first), Progress::Settled(Outcome::Committed(_))));
+        assert!(matches!(
+            progress(&mut sim, "ship", first),
+            Progress::Settled(Outcome::Committed(_))
+        ));
         assert_eq!(sim.committed("ship", "log@home"), numbered(0..500));
         assert_eq!(sim.version("port", "log@home"), if relay_follows { 500 } else { 0 });
         sim.run_until("an empty relay", |sim| sim.status("port").relay.bytes == 0);
@@ -110,7 +124,10 @@ fn a_write_waits_for_its_outcome_only_while_a_relay_has_a_path() {
     sim.stop("home");
     sim.run_for(SECOND);
     let began = sim.now();
-    let Reply::Receipt(receipt) = sim.submit("ship", append("log@home", "b").waiting(60 * SECOND)) else { panic!() };
+    let Reply::Receipt(receipt) = sim.submit("ship", append("log@home", "b").waiting(60 * SECOND))
+    else {
+        panic!()
+    };
     assert_eq!((receipt.progress, sim.now() - began < SECOND), (Progress::Queued, true));
 }
 
@@ -120,11 +137,25 @@ fn a_link_and_a_relay_are_used_at_once_and_either_will_do() {
     sim.link("ship", "home");
     sim.path("ship", "home").delay = SECOND;
     sim.heal_and_settle();
-    for (round, (a, b)) in [("ship", "home"), ("ship", "port"), ("port", "home")].into_iter().enumerate() {
-        one_by_one(&mut sim, "ship", "log@home", numbered(round as u32 * 20..round as u32 * 20 + 10));
+    for (round, (a, b)) in
+        [("ship", "home"), ("ship", "port"), ("port", "home")].into_iter().enumerate()
+    {
+        one_by_one(
+            &mut sim,
+            "ship",
+            "log@home",
+            numbered(round as u32 * 20..round as u32 * 20 + 10),
+        );
         sim.cut(a, b, PathState::Refusing);
-        one_by_one(&mut sim, "ship", "log@home", numbered(round as u32 * 20 + 10..round as u32 * 20 + 20));
-        sim.run_until("the history", |sim| sim.version("ship", "log@home") == round as u64 * 20 + 20);
+        one_by_one(
+            &mut sim,
+            "ship",
+            "log@home",
+            numbered(round as u32 * 20 + 10..round as u32 * 20 + 20),
+        );
+        sim.run_until("the history", |sim| {
+            sim.version("ship", "log@home") == round as u64 * 20 + 20
+        });
         sim.heal_and_settle();
     }
     assert_eq!(sim.committed("ship", "log@home"), numbered(0..60));
@@ -262,7 +293,10 @@ fn a_follower_behind_a_relay_holds_back_a_trim_and_shows_a_forced_one_as_a_gap()
     assert_eq!(sim.trim("home", "log@home", 6, false).needed_by, ["ship".parse().unwrap()]);
     sim.trim("home", "log@home", 6, true);
     sim.heal_and_settle();
-    assert_eq!((sim.head("ship", "log@home").gaps(), sim.version("ship", "log@home")), (vec![4..=6], 9));
+    assert_eq!(
+        (sim.head("ship", "log@home").gaps(), sim.version("ship", "log@home")),
+        (vec![4..=6], 9)
+    );
 }
 
 #[test]
@@ -342,7 +376,11 @@ fn a_server_that_is_wiped_with_its_clock_set_back_is_heard_again() {
 fn a_server_behind_a_relay_is_live_by_its_beats_and_not_after_a_restart_until_it_is_heard() {
     let mut sim = Sim::line(5, &["ship", "buoy", "port", "home"]);
     let heard = |sim: &Sim| sim.peer_status("ship", "home");
-    assert!(heard(&sim).live && heard(&sim).heard < Some(16 * SECOND) && sim.peer_status("ship", "port").live);
+    assert!(
+        heard(&sim).live
+            && heard(&sim).heard < Some(16 * SECOND)
+            && sim.peer_status("ship", "port").live
+    );
     sim.power_cut("home");
     sim.run_for(30 * SECOND);
     assert!(heard(&sim).live && heard(&sim).heard >= Some(30 * SECOND));
@@ -364,7 +402,10 @@ fn reads_behind_a_relay_keep_an_idle_stream_alive() {
     outcome(
         &mut sim,
         "ship",
-        change("tmp@home", Change::Create { content_type: ContentType::json(), close: false, expiry, apply: None }),
+        change(
+            "tmp@home",
+            Change::Create { content_type: ContentType::json(), close: false, expiry, apply: None },
+        ),
     );
     for _ in 0..6 {
         sim.input("ship", Input::Renew("tmp@home".parse().unwrap()));
@@ -413,19 +454,29 @@ fn an_origin_that_restarts_ten_thousand_times_is_never_locked_out_and_its_marks_
         }
         sim.kill("ship");
         sim.start("ship");
-        assert!(matches!(sim.submit("ship", append("log@home", &number.to_string())), Reply::Receipt(_)));
+        assert!(matches!(
+            sim.submit("ship", append("log@home", &number.to_string())),
+            Reply::Receipt(_)
+        ));
         sim.run_for(Duration::from_millis(if number % 50 == 0 { 500 } else { 0 }));
     }
-    sim.run_until("the history", |sim| sim.version("ship", "log@home") == 10_000 && sim.queues_are_empty());
+    sim.run_until("the history", |sim| {
+        sim.version("ship", "log@home") == 10_000 && sim.queues_are_empty()
+    });
     assert_eq!(sim.committed("ship", "log@home"), numbered(0..10_000));
     assert!(*largest.borrow() < 2048, "a frame of marks took {} bytes", largest.borrow());
-    let standings = sim
-        .traffic()
-        .announcements
-        .iter()
-        .filter_map(|each| if let Ok(AnnouncementBody::PairStatus(_, standing)) = each.body() { Some(standing) } else { None });
+    let standings = sim.traffic().announcements.iter().filter_map(|each| {
+        if let Ok(AnnouncementBody::PairStatus(_, standing)) = each.body() {
+            Some(standing)
+        } else {
+            None
+        }
+    });
     assert_eq!(standings.map(|standing| standing.admitted.len()).max(), Some(1));
-    assert_eq!(count(&sim, "home", |event| matches!(event, Event::Refused { .. } | Event::LaneGap { .. })), 0);
+    assert_eq!(
+        count(&sim, "home", |event| matches!(event, Event::Refused { .. } | Event::LaneGap { .. })),
+        0
+    );
 }
 
 #[test]
@@ -434,7 +485,11 @@ fn after_ten_thousand_restarts_a_hello_lists_only_the_lanes_that_are_unsettled()
     let lanes = Rc::new(RefCell::new(Vec::new()));
     let listed = lanes.clone();
     sim.meddle("south", move |frame| {
-        listed.borrow_mut().extend(if let Frame::Hello(hello) = &frame { Some(hello.lanes.len()) } else { None });
+        listed.borrow_mut().extend(if let Frame::Hello(hello) = &frame {
+            Some(hello.lanes.len())
+        } else {
+            None
+        });
         vec![frame]
     });
     for number in 0..10_000 {
@@ -445,14 +500,21 @@ fn after_ten_thousand_restarts_a_hello_lists_only_the_lanes_that_are_unsettled()
         sim.start("south");
         sim.append("south", "log@north", [number.to_string()]);
         if number >= 5_000 && number % 100 == 0 {
-            sim.run_until("the outcomes", |sim| sim.peer_status("south", "north").waiting().deltas == 0);
+            sim.run_until("the outcomes", |sim| {
+                sim.peer_status("south", "north").waiting().deltas == 0
+            });
         }
     }
-    sim.run_until("the history", |sim| sim.version("south", "log@north") == 10_000 && sim.queues_are_empty());
+    sim.run_until("the history", |sim| {
+        sim.version("south", "log@north") == 10_000 && sim.queues_are_empty()
+    });
     sim.cut("north", "south", PathState::Open);
     sim.run_for(SECOND);
     assert_eq!(sim.committed("south", "log@north"), numbered(0..10_000));
-    assert_eq!((lanes.borrow().iter().max(), lanes.borrow().last()), (Some(&limits::HELLO_LANES), Some(&1)));
+    assert_eq!(
+        (lanes.borrow().iter().max(), lanes.borrow().last()),
+        (Some(&limits::HELLO_LANES), Some(&1))
+    );
 }
 
 #[test]
@@ -472,7 +534,9 @@ fn a_series_that_has_ended_is_told_of_only_while_a_neighbour_has_held_it() {
     let series_told = |sim: &Sim| {
         let all = sim.traffic().announcements.iter().filter(|each| each.author.as_str() == "home");
         let standings = all.filter_map(|each| match each.body() {
-            Ok(AnnouncementBody::PairStatus(_, standing)) => Some((each.serial, standing.admitted.len())),
+            Ok(AnnouncementBody::PairStatus(_, standing)) => {
+                Some((each.serial, standing.admitted.len()))
+            }
             _ => None,
         });
         standings.max().map(|(_, series)| series)
@@ -499,8 +563,11 @@ fn a_relay_is_never_sent_history_that_its_grant_does_not_cover() {
     // This server configures itself as a relay, as far as its own settings allow.
     sim.configure("nosy", |settings| {
         for (name, peer) in &mut settings.peers {
-            (peer.relay, peer.follow, peer.via) =
-                (true, patterns(&["*"]), vec![(if name.as_str() == "near" { "far" } else { "near" }).parse().unwrap()]);
+            (peer.relay, peer.follow, peer.via) = (
+                true,
+                patterns(&["*"]),
+                vec![(if name.as_str() == "near" { "far" } else { "near" }).parse().unwrap()],
+            );
         }
     });
     sim.append("home", "open/a@home", ["for all"]);
@@ -521,12 +588,18 @@ fn a_relay_is_never_sent_history_that_its_grant_does_not_cover() {
         match (to.as_str(), identity) {
             ("far", Identity::Run(stream, _)) => assert_eq!(stream.name.as_str(), "open/a"),
             ("nosy", Identity::Envelope(route, _)) => assert_eq!(route.to.as_str(), "nosy"),
-            ("nosy", Identity::Run(..)) => panic!("{identity:?} went to a server that nobody named"),
+            ("nosy", Identity::Run(..)) => {
+                panic!("{identity:?} went to a server that nobody named")
+            }
             _ => {}
         }
     }
     let has_secret = |item: &&bytes::Bytes| item.windows(8).any(|text| text == b"for some");
-    assert_eq!(sim.traffic().items.iter().filter(has_secret).count(), 1, "only the near relay may have had it");
+    assert_eq!(
+        sim.traffic().items.iter().filter(has_secret).count(),
+        1,
+        "only the near relay may have had it"
+    );
 }
 
 #[test]
@@ -537,7 +610,9 @@ fn what_a_relay_drops_with_a_peer_is_sent_again_when_that_is_added_again() {
         sim.append(there, stream, ["a"]);
         sim.run_for(SECOND);
         let mut removed = None;
-        sim.configure("port", |settings| removed = settings.peers.remove_entry(&away.parse().unwrap()));
+        sim.configure("port", |settings| {
+            removed = settings.peers.remove_entry(&away.parse().unwrap())
+        });
         sim.run_for(SECOND);
         sim.configure("port", |settings| settings.peers.extend(removed));
         sim.heal_and_settle();

@@ -5,11 +5,15 @@
 //! A prefix such as `f18_` names a row of the table in `reported_faults.rs`.
 
 use tidepost_replicator::protocol::Input;
-use tidepost_replicator::{Amendment, DeadCause, Enough, Event, Queue, RetentionRule, StoreError, reading};
+use tidepost_replicator::{
+    Amendment, DeadCause, Enough, Event, Queue, RetentionRule, StoreError, reading,
+};
 use tidepost_sim::{Sim, change, noise};
 use tidepost_wire::{Change, Frame, Rejection};
 
-use crate::{SECOND, bytes_at_rest, count, dead_letters, numbered, one_by_one, outcome, pair, trio};
+use crate::{
+    SECOND, bytes_at_rest, count, dead_letters, numbered, one_by_one, outcome, pair, trio,
+};
 
 const STREAM: &str = "a@north";
 
@@ -37,9 +41,16 @@ fn f18_damaged_history_is_named_and_never_served_stops_no_new_data_and_is_repair
             let (mut sim, mut texts) = damaged(victim, length);
             let read = |after| {
                 let enough = Enough { records: 100, bytes: 1 << 20 };
-                reading::read(&sim.core(victim).rows().view(), &sim.head(victim, STREAM), after, enough)
+                reading::read(
+                    &sim.core(victim).rows().view(),
+                    &sim.head(victim, STREAM),
+                    after,
+                    enough,
+                )
             };
-            assert!(read(0).unwrap().len() <= 15 && matches!(read(15), Err(StoreError::Damaged(_))));
+            assert!(
+                read(0).unwrap().len() <= 15 && matches!(read(15), Err(StoreError::Damaged(_)))
+            );
             assert_eq!(sim.faults(victim, STREAM).len(), 1);
 
             sim.append("south", STREAM, ["new"]);
@@ -64,7 +75,10 @@ fn an_accepted_loss_is_a_gap_for_readers_and_for_a_new_follower() {
         sim.heal_and_settle();
         texts.drain(*gap.start() as usize - 1..*gap.end() as usize);
         for server in ["north", "south"] {
-            assert_eq!((sim.head(server, STREAM).gaps(), &sim.committed(server, STREAM)), (vec![gap.clone()], &texts));
+            assert_eq!(
+                (sim.head(server, STREAM).gaps(), &sim.committed(server, STREAM)),
+                (vec![gap.clone()], &texts)
+            );
         }
     }
 }
@@ -86,7 +100,11 @@ fn a_damaged_inbound_batch_is_rejected_and_its_origin_keeps_a_sound_copy() {
             (vec!["a".into(), "c".into()], vec![Rejection::Damaged])
         );
         if origin == "south" {
-            sim.amend(origin, Amendment::Requeue { force: false }, &sim.ids_in(origin, Queue::Dead));
+            sim.amend(
+                origin,
+                Amendment::Requeue { force: false },
+                &sim.ids_in(origin, Queue::Dead),
+            );
             sim.heal_and_settle();
             assert!(sim.committed("north", STREAM)[2] == doomed);
         }
@@ -116,7 +134,9 @@ fn restored_with_a_damaged_entry(sim: &mut Sim, origin: &str) -> Vec<String> {
 fn a_damaged_inbound_batch_whose_deltas_came_back_as_history_is_not_rejected() {
     for origin in ["south", "north"] {
         let mut sim = pair(1);
-        sim.meddle("north", |frame| if let Frame::Outcomes { .. } = frame { Vec::new() } else { vec![frame] });
+        sim.meddle("north", |frame| {
+            if let Frame::Outcomes { .. } = frame { Vec::new() } else { vec![frame] }
+        });
         let texts = restored_with_a_damaged_entry(&mut sim, origin);
         assert_eq!(dead_letters(&sim, origin), [], "sending it again would repeat it");
         sim.heal_and_settle();
@@ -129,7 +149,10 @@ fn a_batch_that_was_once_damaged_at_its_host_is_taken_back_after_another_loss() 
     let mut sim = trio();
     sim.configure_peer("south", "north", |peer| peer.follow.clear());
     sim.heal_and_settle();
-    sim.meddle("north", |frame| if let Frame::Outcomes { .. } = frame { Vec::new() } else { vec![frame] });
+    sim.meddle(
+        "north",
+        |frame| if let Frame::Outcomes { .. } = frame { Vec::new() } else { vec![frame] },
+    );
     let texts = restored_with_a_damaged_entry(&mut sim, "south");
     assert_eq!(dead_letters(&sim, "south"), []);
     for server in ["east", "north"] {
@@ -149,11 +172,15 @@ fn a_damaged_inbound_batch_that_had_committed_and_did_not_come_back_is_a_dead_le
     sim.heal_and_settle();
     restored_with_a_damaged_entry(&mut sim, "south");
     assert_eq!(sim.committed("north", STREAM), ["a", "c"]);
-    assert_eq!(["north", "south"].map(|server| dead_letters(&sim, server)), [vec![Rejection::Damaged], vec![]]);
+    assert_eq!(
+        ["north", "south"].map(|server| dead_letters(&sim, server)),
+        [vec![Rejection::Damaged], vec![]]
+    );
 }
 
 #[test]
-fn a_batch_that_an_origin_gave_back_and_is_then_damaged_is_a_dead_letter_only_if_history_lacks_it() {
+fn a_batch_that_an_origin_gave_back_and_is_then_damaged_is_a_dead_letter_only_if_history_lacks_it()
+{
     for is_followed in [true, false] {
         let mut sim = trio();
         sim.kill("east");
@@ -173,7 +200,13 @@ fn a_batch_that_an_origin_gave_back_and_is_then_damaged_is_a_dead_letter_only_if
         }
         sim.start("east");
         sim.run_for(60 * SECOND);
-        assert_eq!(count(&sim, "north", |event| matches!(event, Event::Refused { reason: "unreadable", .. })), 1);
+        assert_eq!(
+            count(&sim, "north", |event| matches!(
+                event,
+                Event::Refused { reason: "unreadable", .. }
+            )),
+            1
+        );
         let kept = (sim.committed("north", STREAM).len(), dead_letters(&sim, "north"));
         assert_eq!(kept, if is_followed { (1, vec![]) } else { (0, vec![Rejection::Damaged]) });
     }
@@ -207,7 +240,10 @@ fn a_rule_trims_up_to_damage_says_so_and_goes_on_once_the_loss_is_accepted() {
     rule.max_age = Some(SECOND);
     sim.configure("north", |settings| settings.retention = vec![rule]);
     sim.run_for(60 * SECOND);
-    assert_eq!((sim.head("north", STREAM).floor(), &sim.status("north").held_trims[0].follower), (10, &None));
+    assert_eq!(
+        (sim.head("north", STREAM).floor(), &sim.status("north").held_trims[0].follower),
+        (10, &None)
+    );
     sim.repair("north", STREAM, None).unwrap();
     sim.run_for(60 * SECOND);
     assert_eq!((sim.head("north", STREAM).floor(), sim.status("north").held_trims.len()), (30, 0));
@@ -218,7 +254,12 @@ fn a_damaged_section_gives_back_its_large_payloads_whether_or_not_it_was_mended(
     for is_mended in [false, true] {
         let mut sim = pair(1);
         sim.configure("north", |settings| settings.keep_recent = 1000);
-        one_by_one(&mut sim, "north", STREAM, (0..10).map(|n| noise(n, 100_000)).chain(["doomed".into()]));
+        one_by_one(
+            &mut sim,
+            "north",
+            STREAM,
+            (0..10).map(|n| noise(n, 100_000)).chain(["doomed".into()]),
+        );
         sim.heal_and_settle();
         sim.configure("north", |settings| settings.keep_recent = 0);
         sim.retire("north");

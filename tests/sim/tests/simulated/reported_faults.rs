@@ -91,7 +91,10 @@ fn f3_different_size_limits_reject_with_the_reason_and_skip_nothing() {
         let (at_strict, at_lax) = (format!("notes@{strict}"), format!("notes@{lax}"));
 
         let too_large = Rejection::TooLarge { bytes: 5000, limit: 1000 };
-        assert_eq!(outcome(&mut sim, lax, append(&at_strict, &long)), Outcome::Rejected(too_large.clone()));
+        assert_eq!(
+            outcome(&mut sim, lax, append(&at_strict, &long)),
+            Outcome::Rejected(too_large.clone())
+        );
         assert_eq!(
             sim.submit(strict, append(&at_strict, &long)),
             Reply::Refused(Refusal::TooLarge { bytes: 5000, limit: 1000 })
@@ -102,8 +105,15 @@ fn f3_different_size_limits_reject_with_the_reason_and_skip_nothing() {
 
         assert_eq!(dead_letters(&sim, lax), [too_large], "only the one that nobody waited for");
         assert_eq!(sim.committed(lax, &at_strict), ["small"]);
-        assert_eq!(sim.committed(strict, &at_lax), [&long, "small"], "a follower takes what its host committed");
-        assert!(!sim.events(lax).any(|(at, event)| at > settled_at && matches!(event, Event::LinkUp { .. })));
+        assert_eq!(
+            sim.committed(strict, &at_lax),
+            [&long, "small"],
+            "a follower takes what its host committed"
+        );
+        assert!(
+            !sim.events(lax)
+                .any(|(at, event)| at > settled_at && matches!(event, Event::LinkUp { .. }))
+        );
     }
 }
 
@@ -154,15 +164,21 @@ fn f8_twenty_peers_that_never_answer_slow_nobody() {
     let time_with = |silent_peers: u8| {
         let mut sim = pair(8);
         for n in 0..silent_peers {
-            let (name, mut peer) = (format!("silent{n}"), PeerSettings::new(SecretKey::from_seed([n; 32]).public()));
+            let (name, mut peer) =
+                (format!("silent{n}"), PeerSettings::new(SecretKey::from_seed([n; 32]).public()));
             (peer.addresses, peer.grants.read) = (vec![name.clone()], patterns(&["*"]));
             sim.path("north", &name).state = PathState::Swallowing;
-            sim.configure("north", |settings| drop(settings.peers.insert(name.parse().unwrap(), peer)));
+            sim.configure("north", |settings| {
+                drop(settings.peers.insert(name.parse().unwrap(), peer))
+            });
             sim.append("north", &format!("a@{name}"), ["waits"]);
         }
         let began = sim.now();
         for server in ["north", "south"].repeat(500) {
-            assert!(matches!(outcome(&mut sim, server, append("a@north", "a")), Outcome::Committed(_)));
+            assert!(matches!(
+                outcome(&mut sim, server, append("a@north", "a")),
+                Outcome::Committed(_)
+            ));
         }
         sim.now() - began
     };
@@ -192,13 +208,18 @@ fn f10_a_full_outbound_queue_refuses_new_writes_and_recovers() {
     let mut sim = pair(10);
     sim.configure("south", |settings| settings.outbound_bytes = 10_000);
     sim.kill("north");
-    let is_accepted =
-        |sim: &mut Sim, text: &str| matches!(sim.submit("south", append("a@north", text)), Reply::Receipt(_));
-    let accepted: Vec<_> = numbered(0..1000).into_iter().take_while(|text| is_accepted(&mut sim, text)).collect();
+    let is_accepted = |sim: &mut Sim, text: &str| {
+        matches!(sim.submit("south", append("a@north", text)), Reply::Receipt(_))
+    };
+    let accepted: Vec<_> =
+        numbered(0..1000).into_iter().take_while(|text| is_accepted(&mut sim, text)).collect();
     assert!((30..200).contains(&accepted.len()));
     sim.power_cut("south");
     sim.start("south");
-    assert!(matches!(sim.submit("south", append("a@north", "no")), Reply::Refused(Refusal::QueueFull { .. })));
+    assert!(matches!(
+        sim.submit("south", append("a@north", "no")),
+        Reply::Refused(Refusal::QueueFull { .. })
+    ));
     assert!(
         matches!(outcome(&mut sim, "south", append("own@south", "a")), Outcome::Committed(_)),
         "the quota is for each host"
@@ -217,19 +238,30 @@ fn f11_a_full_disk_acks_nothing_false_survives_a_restart_and_resumes_by_itself()
     for _restart in 0..2 {
         sim.run_for(120 * SECOND);
         let (taken, status) = (sim.version("north", "a@north"), sim.peer_status("south", "north"));
-        assert!((15..45).contains(&taken) && sim.status("north").health == Health::DiskFull, "{taken}");
+        assert!(
+            (15..45).contains(&taken) && sim.status("north").health == Health::DiskFull,
+            "{taken}"
+        );
         // What the server took has been settled and copied, since control traffic may use the
         // reserve.
-        assert_eq!((status.link, status.outbound.deltas, status.unsettled.deltas), (LinkState::Up, 60 - taken, 0));
+        assert_eq!(
+            (status.link, status.outbound.deltas, status.unsettled.deltas),
+            (LinkState::Up, 60 - taken, 0)
+        );
         assert_eq!(sim.version("south", "a@north"), taken);
-        assert!(matches!(sim.submit("north", append("b@north", "no")), Reply::Refused(Refusal::DiskFull { .. })));
+        assert!(matches!(
+            sim.submit("north", append("b@north", "no")),
+            Reply::Refused(Refusal::DiskFull { .. })
+        ));
         sim.power_cut("north");
         sim.start("north");
     }
     sim.run_for(60 * SECOND);
     sim.fill_disk("north", None);
     sim.run_for(2 * SECOND);
-    assert!(sim.committed("south", "a@north") == texts && sim.status("north").health == Health::Ready);
+    assert!(
+        sim.committed("south", "a@north") == texts && sim.status("north").health == Health::Ready
+    );
 }
 
 #[test]
@@ -252,10 +284,17 @@ fn f12_a_peer_that_withholds_acks_is_stalled_and_only_the_oldest_is_resent() {
         sim.peer_status("south", "north"),
         times_of(&sim, "south", |event| matches!(event, Event::Retransmitted { .. })),
     );
-    assert!(status.link == LinkState::Stalled && status.live && status.outbound.oldest > Some(3600 * SECOND));
+    assert!(
+        status.link == LinkState::Stalled
+            && status.live
+            && status.outbound.oldest > Some(3600 * SECOND)
+    );
     assert_eq!(sim.data_bytes_sent("south") - sent, oldest_bytes * resends.len() as u64);
     let waits: Vec<_> = resends.windows(2).map(|pair| pair[1] - pair[0]).collect();
-    assert!(waits.len() >= 7 && waits.windows(2).all(|pair| pair[1] > pair[0].mul_f64(1.4)), "{waits:?}");
+    assert!(
+        waits.len() >= 7 && waits.windows(2).all(|pair| pair[1] > pair[0].mul_f64(1.4)),
+        "{waits:?}"
+    );
     sim.heal_and_settle();
     assert_eq!(sim.version("south", "a@north"), 7);
 }
@@ -288,22 +327,32 @@ fn f14_a_delta_that_takes_longer_than_every_timeout_is_sent_once() {
     sim.append("south", "a@north", [&text]);
     sim.run_until("the copy", |sim| sim.version("south", "a@north") == 1);
     assert!(sim.now() - began > 200 * SECOND && sim.data_bytes_sent("south") < 1_001_000);
-    let is_trouble = |event: &Event| matches!(event, Event::Retransmitted { .. } | Event::LinkDown { .. });
-    assert!(["north", "south"].iter().all(|server| times_of(&sim, server, is_trouble).iter().all(|at| *at < began)));
+    let is_trouble =
+        |event: &Event| matches!(event, Event::Retransmitted { .. } | Event::LinkDown { .. });
+    assert!(
+        ["north", "south"]
+            .iter()
+            .all(|server| times_of(&sim, server, is_trouble).iter().all(|at| *at < began))
+    );
 }
 
 #[test]
 fn f17_all_that_was_acknowledged_is_there_after_both_sides_lose_power() {
     let (mut sim, mut acknowledged) = (pair(17), Vec::new());
     for round in 0..200 {
-        let texts = (0..4).map(|n| format!("{round}.{n}{}", " ".repeat(if round % 3 == n { 70_000 } else { 0 })));
+        let texts = (0..4)
+            .map(|n| format!("{round}.{n}{}", " ".repeat(if round % 3 == n { 70_000 } else { 0 })));
         let mut sent = Vec::new();
         for text in texts {
             sent.push((sim.submit_all("south", [append("a@north", &text)])[0], text));
             sim.run_for(Duration::from_micros(round as u64 * 97 % 12_000));
         }
         ["north", "south"].into_iter().for_each(|server| sim.power_cut(server));
-        acknowledged.extend(sent.into_iter().filter(|(ticket, _)| sim.reply(*ticket).is_some()).map(|(_, text)| text));
+        acknowledged.extend(
+            sent.into_iter()
+                .filter(|(ticket, _)| sim.reply(*ticket).is_some())
+                .map(|(_, text)| text),
+        );
         ["north", "south"].into_iter().for_each(|server| sim.start(server));
         sim.run_for(50 * MS);
     }

@@ -38,8 +38,17 @@ fn f6_a_trim_past_a_follower_is_refused_and_if_forced_the_follower_shows_the_gap
 
         sim.heal_and_settle();
         assert_eq!(sim.head("south", "a@north").gaps(), [11..=55]);
-        assert_eq!(sim.committed("south", "a@north"), [numbered(0..10), numbered(55..100)].concat());
-        assert_eq!(count(&sim, "south", |event| matches!(event, Event::Gap { after: 10, through: 55, .. })), 1);
+        assert_eq!(
+            sim.committed("south", "a@north"),
+            [numbered(0..10), numbered(55..100)].concat()
+        );
+        assert_eq!(
+            count(&sim, "south", |event| matches!(
+                event,
+                Event::Gap { after: 10, through: 55, .. }
+            )),
+            1
+        );
     }
 }
 
@@ -61,8 +70,17 @@ fn what_was_trimmed_or_deleted_does_not_come_back_from_a_peer() {
         sim.configure_peer("south", "north", |peer| peer.follow.push(server.parse().unwrap()));
         sim.heal_and_settle();
     }
-    assert_eq!(["north", "south"].map(|server| sim.committed(server, "a@north")), [numbered(5..20), numbered(15..20)]);
-    assert!(["north", "south"].iter().all(|server| sim.head(server, "b@north").committed.life.is_none()));
+    assert_eq!(
+        ["north", "south"].map(|server| sim.committed(server, "a@north")),
+        [numbered(5..20), numbered(15..20)]
+    );
+    assert!(
+        ["north", "south"].iter().all(|server| sim
+            .head(server, "b@north")
+            .committed
+            .life
+            .is_none())
+    );
 }
 
 #[test]
@@ -81,7 +99,9 @@ fn a_limit_on_size_gives_back_the_space_and_waits_for_a_follower() {
 
     sim.heal_and_settle();
     assert_eq!(["a@north", "b@north"].map(|stream| sim.head("north", stream).floor()), [36, 0]);
-    assert!(bytes_at_rest(&mut sim, "north") < 1_600_000 && sim.status("north").held_trims.is_empty());
+    assert!(
+        bytes_at_rest(&mut sim, "north") < 1_600_000 && sim.status("north").held_trims.is_empty()
+    );
     assert_eq!(sim.committed("south", "a@north").len(), 40);
 }
 
@@ -99,7 +119,10 @@ fn a_limit_on_age_trims_a_copy_too_and_only_there() {
     assert!(sim.committed("south", "a@north").is_empty());
     sim.append("north", "a@north", ["20"]);
     sim.run_for(SECOND);
-    assert_eq!(["north", "south"].map(|server| sim.committed(server, "a@north")), [numbered(0..21), numbered(20..21)]);
+    assert_eq!(
+        ["north", "south"].map(|server| sim.committed(server, "a@north")),
+        [numbered(0..21), numbered(20..21)]
+    );
 }
 
 #[test]
@@ -112,7 +135,9 @@ fn a_follower_from_now_gets_what_comes_after_its_first_link_and_shows_no_gap() {
     assert_eq!((sim.version("south", "a@north"), sim.committed("south", "a@north").len()), (10, 0));
 
     sim.power_cut("south");
-    sim.configure_peer("north", "south", |peer| peer.grants.read.push("unrelated".parse().unwrap()));
+    sim.configure_peer("north", "south", |peer| {
+        peer.grants.read.push("unrelated".parse().unwrap())
+    });
     one_by_one(&mut sim, "north", "a@north", numbered(10..15));
     one_by_one(&mut sim, "north", "new@north", numbered(20..25));
     sim.heal_and_settle();

@@ -20,7 +20,11 @@ fn mixed_history(seed: u64) -> (Sim, Vec<String>) {
     texts[5] = noise(5, 70_000);
     for (n, text) in texts.iter().enumerate() {
         outcome(&mut sim, ["north", "south"][n % 2], append("a@north", text));
-        sim.append("north", "b@north", [noise(100 + n as u64, if n % 4 == 0 { 70_000 } else { 3000 })]);
+        sim.append(
+            "north",
+            "b@north",
+            [noise(100 + n as u64, if n % 4 == 0 { 70_000 } else { 3000 })],
+        );
     }
     (sim, texts)
 }
@@ -45,7 +49,10 @@ fn a_power_cut_at_every_write_of_a_retirement_and_a_compaction_loses_nothing() {
             sim.heal_and_settle();
             sim.retire(victim);
             assert!(sim.status(victim).recent_records <= 3);
-            assert!(sim.committed("north", "a@north") == texts && sim.committed("south", "a@north") == texts);
+            assert!(
+                sim.committed("north", "a@north") == texts
+                    && sim.committed("south", "a@north") == texts
+            );
             survived
         };
         let writes = (0..100).find(survives).unwrap();
@@ -59,10 +66,14 @@ fn a_receipt_a_key_and_a_resend_are_still_known_after_retirement_and_a_restart()
     let mut keyed = append("a@north", "once");
     keyed.key = Some(IdempotencyKey::new(b"key"));
     sim.hold("south", "north", true);
-    let Reply::Receipt(receipt) = sim.submit("south", keyed.clone()) else { panic!("it was refused") };
+    let Reply::Receipt(receipt) = sim.submit("south", keyed.clone()) else {
+        panic!("it was refused")
+    };
     let before_it_was_sent = sim.snapshot("south");
     sim.heal_and_settle();
-    let Progress::Settled(first @ Outcome::Committed(tail)) = progress(&mut sim, "south", receipt.id) else {
+    let Progress::Settled(first @ Outcome::Committed(tail)) =
+        progress(&mut sim, "south", receipt.id)
+    else {
         panic!("it did not commit")
     };
     one_by_one(&mut sim, "south", "a@north", numbered(0..20));
@@ -72,7 +83,10 @@ fn a_receipt_a_key_and_a_resend_are_still_known_after_retirement_and_a_restart()
         assert_eq!(sim.retire(server).receipts, 21);
         sim.power_cut(server);
         sim.start(server);
-        assert!(sim.core(server).rows().is_retired(receipt.id).unwrap() && sim.status(server).recent_records == 0);
+        assert!(
+            sim.core(server).rows().is_retired(receipt.id).unwrap()
+                && sim.status(server).recent_records == 0
+        );
         assert_eq!(progress(&mut sim, server, receipt.id), Progress::Settled(first.clone()));
     }
     assert_eq!(outcome(&mut sim, "north", keyed), Outcome::Duplicate(tail));
@@ -95,7 +109,8 @@ fn a_recent_page_reads_no_batch_and_an_old_one_at_most_two() {
     let head = sim.head("north", "a@north");
     let batches_for = |after| {
         let rows = sim.core("north").rows().view();
-        let page = reading::read(&rows, &head, after, Enough { records: 1000, bytes: 1 << 20 }).unwrap();
+        let page =
+            reading::read(&rows, &head, after, Enough { records: 1000, bytes: 1 << 20 }).unwrap();
         assert_eq!(page[0].version, after + 1);
         rows.batches_read()
     };

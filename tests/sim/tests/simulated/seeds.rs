@@ -14,7 +14,9 @@ use std::sync::Mutex;
 
 use std::thread;
 
-use tidepost_sim::{Sabotage, Sim, Weather, append, random_cluster, random_mesh, random_rehearsal, random_run};
+use tidepost_sim::{
+    Sabotage, Sim, Weather, append, random_cluster, random_mesh, random_rehearsal, random_run,
+};
 use tidepost_wire::IdempotencyKey;
 
 /// The seeds that `TIDEPOST_SEEDS` asks for, of a scenario that usually runs `count`.
@@ -31,7 +33,8 @@ fn seeds(test: &str, count: u64) -> Range<u64> {
     if let Some(factor) = text.strip_prefix('x') {
         return 0..count * factor.parse::<u64>().unwrap();
     }
-    let (first, end) = text.split_once("..").expect("TIDEPOST_SEEDS is written like 0..5000, x5 or fresh");
+    let (first, end) =
+        text.split_once("..").expect("TIDEPOST_SEEDS is written like 0..5000, x5 or fresh");
     first.parse().unwrap()..end.parse().unwrap()
 }
 
@@ -61,7 +64,10 @@ fn run_every_seed(count: u64, run: fn(u64) -> Sim) {
                 while let Some(seed) = next_seed() {
                     if let Some(why) = failure(|| run(seed)) {
                         let first_line = why.lines().next().unwrap_or("");
-                        failures.lock().unwrap().push(format!("TIDEPOST_SEEDS={seed}..{}: {first_line}", seed + 1));
+                        failures
+                            .lock()
+                            .unwrap()
+                            .push(format!("TIDEPOST_SEEDS={seed}..{}: {first_line}", seed + 1));
                     }
                 }
             });
@@ -100,7 +106,8 @@ fn random_meshes_bring_back_what_a_host_has_lost() {
 fn random_meshes_with_no_faults_send_nothing_twice_and_then_only_beats() {
     run_every_seed(8, |seed| {
         let mut sim = random_mesh(seed, Weather::Fair);
-        let twice: Vec<_> = sim.traffic().crossings.iter().filter(|(_, times)| **times > 1).collect();
+        let twice: Vec<_> =
+            sim.traffic().crossings.iter().filter(|(_, times)| **times > 1).collect();
         assert!(twice.is_empty(), "these crossed a link twice: {twice:?}");
         crate::relays::assert_only_beats_pass(&mut sim);
         sim
@@ -123,7 +130,10 @@ fn a_seed_replays_exactly() {
 /// Requires that some seed with this bug fails, naming this promise and this symptom.
 fn assert_caught(sabotage: Sabotage, promise: &str, symptom: &str) {
     let mut failures = (0..200).filter_map(|seed| failure(|| random_run(seed, Some(sabotage))));
-    assert!(failures.any(|why| why.starts_with(promise) && why.contains(symptom)), "{sabotage:?} went unnoticed");
+    assert!(
+        failures.any(|why| why.starts_with(promise) && why.contains(symptom)),
+        "{sabotage:?} went unnoticed"
+    );
 }
 
 #[test]
@@ -144,7 +154,8 @@ fn the_checker_catches_a_missing_duplicate_check() {
 #[test]
 fn the_checker_catches_a_journal_that_is_not_synced_and_a_role_log_that_takes_any_append() {
     for sabotage in [Sabotage::JournalUnsynced, Sabotage::LogIgnoresTail] {
-        let mut failures = (0..200).filter_map(|seed| failure(|| random_cluster(seed, Some(sabotage))));
+        let mut failures =
+            (0..200).filter_map(|seed| failure(|| random_cluster(seed, Some(sabotage))));
         assert!(
             failures.any(|why| why.starts_with("promise 1") || why.starts_with("promise 3")),
             "{sabotage:?} went unnoticed"
@@ -179,7 +190,10 @@ fn assert_loss_is_caught(key: Option<IdempotencyKey>, sabotage: Sabotage) {
     assert_eq!(sound.committed("north", "a@north"), ["in the backup", "after the backup"]);
     let why = failure(|| lose_a_committed_delta(key, Some(sabotage)));
     let why = why.unwrap_or_else(|| panic!("{sabotage:?} went unnoticed"));
-    assert!(why.starts_with("promise 2") && why.contains("did not come back after a loss"), "{why}");
+    assert!(
+        why.starts_with("promise 2") && why.contains("did not come back after a loss"),
+        "{why}"
+    );
 }
 
 #[test]

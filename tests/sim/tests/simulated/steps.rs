@@ -46,7 +46,10 @@ fn a_delta_takes_the_eight_steps_in_order() {
         }
         // Steps 2 to 4 follow each other with no wait, and so do steps 5 and 6.
         let next_wait = [1, 4, 4, 4, 6, 6, 7, 8][n];
-        assert!(STEPS[next_wait..].iter().all(|(server, later)| !has_reported(&sim, server, *later)), "after {step:?}");
+        assert!(
+            STEPS[next_wait..].iter().all(|(server, later)| !has_reported(&sim, server, *later)),
+            "after {step:?}"
+        );
     }
     assert_eq!(sim.committed("south", "notes@north"), ["a"]);
 }
@@ -77,9 +80,14 @@ fn a_power_cut_of_either_side_after_any_step_loses_and_repeats_nothing() {
                 let mut sim = if seed % 2 == 0 { pair(seed) } else { pair_with_a_slow_host(seed) };
                 let texts = &texts[..if seed % 4 < 2 { 3 } else { 1 }];
                 sim.power_cut_after(server, step, victim);
-                let tickets = sim.submit_all("south", texts.iter().map(|text| append("notes@north", text)));
+                let tickets =
+                    sim.submit_all("south", texts.iter().map(|text| append("notes@north", text)));
                 sim.run_until("the power cut", |sim| !sim.is_running(victim));
-                assert!(tickets.iter().all(|ticket| matches!(sim.reply(*ticket), Some(Reply::Receipt(_)))));
+                assert!(
+                    tickets
+                        .iter()
+                        .all(|ticket| matches!(sim.reply(*ticket), Some(Reply::Receipt(_))))
+                );
                 sim.start(victim);
                 sim.append("south", "notes@north", ["after"]);
                 sim.heal_and_settle();
@@ -118,10 +126,17 @@ fn die_before_committing(sim: &mut Sim, appends: &[(&str, &str, &str)]) {
 #[test]
 fn a_host_that_dies_before_committing_replays_the_same_history() {
     let mut sim = pair(7);
-    die_before_committing(&mut sim, &[("south", "notes@north", "a"), ("north", "notes@north", "b")]);
+    die_before_committing(
+        &mut sim,
+        &[("south", "notes@north", "a"), ("north", "notes@north", "b")],
+    );
     sim.power_cut("south");
     sim.start("south");
-    assert_eq!(sim.with_tentative("south", "notes@north"), ["a", "b"], "it rebuilds them from its FIFO");
+    assert_eq!(
+        sim.with_tentative("south", "notes@north"),
+        ["a", "b"],
+        "it rebuilds them from its FIFO"
+    );
     assert!(sim.committed("south", "notes@north").is_empty());
 
     sim.heal_and_settle();
@@ -135,7 +150,11 @@ fn a_host_that_replays_in_another_order_breaks_that_stream_and_no_other() {
     let mut sim = pair(7);
     sim.append("south", "notes@north", ["before"]);
     sim.heal_and_settle();
-    let appends = [("south", "other@north", "x"), ("south", "notes@north", "a"), ("north", "notes@north", "b")];
+    let appends = [
+        ("south", "other@north", "x"),
+        ("south", "notes@north", "a"),
+        ("north", "notes@north", "b"),
+    ];
     die_before_committing(&mut sim, &appends);
     sim.tamper("north", |store| {
         let front = store.host_fifo().start;
@@ -150,7 +169,11 @@ fn a_host_that_replays_in_another_order_breaks_that_stream_and_no_other() {
 
     assert_eq!(sim.committed("north", "notes@north"), ["before", "b", "a", "c"]);
     assert_eq!(sim.status("south").broken, ["notes@north".parse().unwrap()]);
-    assert_eq!(sim.with_tentative("south", "notes@north"), ["before"], "it serves what it had committed");
+    assert_eq!(
+        sim.with_tentative("south", "notes@north"),
+        ["before"],
+        "it serves what it had committed"
+    );
     assert_eq!(sim.committed("south", "other@north"), ["x", "y"]);
 
     sim.power_cut("south");
@@ -161,7 +184,10 @@ fn a_host_that_replays_in_another_order_breaks_that_stream_and_no_other() {
 #[test]
 fn tentative_deltas_that_the_host_no_longer_grants_are_discarded() {
     let mut sim = pair(3);
-    die_before_committing(&mut sim, &[("north", "secret@north", "s"), ("north", "notes@north", "a")]);
+    die_before_committing(
+        &mut sim,
+        &[("north", "secret@north", "s"), ("north", "notes@north", "a")],
+    );
     sim.configure_peer("north", "south", |peer| peer.grants.read = patterns(&["notes"]));
     sim.heal_and_settle();
     assert!(sim.with_tentative("south", "secret@north").is_empty());
@@ -188,13 +214,19 @@ fn a_pause_stops_applying_across_a_restart_while_queueing_and_acking_go_on() {
     assert_eq!(sim.peer_status("north", "south").outbound.deltas, 0);
     assert_eq!(sim.peer_status("north", "south").unsettled.deltas, 3);
     assert_eq!(sim.peer_status("north", "south").follower_lag.deltas, 5);
-    assert!(sim.events("north").any(|(_, event)| matches!(event, Event::Retransmitted { .. })), "notices are resent");
+    assert!(
+        sim.events("north").any(|(_, event)| matches!(event, Event::Retransmitted { .. })),
+        "notices are resent"
+    );
 
     sim.cut("north", "south", PathState::Refusing);
     sim.power_cut("south");
     sim.start("south");
     sim.run_for(Duration::from_secs(60));
-    assert!(sim.with_tentative("south", "notes@north").is_empty() && sim.committed("south", "notes@south").is_empty());
+    assert!(
+        sim.with_tentative("south", "notes@north").is_empty()
+            && sim.committed("south", "notes@south").is_empty()
+    );
     assert_eq!(sim.queued("south").iter().filter(|delta| delta.queue == Queue::Inbound).count(), 8);
 
     sim.input("south", Input::Pause(false));

@@ -29,7 +29,9 @@ fn a_write_does_not_wait_for_a_host_that_is_away() {
     sim.cut("north", "south", PathState::Refusing);
     let (mut submission, began) = (append("notes@north", "a"), sim.now());
     submission.wait = Duration::from_secs(60);
-    assert!(matches!(sim.submit("south", submission), Reply::Receipt(receipt) if receipt.progress == Progress::Queued));
+    assert!(
+        matches!(sim.submit("south", submission), Reply::Receipt(receipt) if receipt.progress == Progress::Queued)
+    );
     assert!(sim.now() < began + Duration::from_secs(1));
 }
 
@@ -62,7 +64,9 @@ fn an_idempotency_key_commits_once_from_any_server() {
     };
     let mut sim = pair(1);
     sim.kill("north");
-    let Reply::Receipt(mut first) = sim.submit("south", keyed("a")) else { panic!("it was refused") };
+    let Reply::Receipt(mut first) = sim.submit("south", keyed("a")) else {
+        panic!("it was refused")
+    };
     sim.power_cut("south");
     sim.start("south");
     first.joined = true;
@@ -72,7 +76,9 @@ fn an_idempotency_key_commits_once_from_any_server() {
     sim.heal_and_settle();
 
     for server in ["north", "south"] {
-        assert!(matches!(outcome(&mut sim, server, keyed("a")), Outcome::Duplicate(tail) if tail.version == 1));
+        assert!(
+            matches!(outcome(&mut sim, server, keyed("a")), Outcome::Duplicate(tail) if tail.version == 1)
+        );
         assert_eq!(outcome(&mut sim, server, keyed("b")), Outcome::Rejected(Rejection::KeyReused));
     }
     assert_eq!(sim.committed("north", "notes@north"), ["a"]);
@@ -91,7 +97,10 @@ fn a_delta_for_a_stream_that_was_replaced_meanwhile_is_rejected() {
 
     // An origin that replaces the stream itself means its later writes for the new stream.
     sim.cut("north", "south", PathState::Refusing);
-    sim.submit_all("south", [change("notes@north", Change::Delete), create(), append_only("notes@north", "new")]);
+    sim.submit_all(
+        "south",
+        [change("notes@north", Change::Delete), create(), append_only("notes@north", "new")],
+    );
     sim.heal_and_settle();
     assert_eq!(sim.committed("south", "notes@north"), ["new"]);
 }
@@ -112,7 +121,9 @@ fn a_new_follower_is_filled_page_by_page_and_then_reconnects_at_the_cost_of_what
     let streams: Vec<_> = (0..2500).map(|n| format!("logs/{n}@north")).collect();
     let mut sim = pair(1);
     sim.configure_peer("north", "south", |peer| peer.follow.clear());
-    sim.configure_peer("south", "north", |peer| peer.follow = patterns(&["*1", "*2", "*3", "*4", "*5"]));
+    sim.configure_peer("south", "north", |peer| {
+        peer.follow = patterns(&["*1", "*2", "*3", "*4", "*5"])
+    });
     sim.submit_all("north", streams.iter().map(|stream| append(stream, "a")));
     sim.heal_and_settle();
     assert_eq!([1, 6].map(|n| sim.committed("south", &streams[n]).len()), [1, 0]);
@@ -165,7 +176,9 @@ fn a_server_that_is_not_a_peer_is_told_so_and_keeps_its_queue() {
     let mut removed = None;
     sim.configure("north", |settings| removed = settings.peers.pop_first());
     sim.append("south", "notes@north", ["a"]);
-    sim.run_until("the refusal", |sim| sim.peer_status("south", "north").link == LinkState::Refused);
+    sim.run_until("the refusal", |sim| {
+        sim.peer_status("south", "north").link == LinkState::Refused
+    });
     assert_eq!(
         sim.submit("south", append("notes@north", "b")),
         Reply::Refused(Refusal::Unwelcome("north".parse().unwrap()))
@@ -184,9 +197,14 @@ fn a_write_asks_a_host_that_refused_us_again() {
     sim.configure_peer("north", "south", |peer| peer.addresses.clear());
     sim.configure("north", |settings| removed = settings.peers.pop_first());
     sim.run_for(Duration::from_secs(100));
-    sim.run_until("a long wait", |sim| sim.peer_status("south", "north").retry_in > Some(Duration::from_secs(10)));
+    sim.run_until("a long wait", |sim| {
+        sim.peer_status("south", "north").retry_in > Some(Duration::from_secs(10))
+    });
     sim.configure("north", |settings| settings.peers.extend(removed));
-    assert!(matches!(outcome(&mut sim, "south", append("notes@north", "a")), Outcome::Committed(_)));
+    assert!(matches!(
+        outcome(&mut sim, "south", append("notes@north", "a")),
+        Outcome::Committed(_)
+    ));
 }
 
 #[test]
@@ -200,12 +218,20 @@ fn a_repeat_joins_the_first_only_if_the_host_would_treat_them_alike() {
     sim.submit_all("south", [keyed(append_only("a@north", "x")), keyed(append("a@north", "x"))]);
     sim.submit_all(
         "south",
-        [keyed(append("b@north", "x")), change("b@north", Change::Delete), keyed(append("b@north", "x"))],
+        [
+            keyed(append("b@north", "x")),
+            change("b@north", Change::Delete),
+            keyed(append("b@north", "x")),
+        ],
     );
     sim.heal_and_settle();
-    assert_eq!([sim.committed("north", "a@north"), sim.committed("north", "b@north")], [["x"], ["x"]]);
+    assert_eq!(
+        [sim.committed("north", "a@north"), sim.committed("north", "b@north")],
+        [["x"], ["x"]]
+    );
 
     let mut closing = keyed(append("a@north", "x"));
-    closing.change = Change::Append { content_type: ContentType::json(), create: false, close: true };
+    closing.change =
+        Change::Append { content_type: ContentType::json(), create: false, close: true };
     assert_eq!(outcome(&mut sim, "south", closing), Outcome::Rejected(Rejection::KeyReused));
 }

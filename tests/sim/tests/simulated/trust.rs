@@ -33,8 +33,13 @@ fn assert_nothing_passes(mut sim: Sim, reason: &str) {
     sim.path("north", "south").state = PathState::Open;
     sim.run_for(300 * SECOND);
     assert_eq!((sim.version("north", "in@north"), sim.status("north").inbound.deltas), (0, 0));
-    assert!(sim.with_tentative("south", "out@north").is_empty() && sim.data_bytes_sent("north") == sent);
-    assert!((1..60).contains(&refusals(&sim, "north", reason)), "it is counted, and its dials back off");
+    assert!(
+        sim.with_tentative("south", "out@north").is_empty() && sim.data_bytes_sent("north") == sent
+    );
+    assert!(
+        (1..60).contains(&refusals(&sim, "north", reason)),
+        "it is counted, and its dials back off"
+    );
     assert_eq!(sim.peer_status("south", "north").outbound.deltas, 1);
 }
 
@@ -85,7 +90,8 @@ fn a_peer_gets_nothing_of_a_stream_that_it_was_not_granted_however_it_asks() {
     sim.append("north", "secret@north", ["known"]);
     sim.heal_and_settle();
     sim.configure_peer("north", "south", |peer| {
-        (peer.grants.read, peer.grants.write, peer.link.compress) = (patterns(&["open"]), patterns(&["open"]), false);
+        (peer.grants.read, peer.grants.write, peer.link.compress) =
+            (patterns(&["open"]), patterns(&["open"]), false);
     });
     // south asks for the stream by name, says how far it has it, and ignores what it was granted.
     sim.configure_peer("south", "north", |peer| peer.follow = patterns(&["secret", "*"]));
@@ -100,20 +106,29 @@ fn a_peer_gets_nothing_of_a_stream_that_it_was_not_granted_however_it_asks() {
     });
     sim.submit_all(
         "north",
-        [("secret@north", "hidden"), ("open@north", "shown")].map(|(stream, text)| tidepost_sim::append(stream, text)),
+        [("secret@north", "hidden"), ("open@north", "shown")]
+            .map(|(stream, text)| tidepost_sim::append(stream, text)),
     );
     sim.run_for(10 * SECOND);
-    let has_said = |text: &str| said.borrow().windows(text.len()).any(|bytes| bytes == text.as_bytes());
+    let has_said =
+        |text: &str| said.borrow().windows(text.len()).any(|bytes| bytes == text.as_bytes());
     assert_eq!(["shown", "hidden", "secret"].map(has_said), [true, false, false]);
 
     sim.append("south", "secret@north", ["forced"]);
     sim.run_for(10 * SECOND);
     assert_eq!(sim.committed("north", "secret@north"), ["known", "hidden"]);
-    assert_eq!((sim.committed("south", "secret@north").len(), refusals(&sim, "north", "not_granted")), (1, 1));
+    assert_eq!(
+        (sim.committed("south", "secret@north").len(), refusals(&sim, "north", "not_granted")),
+        (1, 1)
+    );
 }
 
 /// Lets `change` rewrite the batches of each message of deltas that `server` sends whole.
-fn rewrite_batches(sim: &mut Sim, server: &str, mut change: impl FnMut(Vec<Bytes>) -> Vec<Bytes> + 'static) {
+fn rewrite_batches(
+    sim: &mut Sim,
+    server: &str,
+    mut change: impl FnMut(Vec<Bytes>) -> Vec<Bytes> + 'static,
+) {
     sim.meddle(server, move |mut frame| {
         if let Frame::Data { bytes, .. } = &mut frame
             && let Ok(Message::Deltas(batches)) = Message::from_bytes(bytes)
@@ -141,7 +156,13 @@ fn capture(sim: &mut Sim, server: &str, stream: &str) -> Bytes {
 fn an_altered_batch_is_refused() {
     let mut sim = pair(1);
     let alter = |batch: &Bytes| {
-        batch.iter().rev().enumerate().rev().map(|(n, byte)| if n == 2 { b'9' } else { *byte }).collect()
+        batch
+            .iter()
+            .rev()
+            .enumerate()
+            .rev()
+            .map(|(n, byte)| if n == 2 { b'9' } else { *byte })
+            .collect()
     };
     rewrite_batches(&mut sim, "south", move |batches| batches.iter().map(alter).collect());
     sim.append("south", "a@north", ["pay 1"]);
@@ -157,7 +178,9 @@ fn a_replayed_batch_commits_nothing() {
     let mut old = Some(capture(&mut sim, "south", "a@north"));
     sim.power_cut("north");
     sim.heal_and_settle();
-    rewrite_batches(&mut sim, "south", move |batches| old.take().into_iter().chain(batches).collect());
+    rewrite_batches(&mut sim, "south", move |batches| {
+        old.take().into_iter().chain(batches).collect()
+    });
     sim.append("south", "a@north", ["new"]);
     sim.run_for(60 * SECOND);
     assert_eq!(sim.committed("north", "a@north"), ["once", "new"]);
@@ -199,13 +222,17 @@ fn an_old_notice_commits_nothing_new_and_an_altered_outcome_settles_nothing() {
     let mut sim = pair(1);
     sim.meddle("north", |mut frame| {
         if let Frame::Outcomes { batches, .. } = &mut frame {
-            batches[0].encoded = batches[0].encoded.iter().map(|byte| if *byte == 1 { 2 } else { *byte }).collect();
+            batches[0].encoded =
+                batches[0].encoded.iter().map(|byte| if *byte == 1 { 2 } else { *byte }).collect();
         }
         vec![frame]
     });
     sim.append("south", "a@north", ["a"]);
     sim.run_for(30 * SECOND);
-    assert!(sim.peer_status("south", "north").unsettled.deltas == 1 && refusals(&sim, "south", "bad_seal") > 0);
+    assert!(
+        sim.peer_status("south", "north").unsettled.deltas == 1
+            && refusals(&sim, "south", "bad_seal") > 0
+    );
 }
 
 #[test]

@@ -35,7 +35,9 @@ fn twins_at(sim: &Sim, machine: &str) -> Vec<[String; 2]> {
 fn a_link_has_the_capabilities_that_both_ends_offer() {
     let later_release = Capabilities::from_bits_retain(u64::MAX);
     let all = Capabilities::all().names();
-    for (offer, lacks) in [(None, all.clone()), (Some(Capabilities::empty()), all), (Some(later_release), Vec::new())] {
+    for (offer, lacks) in
+        [(None, all.clone()), (Some(Capabilities::empty()), all), (Some(later_release), Vec::new())]
+    {
         let mut sim = pair(1);
         sim.offer("south", offer);
         sim.cut("north", "south", PathState::Open);
@@ -143,7 +145,10 @@ fn accuse_north(sim: &mut Sim) {
     sim.meddle("south", move |frame| match (frame, instance.get()) {
         (Frame::Hello(_), Some(instance)) => {
             let refused = Twin { instance, address: "north".into() };
-            let linked = Twin { instance: Instance { id: !instance.id, ..instance }, address: "nowhere".into() };
+            let linked = Twin {
+                instance: Instance { id: !instance.id, ..instance },
+                address: "nowhere".into(),
+            };
             let twins = Twins { linked, refused, valid_for_ms: u64::MAX };
             vec![Frame::Twins(twins.into()), Frame::Goodbye(Goodbye::Refused("a twin".into()))]
         }
@@ -152,7 +157,9 @@ fn accuse_north(sim: &mut Sim) {
     });
     sim.cut("north", "south", PathState::Open);
     sim.run_until("the accusation", |sim| !twins_at_north(sim).is_empty());
-    sim.run_until("the refusal", |sim| sim.peer_status("north", "south").link == LinkState::Refused);
+    sim.run_until("the refusal", |sim| {
+        sim.peer_status("north", "south").link == LinkState::Refused
+    });
 }
 
 fn twins_at_north(sim: &Sim) -> Vec<TwinStatus> {
@@ -164,7 +171,9 @@ fn a_false_word_of_a_twin_ends_with_a_hold_a_restart_or_the_peers_silence() {
     let remedies: [fn(&mut Sim); 3] = [
         |sim| {
             sim.hold("north", "south", true);
-            sim.run_until("the hold", |sim| sim.peer_status("north", "south").link == LinkState::Held);
+            sim.run_until("the hold", |sim| {
+                sim.peer_status("north", "south").link == LinkState::Held
+            });
         },
         |sim| {
             sim.kill("south");

@@ -101,7 +101,9 @@ async fn amend(
             (ids.iter().map(|id| id.parse()).collect::<Result<_, _>>()?, None)
         }
         _ => {
-            let detail = format!("send either all=true, or a body {{\"ids\": [...]}} with at most {MOST_IDS} ids");
+            let detail = format!(
+                "send either all=true, or a body {{\"ids\": [...]}} with at most {MOST_IDS} ids"
+            );
             return Err(Problem::bad_request(detail));
         }
     };
@@ -112,7 +114,8 @@ async fn amend(
         )));
     }
     let results = server.node.amend(amendment, &ids, dry_run).await?;
-    let items: Vec<_> = ids.iter().zip(&results).map(|(id, amended)| AmendedEntry::new(id, amended)).collect();
+    let items: Vec<_> =
+        ids.iter().zip(&results).map(|(id, amended)| AmendedEntry::new(id, amended)).collect();
     if !dry_run {
         log_amended(amendment, &items);
     }

@@ -54,7 +54,11 @@ pub(crate) struct Filter {
 
 impl Filter {
     /// The next page of the chosen deltas. `among` restricts the queues further, if it is given.
-    pub(super) async fn page(&self, server: &Server, among: Option<&[Queue]>) -> Result<Page<QueuedDelta>, Problem> {
+    pub(super) async fn page(
+        &self,
+        server: &Server,
+        among: Option<&[Queue]>,
+    ) -> Result<Page<QueuedDelta>, Problem> {
         let mut selection = Selection::default();
         selection.peer = self.peer.clone();
         selection.dead_made = self.dead_since..self.dead_until.unwrap_or(u64::MAX);
@@ -71,14 +75,16 @@ impl Filter {
                 && self.state.is_none_or(|state| state == (*queue).into())
                 && (!(self.dead || self.unreported) || *queue == Queue::Dead)
         });
-        (selection.pattern, selection.host) = self.stream.clone().unwrap_or_else(StreamPattern::all).into_parts();
+        (selection.pattern, selection.host) =
+            self.stream.clone().unwrap_or_else(StreamPattern::all).into_parts();
         let (items, next) = server.node.list_queues(&selection, self.cursor()?).await?;
         Ok(Page { items, next: next.map(|cursor| BASE64URL_NOPAD.encode(&encode(&cursor))) })
     }
 
     fn cursor(&self) -> Result<Option<QueueCursor>, Problem> {
         let parse = |after: &String| {
-            let cursor = BASE64URL_NOPAD.decode(after.as_bytes()).ok().and_then(|bytes| decode(&bytes).ok());
+            let cursor =
+                BASE64URL_NOPAD.decode(after.as_bytes()).ok().and_then(|bytes| decode(&bytes).ok());
             cursor.ok_or_else(|| Problem::bad_request("after is not the `next` of an earlier page"))
         };
         self.after.as_ref().map(parse).transpose()
@@ -89,8 +95,13 @@ impl Filter {
 /// name must not pass for a peer with empty queues.
 pub(super) async fn check_is_known(server: &Server, name: &ServerName) -> Result<(), Problem> {
     let status = server.node.status().await?;
-    let peers = status.peers.iter().map(|peer| &peer.name).chain(status.former_peers.iter().map(|peer| &peer.name));
-    let mut names = peers.chain(status.dead.iter().map(|dead| &dead.host)).chain(status.inbound_from.keys());
+    let peers = status
+        .peers
+        .iter()
+        .map(|peer| &peer.name)
+        .chain(status.former_peers.iter().map(|peer| &peer.name));
+    let mut names =
+        peers.chain(status.dead.iter().map(|dead| &dead.host)).chain(status.inbound_from.keys());
     // While the data cannot be opened the status may lack names, so no name is refused.
     let is_known = *name == status.name || !status.is_current || names.any(|known| known == name);
     if is_known { Ok(()) } else { Err(Problem::not_a_peer(name)) }

@@ -42,12 +42,16 @@ pub(crate) async fn show(
     Id(id): Id,
     Params(ShowParams { payload }): Params<ShowParams>,
 ) -> Answer<QueueDetail> {
-    let Some(OpenedDelta { queued, delta, may_drop, .. }) = server.node.open_queued(id).await? else {
+    let Some(OpenedDelta { queued, delta, may_drop, .. }) = server.node.open_queued(id).await?
+    else {
         let fate = match server.node.receipt(id, Default::default()).await? {
             Some(receipt) => format!("its receipt says: {}", ReceiptBody::from(&receipt).state),
             None => "`tidepost queue list` gives the ids".into(),
         };
-        return Err(Problem::new(StatusCode::NOT_FOUND, format!("{id} is in no queue here; {fate}")));
+        return Err(Problem::new(
+            StatusCode::NOT_FOUND,
+            format!("{id} is in no queue here; {fate}"),
+        ));
     };
     Ok(Json(QueueDetail {
         entry: QueueEntry::from(&queued),
@@ -62,13 +66,16 @@ pub(crate) async fn show(
 fn content(delta: &Delta) -> Content {
     let (change, content_type) = match delta.change() {
         Change::Create { content_type, .. } => ("create", Some(content_type)),
-        Change::Append { content_type, create: true, .. } => ("create if missing, append", Some(content_type)),
+        Change::Append { content_type, create: true, .. } => {
+            ("create if missing, append", Some(content_type))
+        }
         Change::Append { content_type, .. } => ("append", Some(content_type)),
         Change::Close => ("close", None),
         Change::Delete => ("delete", None),
         _ => ("change", None),
     };
-    let and_close = if content_type.is_some() && delta.change().ends_stream() { ", close" } else { "" };
+    let and_close =
+        if content_type.is_some() && delta.change().ends_stream() { ", close" } else { "" };
     Content {
         change: format!("{change}{and_close}"),
         content_type: content_type.cloned(),
@@ -86,7 +93,9 @@ fn condition_text(condition: &Condition) -> Option<String> {
         Condition::Producer(producer) => {
             Some(format!("as number {} of a producer's epoch {}", producer.seq, producer.epoch))
         }
-        Condition::Sequence(sequence) => Some(format!("with the sequence {}", sequence.escape_ascii())),
+        Condition::Sequence(sequence) => {
+            Some(format!("with the sequence {}", sequence.escape_ascii()))
+        }
         Condition::Expired { .. } => Some("for its expiry".into()),
         _ => None,
     }
@@ -100,5 +109,8 @@ fn records(delta: &Delta) -> Vec<Box<RawValue>> {
     if split.is_err() {
         records = vec![Data::new(&ContentType::binary(), delta.records().body())];
     }
-    records.iter().map(|data| to_raw_value(data).expect("a record is text, or JSON that was checked")).collect()
+    records
+        .iter()
+        .map(|data| to_raw_value(data).expect("a record is text, or JSON that was checked"))
+        .collect()
 }

@@ -127,7 +127,10 @@ impl DiskState {
     /// Records that the entries through `number` are cleared. A lower number than before is
     /// ignored.
     pub(crate) fn clear_through(&mut self, number: u64) {
-        assert!(number <= self.head().number, "an entry counts as cleared only once it is synced here");
+        assert!(
+            number <= self.head().number,
+            "an entry counts as cleared only once it is synced here"
+        );
         self.cleared = self.cleared.max(number);
     }
 
@@ -156,7 +159,10 @@ impl DiskState {
     pub(crate) fn start_store_job(&mut self, out: &mut Effects, job: StoreJob) {
         assert!(!self.is_store_busy, "one store job runs at a time");
         let is_apply = matches!(job, StoreJob::Apply { .. });
-        assert!(is_apply || !self.is_journal_busy(), "a rebuild or a new disk id waits for the journal");
+        assert!(
+            is_apply || !self.is_journal_busy(),
+            "a rebuild or a new disk id waits for the journal"
+        );
         if matches!(job, StoreJob::Erase { .. }) {
             self.applied = None;
         }
@@ -170,7 +176,10 @@ impl DiskState {
             && applied.number < self.cleared
             && !self.is_store_busy
         {
-            self.start_store_job(out, StoreJob::Apply { after: applied.number, through: self.cleared });
+            self.start_store_job(
+                out,
+                StoreJob::Apply { after: applied.number, through: self.cleared },
+            );
         }
     }
 
@@ -201,7 +210,8 @@ impl DiskState {
                 // The count is inexact after a start or a rewind, so it restarts when nothing is
                 // left.
                 let is_level = *log_id == self.head();
-                self.unapplied_bytes = if is_level { 0 } else { self.unapplied_bytes.saturating_sub(*bytes) };
+                self.unapplied_bytes =
+                    if is_level { 0 } else { self.unapplied_bytes.saturating_sub(*bytes) };
             }
             JobResult::Installed => self.is_store_busy = false,
             JobResult::Reset(storage) => {

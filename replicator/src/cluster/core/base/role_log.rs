@@ -110,7 +110,12 @@ impl RoleLogClient {
     }
 
     /// Sends `role` as the next page. The tail must be known.
-    pub(crate) fn start_append(&mut self, now: Duration, out: &mut Effects, role: Role) -> SentPage {
+    pub(crate) fn start_append(
+        &mut self,
+        now: Duration,
+        out: &mut Effects,
+        role: Role,
+    ) -> SentPage {
         assert!(!self.is_busy, "one call to the role log is under way at a time");
         let tail = self.tail.take().expect("every append is conditional on a known tail");
         self.is_busy = true;
@@ -119,14 +124,22 @@ impl RoleLogClient {
     }
 
     /// Ends a read, and returns what it found. The caller decides whether to accept that.
-    pub(crate) fn finish_read(&mut self, out: &mut Effects, answer: ReadAnswer) -> Option<(LogTail, Role)> {
+    pub(crate) fn finish_read(
+        &mut self,
+        out: &mut Effects,
+        answer: ReadAnswer,
+    ) -> Option<(LogTail, Role)> {
         let (tail, page) = self.finish_call(out, answer)?;
         Some((tail, Role::of_page(self.role.name().clone(), page)))
     }
 
     /// Ends an append, and returns the new tail if the log confirmed the page. After an error the
     /// page may be in the log all the same, or may still get in.
-    pub(crate) fn finish_append(&mut self, out: &mut Effects, answer: AppendAnswer) -> Option<LogTail> {
+    pub(crate) fn finish_append(
+        &mut self,
+        out: &mut Effects,
+        answer: AppendAnswer,
+    ) -> Option<LogTail> {
         self.finish_call(out, answer).flatten()
     }
 

@@ -122,7 +122,8 @@ impl MemberStorage {
             applied = Some(unrelated);
         }
         let journal = Journal::open(files, DiskId(random))?;
-        let continues_store = applied.is_some_and(|applied| journal.state().outline.contains(applied));
+        let continues_store =
+            applied.is_some_and(|applied| journal.state().outline.contains(applied));
         if needs_new_disk_id || !continues_store {
             journal.reset(DiskId(random), applied.unwrap_or_default())?;
         }
@@ -140,7 +141,9 @@ impl MemberStorage {
                 let entries = self.journal.read(after, u64::MAX, READ_BYTES)?;
                 return Ok(JobResult::Read(connection, entries));
             }
-            JournalJob::Trim { spare, applied, cap_bytes } => self.journal.trim(spare, applied, cap_bytes)?,
+            JournalJob::Trim { spare, applied, cap_bytes } => {
+                self.journal.trim(spare, applied, cap_bytes)?
+            }
         }
         Ok(JobResult::Journal(self.journal.state()))
     }
@@ -162,7 +165,8 @@ impl MemberStorage {
                 Ok(self.reset_result(None))
             }
             StoreJob::Install(bytes) => {
-                let chunk = decode(&bytes).map_err(|error| StoreError::io("read the coordinator's snapshot", error))?;
+                let chunk = decode(&bytes)
+                    .map_err(|error| StoreError::io("read the coordinator's snapshot", error))?;
                 store.install(&chunk)?;
                 Ok(JobResult::Installed)
             }

@@ -8,7 +8,9 @@
 use std::time::Duration;
 
 use tidepost_queues::JournalState;
-use tidepost_wire::{ClusterState, DiskId, EpochIndex, Lease, LogId, MemberName, RoleChange, RosterEntry, Tenure};
+use tidepost_wire::{
+    ClusterState, DiskId, EpochIndex, Lease, LogId, MemberName, RoleChange, RosterEntry, Tenure,
+};
 
 use super::{Action, DiskState, Effects, Env, ReadAnswer, RoleLogClient, StorageState};
 use crate::api::MemberSettings;
@@ -38,7 +40,11 @@ pub(crate) fn log_id(epoch: u64, number: u64) -> LogId {
 }
 
 pub(crate) fn settings(member: &str) -> MemberSettings {
-    let entry = RosterEntry { seat: disk_id(member).0, address: format!("{member}:7403"), api: String::new() };
+    let entry = RosterEntry {
+        seat: disk_id(member).0,
+        address: format!("{member}:7403"),
+        api: String::new(),
+    };
     MemberSettings::new("north".parse().unwrap(), name(member), entry)
 }
 
@@ -57,7 +63,8 @@ pub(crate) fn journal(member: &str, promised: Tenure, head: LogId) -> JournalSta
 /// A disk that has synced and applied the entries of epoch 1 through number 5.
 pub(crate) fn disk(member: &str, promised: Tenure) -> DiskState {
     let applied = log_id(1, 5);
-    let storage = StorageState { journal: journal(member, promised, applied), applied: Some(applied) };
+    let storage =
+        StorageState { journal: journal(member, promised, applied), applied: Some(applied) };
     DiskState::new(storage, Duration::ZERO)
 }
 
@@ -78,8 +85,10 @@ pub(crate) fn lease(holder: &str, epoch: u64) -> RoleChange {
 
 /// A role at position 2, in which `a` holds the lease in epoch 2.
 pub(crate) fn role(in_sync: &[&str]) -> Role {
-    let roster =
-        ["a", "b", "c"].map(|member| RoleChange::Member { name: name(member), entry: Some(settings(member).entry) });
+    let roster = ["a", "b", "c"].map(|member| RoleChange::Member {
+        name: name(member),
+        entry: Some(settings(member).entry),
+    });
     let registered = Role::fold("north".parse().unwrap(), []).amended(roster);
     registered.amended([lease("a", 2), RoleChange::Charter(charter(in_sync))])
 }

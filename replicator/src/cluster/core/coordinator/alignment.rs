@@ -41,7 +41,9 @@ pub(super) enum Alignment {
 /// Decides how to bring the standby that holds `theirs` into line with the journal `ours`.
 pub(super) fn align(ours: &EpochIndex, theirs: &MemberDisk, facts: &Facts) -> Alignment {
     // A standby with no whole store has nothing to go on from.
-    let Some(cleared) = theirs.committed else { return Alignment::Snapshot { has_diverged: false } };
+    let Some(cleared) = theirs.committed else {
+        return Alignment::Snapshot { has_diverged: false };
+    };
     let common = ours.common(&theirs.epochs);
     // Our journal may have been trimmed past the standby's last cleared entry.
     let is_comparable = cleared.number >= ours.base().number;
@@ -54,12 +56,16 @@ pub(super) fn align(ours: &EpochIndex, theirs: &MemberDisk, facts: &Facts) -> Al
         if has_diverged && is_comparable {
             return Alignment::CoordinatorRolledBack;
         }
-        if facts.may_have_lost_tail && common.is_some_and(|common| has_older_branch(&theirs.epochs, ours, common)) {
+        if facts.may_have_lost_tail
+            && common.is_some_and(|common| has_older_branch(&theirs.epochs, ours, common))
+        {
             return Alignment::StandbyIsAhead;
         }
     }
     match common {
-        Some(common) if !has_diverged && ours.contains(common) && theirs.epochs.contains(common) => {
+        Some(common)
+            if !has_diverged && ours.contains(common) && theirs.epochs.contains(common) =>
+        {
             Alignment::Resume { after: common.number }
         }
         _ => Alignment::Snapshot { has_diverged },
@@ -71,7 +77,10 @@ pub(super) fn align(ours: &EpochIndex, theirs: &MemberDisk, facts: &Facts) -> Al
 /// the role back and forth.
 fn has_older_branch(theirs: &EpochIndex, ours: &EpochIndex, common: LogId) -> bool {
     let next = common.number + 1;
-    theirs.log_id(next).zip(ours.log_id(next)).is_some_and(|(theirs, ours)| theirs.tenure < ours.tenure)
+    theirs
+        .log_id(next)
+        .zip(ours.log_id(next))
+        .is_some_and(|(theirs, ours)| theirs.tenure < ours.tenure)
 }
 
 #[cfg(test)]
@@ -79,7 +88,8 @@ mod tests {
     use super::*;
     use crate::cluster::core::base::testing::*;
 
-    const IN_SYNC: Facts = Facts { is_standby_in_sync: true, forced_at: 0, may_have_lost_tail: false };
+    const IN_SYNC: Facts =
+        Facts { is_standby_in_sync: true, forced_at: 0, may_have_lost_tail: false };
     const OUT_OF_SYNC: Facts = Facts { is_standby_in_sync: false, ..IN_SYNC };
 
     /// Aligns a standby whose journal has epoch 1 through `head`. The coordinator keeps the entries

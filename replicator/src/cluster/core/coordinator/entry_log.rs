@@ -68,7 +68,10 @@ impl EntryLog {
         if number == self.base.number {
             return self.base;
         }
-        assert!((self.first..=self.head()).contains(&number), "entry {number} is not of this tenure");
+        assert!(
+            (self.first..=self.head()).contains(&number),
+            "entry {number} is not of this tenure"
+        );
         LogId { tenure: self.tenure, number }
     }
 
@@ -96,11 +99,19 @@ impl EntryLog {
     }
 
     /// Gives the new entries to the journal if it is free, and evicts old ones that it has synced.
-    pub(super) fn write_to_journal(&mut self, now: Duration, disk: &mut DiskState, out: &mut Effects) {
+    pub(super) fn write_to_journal(
+        &mut self,
+        now: Duration,
+        disk: &mut DiskState,
+        out: &mut Effects,
+    ) {
         if !disk.is_journal_busy()
             && let Some(entries) = self.after(self.journalled)
         {
-            assert!(disk.promised() == self.tenure, "a coordinator writes only under its own promise");
+            assert!(
+                disk.promised() == self.tenure,
+                "a coordinator writes only under its own promise"
+            );
             self.journalled = self.head();
             disk.start_journal_job(now, out, JournalJob::Append(vec![entries]));
         }
@@ -111,7 +122,10 @@ impl EntryLog {
             self.base = LogId { tenure: self.tenure, number: self.base.number + 1 };
             self.bytes -= body.len() as u64;
         }
-        assert!(self.base.number <= self.journalled, "an entry stays in memory until it is journalled");
+        assert!(
+            self.base.number <= self.journalled,
+            "an entry stays in memory until it is journalled"
+        );
     }
 }
 
@@ -135,7 +149,9 @@ mod tests {
         let mut out = Effects::default();
         log.write_to_journal(ms(0), disk, &mut out);
         match out.next_action()? {
-            Action::Journal(JournalJob::Append(batches)) => Some((batches[0].after, batches[0].last())),
+            Action::Journal(JournalJob::Append(batches)) => {
+                Some((batches[0].after, batches[0].last()))
+            }
             other => panic!("{other:?} is no append"),
         }
     }

@@ -49,7 +49,10 @@ impl InSyncTracker {
     /// earlier page can get in after it.
     pub(super) fn page_confirmed(&mut self, page: &Role) {
         let listed = listed_disks(page);
-        assert!(listed.is_subset(&self.maybe_listed), "a disk is waited for before the log names it");
+        assert!(
+            listed.is_subset(&self.maybe_listed),
+            "a disk is waited for before the log names it"
+        );
         self.maybe_listed = listed;
     }
 
@@ -66,13 +69,19 @@ impl InSyncTracker {
     }
 
     /// The last entry that this member and every awaited disk have synced.
-    pub(super) fn synced_everywhere(&self, me: &MemberName, links: &StandbyLinks, synced_here: u64) -> u64 {
+    pub(super) fn synced_everywhere(
+        &self,
+        me: &MemberName,
+        links: &StandbyLinks,
+        synced_here: u64,
+    ) -> u64 {
         self.awaited(me).map(|(name, disk)| links.synced(name, disk)).fold(synced_here, u64::min)
     }
 
     /// The members that have failed and that writes still wait for, in the order of their names.
     pub(super) fn failed_members(&self, env: Env<'_>, links: &StandbyLinks) -> Vec<MemberName> {
-        let failed = self.awaited(env.me()).filter(|(name, disk)| links.has_failed(env.now, name, *disk));
+        let failed =
+            self.awaited(env.me()).filter(|(name, disk)| links.has_failed(env.now, name, *disk));
         let names: BTreeSet<_> = failed.map(|(name, _)| name.clone()).collect();
         names.into_iter().collect()
     }
@@ -172,7 +181,8 @@ mod tests {
         current: &[&str],
         cleared: u64,
     ) -> Vec<String> {
-        let set = tracker.next_set(at(now, &settings("a")), links, &charter(current).in_sync, cleared);
+        let set =
+            tracker.next_set(at(now, &settings("a")), links, &charter(current).in_sync, cleared);
         set.keys().map(ToString::to_string).collect()
     }
 
@@ -258,7 +268,10 @@ mod tests {
         assert_eq!(next_set(&tracker, 2999, &links, &ALL, 30), ALL);
         assert_eq!(next_set(&tracker, 3000, &links, &ALL, 30), ["a", "b"]);
         assert_eq!(next_set(&tracker, 4000, &links, &ALL, 30), ["a", "b"]);
-        assert_eq!(tracker.failed_members(at(4000, &settings("a")), &links), [name("b"), name("c")]);
+        assert_eq!(
+            tracker.failed_members(at(4000, &settings("a")), &links),
+            [name("b"), name("c")]
+        );
     }
 
     #[test]

@@ -45,7 +45,13 @@ pub(super) struct LeaseKeeper {
 
 impl LeaseKeeper {
     pub(super) fn new(now: Duration, claim: &WonClaim) -> Self {
-        Self { tenure: claim.tenure, renewed_at: claim.sent_at, sent: None, next_read: now, found_lost_at: None }
+        Self {
+            tenure: claim.tenure,
+            renewed_at: claim.sent_at,
+            sent: None,
+            next_read: now,
+            found_lost_at: None,
+        }
     }
 
     /// When the lease ends on this member's clock. `followed_at` is the last time at which every
@@ -76,12 +82,19 @@ impl LeaseKeeper {
     /// A log that has lost pages may have lost another member's claim. So it is written again only
     /// if every in-sync standby has followed this tenure since then, as `followed_at` tells.
     pub(super) fn may_append(&self, log: &RoleLogClient, followed_at: Option<Duration>) -> bool {
-        let is_unchallenged = self.found_lost_at.is_none_or(|found_at| followed_at >= Some(found_at));
+        let is_unchallenged =
+            self.found_lost_at.is_none_or(|found_at| followed_at >= Some(found_at));
         is_unchallenged && !log.is_busy() && log.knows_tail()
     }
 
     /// Sends a page that renews or releases this tenure's lease.
-    pub(super) fn append(&mut self, now: Duration, log: &mut RoleLogClient, out: &mut Effects, page: Role) {
+    pub(super) fn append(
+        &mut self,
+        now: Duration,
+        log: &mut RoleLogClient,
+        out: &mut Effects,
+        page: Role,
+    ) {
         let is_own = page.lease().is_none_or(|lease| lease.tenure == self.tenure);
         assert!(is_own, "a coordinator writes no lease but its own");
         self.sent = Some(log.start_append(now, out, page));
@@ -119,7 +132,8 @@ impl LeaseKeeper {
         let is_ours = role.lease().is_some_and(|lease| lease.tenure == self.tenure);
         // The log is empty, or has gone back to an earlier page of this tenure. Every page since
         // this member's claim is known here, so such a log can be written again.
-        let has_lost_pages = role.position() < log.role().position() && (is_ours || role.position() == 0);
+        let has_lost_pages =
+            role.position() < log.role().position() && (is_ours || role.position() == 0);
         let mut finding = None;
         if has_lost_pages {
             if self.found_lost_at.is_none() {
@@ -130,7 +144,10 @@ impl LeaseKeeper {
         } else if is_ours {
             accept_page(log, out, role);
         } else if let Some(lease) = role.lease() {
-            out.end(EndReason::Deposed(format!("{} holds the role, in epoch {}", lease.holder, lease.tenure.epoch)));
+            out.end(EndReason::Deposed(format!(
+                "{} holds the role, in epoch {}",
+                lease.holder, lease.tenure.epoch
+            )));
         } else {
             return Some(ReadFinding::Released);
         }
@@ -174,8 +191,14 @@ mod tests {
 
     impl Holder {
         fn new() -> Self {
-            let keeper = LeaseKeeper::new(ms(1500), &WonClaim { tenure: tenure(2), sent_at: ms(1000) });
-            Self { settings: settings("a"), log: log_at(role(&["a", "b"])), out: Effects::default(), keeper }
+            let keeper =
+                LeaseKeeper::new(ms(1500), &WonClaim { tenure: tenure(2), sent_at: ms(1000) });
+            Self {
+                settings: settings("a"),
+                log: log_at(role(&["a", "b"])),
+                out: Effects::default(),
+                keeper,
+            }
         }
 
         fn expires_at(&self, followed_at: Option<u64>) -> Duration {
@@ -187,11 +210,21 @@ mod tests {
             let page = self.log.role().amended([lease("a", 2)]);
             self.keeper.append(ms(now), &mut self.log, &mut self.out, page);
             assert!(take_appended(&mut self.out).is_some());
-            self.keeper.log_appended(at(now + 2000, &self.settings), &mut self.log, &mut self.out, answer)
+            self.keeper.log_appended(
+                at(now + 2000, &self.settings),
+                &mut self.log,
+                &mut self.out,
+                answer,
+            )
         }
 
         fn read(&mut self, now: u64, role: &Role) -> Option<ReadFinding> {
-            self.keeper.log_read(at(now, &self.settings), &mut self.log, &mut self.out, read_answer(role))
+            self.keeper.log_read(
+                at(now, &self.settings),
+                &mut self.log,
+                &mut self.out,
+                read_answer(role),
+            )
         }
     }
 

@@ -15,7 +15,9 @@ use tidepost_wire::{DiskId, Entries, MemberDisk, MemberFrame, MemberName, Roster
 use super::alignment::{Alignment, Facts, align};
 use super::entry_log::EntryLog;
 use crate::api::{MemberLink, MemberStatus};
-use crate::cluster::core::base::{Action, DiskState, Effects, EndReason, Env, JournalJob, RoleLogClient, SnapshotRead};
+use crate::cluster::core::base::{
+    Action, DiskState, Effects, EndReason, Env, JournalJob, RoleLogClient, SnapshotRead,
+};
 use crate::server::core::ConnectionId;
 
 /// No more entries are sent to a standby while this many bytes are unacked.
@@ -206,13 +208,20 @@ impl StandbyLink {
         assert!(self.is_dialling(), "a link takes only a connection that it has dialled");
         out.send(
             id,
-            MemberFrame::Lead { from: env.me().clone(), tenure, to: self.name.clone(), seat: self.entry.seat },
+            MemberFrame::Lead {
+                from: env.me().clone(),
+                tenure,
+                to: self.name.clone(),
+                seat: self.entry.seat,
+            },
         );
         let stage = if is_outdated { Stage::Outdated } else { Stage::Handshake };
         self.connection = Connection::Up { id, stage, heartbeat_at: env.now };
         self.heard_at = Some(env.now);
         if is_outdated {
-            self.last_error = Some("it runs an older release, and is sent nothing; upgrade tidepost there".into());
+            self.last_error = Some(
+                "it runs an older release, and is sent nothing; upgrade tidepost there".into(),
+            );
         }
     }
 
@@ -242,9 +251,14 @@ impl StandbyLink {
                     self.realign(env, disk, log, entries, out, &theirs);
                 }
                 (MemberFrame::Follow(_), Some(Stage::Outdated)) => {}
-                (MemberFrame::Ack { synced, chunks, clock_us }, _) => self.acked(env, synced, chunks, clock_us),
+                (MemberFrame::Ack { synced, chunks, clock_us }, _) => {
+                    self.acked(env, synced, chunks, clock_us)
+                }
                 (MemberFrame::Outranked(newer), _) => {
-                    return out.end(EndReason::Deposed(format!("{} follows epoch {}", self.name, newer.epoch)));
+                    return out.end(EndReason::Deposed(format!(
+                        "{} follows epoch {}",
+                        self.name, newer.epoch
+                    )));
                 }
                 (MemberFrame::Refused(why), _) => return self.disconnect(env, out, why),
                 _ => return self.disconnect(env, out, "it said something out of turn".into()),
@@ -279,10 +293,17 @@ impl StandbyLink {
                 return;
             }
             Alignment::Resume { after } => {
-                assert!(after <= entries.head(), "a standby resumes from an entry that the coordinator has");
+                assert!(
+                    after <= entries.head(),
+                    "a standby resumes from an entry that the coordinator has"
+                );
                 self.progress = Some(Progress { disk: theirs.disk, synced: after });
                 self.needs_after = after;
-                Stage::Entries(EntryWindow { sent: after, unacked: VecDeque::new(), is_reading: false })
+                Stage::Entries(EntryWindow {
+                    sent: after,
+                    unacked: VecDeque::new(),
+                    is_reading: false,
+                })
             }
             Alignment::Snapshot { has_diverged } => {
                 self.progress = None;
@@ -312,7 +333,8 @@ impl StandbyLink {
                     progress.synced = synced;
                     self.needs_after = synced;
                     window.unacked.retain(|batch| batch.last > synced);
-                    self.stalled_at = (!window.unacked.is_empty()).then_some(env.now + STALL_TIMEOUT);
+                    self.stalled_at =
+                        (!window.unacked.is_empty()).then_some(env.now + STALL_TIMEOUT);
                 }
             }
             Stage::Handshake | Stage::Outdated => {}
@@ -348,7 +370,9 @@ impl StandbyLink {
     }
 
     fn send_entries(&mut self, now: Duration, out: &mut Effects, entries: Entries) {
-        let Connection::Up { id, stage: Stage::Entries(window), .. } = &mut self.connection else { return };
+        let Connection::Up { id, stage: Stage::Entries(window), .. } = &mut self.connection else {
+            return;
+        };
         assert!(entries.after.number == window.sent, "entries are sent in order, with no gap");
         window.sent = entries.last().number;
         window.unacked.push_back(SentBatch { last: window.sent, bytes: entries.bytes() });
@@ -373,7 +397,9 @@ impl StandbyLink {
                 self.connection = Connection::Dialling;
                 out.push(Action::Dial(self.name.clone(), self.entry.address.clone()));
             }
-            Connection::Up { .. } if is_dead => self.disconnect(env, out, format!("it was silent for {dead_after:?}")),
+            Connection::Up { .. } if is_dead => {
+                self.disconnect(env, out, format!("it was silent for {dead_after:?}"))
+            }
             Connection::Up { id, stage, heartbeat_at } => {
                 let id = *id;
                 let is_heartbeat_due = *heartbeat_at <= env.now;
@@ -395,7 +421,14 @@ impl StandbyLink {
                 }
                 let has_sent_entries = self.fill_entry_window(env, disk, entries, out);
                 if has_sent_entries || is_heartbeat_due {
-                    out.send(id, MemberFrame::Heartbeat { clock_us: env.now.as_micros() as u64, committed: cleared, discardable: spare });
+                    out.send(
+                        id,
+                        MemberFrame::Heartbeat {
+                            clock_us: env.now.as_micros() as u64,
+                            committed: cleared,
+                            discardable: spare,
+                        },
+                    );
                 }
             }
             Connection::Down { .. } | Connection::Dialling => {}
@@ -404,8 +437,16 @@ impl StandbyLink {
 
     /// Sends the entries that the standby lacks from memory, or starts to read them from the
     /// journal. Returns whether it sent any.
-    fn fill_entry_window(&mut self, env: Env<'_>, disk: &mut DiskState, entries: &EntryLog, out: &mut Effects) -> bool {
-        let Connection::Up { id, stage: Stage::Entries(window), .. } = &mut self.connection else { return false };
+    fn fill_entry_window(
+        &mut self,
+        env: Env<'_>,
+        disk: &mut DiskState,
+        entries: &EntryLog,
+        out: &mut Effects,
+    ) -> bool {
+        let Connection::Up { id, stage: Stage::Entries(window), .. } = &mut self.connection else {
+            return false;
+        };
         if !window.may_send(entries.head()) {
             return false;
         }
@@ -420,7 +461,11 @@ impl StandbyLink {
             self.disconnect(env, out, "it fell further behind than cluster.journal_bytes".into());
         } else {
             window.is_reading = true;
-            disk.start_journal_job(env.now, out, JournalJob::Read { connection: *id, after: window.sent });
+            disk.start_journal_job(
+                env.now,
+                out,
+                JournalJob::Read { connection: *id, after: window.sent },
+            );
         }
         false
     }

@@ -65,7 +65,8 @@ impl StandbyLinks {
 
     /// Drops the links whose roster entry has changed or gone, and makes those that are missing.
     pub(super) fn match_roster(&mut self, env: Env<'_>, role: &Role, out: &mut Effects) {
-        for (_, link) in self.0.extract_if(.., |name, link| role.entry(name) != Some(link.entry())) {
+        for (_, link) in self.0.extract_if(.., |name, link| role.entry(name) != Some(link.entry()))
+        {
             if let Some(connection) = link.connection() {
                 out.close(connection);
             }
@@ -120,7 +121,10 @@ pub(super) mod testing {
 
     /// Links on which, at time 0, each of these members has been sent all entries and has acked
     /// those through its number. Any other member has not answered its dial.
-    pub(in super::super) fn links_synced_to(entries: &EntryLog, members: &[(&str, u64)]) -> StandbyLinks {
+    pub(in super::super) fn links_synced_to(
+        entries: &EntryLog,
+        members: &[(&str, u64)],
+    ) -> StandbyLinks {
         let settings = settings("a");
         let env = at(0, &settings);
         let mut own_disk = disk("a", tenure(2));
@@ -130,9 +134,16 @@ pub(super) mod testing {
         links.work(env, &mut own_disk, entries, &mut out, 0);
         for (member, synced) in members {
             let connection = ConnectionId(disk_id(member).0);
-            links.dialling(&name(member)).unwrap().connected(env, &mut out, connection, tenure(2), false);
+            links.dialling(&name(member)).unwrap().connected(
+                env,
+                &mut out,
+                connection,
+                tenure(2),
+                false,
+            );
             let index = disk(member, tenure(2)).index().clone();
-            let held = MemberDisk { disk: disk_id(member), committed: Some(index.head()), epochs: index };
+            let held =
+                MemberDisk { disk: disk_id(member), committed: Some(index.head()), epochs: index };
             receive(&mut links, entries, member, 0, MemberFrame::Follow(held));
             links.work(env, &mut own_disk, entries, &mut out, 0);
             ack(&mut links, entries, member, 0, *synced);
@@ -141,13 +152,38 @@ pub(super) mod testing {
     }
 
     /// Delivers an ack that echoes a heartbeat of this very moment.
-    pub(in super::super) fn ack(links: &mut StandbyLinks, entries: &EntryLog, member: &str, now: u64, synced: u64) {
-        receive(links, entries, member, now, MemberFrame::Ack { synced, chunks: 0, clock_us: Some(now * 1000) });
+    pub(in super::super) fn ack(
+        links: &mut StandbyLinks,
+        entries: &EntryLog,
+        member: &str,
+        now: u64,
+        synced: u64,
+    ) {
+        receive(
+            links,
+            entries,
+            member,
+            now,
+            MemberFrame::Ack { synced, chunks: 0, clock_us: Some(now * 1000) },
+        );
     }
 
-    fn receive(links: &mut StandbyLinks, entries: &EntryLog, member: &str, now: u64, frame: MemberFrame) {
+    fn receive(
+        links: &mut StandbyLinks,
+        entries: &EntryLog,
+        member: &str,
+        now: u64,
+        frame: MemberFrame,
+    ) {
         let link = links.on(ConnectionId(disk_id(member).0)).unwrap();
         let own_disk = disk("a", tenure(2));
-        link.received(at(now, &settings("a")), &own_disk, &unread_log(), entries, &mut Effects::default(), vec![frame]);
+        link.received(
+            at(now, &settings("a")),
+            &own_disk,
+            &unread_log(),
+            entries,
+            &mut Effects::default(),
+            vec![frame],
+        );
     }
 }

@@ -38,8 +38,8 @@ use self::roster::RosterChange;
 use self::server::LocalServer;
 use crate::api::{ClusterEvent, ClusterStatus, MemberState};
 use crate::cluster::core::base::{
-    Action, AppendAnswer, DiskState, Effects, EndReason, Env, Input, JobResult, JournalJob, ReadAnswer, Request,
-    RoleLogClient, WonClaim,
+    Action, AppendAnswer, DiskState, Effects, EndReason, Env, Input, JobResult, JournalJob,
+    ReadAnswer, Request, RoleLogClient, WonClaim,
 };
 use crate::server::core::Ticket;
 
@@ -61,7 +61,12 @@ pub(super) struct Coordinator {
 }
 
 impl Coordinator {
-    pub(super) fn new(env: Env<'_>, log: &RoleLogClient, out: &mut Effects, claim: WonClaim) -> Self {
+    pub(super) fn new(
+        env: Env<'_>,
+        log: &RoleLogClient,
+        out: &mut Effects,
+        claim: WonClaim,
+    ) -> Self {
         out.report(ClusterEvent::Claimed { epoch: claim.tenure.epoch });
         Self {
             tenure: claim.tenure,
@@ -87,7 +92,12 @@ impl Coordinator {
     }
 
     /// Checks that a machine could join under `name` now.
-    pub(super) fn may_admit(&self, env: Env<'_>, log: &RoleLogClient, name: &MemberName) -> Result<(), String> {
+    pub(super) fn may_admit(
+        &self,
+        env: Env<'_>,
+        log: &RoleLogClient,
+        name: &MemberName,
+    ) -> Result<(), String> {
         roster::may_admit(env, log.role(), &self.links, name)
     }
 
@@ -163,7 +173,13 @@ impl Coordinator {
         }
     }
 
-    fn log_read(&mut self, env: Env<'_>, log: &mut RoleLogClient, out: &mut Effects, answer: ReadAnswer) {
+    fn log_read(
+        &mut self,
+        env: Env<'_>,
+        log: &mut RoleLogClient,
+        out: &mut Effects,
+        answer: ReadAnswer,
+    ) {
         match self.lease.log_read(env, log, out, answer) {
             Some(ReadFinding::OlderPage(role)) => self.in_sync.page_may_be_in_log(&role),
             Some(ReadFinding::Released) => self.lease_released(out),
@@ -171,7 +187,13 @@ impl Coordinator {
         }
     }
 
-    fn log_appended(&mut self, env: Env<'_>, log: &mut RoleLogClient, out: &mut Effects, answer: AppendAnswer) {
+    fn log_appended(
+        &mut self,
+        env: Env<'_>,
+        log: &mut RoleLogClient,
+        out: &mut Effects,
+        answer: AppendAnswer,
+    ) {
         let is_confirmed = self.lease.log_appended(env, log, out, answer);
         if !is_confirmed {
             return;
@@ -189,7 +211,9 @@ impl Coordinator {
     fn lease_released(&mut self, out: &mut Effects) {
         match self.resignation.take() {
             Some(resignation) => resignation.succeed(out),
-            None => out.end(EndReason::Deposed("its lease was taken away by a forced recovery".into())),
+            None => {
+                out.end(EndReason::Deposed("its lease was taken away by a forced recovery".into()))
+            }
         }
     }
 
@@ -203,7 +227,9 @@ impl Coordinator {
         request: Request,
     ) -> Result<(), String> {
         if self.roster_change.is_some() || self.resignation.is_some() {
-            return Err("the cluster is in the midst of another change; try again in a moment".into());
+            return Err(
+                "the cluster is in the midst of another change; try again in a moment".into()
+            );
         }
         match request {
             Request::Admit(name, entry) => {
@@ -236,11 +262,19 @@ impl Coordinator {
         self.server.stop(out);
     }
 
-    pub(super) fn work(&mut self, env: Env<'_>, disk: &mut DiskState, log: &mut RoleLogClient, out: &mut Effects) {
+    pub(super) fn work(
+        &mut self,
+        env: Env<'_>,
+        disk: &mut DiskState,
+        log: &mut RoleLogClient,
+        out: &mut Effects,
+    ) {
         // This comes before anything is cleared, so that a process that was frozen does not act on
         // the acks that it finds waiting.
         if env.now >= self.expires_at(env) {
-            out.end(EndReason::Deposed("its lease ran out, and not every in-sync member has answered".into()));
+            out.end(EndReason::Deposed(
+                "its lease ran out, and not every in-sync member has answered".into(),
+            ));
             return;
         }
         let writes_began = [disk.journal_busy_since(), self.server.storing_since()];
@@ -265,16 +299,26 @@ impl Coordinator {
         if let Some(change) = self.roster_change.take_if(|change| change.has_timed_out(now)) {
             change.time_out(out);
         }
-        if let Some(resignation) = self.resignation.take_if(|resignation| resignation.has_timed_out(now)) {
+        if let Some(resignation) =
+            self.resignation.take_if(|resignation| resignation.has_timed_out(now))
+        {
             resignation.time_out(out);
         }
     }
 
     /// Syncs the promise to this tenure, and at the next call numbers the tenure's first entry. The
     /// jobs that the member began as a standby must have finished.
-    fn take_over(&mut self, env: Env<'_>, disk: &mut DiskState, log: &RoleLogClient, out: &mut Effects) {
+    fn take_over(
+        &mut self,
+        env: Env<'_>,
+        disk: &mut DiskState,
+        log: &RoleLogClient,
+        out: &mut Effects,
+    ) {
         if !log.vouches_for(env.me(), disk) || disk.promised() > self.tenure {
-            out.end(EndReason::Deposed("another coordinator reached it while its claim was on the way".into()));
+            out.end(EndReason::Deposed(
+                "another coordinator reached it while its claim was on the way".into(),
+            ));
         } else if disk.promised() < self.tenure {
             disk.start_journal_job(env.now, out, JournalJob::Promise(self.tenure));
         } else {
@@ -282,19 +326,27 @@ impl Coordinator {
             // data.
             let has_untold_loss = log.charter().is_some_and(|charter| charter.has_untold_loss);
             let rows = if has_untold_loss { Loss::Forced.as_rows() } else { Default::default() };
-            self.entries = Some(EntryLog::new(self.tenure, disk.head(), Commit::of_rows(rows).to_entry()));
+            self.entries =
+                Some(EntryLog::new(self.tenure, disk.head(), Commit::of_rows(rows).to_entry()));
         }
     }
 
     /// Clears the entries that every disk which writes wait for has synced, and passes new entries
     /// to the journal and the links.
-    fn replicate(&mut self, env: Env<'_>, disk: &mut DiskState, log: &RoleLogClient, out: &mut Effects) {
+    fn replicate(
+        &mut self,
+        env: Env<'_>,
+        disk: &mut DiskState,
+        log: &RoleLogClient,
+        out: &mut Effects,
+    ) {
         let Some(entries) = &mut self.entries else { return };
         self.links.match_roster(env, log.role(), out);
         self.in_sync.choose_joiners(env.now, log, &self.links, entries);
         // As in Raft, an earlier tenure's entries are cleared only together with one of this
         // tenure.
-        let synced_everywhere = self.in_sync.synced_everywhere(env.me(), &self.links, disk.head().number);
+        let synced_everywhere =
+            self.in_sync.synced_everywhere(env.me(), &self.links, disk.head().number);
         if synced_everywhere >= entries.first() {
             disk.clear_through(synced_everywhere);
         }
@@ -307,13 +359,20 @@ impl Coordinator {
     }
 
     /// Sends the next page, if the lease needs renewing or anything else in the role should change.
-    fn write_role_log(&mut self, env: Env<'_>, disk: &DiskState, log: &mut RoleLogClient, out: &mut Effects) {
+    fn write_role_log(
+        &mut self,
+        env: Env<'_>,
+        disk: &DiskState,
+        log: &mut RoleLogClient,
+        out: &mut Effects,
+    ) {
         self.lease.find_tail(env.now, log, out);
         if !self.lease.may_append(log, self.in_sync.followed_at(env, &self.links)) {
             return;
         }
         let Some(old) = log.charter() else { return };
-        let is_first_cleared = self.entries.as_ref().is_some_and(|entries| disk.cleared() >= entries.first());
+        let is_first_cleared =
+            self.entries.as_ref().is_some_and(|entries| disk.cleared() >= entries.first());
         let mut charter = ClusterState {
             in_sync: self.in_sync.next_set(env, &self.links, &old.in_sync, disk.cleared()),
             has_untold_loss: old.has_untold_loss && !is_first_cleared,
@@ -353,7 +412,8 @@ impl Coordinator {
 
     /// Adds what only the coordinator knows to a status that was made from the role log.
     pub(super) fn describe(&self, env: Env<'_>, status: &mut ClusterStatus) {
-        status.state = if self.server.is_open() { MemberState::Coordinator } else { MemberState::TakingOver };
+        status.state =
+            if self.server.is_open() { MemberState::Coordinator } else { MemberState::TakingOver };
         status.coordinator = Some(env.me().clone());
         status.epoch = self.tenure.epoch;
         let Some(entries) = &self.entries else { return };

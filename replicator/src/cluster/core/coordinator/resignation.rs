@@ -71,7 +71,11 @@ impl Resignation {
 
     /// The resignation of a member that is stopping or has failed, and so may not follow the
     /// successor.
-    pub(super) fn departing(now: Duration, successor: Option<MemberName>, reason: EndReason) -> Self {
+    pub(super) fn departing(
+        now: Duration,
+        successor: Option<MemberName>,
+        reason: EndReason,
+    ) -> Self {
         let leaves_in_sync_set = successor.is_some();
         Self { ticket: None, successor, leaves_in_sync_set, reason, deadline: now + TIMEOUT }
     }
@@ -131,7 +135,11 @@ mod tests {
         assert_eq!(choose(0, &["a", "b", "c"], Some("c")), Some(name("c")));
         assert_eq!(choose(0, &["a", "c"], None), Some(name("c")));
         assert_eq!(choose(0, &["a", "c"], Some("b")), None);
-        assert_eq!(choose(3000, &["a", "b", "c"], None), None, "both have been silent for too long");
+        assert_eq!(
+            choose(3000, &["a", "b", "c"], None),
+            None,
+            "both have been silent for too long"
+        );
     }
 
     #[test]
@@ -139,7 +147,11 @@ mod tests {
         let links = links_synced_to(&entry_log(6), &[("b", 6)]);
         let mut log = log_at(role(&["a", "b"]));
         log.finish_read(&mut Effects::default(), Err(RoleLogError("refused".into())));
-        assert!(choose_successor(ms(0), &log, &links, None).unwrap_err().ends_with("out of reach: refused"));
+        assert!(
+            choose_successor(ms(0), &log, &links, None)
+                .unwrap_err()
+                .ends_with("out of reach: refused")
+        );
     }
 
     #[test]
@@ -153,12 +165,17 @@ mod tests {
     fn a_requested_handover_keeps_the_set_and_replies_with_the_successor() {
         let requested = Resignation::requested(ms(0), Ticket(4), name("c"));
         let all = ["a", "b", "c"];
-        assert_eq!(amended(&requested, &all), ClusterState { successor: Some(name("c")), ..charter(&all) });
+        assert_eq!(
+            amended(&requested, &all),
+            ClusterState { successor: Some(name("c")), ..charter(&all) }
+        );
 
         let mut out = Effects::default();
         requested.succeed(&mut out);
         let actions = take_actions(&mut out);
-        assert!(matches!(&actions[..], [Action::Reply(Ticket(4), Ok(Some(to)))] if *to == name("c")));
+        assert!(
+            matches!(&actions[..], [Action::Reply(Ticket(4), Ok(Some(to)))] if *to == name("c"))
+        );
         assert_eq!(out.end_reason(), Some(&EndReason::Resigned));
     }
 }

@@ -20,8 +20,14 @@ const MAX_MEMBERS: usize = 16;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Checks that a machine may join as `name`. It may replace a member that is not running.
-pub(super) fn may_admit(env: Env<'_>, role: &Role, links: &StandbyLinks, name: &MemberName) -> Result<(), String> {
-    let is_running = name == env.me() || links.get(name).is_some_and(|link| link.connection().is_some());
+pub(super) fn may_admit(
+    env: Env<'_>,
+    role: &Role,
+    links: &StandbyLinks,
+    name: &MemberName,
+) -> Result<(), String> {
+    let is_running =
+        name == env.me() || links.get(name).is_some_and(|link| link.connection().is_some());
     if is_running {
         Err(format!("{name} is a member, and is running; choose another name, or stop it first"))
     } else if role.entry(name).is_none() && role.roster().len() >= MAX_MEMBERS {
@@ -33,10 +39,15 @@ pub(super) fn may_admit(env: Env<'_>, role: &Role, links: &StandbyLinks, name: &
 
 /// Checks that `name` may be removed. That may take the in-sync set below `min_in_sync` only if too
 /// few members remain to reach it.
-pub(super) fn may_remove(env: Env<'_>, log: &RoleLogClient, name: &MemberName) -> Result<(), String> {
+pub(super) fn may_remove(
+    env: Env<'_>,
+    log: &RoleLogClient,
+    name: &MemberName,
+) -> Result<(), String> {
     let least = env.settings.min_in_sync.min(log.role().roster().len().saturating_sub(1));
-    let leaves_too_few =
-        log.charter().is_some_and(|charter| charter.in_sync.contains_key(name) && charter.in_sync.len() <= least);
+    let leaves_too_few = log.charter().is_some_and(|charter| {
+        charter.in_sync.contains_key(name) && charter.in_sync.len() <= least
+    });
     if name == env.me() {
         Err(format!("{name} is the coordinator; run `tidepost cluster handover` first"))
     } else if log.role().entry(name).is_none() {
@@ -63,7 +74,12 @@ pub(super) struct RosterChange {
 }
 
 impl RosterChange {
-    pub(super) fn new(now: Duration, ticket: Ticket, name: MemberName, entry: Option<RosterEntry>) -> Self {
+    pub(super) fn new(
+        now: Duration,
+        ticket: Ticket,
+        name: MemberName,
+        entry: Option<RosterEntry>,
+    ) -> Self {
         Self { ticket, name, entry, is_sent: false, deadline: now + TIMEOUT }
     }
 

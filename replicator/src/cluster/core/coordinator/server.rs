@@ -77,11 +77,20 @@ impl LocalServer {
     }
 
     /// Brings the store up to date and opens the server, or tells it that its proposal is cleared.
-    pub(super) fn work(&mut self, now: Duration, entries: &EntryLog, disk: &mut DiskState, out: &mut Effects) {
+    pub(super) fn work(
+        &mut self,
+        now: Duration,
+        entries: &EntryLog,
+        disk: &mut DiskState,
+        out: &mut Effects,
+    ) {
         if self.stage == Stage::Unopened {
             disk.apply_cleared(out);
             if disk.applied_number() == entries.first() {
-                assert!(disk.cleared() >= entries.first(), "the server opens only on cleared entries");
+                assert!(
+                    disk.cleared() >= entries.first(),
+                    "the server opens only on cleared entries"
+                );
                 self.stage = Stage::Open;
                 out.push(Action::Serve { epoch: entries.tenure().epoch });
             }

@@ -49,7 +49,8 @@ pub(super) struct Candidate {
 
 impl Candidate {
     pub(super) fn new(env: Env<'_>, candidacy: Candidacy, nonce: u64) -> Self {
-        let delay = if candidacy == Candidacy::Deferred { 2 * env.settings.lease } else { Duration::ZERO };
+        let delay =
+            if candidacy == Candidacy::Deferred { 2 * env.settings.lease } else { Duration::ZERO };
         Self {
             nonce,
             is_passive: candidacy == Candidacy::Passive,
@@ -121,7 +122,9 @@ impl Candidate {
         let wait = match (role.lease(), &log.charter()?.successor) {
             // This disk's own lease from before a restart is over: no other process has the disk
             // open.
-            (Some(lease), _) if lease.tenure == disk.promised() && lease.holder == *env.me() => Duration::ZERO,
+            (Some(lease), _) if lease.tenure == disk.promised() && lease.holder == *env.me() => {
+                Duration::ZERO
+            }
             // This process's own claim got in, and its answer was lost.
             (Some(lease), _) if lease.tenure.run == self.nonce => Duration::ZERO,
             (Some(lease), _) => Duration::from_millis(lease.millis).saturating_add(stagger),
@@ -151,7 +154,12 @@ impl Candidate {
     }
 
     /// Returns a twin (another running copy of this directory) that the newest page has revealed.
-    pub(super) fn detect_twin(&mut self, env: Env<'_>, disk: &DiskState, log: &RoleLogClient) -> Option<MemberTwin> {
+    pub(super) fn detect_twin(
+        &mut self,
+        env: Env<'_>,
+        disk: &DiskState,
+        log: &RoleLogClient,
+    ) -> Option<MemberTwin> {
         if self.is_passive { None } else { self.twins.observe(env, disk, log) }
     }
 
@@ -175,7 +183,8 @@ impl Candidate {
         let is_our_turn = self.turn(env, disk, log).is_some_and(|turn| turn <= env.now);
         // The roster keeps the addresses of a twin that may be the coordinator, until its lease
         // ends.
-        let may_register = !self.is_passive && (is_our_turn || !self.twins.may_twin_hold_lease(env, disk, log.role()));
+        let may_register = !self.is_passive
+            && (is_our_turn || !self.twins.may_twin_hold_lease(env, disk, log.role()));
         let mut page = if may_register { self.twins.registration(env, log, rng) } else { None };
         if page.is_none() && is_our_turn {
             page = self.claim(env, log);
@@ -190,7 +199,12 @@ impl Candidate {
     }
 
     /// When the next read or claim is due, unless a call is under way.
-    pub(super) fn due(&self, env: Env<'_>, disk: &DiskState, log: &RoleLogClient) -> Option<Duration> {
+    pub(super) fn due(
+        &self,
+        env: Env<'_>,
+        disk: &DiskState,
+        log: &RoleLogClient,
+    ) -> Option<Duration> {
         if log.is_busy() {
             return None;
         }
@@ -234,7 +248,13 @@ mod tests {
 
         fn read(&mut self, now: u64, answer: ReadAnswer, hears_coordinator: bool) {
             let env = at(now, &self.settings);
-            self.candidate.log_read(env, &mut self.log, &mut Effects::default(), answer, hears_coordinator);
+            self.candidate.log_read(
+                env,
+                &mut self.log,
+                &mut Effects::default(),
+                answer,
+                hears_coordinator,
+            );
         }
 
         fn turn(&self) -> Option<Duration> {
@@ -326,9 +346,11 @@ mod tests {
 
     #[test]
     fn a_restarted_holder_claims_at_once_unless_it_is_deferred_or_passive() {
-        for (candidacy, turn) in
-            [(Candidacy::Normal, Some(ms(1000))), (Candidacy::Deferred, Some(ms(20_000))), (Candidacy::Passive, None)]
-        {
+        for (candidacy, turn) in [
+            (Candidacy::Normal, Some(ms(1000))),
+            (Candidacy::Deferred, Some(ms(20_000))),
+            (Candidacy::Passive, None),
+        ] {
             let mut watcher = Watcher::new("a", candidacy);
             watcher.read(1000, read_answer(&role(&ALL)), false);
             assert_eq!(watcher.turn(), turn, "{candidacy:?}");

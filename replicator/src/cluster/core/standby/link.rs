@@ -49,7 +49,12 @@ pub(super) struct CoordinatorLink {
 }
 
 impl CoordinatorLink {
-    pub(super) fn new(now: Duration, connection: ConnectionId, coordinator: MemberName, tenure: Tenure) -> Self {
+    pub(super) fn new(
+        now: Duration,
+        connection: ConnectionId,
+        coordinator: MemberName,
+        tenure: Tenure,
+    ) -> Self {
         Self {
             connection,
             coordinator,
@@ -112,7 +117,10 @@ impl CoordinatorLink {
         }
         match (result, self.syncing) {
             (JobResult::Journal(journal), Some(number)) => {
-                assert!(journal.promised >= self.tenure, "entries are acked only under a synced promise");
+                assert!(
+                    journal.promised >= self.tenure,
+                    "entries are acked only under a synced promise"
+                );
                 self.synced = number;
                 self.syncing = None;
             }
@@ -142,7 +150,11 @@ impl CoordinatorLink {
         }
         if self.next_ack <= env.now {
             self.next_ack = env.now + env.tick();
-            let ack = MemberFrame::Ack { synced: self.synced, chunks: self.stored_chunks, clock_us: self.clock_us };
+            let ack = MemberFrame::Ack {
+                synced: self.synced,
+                chunks: self.stored_chunks,
+                clock_us: self.clock_us,
+            };
             out.send(self.connection, ack);
         }
         Ok(())
@@ -152,13 +164,20 @@ impl CoordinatorLink {
     /// coordinator can add entries that the new one has not been told of.
     fn promise_and_report(&mut self, now: Duration, disk: &mut DiskState, out: &mut Effects) {
         if disk.promised() < self.tenure {
-            out.report(ClusterEvent::Following { coordinator: self.coordinator.clone(), epoch: self.tenure.epoch });
+            out.report(ClusterEvent::Following {
+                coordinator: self.coordinator.clone(),
+                epoch: self.tenure.epoch,
+            });
             disk.start_journal_job(now, out, JournalJob::Promise(self.tenure));
             return;
         }
         let index = disk.index().clone();
-        let committed = disk.applied().map(|applied| index.log_id(disk.cleared()).unwrap_or(applied));
-        out.send(self.connection, MemberFrame::Follow(MemberDisk { disk: disk.id(), epochs: index, committed }));
+        let committed =
+            disk.applied().map(|applied| index.log_id(disk.cleared()).unwrap_or(applied));
+        out.send(
+            self.connection,
+            MemberFrame::Follow(MemberDisk { disk: disk.id(), epochs: index, committed }),
+        );
         self.has_reported_disk = true;
     }
 
@@ -200,7 +219,8 @@ impl CoordinatorLink {
         let waiting = disk.cleared().saturating_sub(applied.number);
         // The limit on bytes counts only while there is a cleared entry to apply. Otherwise the
         // backlog could not shrink, and the link would wait for ever.
-        let is_backlog_full = waiting > BACKLOG_ENTRIES || (waiting > 0 && disk.unapplied_bytes() > BACKLOG_BYTES);
+        let is_backlog_full =
+            waiting > BACKLOG_ENTRIES || (waiting > 0 && disk.unapplied_bytes() > BACKLOG_BYTES);
         if disk.is_journal_busy() || is_backlog_full {
             return Ok(());
         }
@@ -211,10 +231,13 @@ impl CoordinatorLink {
             disk.add_unapplied(entries.bytes());
             batches.push(entries);
         }
-        let (Some(first), Some(last)) = (batches.first(), batches.last()) else { return Err(ProtocolViolation) };
+        let (Some(first), Some(last)) = (batches.first(), batches.last()) else {
+            return Err(ProtocolViolation);
+        };
         let is_consecutive = batches.windows(2).all(|pair| pair[0].last() == pair[1].after);
         // An append voids what follows `after`, and a cleared entry must never be voided.
-        let extends_journal = disk.index().contains(first.after) && first.after.number >= disk.cleared();
+        let extends_journal =
+            disk.index().contains(first.after) && first.after.number >= disk.cleared();
         if !is_consecutive || !extends_journal {
             return Err(ProtocolViolation);
         }

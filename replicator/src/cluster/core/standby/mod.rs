@@ -26,7 +26,9 @@ pub use self::candidate::Candidacy;
 use self::candidate::Candidate;
 use self::receiver::EntryReceiver;
 use crate::api::{ClusterEvent, ClusterStatus};
-use crate::cluster::core::base::{Action, DiskState, Effects, EndReason, Env, Input, RoleLogClient, WonClaim};
+use crate::cluster::core::base::{
+    Action, DiskState, Effects, EndReason, Env, Input, RoleLogClient, WonClaim,
+};
 
 /// The state that only a standby has.
 pub(super) struct Standby {
@@ -55,7 +57,9 @@ impl Standby {
     ) -> Option<WonClaim> {
         match input {
             Input::Connected { connection, .. } => self.receiver.connected(env, connection),
-            Input::Received(connection, frames) => self.receiver.received(env, disk, out, connection, frames),
+            Input::Received(connection, frames) => {
+                self.receiver.received(env, disk, out, connection, frames)
+            }
             Input::Disconnected { connection, .. } => self.receiver.disconnected(connection),
             Input::JobDone(result) => self.receiver.job_done(env.now, out, &result),
             Input::LogRead(answer) => {
@@ -70,30 +74,52 @@ impl Standby {
                 }
                 self.check_for_twin(env, disk, log, out);
             }
-            Input::Request(ticket, _) => out.push(Action::Reply(ticket, Err(not_the_coordinator(env)))),
+            Input::Request(ticket, _) => {
+                out.push(Action::Reply(ticket, Err(not_the_coordinator(env))))
+            }
             Input::Stop => out.end(EndReason::Resigned),
             // Only a coordinator dials or runs a server.
-            Input::DialFailed { .. } | Input::Propose(_) | Input::Stored(_) | Input::ServerEnded => {}
+            Input::DialFailed { .. }
+            | Input::Propose(_)
+            | Input::Stored(_)
+            | Input::ServerEnded => {}
         }
         None
     }
 
     /// Replaces the disk id, by which the role log lists this disk as in sync, if the log shows
     /// that a running copy of this directory shares it.
-    fn check_for_twin(&mut self, env: Env<'_>, disk: &DiskState, log: &RoleLogClient, out: &mut Effects) {
+    fn check_for_twin(
+        &mut self,
+        env: Env<'_>,
+        disk: &DiskState,
+        log: &RoleLogClient,
+        out: &mut Effects,
+    ) {
         if let Some(twin) = self.candidate.detect_twin(env, disk, log) {
             out.report(ClusterEvent::Twin(twin));
             self.receiver.renew_disk_id(out);
         }
     }
 
-    pub(super) fn work(&mut self, env: Env<'_>, disk: &mut DiskState, log: &mut RoleLogClient, out: &mut Effects) {
+    pub(super) fn work(
+        &mut self,
+        env: Env<'_>,
+        disk: &mut DiskState,
+        log: &mut RoleLogClient,
+        out: &mut Effects,
+    ) {
         self.receiver.work(env, disk, out, &mut self.rng);
         self.candidate.work(env, disk, log, out, &mut self.rng);
     }
 
     /// The next time at which a timer gives the standby work.
-    pub(super) fn due(&self, env: Env<'_>, disk: &DiskState, log: &RoleLogClient) -> Option<Duration> {
+    pub(super) fn due(
+        &self,
+        env: Env<'_>,
+        disk: &DiskState,
+        log: &RoleLogClient,
+    ) -> Option<Duration> {
         let timers = [self.receiver.due(env.now), self.candidate.due(env, disk, log)];
         timers.into_iter().flatten().min()
     }

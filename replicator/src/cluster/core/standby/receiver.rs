@@ -51,7 +51,8 @@ pub(super) struct EntryReceiver {
 impl EntryReceiver {
     /// The coordinator and its tenure, if it has been heard within the silence timeout.
     pub(super) fn live_coordinator(&self, env: Env<'_>) -> Option<(&MemberName, Tenure)> {
-        let link = self.link.as_ref().filter(|link| link.silent_for(env.now) < env.silence_timeout())?;
+        let link =
+            self.link.as_ref().filter(|link| link.silent_for(env.now) < env.silence_timeout())?;
         Some((link.coordinator(), link.tenure()))
     }
 
@@ -140,7 +141,8 @@ impl EntryReceiver {
             return Some(MemberFrame::Refused(why));
         }
         // The link's tenure counts too, because its promise may not be synced yet.
-        let newest = self.link.as_ref().map_or(disk.promised(), |link| link.tenure().max(disk.promised()));
+        let newest =
+            self.link.as_ref().map_or(disk.promised(), |link| link.tenure().max(disk.promised()));
         (tenure < newest).then_some(MemberFrame::Outranked(newest))
     }
 
@@ -168,11 +170,18 @@ impl EntryReceiver {
         }
     }
 
-    pub(super) fn work(&mut self, env: Env<'_>, disk: &mut DiskState, out: &mut Effects, rng: &mut Rng) {
+    pub(super) fn work(
+        &mut self,
+        env: Env<'_>,
+        disk: &mut DiskState,
+        out: &mut Effects,
+        rng: &mut Rng,
+    ) {
         // This comes first, so that a new link, which also waits for an idle disk, reports the new
         // id.
         self.start_renewal(disk, out, rng);
-        for (connection, _) in self.unidentified.extract_if(.., |_, deadline| *deadline <= env.now) {
+        for (connection, _) in self.unidentified.extract_if(.., |_, deadline| *deadline <= env.now)
+        {
             out.close(connection);
         }
         if let Some(link) = &mut self.link {
@@ -183,8 +192,8 @@ impl EntryReceiver {
             }
         }
         // Applying and trimming must not starve a step that waits for an idle disk.
-        let needs_idle_disk =
-            self.renewal != IdRenewal::NotNeeded || self.link.as_ref().is_some_and(CoordinatorLink::needs_idle_disk);
+        let needs_idle_disk = self.renewal != IdRenewal::NotNeeded
+            || self.link.as_ref().is_some_and(CoordinatorLink::needs_idle_disk);
         if !needs_idle_disk {
             self.apply(env.now, disk, out);
             disk.trim(env, out, self.spare);
@@ -212,7 +221,8 @@ impl EntryReceiver {
             return;
         }
         let apply_at = *self.apply_at.get_or_insert(now + APPLY_AFTER);
-        let is_due = apply_at <= now || waiting >= APPLY_ENTRIES || disk.unapplied_bytes() >= READ_BYTES;
+        let is_due =
+            apply_at <= now || waiting >= APPLY_ENTRIES || disk.unapplied_bytes() >= READ_BYTES;
         if is_due && !disk.is_store_busy() {
             self.apply_at = None;
             disk.apply_cleared(out);

@@ -51,7 +51,13 @@ pub(super) struct TwinDetector {
 
 impl TwinDetector {
     pub(super) fn new(nonce: u64) -> Self {
-        Self { nonce, seat: Seat::Unconfirmed, twin_address: None, lease_sightings: 0, last_sighting: 0 }
+        Self {
+            nonce,
+            seat: Seat::Unconfirmed,
+            twin_address: None,
+            lease_sightings: 0,
+            last_sighting: 0,
+        }
     }
 
     /// The last twin that was seen. It may have stopped since.
@@ -70,13 +76,20 @@ impl TwinDetector {
     /// could sync its promise.
     pub(super) fn may_twin_hold_lease(&self, env: Env<'_>, disk: &DiskState, role: &Role) -> bool {
         role.lease().is_some_and(|lease| {
-            lease.holder == *env.me() && lease.tenure.run != self.nonce && lease.tenure > disk.promised()
+            lease.holder == *env.me()
+                && lease.tenure.run != self.nonce
+                && lease.tenure > disk.promised()
         })
     }
 
     /// Looks at the role as it now stands. Returns a twin that has just been found, or that has
     /// just won the seat. The disk then needs a new id.
-    pub(super) fn observe(&mut self, env: Env<'_>, disk: &DiskState, log: &RoleLogClient) -> Option<MemberTwin> {
+    pub(super) fn observe(
+        &mut self,
+        env: Env<'_>,
+        disk: &DiskState,
+        log: &RoleLogClient,
+    ) -> Option<MemberTwin> {
         if log.charter().is_none() || !log.has_seat(env.settings) {
             return None;
         }
@@ -117,8 +130,9 @@ impl TwinDetector {
     }
 
     fn count_lease_sighting(&mut self, env: Env<'_>, role: &Role) {
-        let is_another_process =
-            role.lease().is_some_and(|lease| lease.holder == *env.me() && lease.tenure.run != self.nonce);
+        let is_another_process = role
+            .lease()
+            .is_some_and(|lease| lease.holder == *env.me() && lease.tenure.run != self.nonce);
         if is_another_process && role.lease_position() > self.last_sighting {
             self.lease_sightings += 1;
             self.last_sighting = role.lease_position();
@@ -128,7 +142,12 @@ impl TwinDetector {
     /// The page that corrects this member's addresses in the roster, or that registers it if the
     /// log has never heard of it. Returns `None` if no page is needed, or the seat is left to a
     /// twin.
-    pub(super) fn registration(&self, env: Env<'_>, log: &RoleLogClient, rng: &mut Rng) -> Option<Role> {
+    pub(super) fn registration(
+        &self,
+        env: Env<'_>,
+        log: &RoleLogClient,
+        rng: &mut Rng,
+    ) -> Option<Role> {
         let me = env.me();
         let entry = &env.settings.entry;
         let is_needed = match log.role().entry(me) {

@@ -68,8 +68,10 @@ pub(crate) fn amend_deltas(
             (Some(Location::Sent(stream, sent)), Amendment::Drop) => {
                 // The deltas of one batch are dropped together, so that it is signed again once.
                 let in_batch = rest.iter().take_while(|id| sent.contains(**id)).count();
-                let request = BatchDrop { host: &stream.host, sent: &sent, ids: &rest[..in_batch], dry_run };
-                let dropped = request.run(&mut store.origin(), env, out, path.peers, path.waiters)?;
+                let request =
+                    BatchDrop { host: &stream.host, sent: &sent, ids: &rest[..in_batch], dry_run };
+                let dropped =
+                    request.run(&mut store.origin(), env, out, path.peers, path.waiters)?;
                 cost += dropped.cost;
                 results.extend(dropped.results);
             }

@@ -120,7 +120,11 @@ fn with_no_ops(batch: &Batch, ids: &[DeltaId], key: &SecretKey) -> Batch {
 }
 
 /// Lets each producer use the sequence number of its dropped write again.
-fn free_producer_numbers(tables: &mut OriginTables, batch: &Batch, dropped: &[DeltaId]) -> Result<()> {
+fn free_producer_numbers(
+    tables: &mut OriginTables,
+    batch: &Batch,
+    dropped: &[DeltaId],
+) -> Result<()> {
     for run in batch.runs() {
         let stream = run.stream.at(&batch.header().host);
         for (number, delta) in run.deltas() {

@@ -50,7 +50,12 @@ pub(crate) fn abandon_former_peer(
 
 /// Shrinks the stored queue for `host`: the oldest batches without outcomes become dead letters,
 /// and the oldest of all are removed. Gives `false` once there was nothing to remove.
-fn shrink_sent_log(tables: &mut OriginTables, env: &Env, outbox: &mut Outbox, host: &ServerName) -> Result<bool> {
+fn shrink_sent_log(
+    tables: &mut OriginTables,
+    env: &Env,
+    outbox: &mut Outbox,
+    host: &ServerName,
+) -> Result<bool> {
     let OutboxCursors { settled, end, .. } = *outbox.cursors();
     for sent in tables.sent_batches(host, settled.deltas, end.deltas, BATCHES_PER_STEP)? {
         let done = sent.start() - settled;

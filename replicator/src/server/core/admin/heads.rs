@@ -17,7 +17,12 @@ use crate::server::core::peer::Peers;
 const LARGEST_CACHED_RUN: u64 = 32 << 10;
 
 /// The head of a stream's committed history. That includes commits which are not on disk yet.
-pub(crate) fn committed_head(store: &Store, env: &Env, peers: &Peers, stream: &StreamRef) -> Result<Head> {
+pub(crate) fn committed_head(
+    store: &Store,
+    env: &Env,
+    peers: &Peers,
+    stream: &StreamRef,
+) -> Result<Head> {
     let state = store.stream_state(stream)?;
     let max_delta = match peers.get(&stream.host) {
         Some(host) => host.queues.inbound.following().max_delta,
@@ -33,13 +38,23 @@ pub(crate) fn committed_head(store: &Store, env: &Env, peers: &Peers, stream: &S
 }
 
 /// The head of a stream with its tentative runs. A paused server shows none of those.
-pub(crate) fn tentative_head(store: &Store, env: &Env, peers: &Peers, stream: &StreamRef) -> Result<Head> {
+pub(crate) fn tentative_head(
+    store: &Store,
+    env: &Env,
+    peers: &Peers,
+    stream: &StreamRef,
+) -> Result<Head> {
     let mut head = committed_head(store, env, peers, stream)?;
     if let Some(host) = peers.get(&stream.host)
         && !store.paused()
     {
         // A run with a start of its own follows a gap, and does not continue what readers have.
-        for inbound in host.queues.inbound.tentative(&stream.name).take_while(|inbound| inbound.start.is_none()) {
+        for inbound in host
+            .queues
+            .inbound
+            .tentative(&stream.name)
+            .take_while(|inbound| inbound.start.is_none())
+        {
             head.state = inbound.state_after();
             head.tentative.push(inbound.run.clone());
         }
@@ -53,7 +68,12 @@ pub(crate) fn tentative_head(store: &Store, env: &Env, peers: &Peers, stream: &S
 /// The result is `None` if the change was not a run, if the run cannot be read, or if the stream
 /// has since been broken (stopped by conflicting history), cut back or recreated. Readers must then
 /// ask for the head themselves.
-pub(crate) fn head_after_change(store: &Store, env: &Env, peers: &Peers, change: &Changed) -> Option<Head> {
+pub(crate) fn head_after_change(
+    store: &Store,
+    env: &Env,
+    peers: &Peers,
+    change: &Changed,
+) -> Option<Head> {
     let (position, state) = change.newest.as_ref()?;
     let current = committed_head(store, env, peers, &change.stream).ok()?;
     let run = store.history_entry(*position).ok()??.run;

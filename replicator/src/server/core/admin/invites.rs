@@ -47,7 +47,9 @@ pub(crate) fn create_invite(
     let mut invites = tables.open_invites()?;
     // Expired invites stay while there is room, so that a guest who comes late is told so.
     if env.may_write() && invites.len() >= MOST_OPEN {
-        for invalid in invites.extract_if(.., |invite| invite.expires_at <= now || invite.era != era) {
+        for invalid in
+            invites.extract_if(.., |invite| invite.expires_at <= now || invite.era != era)
+        {
             tables.remove_invite(&invalid.id);
         }
     }
@@ -56,7 +58,9 @@ pub(crate) fn create_invite(
     } else if guest == *env.name() {
         Reply::Declined(format!("{guest} is this server; give the name of the one that is to join"))
     } else if env.settings.peers.contains_key(&guest) {
-        Reply::Declined(format!("{guest} is a peer already; change it with `tidepost peer set`, or remove it first"))
+        Reply::Declined(format!(
+            "{guest} is a peer already; change it with `tidepost peer set`, or remove it first"
+        ))
     } else if invites.len() >= MOST_OPEN {
         Reply::Declined(format!(
             "{MOST_OPEN} invites are open, which is the limit; \
@@ -105,7 +109,11 @@ pub(crate) fn admit_guest(
 }
 
 /// Why an open invite cannot be used. `key_holder` is the known server that has the guest's key.
-fn objection_to(env: &Env, invite: &OpenInvite, key_holder: Option<&ServerName>) -> Option<Joining> {
+fn objection_to(
+    env: &Env,
+    invite: &OpenInvite,
+    key_holder: Option<&ServerName>,
+) -> Option<Joining> {
     let guest = &invite.guest;
     if invite.expires_at <= env.steady() {
         Some(Joining::Expired)

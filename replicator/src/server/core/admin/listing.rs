@@ -14,7 +14,9 @@ use std::ops::{Range, RangeInclusive};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tidepost_queues::{BatchReceipt, DeadLetter, InboundRun, OutboxCursors, Result, SentBatch, SteadyTime, Store};
+use tidepost_queues::{
+    BatchReceipt, DeadLetter, InboundRun, OutboxCursors, Result, SentBatch, SteadyTime, Store,
+};
 use tidepost_wire::{DeltaId, LaneId, ServerName};
 
 use crate::api::{Queue, QueuedDelta, Selection};
@@ -61,7 +63,8 @@ pub(crate) fn list_queue_page(
 ) -> Result<(Vec<QueuedDelta>, Option<QueueCursor>)> {
     // A delta that had `min_age` at the time `as_of` is older by now.
     let since = selection.as_of.map_or(Duration::ZERO, |then| env.clock.since_wall_time(then));
-    let selection = &Selection { min_age: selection.min_age.saturating_add(since), ..selection.clone() };
+    let selection =
+        &Selection { min_age: selection.min_age.saturating_add(since), ..selection.clone() };
     let QueueCursor { at, dead_end } = cursor.unwrap_or_else(|| QueueCursor {
         at: Section::HostFifo(store.host_fifo()),
         dead_end: store.dead_letters_made(),
@@ -74,7 +77,9 @@ pub(crate) fn list_queue_page(
             Section::HostFifo(numbers) => page.list_host_entry(numbers)?,
             Section::Sent(host, offsets) => Some(page.list_sent_batches(host, offsets)?),
             Section::FollowerFifo(host, numbers) => page.list_inbound_run(host, numbers)?,
-            Section::Dead(host, first) => page.list_dead_letters(host, first..dead_end.min(selection.dead_made.end))?,
+            Section::Dead(host, first) => {
+                page.list_dead_letters(host, first..dead_end.min(selection.dead_made.end))?
+            }
         };
     }
     Ok((page.deltas, next.map(|at| QueueCursor { at, dead_end })))
@@ -91,7 +96,14 @@ pub(super) fn describe_dead_letter(letter: DeadLetter, now: SteadyTime) -> Queue
 pub(super) fn describe_inbound(inbound: &InboundRun, id: DeltaId, now: SteadyTime) -> QueuedDelta {
     let stream = inbound.run.stream.clone();
     let peer = stream.host.clone();
-    QueuedDelta { id, peer, stream, queue: Queue::Inbound, age: now.since(inbound.arrived), cause: None }
+    QueuedDelta {
+        id,
+        peer,
+        stream,
+        queue: Queue::Inbound,
+        age: now.since(inbound.arrived),
+        cause: None,
+    }
 }
 
 /// The queue of a batch that has no outcomes yet, which depends on whether its host has acked it.
@@ -140,7 +152,8 @@ impl Page<'_> {
             return;
         }
         for number in numbers.filter(|number| except.binary_search(number).is_err()) {
-            self.deltas.push(QueuedDelta { id: template.id.lane.delta(number), ..template.clone() });
+            self.deltas
+                .push(QueuedDelta { id: template.id.lane.delta(number), ..template.clone() });
         }
     }
 
@@ -172,7 +185,10 @@ impl Page<'_> {
     fn next_peer(&self, after: Option<&ServerName>) -> Result<Option<Section>> {
         let names = self.peers.present.keys().chain(self.peers.former.keys());
         match names.filter(|name| Some(*name) > after && self.selection.has_peer(name)).min() {
-            Some(name) => Ok(Some(Section::Sent(name.clone(), 0..self.store.outbox_cursors(name)?.end.deltas))),
+            Some(name) => Ok(Some(Section::Sent(
+                name.clone(),
+                0..self.store.outbox_cursors(name)?.end.deltas,
+            ))),
             None => self.next_dead_queue(None),
         }
     }
@@ -183,7 +199,8 @@ impl Page<'_> {
         let hosts = self.store.dead_queues()?.into_iter().map(|queue| queue.host);
         let next = hosts.filter(|host| Some(host) > after && selection.has_peer(host)).min();
         let Some(host) = next.filter(|_| self.wants(Queue::Dead)) else { return Ok(None) };
-        let unreported = if selection.only_unreported { self.store.first_unreported_letter(&host)? } else { 0 };
+        let unreported =
+            if selection.only_unreported { self.store.first_unreported_letter(&host)? } else { 0 };
         Ok(Some(Section::Dead(host, selection.dead_made.start.max(unreported))))
     }
 
@@ -220,7 +237,8 @@ impl Page<'_> {
         // Large batches fill a page by themselves, and the rows after them would be read in vain.
         let rows = ROWS_PER_READ.min(PAGE_BUDGET / first.deltas as usize);
         let rest = store.sent_batches(&host, first.end.deltas, offsets.end, rows)?;
-        let mut receipts: BTreeMap<_, _> = store.batch_receipts_from(first.last, rows + 1)?.into_iter().collect();
+        let mut receipts: BTreeMap<_, _> =
+            store.batch_receipts_from(first.last, rows + 1)?.into_iter().collect();
         for sent in [first].iter().chain(&rest) {
             // The receipts that were fetched are those of one lane, the deltas from one start of
             // this server.
@@ -231,9 +249,9 @@ impl Page<'_> {
             // offsets at either end.
             let from = sent.last.number + 1 - (sent.end.deltas - offsets.start);
             let through = sent.last.number - sent.end.deltas.saturating_sub(offsets.end);
-            let times = sent
-                .accepted_ranges()
-                .map(|(numbers, time)| (from.max(*numbers.start())..=through.min(*numbers.end()), time));
+            let times = sent.accepted_ranges().map(|(numbers, time)| {
+                (from.max(*numbers.start())..=through.min(*numbers.end()), time)
+            });
             let receipt = receipts.remove(&sent.last.number);
             let queue = queue_of_sent(sent, &cursors);
             self.add_batch(ListedBatch { lane, receipt, peer: &host, host: &host, queue }, times);
@@ -242,17 +260,31 @@ impl Page<'_> {
         Ok(Section::Sent(host, offsets))
     }
 
-    fn list_inbound_run(&mut self, host: ServerName, numbers: Range<u64>) -> Result<Option<Section>> {
-        let next = self.peers.get(&host).and_then(|peer| peer.queues.inbound.runs_from(numbers.start).next());
-        let Some(inbound) = next.filter(|inbound| inbound.number < numbers.end && self.wants(Queue::Inbound)) else {
+    fn list_inbound_run(
+        &mut self,
+        host: ServerName,
+        numbers: Range<u64>,
+    ) -> Result<Option<Section>> {
+        let next = self
+            .peers
+            .get(&host)
+            .and_then(|peer| peer.queues.inbound.runs_from(numbers.start).next());
+        let Some(inbound) =
+            next.filter(|inbound| inbound.number < numbers.end && self.wants(Queue::Inbound))
+        else {
             return self.next_peer(Some(&host));
         };
-        let template = describe_inbound(inbound, inbound.run.placement.lane.delta(0), self.env.steady());
+        let template =
+            describe_inbound(inbound, inbound.run.placement.lane.delta(0), self.env.steady());
         self.add(template, inbound.slots.clone(), &inbound.run.withheld);
         Ok(Some(Section::FollowerFifo(host, inbound.number + 1..numbers.end)))
     }
 
-    fn list_dead_letters(&mut self, host: ServerName, numbers: Range<u64>) -> Result<Option<Section>> {
+    fn list_dead_letters(
+        &mut self,
+        host: ServerName,
+        numbers: Range<u64>,
+    ) -> Result<Option<Section>> {
         let letters = self.store.dead_letters(&host, numbers, ROWS_PER_READ)?;
         let Some(next) = letters.last().map(|last| last.number + 1) else {
             return self.next_dead_queue(Some(&host));

@@ -5,7 +5,9 @@
 //! the server that orders it, and a *FIFO* is the inbound queue of a host or a follower. This file
 //! only reads.
 
-use tidepost_queues::{BatchReceipt, DeadLetter, HostEntry, InboundRun, Result, SentBatch, Store, StoreError, QueuedAt};
+use tidepost_queues::{
+    BatchReceipt, DeadLetter, HostEntry, InboundRun, QueuedAt, Result, SentBatch, Store, StoreError,
+};
 use tidepost_wire::{Delta, DeltaId, Run, StreamRef};
 
 use super::listing::{describe_dead_letter, describe_inbound, queue_of_sent};
@@ -33,17 +35,23 @@ pub(super) fn locate_delta(store: &Store, peers: &Peers, id: DeltaId) -> Result<
     }
     if let Some(lane) = store.lane(id.lane)?
         && !store.is_retired(id)?
-        && let Some((_, BatchReceipt::Waiting { spans, queued_at, .. })) = store.batch_receipts_from(id, 1)?.pop()
-        && let Some(span) = spans.iter().find(|span| span.contains(id.number) && !span.is_dropped(id.number))
+        && let Some((_, BatchReceipt::Waiting { spans, queued_at, .. })) =
+            store.batch_receipts_from(id, 1)?.pop()
+        && let Some(span) =
+            spans.iter().find(|span| span.contains(id.number) && !span.is_dropped(id.number))
     {
         let stream = span.stream.at(&lane.host);
         return Ok(Some(match queued_at {
-            QueuedAt::Sent(end) => Location::Sent(stream, store.sent_batch_ending(&lane.host, end)?),
+            QueuedAt::Sent(end) => {
+                Location::Sent(stream, store.sent_batch_ending(&lane.host, end)?)
+            }
             QueuedAt::Fifo(number) => Location::HostFifo(stream, store.host_entry(number)?),
         }));
     }
     let mut runs = peers.present.values().flat_map(|peer| peer.queues.inbound.runs_from(0));
-    let found = runs.find(|inbound| inbound.run.placement.lane == id.lane && inbound.slots.contains(&id.number));
+    let found = runs.find(|inbound| {
+        inbound.run.placement.lane == id.lane && inbound.slots.contains(&id.number)
+    });
     // A run of history has only the hash of a delta that its host did not commit.
     let found = found.filter(|inbound| inbound.run.withheld.binary_search(&id.number).is_err());
     Ok(found.map(|inbound| Location::FollowerFifo(Box::new(inbound.clone()))))
@@ -51,12 +59,18 @@ pub(super) fn locate_delta(store: &Store, peers: &Peers, id: DeltaId) -> Result<
 
 /// A queued delta with its records. If the records are damaged, the result still describes the
 /// delta, and has the error in their place.
-pub(crate) fn open_delta(store: &Store, env: &Env, peers: &Peers, id: DeltaId) -> Result<Option<OpenedDelta>> {
+pub(crate) fn open_delta(
+    store: &Store,
+    env: &Env,
+    peers: &Peers,
+    id: DeltaId,
+) -> Result<Option<OpenedDelta>> {
     let Some(location) = locate_delta(store, peers, id)? else {
         return Ok(None);
     };
     let now = env.steady();
-    let read_from_batch = |payload| store.read_batch(payload).and_then(|batch| find_in_runs(batch.runs(), id));
+    let read_from_batch =
+        |payload| store.read_batch(payload).and_then(|batch| find_in_runs(batch.runs(), id));
     Ok(Some(match location {
         Location::Dead(letter) => {
             let delta = store.read_dead_letter(&letter);

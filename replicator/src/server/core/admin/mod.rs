@@ -38,12 +38,16 @@ pub(crate) use self::invites::{InviteRequest, JoinResult, admit_guest, create_in
 pub use self::listing::QueueCursor;
 pub(crate) use self::listing::list_queue_page;
 pub(crate) use self::locate::open_delta;
-pub(crate) use self::reconfigure::{Reconfiguration, known_lineages, reconfigure_peers, send_new_lineages};
+pub(crate) use self::reconfigure::{
+    Reconfiguration, known_lineages, reconfigure_peers, send_new_lineages,
+};
 pub(crate) use self::recovery::{
     end_recovery_if_complete, mark_all_as_sent, recover_if_data_was_lost, resume_after_recovery,
     stop_awaiting_absent_peers,
 };
-pub(crate) use self::repair::{RepairRequest, cancel_repair, reset_links_after_repair, start_repair};
+pub(crate) use self::repair::{
+    RepairRequest, cancel_repair, reset_links_after_repair, start_repair,
+};
 pub(crate) use self::status::StatusSources;
 pub(crate) use self::trim::{TrimRequest, trim_on_request};
 pub(crate) use self::trust::Trust;

@@ -28,13 +28,15 @@ pub(super) fn status_of_peer(
     let now = env.elapsed();
     let queues = &peer.queues;
     let name = &queues.peer;
-    let SentLogDepths { outbound, unsettled } = SentLogDepths::of(store, &queues.outbox, env.steady())?;
+    let SentLogDepths { outbound, unsettled } =
+        SentLogDepths::of(store, &queues.outbox, env.steady())?;
     let cursors = queues.outbox.cursors();
     let (lag, lag_since) = queues.lag.waiting();
     let sender = peer.exchange().map(|exchange| exchange.sender());
     let expire_after = queues.settings.link.expire_after;
     let silence = silence_of(env, mesh, peer);
-    let is_behind = || peer.is_behind(now - env.opened_at) || mesh.is_behind(env, &peers.present, name);
+    let is_behind =
+        || peer.is_behind(now - env.opened_at) || mesh.is_behind(env, &peers.present, name);
     let lags_without_link = lag.deltas > 0 && sender.is_none();
     Ok(PeerStatus {
         name: name.clone(),
@@ -66,7 +68,8 @@ pub(super) fn status_of_peer(
         retry_in: peer.retry_at().filter(|_| env.has_links()).map(|due| due.saturating_sub(now)),
         lacks: peer.capabilities().map(|on_link| on_link.complement().names()),
         twins: peer.twin_statuses(env),
-        has_damage: peer.exchange().is_some_and(|exchange| exchange.damage().is_some()) || mesh.damage(name).is_some(),
+        has_damage: peer.exchange().is_some_and(|exchange| exchange.damage().is_some())
+            || mesh.damage(name).is_some(),
         last_error: mesh.damage(name).cloned().or_else(|| peer.last_error(store, env)),
     })
 }

@@ -11,7 +11,7 @@
 
 use std::collections::BTreeSet;
 
-use tidepost_queues::{HistoryTables, Result, Store, BrokenUntil};
+use tidepost_queues::{BrokenUntil, HistoryTables, Result, Store};
 use tidepost_wire::{Frame, Goodbye, Lineage, ServerName};
 
 use crate::server::core::base::{Effect, Effects, Env, Mode};
@@ -57,8 +57,8 @@ pub(crate) fn reconfigure_peers(
             None => {
                 let peer = Peer::load(store, env, out, name, settings)?;
                 if !change.is_start {
- await_new_peer(&mut store.recovery(), name);
- }
+                    await_new_peer(&mut store.recovery(), name);
+                }
                 peer
             }
         };
@@ -93,7 +93,9 @@ fn retry_streams_broken_by_a_key(
             return Ok(hosts);
         }
         for broken in page {
-            if broken.until == BrokenUntil::Reconfigured && env.settings.peers.contains_key(&broken.stream.host) {
+            if broken.until == BrokenUntil::Reconfigured
+                && env.settings.peers.contains_key(&broken.stream.host)
+            {
                 tables.unmark_broken(&broken.stream)?;
                 out.publish_change(tables, &broken.stream);
                 hosts.insert(broken.stream.host.clone());
@@ -109,8 +111,15 @@ pub(crate) fn known_lineages(env: &Env) -> impl Iterator<Item = &Lineage> {
 }
 
 /// Sends each linked peer the lineages that are known now and are not among `known_before`.
-pub(crate) fn send_new_lineages(store: &Store, env: &Env, out: &mut Effects, peers: &Peers, known_before: &[Lineage]) {
-    let learned: Vec<_> = known_lineages(env).filter(|lineage| !known_before.contains(lineage)).collect();
+pub(crate) fn send_new_lineages(
+    store: &Store,
+    env: &Env,
+    out: &mut Effects,
+    peers: &Peers,
+    known_before: &[Lineage],
+) {
+    let learned: Vec<_> =
+        known_lineages(env).filter(|lineage| !known_before.contains(lineage)).collect();
     for connection in peers.present.values().filter_map(Peer::link) {
         for lineage in &learned {
             out.after_sync(store, Effect::Send(connection, Frame::Lineage((*lineage).clone())));

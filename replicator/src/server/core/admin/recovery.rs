@@ -13,7 +13,11 @@ use crate::server::core::peer::Peers;
 use crate::server::core::recovery::{awaited_peers, begin_recovery};
 
 /// Begins a recovery if the store was found, when it opened, to have lost something.
-pub(crate) fn recover_if_data_was_lost(tables: &mut RecoveryTables, env: &Env, out: &mut Effects) -> Result<()> {
+pub(crate) fn recover_if_data_was_lost(
+    tables: &mut RecoveryTables,
+    env: &Env,
+    out: &mut Effects,
+) -> Result<()> {
     let Some(cause) = tables.new_loss()? else {
         return Ok(());
     };
@@ -29,7 +33,12 @@ pub(crate) fn recover_if_data_was_lost(tables: &mut RecoveryTables, env: &Env, o
 
 /// Treats every write that is queued for another server as perhaps sent, since the record of what
 /// was sent may be among what was lost. An operator can then no longer drop those writes.
-pub(crate) fn mark_all_as_sent(tables: &mut OriginTables, env: &Env, out: &mut Effects, peers: &mut Peers) {
+pub(crate) fn mark_all_as_sent(
+    tables: &mut OriginTables,
+    env: &Env,
+    out: &mut Effects,
+    peers: &mut Peers,
+) {
     if env.is_read_only() {
         return;
     }

@@ -37,7 +37,11 @@ pub(crate) fn start_repair(
 ) -> Result<()> {
     let RepairRequest { ticket, stream, from, faults } = request;
     let is_busy = tables.is_forgetting(&stream)?
-        || peers.present.values().filter_map(Peer::exchange).any(|exchange| exchange.is_repairing());
+        || peers
+            .present
+            .values()
+            .filter_map(Peer::exchange)
+            .any(|exchange| exchange.is_repairing());
     let is_broken = tables.is_broken(&stream)?;
     let is_hosted = stream.host == *env.name();
     let space = env.space(tables);
@@ -53,7 +57,9 @@ pub(crate) fn start_repair(
         }
         Some(_) if space.spare_bytes() == 0 => Reply::Refused(space.refusal()),
         Some(name) if peers.get(&name).is_none() => failure(RepairError::NotAPeer(name)),
-        Some(name) if !is_hosted && name != stream.host => failure(RepairError::NotItsHost(stream.host)),
+        Some(name) if !is_hosted && name != stream.host => {
+            failure(RepairError::NotItsHost(stream.host))
+        }
         // At the host, the repair of a fork waits until the earlier entries of the inbound queue
         // are applied, which they are not while the server is paused or recovering.
         Some(_) if is_hosted && is_broken && (tables.paused() || !tables.is_ordering()) => {
@@ -62,7 +68,8 @@ pub(crate) fn start_repair(
         Some(name) => match peers.get_mut(&name).and_then(Peer::exchange_mut) {
             None => failure(RepairError::NoLink(name)),
             Some(exchange) => {
-                *exchange.repair() = Some(Repair::new(ticket, stream, name, faults, tables.host_fifo().end));
+                *exchange.repair() =
+                    Some(Repair::new(ticket, stream, name, faults, tables.host_fifo().end));
                 return Ok(());
             }
         },

@@ -36,17 +36,22 @@ impl Requeue {
         let Self { letter, force, dry_run } = self;
         let delta = match store.read_dead_letter(&letter) {
             Ok(delta) => delta,
-            Err(error @ StoreError::Damaged(_)) => return Ok(Amended::Left(Obstacle::Unreadable(error.to_string()))),
+            Err(error @ StoreError::Damaged(_)) => {
+                return Ok(Amended::Left(Obstacle::Unreadable(error.to_string())));
+            }
             Err(error) => return Err(error),
         };
         let stream_exists = store.stream_state(&letter.stream)?.life.is_some();
         let change = change_for_requeue(&delta, stream_exists);
-        let (left_out, conditions): (Vec<_>, Vec<_>) =
-            delta.given_conditions().cloned().partition(|condition| must_leave_out(condition, &letter.cause));
+        let (left_out, conditions): (Vec<_>, Vec<_>) = delta
+            .given_conditions()
+            .cloned()
+            .partition(|condition| must_leave_out(condition, &letter.cause));
         if !left_out.is_empty() && !force {
             return Ok(Amended::Left(Obstacle::Conditional));
         }
-        let mut submission = Submission::new(letter.stream.clone(), change, delta.records().clone());
+        let mut submission =
+            Submission::new(letter.stream.clone(), change, delta.records().clone());
         submission.conditions = conditions;
         if let Some(refusal) = refusal_of_requeue(&path.checks(store, env), &submission)? {
             return Ok(Amended::Left(Obstacle::Refused(refusal)));
@@ -101,7 +106,9 @@ fn must_leave_out(condition: &Condition, cause: &DeadCause) -> bool {
 /// Whether the delta may have committed already, in a way that its host could not recognise.
 fn may_commit_twice(delta: &Delta, cause: &DeadCause) -> bool {
     match cause {
-        DeadCause::Abandoned { may_have_been_sent } => *may_have_been_sent && delta.repeat_key().is_none(),
+        DeadCause::Abandoned { may_have_been_sent } => {
+            *may_have_been_sent && delta.repeat_key().is_none()
+        }
         // The key that the repair gave the letter was not on the delta that may have committed.
         DeadCause::PerhapsForked => true,
         _ => false,
@@ -115,7 +122,12 @@ mod tests {
     use super::*;
 
     fn create(expiry: Option<Expiry>) -> Change {
-        Change::Create { content_type: "text/plain".parse().unwrap(), close: false, expiry, apply: None }
+        Change::Create {
+            content_type: "text/plain".parse().unwrap(),
+            close: false,
+            expiry,
+            apply: None,
+        }
     }
 
     fn append(create: bool) -> Change {

@@ -13,7 +13,9 @@ use tidepost_wire::ServerName;
 use super::depth::{SentLogDepths, depth_of};
 use super::peer_status::status_of_peer;
 use super::recovery::recovery_status;
-use crate::api::{DeadLetters, Depth, Exit, FormerPeer, Health, HeldTrim, Recovering, Refusals, Status};
+use crate::api::{
+    DeadLetters, Depth, Exit, FormerPeer, Health, HeldTrim, Recovering, Refusals, Status,
+};
 use crate::server::core::base::Env;
 use crate::server::core::mesh::Mesh;
 use crate::server::core::peer::{Peers, refused_as_twin};
@@ -74,7 +76,11 @@ impl StatusSources<'_> {
             signatures: env.key.signatures(),
             syncs: store.syncs(),
             broken_count: store.broken_count(),
-            broken: store.broken_after(None, BROKEN_LISTED)?.into_iter().map(|broken| broken.stream).collect(),
+            broken: store
+                .broken_after(None, BROKEN_LISTED)?
+                .into_iter()
+                .map(|broken| broken.stream)
+                .collect(),
             peers: peers.present.values().map(status_of).collect::<Result<_>>()?,
         })
     }
@@ -124,7 +130,8 @@ impl StatusSources<'_> {
         let mut all = Vec::new();
         for (name, outbox) in &self.peers.former {
             if outbox.cursors().waiting().deltas > 0 {
-                let SentLogDepths { outbound, unsettled } = SentLogDepths::of(self.store, outbox, self.env.steady())?;
+                let SentLogDepths { outbound, unsettled } =
+                    SentLogDepths::of(self.store, outbox, self.env.steady())?;
                 all.push(FormerPeer { name: name.clone(), outbound, unsettled });
             }
         }

@@ -36,11 +36,18 @@ pub(crate) fn trim_on_request(
     let head = committed_head(tables, env, followers.peers, &stream)?;
     let end = head.committed.mark.place;
     let through = through.min(end.version);
-    let already_missing: u64 =
-        head.missing.versions().map(|range| range.through.min(through).saturating_sub(range.after)).sum();
+    let already_missing: u64 = head
+        .missing
+        .versions()
+        .map(|range| range.through.min(through).saturating_sub(range.after))
+        .sum();
     let records = through - already_missing;
     let position = tables.position_through(&stream, Place { version: through, index: 0, ..end })?;
-    let needed_by = if records > 0 { followers.lacking(tables, env, &stream, position).collect() } else { Vec::new() };
+    let needed_by = if records > 0 {
+        followers.lacking(tables, env, &stream, position).collect()
+    } else {
+        Vec::new()
+    };
 
     let is_blocked = !needed_by.is_empty() && !force;
     let reply = Reply::Trimmed(Trimmed { records, needed_by });

@@ -41,7 +41,12 @@ impl Trust {
     }
 
     /// Updates the keys and lineages in `env`, and gives the settings that are to be in force.
-    pub(crate) fn resolve(&mut self, tables: &mut TrustTables, env: &mut Env, out: &mut Effects) -> Result<Settings> {
+    pub(crate) fn resolve(
+        &mut self,
+        tables: &mut TrustTables,
+        env: &mut Env,
+        out: &mut Effects,
+    ) -> Result<Settings> {
         let name = env.name().clone();
         let mut settings = Settings { name: name.clone(), ..self.given.clone() };
         add_guests(tables, &mut settings)?;
@@ -104,7 +109,8 @@ impl Trust {
         // The lineage may show rotations of this server's own key that a restore made it forget.
         let own_keys = env.keys.of(env.name());
         if own_keys.len() < limits::FORMER_KEYS {
-            is_new |= record_own_former_keys(tables, env, lineage.successors(env.name(), own_keys))?;
+            is_new |=
+                record_own_former_keys(tables, env, lineage.successors(env.name(), own_keys))?;
         }
         if !is_claimed {
             self.keep_unclaimed(lineage);
@@ -130,7 +136,11 @@ fn add_guests(tables: &mut TrustTables, settings: &mut Settings) -> Result<()> {
         if settings.peers.contains_key(&guest.name) {
             tables.remove_guest(&guest.name);
         } else {
-            let peer = PeerSettings { grants: guest.grants, link: settings.link, ..PeerSettings::new(guest.key) };
+            let peer = PeerSettings {
+                grants: guest.grants,
+                link: settings.link,
+                ..PeerSettings::new(guest.key)
+            };
             settings.peers.insert(guest.name, peer);
         }
     }
@@ -145,10 +155,19 @@ fn is_key_of_another(env: &Env, settings: &Settings, peer: &ServerName, key: &Pu
 
 /// Records that this server has had these keys, and tells whether that is new. The key file alone
 /// decides which key is the present one.
-fn record_own_former_keys(tables: &mut TrustTables, env: &Env, former: Vec<PublicKey>) -> Result<bool> {
+fn record_own_former_keys(
+    tables: &mut TrustTables,
+    env: &Env,
+    former: Vec<PublicKey>,
+) -> Result<bool> {
     if former.is_empty() {
         return Ok(false);
     }
-    let descent = KeyHistory { present: env.key.public(), former, superseded: Vec::new(), proof: Lineage::default() };
+    let descent = KeyHistory {
+        present: env.key.public(),
+        former,
+        superseded: Vec::new(),
+        proof: Lineage::default(),
+    };
     tables.learn_descent(env.name(), &descent)
 }

@@ -65,14 +65,20 @@ fn clamped(millis: i128) -> u64 {
 
 /// The time since `then` on which the wall clock and the uptime agree.
 fn confirmed_since(then: &ClockReading, now: Now) -> Duration {
-    let Some((before, after)) = then.uptime.zip(now.uptime).filter(|(before, after)| before.boot == after.boot) else {
+    let Some((before, after)) =
+        then.uptime.zip(now.uptime).filter(|(before, after)| before.boot == after.boot)
+    else {
         return Duration::ZERO;
     };
     let by_uptime = Duration::from_millis(after.millis.saturating_sub(before.millis));
     let by_wall = now.wall.since(then.wall);
     // Either uptime may be stale, so the wall clock is believed within that margin. Beyond it, the
     // wall clock was stepped, and the least that the uptime proves is used.
-    if by_wall <= by_uptime + 2 * UPTIME_AGE { by_wall } else { by_uptime.saturating_sub(UPTIME_AGE) }
+    if by_wall <= by_uptime + 2 * UPTIME_AGE {
+        by_wall
+    } else {
+        by_uptime.saturating_sub(UPTIME_AGE)
+    }
 }
 
 /// Where the clock starts in a store that has no reading. Rows of disk format 1 hold wall times, so
@@ -91,7 +97,9 @@ impl SteadyClock {
     pub(crate) fn load(store: &Store, now: Now) -> Result<Self> {
         let saved = match store.clock_reading()? {
             Some(saved) => saved,
-            None => ClockReading { steady: first_time(store, now.wall)?, wall: now.wall, uptime: None },
+            None => {
+                ClockReading { steady: first_time(store, now.wall)?, wall: now.wall, uptime: None }
+            }
         };
         Ok(Self::resume(&saved, now))
     }
@@ -123,7 +131,8 @@ impl SteadyClock {
             self.base_elapsed = now.elapsed;
         }
         // Two threads read the monotonic clock, and may get here in either order.
-        self.reading = ClockReading { steady: steady.max(last.steady), wall: now.wall, uptime: now.uptime };
+        self.reading =
+            ClockReading { steady: steady.max(last.steady), wall: now.wall, uptime: now.uptime };
         if lead_of(&self.reading).abs_diff(self.lead) >= STEP_MS {
             self.former_lead = self.lead;
             self.lead = lead_of(&self.reading);
@@ -185,11 +194,18 @@ mod tests {
     const HOUR: u64 = 3_600_000;
     const DECADE: u64 = 87_600 * HOUR;
     const WALL: u64 = 5 * DECADE;
-    const SAVED: ClockReading =
-        ClockReading { steady: SteadyTime(0), wall: Timestamp(WALL), uptime: Some(Uptime { boot: 1, millis: 0 }) };
+    const SAVED: ClockReading = ClockReading {
+        steady: SteadyTime(0),
+        wall: Timestamp(WALL),
+        uptime: Some(Uptime { boot: 1, millis: 0 }),
+    };
 
     fn now(elapsed: u64, wall: u64, boot: u64, millis: u64) -> Now {
-        Now { elapsed: Duration::from_millis(elapsed), wall: Timestamp(wall), uptime: Some(Uptime { boot, millis }) }
+        Now {
+            elapsed: Duration::from_millis(elapsed),
+            wall: Timestamp(wall),
+            uptime: Some(Uptime { boot, millis }),
+        }
     }
 
     #[test]

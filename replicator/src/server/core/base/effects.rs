@@ -14,7 +14,8 @@ use std::time::Duration;
 
 use tidepost_queues::{Gate, Store};
 use tidepost_wire::{
-    Ack, BranchPosition, CommitProof, Cursor, Frame, Goodbye, Lineage, Position, ServerName, StreamRef,
+    Ack, BranchPosition, CommitProof, Cursor, Frame, Goodbye, Lineage, Position, ServerName,
+    StreamRef,
 };
 
 use super::effect::{AckMarks, DeferredTask, Effect, Milestone};
@@ -139,7 +140,12 @@ impl Effects {
     }
 
     /// Reports input that was refused. `reason` is the label under which the metrics count it.
-    pub(crate) fn report_refusal(&mut self, peer: Option<&ServerName>, reason: &'static str, detail: String) {
+    pub(crate) fn report_refusal(
+        &mut self,
+        peer: Option<&ServerName>,
+        reason: &'static str,
+        detail: String,
+    ) {
         self.report(Event::Refused { peer: peer.cloned(), reason, detail });
     }
 }
@@ -183,7 +189,9 @@ impl Effects {
                 Released::Done
             }
             Effect::Ack(connection, marks) => Released::Ack(connection, Synced(marks)),
-            Effect::Committed(position, changed) => Released::Committed(Synced(position), Synced(changed)),
+            Effect::Committed(position, changed) => {
+                Released::Committed(Synced(position), Synced(changed))
+            }
             Effect::Reached(milestone) => Released::Reached(milestone),
         })
     }
@@ -224,7 +232,10 @@ impl Effects {
         notices: &Notices,
         committed: Synced<Position>,
     ) {
-        assert!(notices.needs <= committed.0, "a commit notice leaves only after its run is on disk");
+        assert!(
+            notices.needs <= committed.0,
+            "a commit notice leaves only after its run is on disk"
+        );
         let Notices { proofs, cursor, reach, .. } = notices.clone();
         let frame = Frame::Notices { message, proofs, cursor, host_committed: reach };
         self.actions.push_back(Action::Send(connection, frame));

@@ -7,7 +7,9 @@
 use std::time::Duration;
 
 use tidepost_queues::{KnownKeys, Result, SteadyTime, Store};
-use tidepost_wire::{BranchPosition, Instance, Lineage, Position, PublicKey, SecretKey, ServerName, limits};
+use tidepost_wire::{
+    BranchPosition, Instance, Lineage, Position, PublicKey, SecretKey, ServerName, limits,
+};
 
 use super::clock::SteadyClock;
 use super::effects::Synced;

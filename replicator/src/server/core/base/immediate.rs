@@ -36,7 +36,9 @@ impl From<ImmediateFrame> for Frame {
             ImmediateFrame::Lineage(lineage) => Self::Lineage(lineage),
             ImmediateFrame::Introduction(introduction) => Self::Introduction(introduction),
             ImmediateFrame::Goodbye(goodbye) => Self::Goodbye(goodbye),
-            ImmediateFrame::Data { offset, ends_message, bytes } => Self::Data { offset, ends_message, bytes },
+            ImmediateFrame::Data { offset, ends_message, bytes } => {
+                Self::Data { offset, ends_message, bytes }
+            }
             ImmediateFrame::Resume { offset } => Self::Resume { offset },
             ImmediateFrame::AskMarks { page } => Self::AskMarks { page },
             ImmediateFrame::Diverged(stream) => Self::Diverged(stream),

@@ -17,13 +17,13 @@ use std::time::Duration;
 
 use tidepost_queues::{CommitNumber, Durable, Fault, Flaw, ServerFiles, Uptime};
 use tidepost_wire::{
-    BundleError, Capabilities, DeltaId, Frame, Grants, Hash, BundleId, Lineage, Place, Position, PublicKey, SealedPart,
-    SecretKey, ServerName, StreamRef, StreamState, Timestamp,
+    BundleError, BundleId, Capabilities, DeltaId, Frame, Grants, Hash, Lineage, Place, Position,
+    PublicKey, SealedPart, SecretKey, ServerName, StreamRef, StreamState, Timestamp,
 };
 
 use crate::api::{
-    Amended, Amendment, Event, Exported, Imported, PeerSettings, Receipt, Refusal, RepairError, Retired, Settings,
-    Submission, Trimmed,
+    Amended, Amendment, Event, Exported, Imported, PeerSettings, Receipt, Refusal, RepairError,
+    Retired, Settings, Submission, Trimmed,
 };
 
 /// The time on each of the machine's clocks. From these the core derives its steady clock, on which

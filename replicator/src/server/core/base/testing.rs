@@ -41,8 +41,16 @@ impl Fixture {
         let store = Store::open(disk.clone(), &settings.name).unwrap();
         let now = Now { elapsed: Duration::ZERO, wall: Timestamp(1_700_000_000_000), uptime: None };
         let instance = Instance { id: 1, started_at: now.wall };
-        let env =
-            Env::new(settings, key_of(name), instance, Applies::default(), &store, now, Random::with_seed(1)).unwrap();
+        let env = Env::new(
+            settings,
+            key_of(name),
+            instance,
+            Applies::default(),
+            &store,
+            now,
+            Random::with_seed(1),
+        )
+        .unwrap();
         Self { store, env, out: Effects::default(), writer: Writer::new(disk) }
     }
 

@@ -16,17 +16,20 @@ use std::collections::BTreeSet;
 use std::mem;
 
 use tidepost_queues::{
-    Broken, FollowerTables, Following, InboundRun, PayloadOwner, Result, SteadyTime, Store, StoredRun, Tally, BrokenUntil,
+    Broken, BrokenUntil, FollowerTables, Following, InboundRun, PayloadOwner, Result, SteadyTime,
+    Store, StoredRun, Tally,
 };
 use tidepost_wire::{
-    BranchPosition, CommitProof, Cursor, Life, Message, Pattern, Run, ServerName, ResumePoint, StreamName, StreamState,
+    BranchPosition, CommitProof, Cursor, Life, Message, Pattern, ResumePoint, Run, ServerName,
+    StreamName, StreamState,
 };
 
 use super::queued::QueuedRuns;
 use crate::api::{Event, Step};
 use crate::server::core::base::{Changed, Effect, Effects, Env, Milestone};
 use crate::server::core::history::{
-    Gap, Received, SignedRun, Source, commit_run, has_diverged, is_apply_budget_spent, mark_broken, move_head, unbreak,
+    Gap, Received, SignedRun, Source, commit_run, has_diverged, is_apply_budget_spent, mark_broken,
+    move_head, unbreak,
 };
 use crate::server::core::origin::Waiters;
 
@@ -142,7 +145,12 @@ impl FollowerFifo {
         self.state_after(store, stream, self.runs.last_with_notice(stream))
     }
 
-    fn state_after(&self, store: &Store, stream: &StreamName, run: Option<&InboundRun>) -> Result<StreamState> {
+    fn state_after(
+        &self,
+        store: &Store,
+        stream: &StreamName,
+        run: Option<&InboundRun>,
+    ) -> Result<StreamState> {
         match run {
             Some(run) => Ok(run.state_after()),
             None => store.stream_state(&stream.at(&self.host)),
@@ -157,7 +165,9 @@ impl FollowerFifo {
     /// Whether another run than `run` is tentative just after the stream's runs with notices.
     pub(crate) fn contradicts(&self, run: &SignedRun) -> bool {
         let tentative = self.runs.first_without_notice(&run.stream.name);
-        tentative.is_some_and(|ours| ours.run.after != run.after.mark || ours.run.placement != run.placement)
+        tentative.is_some_and(|ours| {
+            ours.run.after != run.after.mark || ours.run.placement != run.placement
+        })
     }
 }
 
@@ -166,7 +176,8 @@ impl FollowerFifo {
     /// Changes the row, brings its other fields up to date, and stores it if it now differs.
     fn update_row(&mut self, tables: &mut FollowerTables, change: impl FnOnce(&mut Following)) {
         let before = self.following.clone();
-        self.following.fifo_start = self.runs.starting_at(0).next().map_or(self.end, |oldest| oldest.number);
+        self.following.fifo_start =
+            self.runs.starting_at(0).next().map_or(self.end, |oldest| oldest.number);
         self.following.host_committed = self.reach;
         change(&mut self.following);
         if self.following != before {
@@ -179,7 +190,12 @@ impl FollowerFifo {
     }
 
     /// Records which streams the host lets this server read, and the largest delta that it admits.
-    pub(crate) fn granted(&mut self, tables: &mut FollowerTables, read: &[Pattern], max_delta: u64) {
+    pub(crate) fn granted(
+        &mut self,
+        tables: &mut FollowerTables,
+        read: &[Pattern],
+        max_delta: u64,
+    ) {
         self.update_row(tables, |following| {
             following.readable = read.to_vec();
             following.max_delta = Some(max_delta);
@@ -206,7 +222,12 @@ impl FollowerFifo {
 /// Steps 5, 6 and 8 of `docs/protocol.md`: a run enters, is synced, gets its notice, and commits.
 impl FollowerFifo {
     /// Adds a run at the back, and gives its number. [`FollowerFifo::await_sync`] must follow.
-    pub(super) fn enqueue(&mut self, tables: &mut FollowerTables, now: SteadyTime, new: NewRun<'_>) -> u64 {
+    pub(super) fn enqueue(
+        &mut self,
+        tables: &mut FollowerTables,
+        now: SteadyTime,
+        new: NewRun<'_>,
+    ) -> u64 {
         let number = self.end;
         let run = InboundRun {
             number,
@@ -273,7 +294,12 @@ impl FollowerFifo {
     }
 
     /// Gives a run its commit notice. Nothing happens if the run has one, or has left the FIFO.
-    pub(super) fn set_notice(&mut self, tables: &mut FollowerTables, number: u64, notice: CommitProof) {
+    pub(super) fn set_notice(
+        &mut self,
+        tables: &mut FollowerTables,
+        number: u64,
+        notice: CommitProof,
+    ) {
         let Some(run) = self.runs.get_mut(number) else { return };
         if run.notice.is_some() {
             return;
@@ -320,7 +346,10 @@ impl FollowerFifo {
             self.save_row(tables);
             out.publish_commit(tables, changed);
             out.after_sync(tables, Effect::Report(Event::Step(Step::FollowerCommitted)));
-            out.after_sync(tables, Effect::Report(Event::Committed { host: self.host.clone(), records }));
+            out.after_sync(
+                tables,
+                Effect::Report(Event::Committed { host: self.host.clone(), records }),
+            );
         }
         Ok(())
     }
@@ -342,15 +371,29 @@ impl FollowerFifo {
             let gap = match (ready.start.clone(), &state) {
                 (None, _) => None,
                 (Some(start), Some(state)) => Some(Gap { head: state.mark.place, start }),
-                (Some(start), None) => Some(Gap { head: tables.stream_state(&stream)?.mark.place, start }),
+                (Some(start), None) => {
+                    Some(Gap { head: tables.stream_state(&stream)?.mark.place, start })
+                }
             };
             state = Some(ready.state_after());
             records += ready.records;
             bytes += ready.run.payload.length();
             let end = ready.run.after;
             let notice = ready.notice.expect("a ready run has its notice");
-            let received = Received { slots: ready.slots, records: ready.records, life: ready.life.as_ref(), gap };
-            commit_run(&mut tables.history(), env, out, ready.run, notice, Source::Received(received))?;
+            let received = Received {
+                slots: ready.slots,
+                records: ready.records,
+                life: ready.life.as_ref(),
+                gap,
+            };
+            commit_run(
+                &mut tables.history(),
+                env,
+                out,
+                ready.run,
+                notice,
+                Source::Received(received),
+            )?;
             waiters.copied(tables, out, &stream, end);
         }
         let Some(state) = state else { return Ok(None) };
@@ -359,10 +402,16 @@ impl FollowerFifo {
     }
 
     /// Takes a stream's oldest run out of the FIFO, if it may commit in the open transaction.
-    fn dequeue_ready(&mut self, tables: &mut FollowerTables, stream: &StreamName) -> Option<InboundRun> {
+    fn dequeue_ready(
+        &mut self,
+        tables: &mut FollowerTables,
+        stream: &StreamName,
+    ) -> Option<InboundRun> {
         let is_ready = |run: &InboundRun| {
             let has_apply = run.life.as_ref().is_some_and(|life| life.apply.is_some());
-            run.notice.is_some() && run.number < self.synced && !(has_apply && is_apply_budget_spent(tables))
+            run.notice.is_some()
+                && run.number < self.synced
+                && !(has_apply && is_apply_budget_spent(tables))
         };
         let run = self.runs.pop_oldest_if(stream, is_ready)?;
         tables.dequeue_run(&run);
@@ -397,19 +446,36 @@ impl FollowerFifo {
 
     /// Breaks a stream because the host says that the copy here is not part of its history. An
     /// empty copy conflicts with nothing, and is left alone.
-    pub(crate) fn diverged(&mut self, tables: &mut FollowerTables, out: &mut Effects, name: &StreamName) -> Result<()> {
+    pub(crate) fn diverged(
+        &mut self,
+        tables: &mut FollowerTables,
+        out: &mut Effects,
+        name: &StreamName,
+    ) -> Result<()> {
         let stream = name.at(&self.host);
         let place = tables.stream_state(&stream)?.mark.place;
         if place.index == 0 {
             return Ok(());
         }
-        let reason = format!("its host no longer has the history that is held here, through version {}", place.version);
-        self.break_stream(tables, out, &Broken { stream, reason, until: BrokenUntil::Agrees(self.host.clone()) })
+        let reason = format!(
+            "its host no longer has the history that is held here, through version {}",
+            place.version
+        );
+        self.break_stream(
+            tables,
+            out,
+            &Broken { stream, reason, until: BrokenUntil::Agrees(self.host.clone()) },
+        )
     }
 
     /// Lets a stream go on, because the host says that a copy which had diverged is part of its
     /// history again.
-    pub(crate) fn agreed(&self, tables: &mut FollowerTables, out: &mut Effects, name: &StreamName) -> Result<()> {
+    pub(crate) fn agreed(
+        &self,
+        tables: &mut FollowerTables,
+        out: &mut Effects,
+        name: &StreamName,
+    ) -> Result<()> {
         let stream = name.at(&self.host);
         if has_diverged(tables, &stream)? {
             unbreak(&mut tables.history(), out, &stream)?;
@@ -450,7 +516,11 @@ impl FollowerFifo {
 
     /// Drops the runs of a stream whose copy is being deleted. The cursor goes too, because it
     /// tells the host that the copy is here.
-    pub(crate) fn forget(&mut self, tables: &mut FollowerTables, stream: &StreamName) -> Result<()> {
+    pub(crate) fn forget(
+        &mut self,
+        tables: &mut FollowerTables,
+        stream: &StreamName,
+    ) -> Result<()> {
         self.forget_cursor(tables);
         let oldest = self.runs.of_stream(stream).next().map(|run| run.number);
         match oldest {
@@ -477,8 +547,13 @@ mod tests {
             let mut fifo = FollowerFifo::load(&server.store, &runs[0].stream.host).unwrap();
             for sample in runs {
                 let stored = sample.store(&mut server);
-                let new =
-                    NewRun { deltas: &sample.run, stored, life: sample.after.life.clone(), start: None, notice: None };
+                let new = NewRun {
+                    deltas: &sample.run,
+                    stored,
+                    life: sample.after.life.clone(),
+                    start: None,
+                    notice: None,
+                };
                 fifo.enqueue(&mut server.store.follower(), SteadyTime(0), new);
             }
             Self { server, fifo }
@@ -516,7 +591,10 @@ mod tests {
         let runs = chain(&["a", "b", "c"]);
         let mut follower = Follower::with_queued(&runs);
         follower.fifo.discard(&mut follower.server.store.follower(), 1).unwrap();
-        assert_eq!(follower.fifo.head(&follower.server.store, &runs[0].stream.name).unwrap(), runs[0].after);
+        assert_eq!(
+            follower.fifo.head(&follower.server.store, &runs[0].stream.name).unwrap(),
+            runs[0].after
+        );
         assert_eq!(follower.fifo.tally().deltas, 1);
     }
 }

@@ -13,10 +13,12 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::mem;
 
-use tidepost_queues::{Broken, FollowerTables, PayloadOwner, Result, Store, StoredRun, BrokenUntil};
+use tidepost_queues::{
+    Broken, BrokenUntil, FollowerTables, PayloadOwner, Result, Store, StoredRun,
+};
 use tidepost_wire::{
-    AppliedRun, BranchPosition, CommitProof, Cursor, Hello, Pattern, Position, ProofVerifier, Run, ResumePoint, Statement,
-    StreamRef, StreamState,
+    AppliedRun, BranchPosition, CommitProof, Cursor, Hello, Pattern, Position, ProofVerifier,
+    ResumePoint, Run, Statement, StreamRef, StreamState,
 };
 
 use super::fifo::{FollowerFifo, NewRun};
@@ -127,8 +129,10 @@ impl HistoryReceiver {
         cost: u64,
     ) -> Result<(), PeerError> {
         let total_bytes = runs.iter().map(|applied| applied.run.len()).sum();
-        let runs: Result<Vec<_>, _> =
-            runs.into_iter().map(|applied| self.take_run(tables, env, out, inbound, applied, total_bytes)).collect();
+        let runs: Result<Vec<_>, _> = runs
+            .into_iter()
+            .map(|applied| self.take_run(tables, env, out, inbound, applied, total_bytes))
+            .collect();
         // The runs before a bad one stay in the FIFO, so they too must learn of their sync.
         if total_bytes > 0 {
             inbound.await_sync(tables, out);
@@ -151,7 +155,10 @@ impl HistoryReceiver {
         let run = Run::from_bytes(&applied.run)?;
         let stream = run.stream.at(inbound.host());
         ensure(run.deltas().next().is_some(), "a run holds no delta")?;
-        ensure(Pattern::any_matches(&self.follow, &run.stream), "history came for a stream that is not followed")?;
+        ensure(
+            Pattern::any_matches(&self.follow, &run.stream),
+            "history came for a stream that is not followed",
+        )?;
         if applied.start.is_some() {
             // The host no longer has what came before, so earlier runs will never get their
             // notices.
@@ -164,7 +171,10 @@ impl HistoryReceiver {
         }
         let disposition = decide(tables, env, inbound, &stream, &applied, &run)?;
         if matches!(disposition, Disposition::Queued { .. } | Disposition::Ignore) {
-            out.report(Event::Duplicates { from: stream.host.clone(), deltas: run.deltas().count() as u64 });
+            out.report(Event::Duplicates {
+                from: stream.host.clone(),
+                deltas: run.deltas().count() as u64,
+            });
         }
         match disposition {
             Disposition::Ignore => Ok(None),
@@ -223,9 +233,17 @@ impl HistoryReceiver {
 
     /// Moves the cursor past the messages whose runs have all left the FIFO, and gives the number
     /// of such messages so far. The cursor is never on disk before the runs that it covers.
-    pub(crate) fn advance(&mut self, tables: &mut FollowerTables, inbound: &mut FollowerFifo) -> u64 {
+    pub(crate) fn advance(
+        &mut self,
+        tables: &mut FollowerTables,
+        inbound: &mut FollowerFifo,
+    ) -> u64 {
         let has_left = |message: &mut PendingMessage| {
-            message.runs.iter().flatten().all(|awaited| inbound.runs().get(awaited.number).is_none())
+            message
+                .runs
+                .iter()
+                .flatten()
+                .all(|awaited| inbound.runs().get(awaited.number).is_none())
         };
         let mut cursor = None;
         while self.committed < self.noticed
@@ -235,7 +253,10 @@ impl HistoryReceiver {
             self.pending_cost -= message.cost;
             cursor = message.cursor.or(cursor);
         }
-        assert!(!self.pending.is_empty() || self.pending_cost == 0, "credit is given back with its message");
+        assert!(
+            !self.pending.is_empty() || self.pending_cost == 0,
+            "credit is given back with its message"
+        );
         if let Some(cursor) = cursor {
             inbound.set_cursor(tables, cursor);
         }
@@ -244,8 +265,14 @@ impl HistoryReceiver {
 
     /// Takes note that the host has sent again all that it will commit. The other runs from earlier
     /// connections were lost there or are no longer granted, and are dropped.
-    pub(crate) fn replayed(&mut self, tables: &mut FollowerTables, inbound: &mut FollowerFifo) -> Result<()> {
-        mem::take(&mut self.unconfirmed).into_iter().try_for_each(|number| inbound.discard(tables, number))
+    pub(crate) fn replayed(
+        &mut self,
+        tables: &mut FollowerTables,
+        inbound: &mut FollowerFifo,
+    ) -> Result<()> {
+        mem::take(&mut self.unconfirmed)
+            .into_iter()
+            .try_for_each(|number| inbound.discard(tables, number))
     }
 
     /// Takes the position in an ack of the host's. `None` means that the host is counting again.
@@ -280,7 +307,8 @@ fn decide(
     if let Some(broken) = broken(tables, stream)? {
         return Ok(Disposition::SetAside(broken));
     }
-    let breaks = |reason, until| Disposition::SetAside(Broken { stream: stream.clone(), reason, until });
+    let breaks =
+        |reason, until| Disposition::SetAside(Broken { stream: stream.clone(), reason, until });
     let head = inbound.head(tables, &stream.name)?;
     let queued = inbound.runs().holding_delta_after(&stream.name, before.place.index);
     let identity = Identity::Deltas { run, queued: queued.map(|queued| &queued.run) };
@@ -296,12 +324,18 @@ fn decide(
         }
         Fit::Next => {
             // No run is missing, but the host may have trimmed records of this one.
-            let start = applied.start.clone().filter(|start| start.floor > version || before.place.index == 0);
+            let start = applied
+                .start
+                .clone()
+                .filter(|start| start.floor > version || before.place.index == 0);
             Disposition::Enqueue { before: head, start }
         }
         Fit::AfterGap => {
             let life = applied.start.as_ref().and_then(|start| start.life.clone());
-            Disposition::Enqueue { before: StreamState { mark: before, life }, start: applied.start.clone() }
+            Disposition::Enqueue {
+                before: StreamState { mark: before, life },
+                start: applied.start.clone(),
+            }
         }
         Fit::Early => {
             // The cursor claims history that is not here. Without it, the next connection compares
@@ -311,10 +345,15 @@ fn decide(
             return Err(PeerError::Link { reason: "gap", detail });
         }
         Fit::Repeat | Fit::Unverifiable => match queued {
-            Some(queued) => Disposition::Queued { number: queued.number, after: queued.state_after() },
+            Some(queued) => {
+                Disposition::Queued { number: queued.number, after: queued.state_after() }
+            }
             None => Disposition::Ignore,
         },
-        Fit::Fork => breaks(format!("its host sent another history after version {version}"), BrokenUntil::Repaired),
+        Fit::Fork => breaks(
+            format!("its host sent another history after version {version}"),
+            BrokenUntil::Repaired,
+        ),
     })
 }
 

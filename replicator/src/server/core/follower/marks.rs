@@ -8,7 +8,7 @@
 //! covers. The only write here removes the stored cursor.
 
 use tidepost_queues::{FollowerTables, Result};
-use tidepost_wire::{StreamMark, Frame, StreamName, limits};
+use tidepost_wire::{Frame, StreamMark, StreamName, limits};
 
 use super::fifo::FollowerFifo;
 use crate::server::core::base::{ConnectionId, Effect, Effects};
@@ -39,9 +39,15 @@ impl MarkPages {
         // The host has no use for the cursor, and gives another once the copies have caught up.
         inbound.forget_cursor(tables);
         let mut marks = Vec::new();
-        for row in tables.streams_of(inbound.host(), self.last_stream.as_ref(), limits::PAGE_MARKS)? {
+        for row in
+            tables.streams_of(inbound.host(), self.last_stream.as_ref(), limits::PAGE_MARKS)?
+        {
             let diverged = has_diverged(tables, &row.stream)?;
-            marks.push(StreamMark { stream: row.stream.name, mark: row.state.mark, has_diverged: diverged });
+            marks.push(StreamMark {
+                stream: row.stream.name,
+                mark: row.state.mark,
+                has_diverged: diverged,
+            });
         }
         if let Some(last) = marks.last() {
             self.last_stream = Some(last.stream.clone());

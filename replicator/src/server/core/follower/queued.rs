@@ -36,7 +36,10 @@ impl QueuedRuns {
         stream: &StreamName,
         is_wanted: impl FnOnce(&InboundRun) -> bool,
     ) -> Option<InboundRun> {
-        let number = self.by_stream.get_mut(stream)?.pop_front_if(|number| is_wanted(&self.by_number[number]))?;
+        let number = self
+            .by_stream
+            .get_mut(stream)?
+            .pop_front_if(|number| is_wanted(&self.by_number[number]))?;
         Some(self.remove(stream, number))
     }
 
@@ -53,7 +56,11 @@ impl QueuedRuns {
         }
         let run = self.by_number.remove(&number).expect("every listed number has its run");
         self.tally -= run.run.tally();
-        assert_eq!(self.by_number.is_empty(), self.by_stream.is_empty(), "the two indexes hold the same runs");
+        assert_eq!(
+            self.by_number.is_empty(),
+            self.by_stream.is_empty(),
+            "the two indexes hold the same runs"
+        );
         run
     }
 
@@ -72,12 +79,19 @@ impl QueuedRuns {
     }
 
     /// The runs of one stream, oldest first.
-    pub(super) fn of_stream(&self, stream: &StreamName) -> impl DoubleEndedIterator<Item = &InboundRun> {
+    pub(super) fn of_stream(
+        &self,
+        stream: &StreamName,
+    ) -> impl DoubleEndedIterator<Item = &InboundRun> {
         self.by_stream.get(stream).into_iter().flatten().map(|number| &self.by_number[number])
     }
 
     /// The run that holds the delta after the first `index` of a stream's history.
-    pub(super) fn holding_delta_after(&self, stream: &StreamName, index: u64) -> Option<&InboundRun> {
+    pub(super) fn holding_delta_after(
+        &self,
+        stream: &StreamName,
+        index: u64,
+    ) -> Option<&InboundRun> {
         let (_, next) = self.split(stream, |queued| queued.run.after.place.index <= index);
         next.filter(|queued| queued.run.placement.before.place.index <= index)
     }

@@ -49,11 +49,18 @@ impl Renewals {
     }
 
     /// Sends a frame if one is due. `dead_after` is the connection's timeout.
-    pub(crate) fn send(&mut self, now: Duration, out: &mut Effects, connection: ConnectionId, dead_after: Duration) {
+    pub(crate) fn send(
+        &mut self,
+        now: Duration,
+        out: &mut Effects,
+        connection: ConnectionId,
+        dead_after: Duration,
+    ) {
         // The last frames on the previous connection may have been lost with it.
         if self.connection != Some(connection) {
             self.connection = Some(connection);
-            let in_doubt = [mem::take(&mut self.sent_in_period), mem::take(&mut self.sent_in_last_period)];
+            let in_doubt =
+                [mem::take(&mut self.sent_in_period), mem::take(&mut self.sent_in_last_period)];
             for stream in in_doubt.into_iter().flatten() {
                 self.add(stream);
             }
@@ -66,7 +73,8 @@ impl Renewals {
             return;
         }
         self.next_at = now + PAUSE;
-        let streams: Vec<_> = std::iter::from_fn(|| self.unsent.pop_first()).take(limits::PAGE_MARKS).collect();
+        let streams: Vec<_> =
+            std::iter::from_fn(|| self.unsent.pop_first()).take(limits::PAGE_MARKS).collect();
         let room = MOST_STREAMS.saturating_sub(self.sent_in_period.len());
         self.sent_in_period.extend(streams.iter().take(room).cloned());
         out.send(connection, ImmediateFrame::Renew(streams));
@@ -80,7 +88,12 @@ mod tests {
     /// Whether a frame leaves on this connection at this second, with a timeout of ten seconds.
     fn sends(renewals: &mut Renewals, second: u64, connection: u64) -> bool {
         let mut out = Effects::default();
-        renewals.send(Duration::from_secs(second), &mut out, ConnectionId(connection), Duration::from_secs(10));
+        renewals.send(
+            Duration::from_secs(second),
+            &mut out,
+            ConnectionId(connection),
+            Duration::from_secs(10),
+        );
         out.next_action().is_some()
     }
 

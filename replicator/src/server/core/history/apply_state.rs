@@ -87,7 +87,9 @@ fn apply_delta(
     tables.add_apply_cost(cost);
     let cause = match objection {
         None => return Ok(true),
-        Some(Objection::Declined(reason)) => format!("it declines what the host committed: {reason}"),
+        Some(Objection::Declined(reason)) => {
+            format!("it declines what the host committed: {reason}")
+        }
         Some(Objection::Failed(cause)) => cause,
     };
     tables.set_lagging_state(state, delta.version - 1);
@@ -108,9 +110,15 @@ impl StateReplay {
     }
 
     /// Takes one bounded step, and asks for another turn if the pass has not ended.
-    pub(crate) fn step(&mut self, tables: &mut HistoryTables, env: &Env, out: &mut Effects) -> Result<()> {
+    pub(crate) fn step(
+        &mut self,
+        tables: &mut HistoryTables,
+        env: &Env,
+        out: &mut Effects,
+    ) -> Result<()> {
         let Self::After(after) = self else { return Ok(()) };
-        if tables.paused() || is_apply_budget_spent(tables) || env.space(tables).spare_bytes() == 0 {
+        if tables.paused() || is_apply_budget_spent(tables) || env.space(tables).spare_bytes() == 0
+        {
             return Ok(());
         }
         for _ in 0..STREAMS_IN_STEP {
@@ -133,7 +141,12 @@ impl StateReplay {
 
 /// Replays some more history on one stream's lagging state, and tells whether the state has now
 /// come as far as it can.
-pub(crate) fn replay_state(tables: &mut HistoryTables, env: &Env, out: &mut Effects, stream: &StreamRef) -> Result<bool> {
+pub(crate) fn replay_state(
+    tables: &mut HistoryTables,
+    env: &Env,
+    out: &mut Effects,
+    stream: &StreamRef,
+) -> Result<bool> {
     let since = tables.stream_state(stream)?.mark.place.since;
     let Some(version) = tables.lagging_version(StateId { stream, since })? else { return Ok(true) };
     if is_apply_budget_spent(tables) {
@@ -154,7 +167,12 @@ enum CatchUpStep {
 }
 
 /// Runs the `Apply` on the next deltas that a lagging state lacks.
-fn catch_up(tables: &mut HistoryTables, env: &Env, out: &mut Effects, lagging: &LaggingState) -> Result<CatchUpStep> {
+fn catch_up(
+    tables: &mut HistoryTables,
+    env: &Env,
+    out: &mut Effects,
+    lagging: &LaggingState,
+) -> Result<CatchUpStep> {
     let stream = &lagging.stream;
     let present = tables.stream_state(stream)?;
     let is_same_incarnation = present.mark.place.since == lagging.since;
@@ -165,7 +183,8 @@ fn catch_up(tables: &mut HistoryTables, env: &Env, out: &mut Effects, lagging: &
     let Some(name) = life.apply.as_ref().filter(|name| env.applies.contains_key(name)) else {
         return Ok(CatchUpStep::Skipped);
     };
-    let head = Head { missing: tables.missing(stream)?, ..Head::of(stream.clone(), present.clone()) };
+    let head =
+        Head { missing: tables.missing(stream)?, ..Head::of(stream.clone(), present.clone()) };
     let deltas = match reading::read(tables, &head, lagging.version, STEP) {
         // The next records are damaged or trimmed, so the state goes on lagging.
         Err(StoreError::Damaged(_) | StoreError::Gone { .. }) => return Ok(CatchUpStep::Ended),

@@ -4,7 +4,7 @@
 //! a signature could not be checked. Its committed records stay readable. Each change here is
 //! written to the open transaction, and is reported to operators and readers once it is on disk.
 
-use tidepost_queues::{Broken, HistoryTables, HostTables, Result, Store, BrokenUntil};
+use tidepost_queues::{Broken, BrokenUntil, HistoryTables, HostTables, Result, Store};
 use tidepost_wire::StreamRef;
 
 use crate::api::Event;
@@ -21,7 +21,11 @@ pub(crate) fn has_diverged(store: &Store, stream: &StreamRef) -> Result<bool> {
 }
 
 /// Breaks a stream. A stream that is broken already keeps its first reason.
-pub(crate) fn mark_broken(tables: &mut HistoryTables, out: &mut Effects, broken: &Broken) -> Result<()> {
+pub(crate) fn mark_broken(
+    tables: &mut HistoryTables,
+    out: &mut Effects,
+    broken: &Broken,
+) -> Result<()> {
     let is_new = tables.mark_broken(broken)?;
     if is_new {
         let event = Event::Broken { stream: broken.stream.clone(), reason: broken.reason.clone() };
@@ -32,7 +36,11 @@ pub(crate) fn mark_broken(tables: &mut HistoryTables, out: &mut Effects, broken:
 }
 
 /// Lets a broken stream take history again.
-pub(crate) fn unbreak(tables: &mut HistoryTables, out: &mut Effects, stream: &StreamRef) -> Result<()> {
+pub(crate) fn unbreak(
+    tables: &mut HistoryTables,
+    out: &mut Effects,
+    stream: &StreamRef,
+) -> Result<()> {
     tables.unmark_broken(stream)?;
     out.publish_change(tables, stream);
     out.after_sync(tables, Effect::Report(Event::Mended { stream: stream.clone() }));

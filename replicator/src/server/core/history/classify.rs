@@ -73,10 +73,16 @@ pub(crate) fn classify(rows: &Rows, head: &Mark, run: &Arriving<'_>) -> Result<F
 
 /// Whether the local run that begins where `run` does has the same hash. The answer is `None` if
 /// that part of the history is gone or cannot be read.
-fn has_same_run(rows: &Rows, run: &Arriving<'_>, deltas: &Run, queued: Option<&StoredRun>) -> Result<Option<bool>> {
+fn has_same_run(
+    rows: &Rows,
+    run: &Arriving<'_>,
+    deltas: &Run,
+    queued: Option<&StoredRun>,
+) -> Result<Option<bool>> {
     let before = run.placement.before;
-    let is_same =
-        |ours: &StoredRun| ours.placement.before == before && ours.after.hash == run.placement.hash_after(deltas);
+    let is_same = |ours: &StoredRun| {
+        ours.placement.before == before && ours.after.hash == run.placement.hash_after(deltas)
+    };
     if let Some(queued) = queued {
         return Ok(Some(is_same(queued)));
     }
@@ -99,7 +105,12 @@ mod tests {
     fn fit(server: &Fixture, sample: &TestRun, may_skip: bool) -> Fit {
         let head = server.store.stream_state(&sample.stream).unwrap().mark;
         let verdict = |identity| {
-            let arriving = Arriving { stream: &sample.stream, placement: &sample.placement, may_skip, identity };
+            let arriving = Arriving {
+                stream: &sample.stream,
+                placement: &sample.placement,
+                may_skip,
+                identity,
+            };
             classify(&server.store, &head, &arriving).unwrap()
         };
         let signed = verdict(Identity::End(&sample.after.mark));

@@ -76,7 +76,12 @@ pub(crate) fn commit_run(
 
 /// Moves a stream's state past the received runs that have just been committed, which take `bytes`.
 /// It is a step of its own so that many runs of one stream cost one write of that row.
-pub(crate) fn move_head(tables: &mut HistoryTables, stream: &StreamRef, state: StreamState, bytes: u64) -> Result<()> {
+pub(crate) fn move_head(
+    tables: &mut HistoryTables,
+    stream: &StreamRef,
+    state: StreamState,
+    bytes: u64,
+) -> Result<()> {
     tables.set_stream_state(stream.clone(), state, bytes)?;
     // Records that were trimmed before a repair must not come back into sight with the new branch.
     tables.trim_to_kept_floor(stream)
@@ -129,6 +134,9 @@ mod tests {
         assert_eq!(server.store.position().0, 2);
         assert!(server.actions().is_empty());
         server.sync();
-        assert!(matches!(server.actions()[..], [Action::Report(Event::Gap { after: 1, through: 3, .. })]));
+        assert!(matches!(
+            server.actions()[..],
+            [Action::Report(Event::Gap { after: 1, through: 3, .. })]
+        ));
     }
 }

@@ -23,7 +23,7 @@ mod signed;
 pub(crate) mod testing;
 
 pub(crate) use self::apply_state::{StateReplay, is_apply_budget_spent, replay_state};
-pub(crate) use self::broken::{broken, has_diverged, mark_broken, keep_own_branch, unbreak};
+pub(crate) use self::broken::{broken, has_diverged, keep_own_branch, mark_broken, unbreak};
 pub(crate) use self::classify::{Arriving, Fit, Identity, classify};
 pub(crate) use self::commit::{Gap, Received, Source, commit_run, move_head};
 pub(crate) use self::signed::{SignedRun, verify_runs};

@@ -11,8 +11,8 @@
 use bytes::Bytes;
 use tidepost_queues::{Extent, HistoryEntry, Result, Rows, StoredRun};
 use tidepost_wire::{
-    AppliedRun, CommitProof, Life, Mark, CommittedRun, Placement, ProofVerifier, Run, ResumePoint, Statement, StreamRef,
-    StreamState, limits,
+    AppliedRun, CommitProof, CommittedRun, Life, Mark, Placement, ProofVerifier, ResumePoint, Run,
+    Statement, StreamRef, StreamState, limits,
 };
 
 use super::classify::{Arriving, Fit, Identity, classify};
@@ -36,7 +36,11 @@ pub(crate) struct SignedRun {
 }
 
 /// Verifies runs of `stream`, each under any key that the stream's host has had.
-pub(crate) fn verify_runs(env: &Env, stream: &StreamRef, runs: Vec<CommittedRun>) -> Result<Vec<SignedRun>, PeerError> {
+pub(crate) fn verify_runs(
+    env: &Env,
+    stream: &StreamRef,
+    runs: Vec<CommittedRun>,
+) -> Result<Vec<SignedRun>, PeerError> {
     let mut host = env.keys.verifier(&stream.host);
     runs.into_iter().map(|run| SignedRun::check(env, &mut host, stream, run)).collect()
 }
@@ -54,14 +58,22 @@ impl SignedRun {
         let run = Run::from_bytes(&bytes)?;
         let place = placement.before.place;
         // Counting on from these numbers must not overflow.
-        ensure(place.index.max(place.version).max(placement.lamport) < limits::LAMPORT, "a run's place is impossible")?;
-        ensure(run.stream == stream.name && run.deltas().next().is_some(), "a run is not what was asked for")?;
+        ensure(
+            place.index.max(place.version).max(placement.lamport) < limits::LAMPORT,
+            "a run's place is impossible",
+        )?;
+        ensure(
+            run.stream == stream.name && run.deltas().next().is_some(),
+            "a run is not what was asked for",
+        )?;
         let before = StreamState { mark: placement.before, life };
         let after = placement.state_after(before.clone(), &run);
         host.check(Statement::notice(&placement, &run, &after), &notice)?;
         if !env.keys.allow_author(&placement, &stream.host, &run) {
-            let detail =
-                format!("no key known here for {} sealed its deltas in {stream}; check that key", placement.origin);
+            let detail = format!(
+                "no key known here for {} sealed its deltas in {stream}; check that key",
+                placement.origin
+            );
             return Err(PeerError::Link { reason: "bad_seal", detail });
         }
         Ok(Self { stream: stream.clone(), placement, start, bytes, run, before, after, notice })
@@ -76,7 +88,11 @@ impl SignedRun {
     /// go on with the run after a gap.
     pub(crate) fn classify(&self, rows: &Rows, head: &Mark, may_skip: bool) -> Result<Fit> {
         let identity = Identity::End(&self.after.mark);
-        classify(rows, head, &Arriving { stream: &self.stream, placement: &self.placement, may_skip, identity })
+        classify(
+            rows,
+            head,
+            &Arriving { stream: &self.stream, placement: &self.placement, may_skip, identity },
+        )
     }
 
     /// Whether a stream that skips to this run loses no record. That is so if all before the run

@@ -6,8 +6,8 @@
 
 use tidepost_queues::{PayloadOwner, StoredRun};
 use tidepost_wire::{
-    Change, CommitProof, ContentType, Delta, LaneId, Placement, Records, Run, Slot, ResumePoint, Statement, StreamRef,
-    StreamState, Timestamp,
+    Change, CommitProof, ContentType, Delta, LaneId, Placement, Records, ResumePoint, Run, Slot,
+    Statement, StreamRef, StreamState, Timestamp,
 };
 
 use super::commit::{Gap, Received, Source, commit_run, move_head};
@@ -29,7 +29,11 @@ impl TestRun {
             stream: self.stream.clone(),
             placement: self.placement.clone(),
             after: self.after.mark,
-            payload: server.store.history().put_payload(PayloadOwner::History, &self.run.to_bytes()).unwrap(),
+            payload: server
+                .store
+                .history()
+                .put_payload(PayloadOwner::History, &self.run.to_bytes())
+                .unwrap(),
             withheld: Vec::new(),
             loaded_payload: None,
         }
@@ -42,9 +46,14 @@ pub(crate) fn chain(records: &[&'static str]) -> Vec<TestRun> {
     let mut state = StreamState::start(&stream);
     let mut runs = Vec::new();
     for (number, record) in (1..).zip(records) {
-        let change = Change::Append { content_type: ContentType::binary(), create: true, close: false };
+        let change =
+            Change::Append { content_type: ContentType::binary(), create: true, close: false };
         let delta = Delta::new(change, Vec::new(), Records::whole((*record).into()).unwrap());
-        let run = Run { stream: stream.name.clone(), first: number, slots: vec![Slot::Delta(delta.into())] };
+        let run = Run {
+            stream: stream.name.clone(),
+            first: number,
+            slots: vec![Slot::Delta(delta.into())],
+        };
         let placement = Placement {
             origin: stream.host.clone(),
             lane: LaneId(7),
@@ -70,9 +79,17 @@ pub(crate) fn commit(server: &mut Fixture, runs: &[TestRun]) {
         let head = tables.stream_state(stream).unwrap().mark;
         let start = ResumePoint { life: after.life.clone(), floor: 0, is_chosen: false };
         let gap = (head != placement.before).then_some(Gap { head: head.place, start });
-        let received = Received { slots: run.first..=run.last(), records: 1, life: after.life.as_ref(), gap };
-        commit_run(&mut tables, &server.env, &mut server.out, stored, notice.clone(), Source::Received(received))
-            .unwrap();
+        let received =
+            Received { slots: run.first..=run.last(), records: 1, life: after.life.as_ref(), gap };
+        commit_run(
+            &mut tables,
+            &server.env,
+            &mut server.out,
+            stored,
+            notice.clone(),
+            Source::Received(received),
+        )
+        .unwrap();
         move_head(&mut tables, stream, after.clone(), bytes).unwrap();
     }
 }

@@ -10,7 +10,7 @@
 //! nothing is skipped. Whatever depends on the configuration (grants and size limits) is decided
 //! here and stored with the entry, so that a replay after a crash gives the same outcomes.
 
-use tidepost_queues::{BatchReceipt, HostTables, Lane, Store, QueuedAt};
+use tidepost_queues::{BatchReceipt, HostTables, Lane, QueuedAt, Store};
 use tidepost_wire::{Batch, Delta, Grants, LaneId, LaneOffer, Rejection, ServerName, StreamName};
 
 use super::fifo::HostFifo;
@@ -42,7 +42,12 @@ pub(crate) fn admit(
     let BatchSource { origin, settings, link } = source;
     let header = batch.header();
     if header.origin != *origin || header.host != *env.name() {
-        let detail = format!("a batch from {} to {} came from {origin} to {}", header.origin, header.host, env.name());
+        let detail = format!(
+            "a batch from {} to {} came from {origin} to {}",
+            header.origin,
+            header.host,
+            env.name()
+        );
         return Err(PeerError::Link { reason: "misaddressed", detail });
     }
     batch.verify(&settings.key)?;
@@ -109,7 +114,12 @@ fn refusal(grants: &Grants, limit: u64, stream: &StreamName, delta: &Delta) -> O
 
 /// The number of the last delta of `lane` that has entered the FIFO, or 0 for a new lane. It is a
 /// protocol error if the lane is not from `origin` to this server.
-pub(crate) fn lane_mark(store: &Store, env: &Env, origin: &ServerName, lane: LaneId) -> Result<u64, PeerError> {
+pub(crate) fn lane_mark(
+    store: &Store,
+    env: &Env,
+    origin: &ServerName,
+    lane: LaneId,
+) -> Result<u64, PeerError> {
     let Some(lane) = store.lane(lane)? else {
         return Ok(0);
     };
@@ -144,7 +154,9 @@ pub(crate) fn accept_lane_offers(
 
 #[cfg(test)]
 mod tests {
-    use tidepost_wire::{BatchHeader, Change, ContentType, DeltaId, Outcome, Pattern, Records, Run, Slot};
+    use tidepost_wire::{
+        BatchHeader, Change, ContentType, DeltaId, Outcome, Pattern, Records, Run, Slot,
+    };
 
     use super::*;
     use crate::server::core::base::testing::{Fixture, key_of};
@@ -172,11 +184,21 @@ mod tests {
         fn offer(&mut self, id: DeltaId, follows: Option<DeltaId>) -> bool {
             let Fixture { store, env, out, .. } = &mut self.server;
             let origin: ServerName = "south".parse().unwrap();
-            let change = Change::Append { content_type: ContentType::binary(), create: true, close: false };
+            let change =
+                Change::Append { content_type: ContentType::binary(), create: true, close: false };
             let delta = Delta::new(change, Vec::new(), Records::whole("x".into()).unwrap());
-            let run = Run { stream: "a".parse().unwrap(), first: id.number, slots: vec![Slot::Delta(delta.into())] };
-            let header =
-                BatchHeader { origin: origin.clone(), host: env.name().clone(), lane: id.lane, follows, lamport: 0 };
+            let run = Run {
+                stream: "a".parse().unwrap(),
+                first: id.number,
+                slots: vec![Slot::Delta(delta.into())],
+            };
+            let header = BatchHeader {
+                origin: origin.clone(),
+                host: env.name().clone(),
+                lane: id.lane,
+                follows,
+                lamport: 0,
+            };
             let batch = Batch::seal(header, vec![run], &key_of("south"));
             let source = BatchSource { origin: &origin, settings: &self.south, link: None };
             admit(&mut store.host(), env, out, &mut self.fifo, source, batch).is_ok()
@@ -233,7 +255,9 @@ mod tests {
         assert!(host.offer(LANE.delta(2), None));
         host.sync();
         assert_eq!(host.apply(), 1);
-        let Some(BatchReceipt::Settled(sealed)) = host.server.store.batch_receipt(LANE.delta(1)).unwrap() else {
+        let Some(BatchReceipt::Settled(sealed)) =
+            host.server.store.batch_receipt(LANE.delta(1)).unwrap()
+        else {
             panic!("the refused delta has an outcome");
         };
         let outcomes = BatchReceipt::outcomes(&sealed).unwrap();

@@ -13,7 +13,9 @@
 
 use bytes::Bytes;
 use tidepost_queues::{HostTables, LastWrite, Result, Rows, UsedKey};
-use tidepost_wire::{Change, Condition, Delta, Outcome, Producer, Rejection, StreamRef, StreamState, Tail};
+use tidepost_wire::{
+    Change, Condition, Delta, Outcome, Producer, Rejection, StreamRef, StreamState, Tail,
+};
 
 /// What the present incarnation of a stream has stored under one delta's conditions.
 #[derive(Default)]
@@ -28,7 +30,12 @@ pub(super) struct ConditionState {
 }
 
 impl ConditionState {
-    pub(super) fn load(rows: &Rows, stream: &StreamRef, state: &StreamState, delta: &Delta) -> Result<Self> {
+    pub(super) fn load(
+        rows: &Rows,
+        stream: &StreamRef,
+        state: &StreamState,
+        delta: &Delta,
+    ) -> Result<Self> {
         let mut stored = Self::default();
         let Some(incarnation) = state.life.as_ref().map(|life| life.incarnation) else {
             return Ok(stored);
@@ -47,7 +54,12 @@ impl ConditionState {
 }
 
 /// Stores the key, producer and sequence of a delta that has brought its stream to `tail`.
-pub(crate) fn record_conditions(tables: &mut HostTables, stream: &StreamRef, tail: Tail, delta: &Delta) {
+pub(crate) fn record_conditions(
+    tables: &mut HostTables,
+    stream: &StreamRef,
+    tail: Tail,
+    delta: &Delta,
+) {
     if let Some(key) = delta.idempotency_key() {
         tables.set_used_key(stream, key, &UsedKey { content_hash: delta.content_hash(), tail });
     }
@@ -60,14 +72,22 @@ pub(crate) fn record_conditions(tables: &mut HostTables, stream: &StreamRef, tai
 }
 
 /// Returns the outcome of a delta that must not commit, or `None` if it may.
-pub(super) fn check_append_rules(state: &StreamState, delta: &Delta, stored: &ConditionState) -> Option<Outcome> {
+pub(super) fn check_append_rules(
+    state: &StreamState,
+    delta: &Delta,
+    stored: &ConditionState,
+) -> Option<Outcome> {
     let tail = state.tail();
     if is_outdated_expiry(state, delta) {
         return Some(Outcome::Duplicate(tail.unwrap_or_default()));
     }
     if let Some(used) = &stored.used_key {
         let is_repeat = used.content_hash == delta.content_hash();
-        return if is_repeat { Some(Outcome::Duplicate(used.tail)) } else { reject(Rejection::KeyReused) };
+        return if is_repeat {
+            Some(Outcome::Duplicate(used.tail))
+        } else {
+            reject(Rejection::KeyReused)
+        };
     }
     if tail.is_none() && delta.change().creates().is_none() {
         return reject(Rejection::NoStream);
@@ -118,11 +138,14 @@ fn expects_other_tail(state: &StreamState, delta: &Delta) -> bool {
 
 /// Checks the kind of change against a stream that exists. `last_write` is that of the delta's
 /// producer. Returns `None` if the delta passes, or if there is no stream.
-fn check_change(state: &StreamState, delta: &Delta, last_write: Option<LastWrite>) -> Option<Outcome> {
+fn check_change(
+    state: &StreamState,
+    delta: &Delta,
+    last_write: Option<LastWrite>,
+) -> Option<Outcome> {
     let life = state.life.as_ref()?;
     let tail = state.tail()?;
-    let pins_other_incarnation =
-        |condition: &Condition| matches!(condition, Condition::Incarnation(pinned) if *pinned != life.incarnation);
+    let pins_other_incarnation = |condition: &Condition| matches!(condition, Condition::Incarnation(pinned) if *pinned != life.incarnation);
     if delta.conditions().iter().any(pins_other_incarnation) {
         return reject(Rejection::Replaced);
     }
@@ -134,7 +157,11 @@ fn check_change(state: &StreamState, delta: &Delta, last_write: Option<LastWrite
                 && *close == life.closed
                 && *expiry == life.expiry
                 && (apply.is_none() || *apply == life.apply);
-            if is_alike { Some(Outcome::Duplicate(tail)) } else { reject(Rejection::Exists(life.clone())) }
+            if is_alike {
+                Some(Outcome::Duplicate(tail))
+            } else {
+                reject(Rejection::Exists(life.clone()))
+            }
         }
         Change::Delete => None,
         _ if life.closed => Some(outcome_on_closed_stream(delta, last_write, tail)),
@@ -155,7 +182,9 @@ fn outcome_on_closed_stream(delta: &Delta, last_write: Option<LastWrite>, tail: 
             Outcome::Rejected(Rejection::StaleEpoch { epoch: last.epoch })
         }
         // Of a producer's writes, only the one that closed the stream counts as a repeat.
-        (Some(producer), Some(last)) if last.closed && last.epoch == producer.epoch && last.seq == producer.seq => {
+        (Some(producer), Some(last))
+            if last.closed && last.epoch == producer.epoch && last.seq == producer.seq =>
+        {
             Outcome::Resent { tail, last_seq: last.seq }
         }
         (None, _) if *delta.change() == Change::Close => Outcome::Duplicate(tail),
@@ -166,8 +195,12 @@ fn outcome_on_closed_stream(delta: &Delta, last_write: Option<LastWrite>, tail: 
 /// Checks that a write is its producer's next after `last`. Each epoch numbers its writes from 0.
 fn check_producer(write: &Producer, last: Option<LastWrite>, tail: Tail) -> Option<Outcome> {
     let expected = match last {
-        Some(last) if write.epoch < last.epoch => return reject(Rejection::StaleEpoch { epoch: last.epoch }),
-        Some(last) if write.epoch > last.epoch && write.seq > 0 => return reject(Rejection::EpochNotFromZero),
+        Some(last) if write.epoch < last.epoch => {
+            return reject(Rejection::StaleEpoch { epoch: last.epoch });
+        }
+        Some(last) if write.epoch > last.epoch && write.seq > 0 => {
+            return reject(Rejection::EpochNotFromZero);
+        }
         Some(last) if write.epoch == last.epoch && write.seq <= last.seq => {
             return Some(Outcome::Resent { tail, last_seq: last.seq });
         }
@@ -191,8 +224,13 @@ mod tests {
         let mut state = StreamState::start(&"a@north".parse().unwrap());
         if let Some(Tail { incarnation, version, closed }) = tail {
             state.mark.place = Place { since: 1, version, index: 4 };
-            state.life =
-                Some(Life { incarnation, content_type: ContentType::binary(), closed, expiry: None, apply: None });
+            state.life = Some(Life {
+                incarnation,
+                content_type: ContentType::binary(),
+                closed,
+                expiry: None,
+                apply: None,
+            });
         }
         state
     }
@@ -205,14 +243,25 @@ mod tests {
         Change::Create { content_type, close: false, expiry: None, apply: None }
     }
 
-    fn check(tail: Option<Tail>, change: Change, conditions: &[Condition], stored: &ConditionState) -> Option<Outcome> {
-        check_append_rules(&state(tail), &Delta::new(change, conditions.to_vec(), Records::none()), stored)
+    fn check(
+        tail: Option<Tail>,
+        change: Change,
+        conditions: &[Condition],
+        stored: &ConditionState,
+    ) -> Option<Outcome> {
+        check_append_rules(
+            &state(tail),
+            &Delta::new(change, conditions.to_vec(), Records::none()),
+            stored,
+        )
     }
 
     #[test]
     fn each_kind_of_change_suits_only_some_states() {
-        let creating = Change::Append { content_type: ContentType::binary(), create: true, close: false };
-        let json = Change::Append { content_type: ContentType::json(), create: false, close: false };
+        let creating =
+            Change::Append { content_type: ContentType::binary(), create: true, close: false };
+        let json =
+            Change::Append { content_type: ContentType::json(), create: false, close: false };
         let exists = |tail| reject(Rejection::Exists(state(Some(tail)).life.unwrap()));
         let cases = [
             (None, append(), reject(Rejection::NoStream)),
@@ -220,7 +269,11 @@ mod tests {
             (None, creating, None),
             (None, create(ContentType::json()), None),
             (Some(OPEN), append(), None),
-            (Some(OPEN), json, reject(Rejection::WrongType { content_type: ContentType::binary() })),
+            (
+                Some(OPEN),
+                json,
+                reject(Rejection::WrongType { content_type: ContentType::binary() }),
+            ),
             (Some(OPEN), create(ContentType::binary()), Some(Outcome::Duplicate(OPEN))),
             (Some(OPEN), create(ContentType::json()), exists(OPEN)),
             (Some(OPEN), Change::Close, None),
@@ -240,7 +293,10 @@ mod tests {
 
     #[test]
     fn each_condition_is_checked_against_the_stream() {
-        let at_tail = |incarnation, version| Condition::AtTail { incarnation: Incarnation(incarnation), version };
+        let at_tail = |incarnation, version| Condition::AtTail {
+            incarnation: Incarnation(incarnation),
+            version,
+        };
         let hash_start = u64::from_be_bytes(state(Some(OPEN)).mark.hash.prefix());
         let cases = [
             (Condition::Incarnation(Incarnation(9)), None),
@@ -255,10 +311,19 @@ mod tests {
             (Condition::Expired { since: 1, through: 3 }, Some(Outcome::Duplicate(OPEN))),
             (Condition::Expired { since: 0, through: 4 }, Some(Outcome::Duplicate(OPEN))),
         ];
-        let stored = ConditionState { last_sequence: Some("m".into()), ..ConditionState::default() };
+        let stored =
+            ConditionState { last_sequence: Some("m".into()), ..ConditionState::default() };
         for (condition, expected) in cases {
-            let change = if matches!(condition, Condition::Expired { .. }) { Change::Delete } else { append() };
-            assert_eq!(check(Some(OPEN), change, std::slice::from_ref(&condition), &stored), expected, "{condition:?}");
+            let change = if matches!(condition, Condition::Expired { .. }) {
+                Change::Delete
+            } else {
+                append()
+            };
+            assert_eq!(
+                check(Some(OPEN), change, std::slice::from_ref(&condition), &stored),
+                expected,
+                "{condition:?}"
+            );
         }
     }
 
@@ -280,19 +345,30 @@ mod tests {
             let last_write = Some(LastWrite { epoch: 5, seq: 2, closed: tail.closed });
             let stored = ConditionState { last_write, ..ConditionState::default() };
             let write = [Condition::Producer(Producer::new(b"p", epoch, seq))];
-            assert_eq!(check(Some(tail), append(), &write, &stored), expected, "{epoch}/{seq} at {tail:?}");
+            assert_eq!(
+                check(Some(tail), append(), &write, &stored),
+                expected,
+                "{epoch}/{seq} at {tail:?}"
+            );
         }
     }
 
     #[test]
     fn a_used_key_gives_the_first_answer_even_after_a_close() {
         let once = vec![Condition::Once(IdempotencyKey::new(b"k"))];
-        let with_record =
-            |record: &'static str| Delta::new(append(), once.clone(), Records::whole(record.into()).unwrap());
+        let with_record = |record: &'static str| {
+            Delta::new(append(), once.clone(), Records::whole(record.into()).unwrap())
+        };
         let used_key = Some(UsedKey { content_hash: with_record("x").content_hash(), tail: OPEN });
         let stored = ConditionState { used_key, ..ConditionState::default() };
         let closed = state(Some(CLOSED));
-        assert_eq!(check_append_rules(&closed, &with_record("x"), &stored), Some(Outcome::Duplicate(OPEN)));
-        assert_eq!(check_append_rules(&closed, &with_record("y"), &stored), reject(Rejection::KeyReused));
+        assert_eq!(
+            check_append_rules(&closed, &with_record("x"), &stored),
+            Some(Outcome::Duplicate(OPEN))
+        );
+        assert_eq!(
+            check_append_rules(&closed, &with_record("y"), &stored),
+            reject(Rejection::KeyReused)
+        );
     }
 }

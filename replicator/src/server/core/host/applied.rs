@@ -13,8 +13,8 @@
 
 use tidepost_queues::{DeadCause, Extent, HostTables, Result, Store, StoredRun};
 use tidepost_wire::{
-    Authorship, Batch, Delta, Hash, Incarnation, Outcome, Outcomes, Placement, Rejection, Run, RunOutcomes, Statement,
-    StreamRef, StreamState,
+    Authorship, Batch, Delta, Hash, Incarnation, Outcome, Outcomes, Placement, Rejection, Run,
+    RunOutcomes, Statement, StreamRef, StreamState,
 };
 
 use super::append_rules::{ConditionState, check_append_rules, record_conditions};
@@ -60,7 +60,13 @@ impl AppliedEntry {
             digest,
             runs: Vec::new(),
         };
-        let mut applied = Self { dequeued, history_parts: Some(Vec::new()), runs: Vec::new(), outcomes, records: 0 };
+        let mut applied = Self {
+            dequeued,
+            history_parts: Some(Vec::new()),
+            runs: Vec::new(),
+            outcomes,
+            records: 0,
+        };
         for (run_index, authorship) in batch.authorships().into_iter().enumerate() {
             applied.apply_run(tables, env, out, batch, run_index, authorship)?;
         }
@@ -90,7 +96,8 @@ impl AppliedEntry {
         }
         let state = tables.stream_state(&stream)?;
         let known = known.map(|outcomes| KnownOutcomes { run: outcomes, first: run.first });
-        let mut replay_filter = ReplayFilter::new(tables, &stream, dequeued, batch.header().lamport, known)?;
+        let mut replay_filter =
+            ReplayFilter::new(tables, &stream, dequeued, batch.header().lamport, known)?;
         // A broken stream has conflicting histories, and commits nothing until it is repaired.
         // Ordinary entries were rejected on entry if their stream was broken. An entry that was
         // given back in a recovery, or waited through one, could not know then that its stream
@@ -104,7 +111,8 @@ impl AppliedEntry {
             before: state.mark,
             authorship,
         };
-        let mut applier = RunApplier { dequeued, stream: &stream, run, placement, state, is_broken, records: 0 };
+        let mut applier =
+            RunApplier { dequeued, stream: &stream, run, placement, state, is_broken, records: 0 };
 
         let mut outcomes = Vec::with_capacity(run.slots.len());
         // The numbers of the deltas that do not commit, whose contents followers are not sent.
@@ -141,8 +149,14 @@ impl AppliedEntry {
 
         let notice = Statement::notice(&placement, run, &state);
         let payload = entry.payload.part(batch.bytes(), batch.range_of(run_index));
-        let stored =
-            StoredRun { stream: stream.clone(), placement, after: state.mark, payload, withheld, loaded_payload: None };
+        let stored = StoredRun {
+            stream: stream.clone(),
+            placement,
+            after: state.mark,
+            payload,
+            withheld,
+            loaded_payload: None,
+        };
         self.history_parts.get_or_insert_default().push(payload);
         self.runs.push(UnsignedRun { stored, state: state.clone(), notice });
         if let Some(life) = &state.life {
@@ -179,7 +193,8 @@ impl RunApplier<'_> {
         delta: &Delta,
         prior: &PriorOutcome,
     ) -> Result<Option<Outcome>> {
-        let mut outcome = prior.resolve(self.is_broken, || self.check_as_new(tables, number, delta))?;
+        let mut outcome =
+            prior.resolve(self.is_broken, || self.check_as_new(tables, number, delta))?;
         if outcome.is_none() {
             let candidate = Candidate {
                 dequeued: self.dequeued,
@@ -212,7 +227,10 @@ impl RunApplier<'_> {
         let entry = &self.dequeued.entry;
         let limit = entry.stream_quota;
         let creates = self.state.life.is_none() && delta.change().creates().is_some();
-        if creates && entry.origin != self.stream.host && store.streams_made_by(&entry.origin)? >= limit {
+        if creates
+            && entry.origin != self.stream.host
+            && store.streams_made_by(&entry.origin)? >= limit
+        {
             return Ok(Some(Outcome::Rejected(Rejection::TooManyStreams { limit })));
         }
         let conditions = ConditionState::load(store, self.stream, &self.state, delta)?;
@@ -227,7 +245,9 @@ impl RunApplier<'_> {
         self.placement.advance(&mut self.state, self.run, number, delta);
         let tail = self.state.tail();
         match (incarnation_before, tail) {
-            (None, Some(_)) if *origin != self.stream.host => tables.count_stream(self.stream, origin)?,
+            (None, Some(_)) if *origin != self.stream.host => {
+                tables.count_stream(self.stream, origin)?
+            }
             (Some(deleted), None) => note_delete(tables, self.stream, deleted)?,
             _ => {}
         }

@@ -13,8 +13,8 @@
 
 use std::collections::BTreeMap;
 
-use tidepost_queues::{HostTables, Result, Store, BrokenUntil};
-use tidepost_wire::{StreamMark, Place, Position, ServerName, StreamName, StreamRef};
+use tidepost_queues::{BrokenUntil, HostTables, Result, Store};
+use tidepost_wire::{Place, Position, ServerName, StreamMark, StreamName, StreamRef};
 
 use super::rotation::Rotation;
 use super::view::View;
@@ -97,7 +97,10 @@ impl CatchUp {
             return Ok(Vec::new());
         }
         let names = self.listed.iter().chain(marks.iter().map(|copy| &copy.stream));
-        ensure(names.is_sorted_by(|a, b| a < b) && !(more && marks.is_empty()), "marks are out of order")?;
+        ensure(
+            names.is_sorted_by(|a, b| a < b) && !(more && marks.is_empty()),
+            "marks are out of order",
+        )?;
         let through = marks.last().filter(|_| more).map(|copy| copy.stream.clone());
         let mut copies = BTreeMap::new();
         let mut frames = Vec::new();
@@ -105,14 +108,16 @@ impl CatchUp {
             let StreamMark { stream: name, mark, has_diverged: had_diverged } = copy;
             // A mark in history that is gone from here cannot be checked. The copy then goes on
             // after a gap, unless it was found to have diverged earlier.
-            let is_ours = store.passes_through(&name.at(env.name()), &mark)?.unwrap_or(!had_diverged);
+            let is_ours =
+                store.passes_through(&name.at(env.name()), &mark)?.unwrap_or(!had_diverged);
             if !is_ours {
                 frames.push(ImmediateFrame::Diverged(name.clone()));
             } else if had_diverged {
                 frames.push(ImmediateFrame::Agreed(name.clone()));
             }
             if mark.place.index > 0 {
-                let copy = if is_ours { CopyState::EndsAt(mark.place) } else { CopyState::Diverged };
+                let copy =
+                    if is_ours { CopyState::EndsAt(mark.place) } else { CopyState::Diverged };
                 copies.insert(name, copy);
             }
         }
@@ -138,7 +143,11 @@ impl CatchUp {
         let mut rows = tables.streams_of(env.name(), self.listed.as_ref(), STREAMS_PER_TURN)?;
         rows.retain(|row| page.through.as_ref().is_none_or(|through| row.stream.name <= *through));
         let ends_page = rows.len() < STREAMS_PER_TURN;
-        self.listed = if ends_page { page.through.clone() } else { rows.last().map(|row| row.stream.name.clone()) };
+        self.listed = if ends_page {
+            page.through.clone()
+        } else {
+            rows.last().map(|row| row.stream.name.clone())
+        };
         for row in rows.into_iter().filter(|row| target.view.has(&row.stream.name)) {
             let stream = row.stream;
             let copy = page.copies.get(&stream.name).copied().unwrap_or(CopyState::Absent);
@@ -150,7 +159,8 @@ impl CatchUp {
             mend_if_agreed(tables, env, out, &stream, target.follower)?;
             // A new copy that follows from "now" starts at the stream's last run before then.
             if let (CopyState::Absent, Some(from)) = (copy, target.follows_from)
-                && let Some(position) = tables.last_run_through(&stream, tables.missing(&stream)?.floor(), from)?
+                && let Some(position) =
+                    tables.last_run_through(&stream, tables.missing(&stream)?.floor(), from)?
             {
                 rotation.join(stream.name, position);
             } else if copy_end < row.state.mark.place {
@@ -175,7 +185,8 @@ fn mend_if_agreed(
     stream: &StreamRef,
     follower: &ServerName,
 ) -> Result<()> {
-    let awaits_follower = broken(tables, stream)?.is_some_and(|broken| broken.until == BrokenUntil::Agrees(follower.clone()));
+    let awaits_follower = broken(tables, stream)?
+        .is_some_and(|broken| broken.until == BrokenUntil::Agrees(follower.clone()));
     if awaits_follower && !tables.is_forgetting(stream)? {
         keep_own_branch(tables, env, out, stream)?;
     }

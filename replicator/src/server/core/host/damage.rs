@@ -29,7 +29,11 @@ pub(super) fn reject_damaged_entry(
     let entry = &dequeued.entry;
     let known = dequeued.known_outcomes();
     let peer = Some(&entry.origin).filter(|origin| *origin != env.name());
-    out.report_refusal(peer, "unreadable", format!("the inbound batch that ends with {}: {error}", entry.last));
+    out.report_refusal(
+        peer,
+        "unreadable",
+        format!("the inbound batch that ends with {}: {error}", entry.last),
+    );
     let spans = match known {
         Some(known) => spans_of(known),
         None => match tables.batch_receipt(entry.last)? {
@@ -79,7 +83,9 @@ fn reject_run(
         let id = entry.last.lane.delta(number);
         let refusal = dequeued.refusal_on_entry(number);
         let prior = match replay_filter.prior_outcome(tables, id)? {
-            PriorOutcome::None if origin_may_have_settled && refusal.is_none() => PriorOutcome::Lost,
+            PriorOutcome::None if origin_may_have_settled && refusal.is_none() => {
+                PriorOutcome::Lost
+            }
             prior => prior,
         };
         let rejected = refusal.unwrap_or(Outcome::Rejected(Rejection::Damaged));
@@ -88,7 +94,13 @@ fn reject_run(
         let outcome = prior.resolve(is_broken, || Ok(Some(rejected.clone())))?.unwrap_or(rejected);
         if let Some(reason) = prior.dead_letter_reason(None, Some(&outcome)) {
             let cause = DeadCause::Rejected(reason.clone());
-            tables.dead().add_damaged_letter(id, stream.clone(), entry.payload, cause, entry.arrived)?;
+            tables.dead().add_damaged_letter(
+                id,
+                stream.clone(),
+                entry.payload,
+                cause,
+                entry.arrived,
+            )?;
             let event = Event::DeadLetter { id, stream: stream.clone(), reason };
             out.after_sync(tables, Effect::Report(event));
         }

@@ -39,7 +39,12 @@ pub(crate) fn note_use(
 }
 
 /// Takes note that a client of the server `reader` has read a stream hosted here, if that exists.
-pub(crate) fn note_read(tables: &mut HostTables, env: &Env, stream: &StreamName, reader: &ServerName) -> Result<()> {
+pub(crate) fn note_read(
+    tables: &mut HostTables,
+    env: &Env,
+    stream: &StreamName,
+    reader: &ServerName,
+) -> Result<()> {
     let Some(life) = tables.stream_state(&stream.at(env.name()))?.life else { return Ok(()) };
     note_use(tables, env, stream, &life, reader)
 }
@@ -47,7 +52,11 @@ pub(crate) fn note_read(tables: &mut HostTables, env: &Env, stream: &StreamName,
 /// The peers that have used a stream which has a deadline, each with the time of its last use.
 ///
 /// Version 0.1.0 recorded no users, so for its streams every peer with a grant counts as one.
-pub(crate) fn users_of(store: &Store, env: &Env, stream: &StreamName) -> Result<BTreeMap<ServerName, SteadyTime>> {
+pub(crate) fn users_of(
+    store: &Store,
+    env: &Env,
+    stream: &StreamName,
+) -> Result<BTreeMap<ServerName, SteadyTime>> {
     if let Some(recorded) = store.stream_users(stream)? {
         return Ok(recorded);
     }
@@ -63,7 +72,12 @@ pub(crate) fn users_of(store: &Store, env: &Env, stream: &StreamName) -> Result<
 
 /// Records a use of a stream that expires when idle. It must be called before the deadline is set,
 /// because it knows a new stream by its having none.
-fn note_user(tables: &mut HostTables, env: &Env, stream: &StreamName, user: &ServerName) -> Result<()> {
+fn note_user(
+    tables: &mut HostTables,
+    env: &Env,
+    stream: &StreamName,
+    user: &ServerName,
+) -> Result<()> {
     let is_new = tables.deadline(stream)?.is_none();
     let is_remote = user != env.name();
     if !is_new && !is_remote {

@@ -64,7 +64,13 @@ impl HostFifo {
         refused.sort_by_key(|(number, _)| *number);
         refused.dedup_by_key(|(number, _)| *number);
         let number = tables.host_fifo().end;
-        tables.enqueue_at_host(&batch, env.now.wall, env.steady(), refused, env.settings.max_streams)?;
+        tables.enqueue_at_host(
+            &batch,
+            env.now.wall,
+            env.steady(),
+            refused,
+            env.settings.max_streams,
+        )?;
         out.after_sync(tables, Effect::Reached(Milestone::Admitted { end: number + 1 }));
         self.cache.insert(number, batch);
         Ok(())

@@ -14,9 +14,12 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{HistoryEntry, HostTables, Missing, Result, SteadyTime, Store, StoreError, Tally};
+use tidepost_queues::{
+    HistoryEntry, HostTables, Missing, Result, SteadyTime, Store, StoreError, Tally,
+};
 use tidepost_wire::{
-    AppliedRun, Cursor, Frame, Hash, Hello, Message, Place, Position, ServerName, ResumePoint, StreamRef, limits,
+    AppliedRun, Cursor, Frame, Hash, Hello, Message, Place, Position, ResumePoint, ServerName,
+    StreamRef, limits,
 };
 
 use super::catch_up::{CatchUp, CatchUpTarget, MarksPage};
@@ -24,7 +27,9 @@ use super::lag::Lag;
 use super::rotation::{Rotation, SendOrder};
 use super::view::View;
 use crate::api::{Event, PeerSettings, Step};
-use crate::server::core::base::{ConnectionId, Effect, Effects, Env, ImmediateFrame, Notices, PeerError, ensure};
+use crate::server::core::base::{
+    ConnectionId, Effect, Effects, Env, ImmediateFrame, Notices, PeerError, ensure,
+};
 use crate::server::core::link::{RetryTimer, SHARE, SendProgress, Sender};
 
 /// The most entries of the commit index that are scanned for one message.
@@ -121,9 +126,12 @@ impl HistorySender {
         let view = View { read: settings.grants.read.clone(), follow: hello.follow.clone() };
         // A follower that has just chosen to follow from "now" must say which streams it has no
         // copy of.
-        let needs_marks = lag.is_far_past_its_cursor() || (hello.follows_from_now && lag.follows_from().is_none());
+        let needs_marks = lag.is_far_past_its_cursor()
+            || (hello.follows_from_now && lag.follows_from().is_none());
         let cursor = match hello.cursor {
-            Some(cursor) if view.is_valid_cursor(tables, env, &cursor)? && !needs_marks => Some(cursor.committed.position),
+            Some(cursor) if view.is_valid_cursor(tables, env, &cursor)? && !needs_marks => {
+                Some(cursor.committed.position)
+            }
             _ => None,
         };
         let scan_start = cursor.unwrap_or(tables.position());
@@ -158,7 +166,10 @@ impl HistorySender {
         let Some(catch_up) = &mut self.catch_up else { return Ok(()) };
         for frame in catch_up.take_page(store, env, &self.view, page)? {
             if let ImmediateFrame::Diverged(stream) = &frame {
-                let detail = format!("its copy of {} is not part of the history here", stream.at(env.name()));
+                let detail = format!(
+                    "its copy of {} is not part of the history here",
+                    stream.at(env.name())
+                );
                 out.report_refusal(Some(&self.follower), "diverged", detail);
             }
             out.send(self.connection, frame);
@@ -189,8 +200,8 @@ impl HistorySender {
         let sent_through = self.rotation.sent_through();
         let may_give_cursor = self.catch_up.is_none() && sent_through >= self.scan_start;
         // The lag has counted the skipped runs, and only a cursor takes those off it again.
-        let wants_cursor =
-            skipped > 0 || self.last_cursor.is_none_or(|last| sent_through.0 >= last.0 + CURSOR_INTERVAL);
+        let wants_cursor = skipped > 0
+            || self.last_cursor.is_none_or(|last| sent_through.0 >= last.0 + CURSOR_INTERVAL);
         let cursor_is_due = may_give_cursor && wants_cursor;
         if runs.is_empty() && !cursor_is_due {
             out.work_again_if(skipped > 0);
@@ -199,7 +210,10 @@ impl HistorySender {
         if may_give_cursor {
             self.last_cursor = Some(sent_through);
             notices.needs = notices.needs.max(sent_through);
-            notices.cursor = Some(Cursor { patterns_hash: self.view_hash, committed: tables.branch_position(sent_through)? });
+            notices.cursor = Some(Cursor {
+                patterns_hash: self.view_hash,
+                committed: tables.branch_position(sent_through)?,
+            });
         }
 
         assert_eq!(notices.proofs.len(), runs.len(), "each run of a message has its commit notice");
@@ -216,9 +230,19 @@ impl HistorySender {
 
     /// Adds more runs to the rotation: by the follower's marks first, and then from the commit
     /// index. The scan stays within what `lag` has counted, so no ack subtracts an uncounted run.
-    fn find_runs(&mut self, tables: &mut HostTables, env: &Env, out: &mut Effects, lag: &Lag) -> Result<()> {
+    fn find_runs(
+        &mut self,
+        tables: &mut HostTables,
+        env: &Env,
+        out: &mut Effects,
+        lag: &Lag,
+    ) -> Result<()> {
         if let Some(catch_up) = &mut self.catch_up {
-            let target = CatchUpTarget { follower: &self.follower, view: &self.view, follows_from: lag.follows_from() };
+            let target = CatchUpTarget {
+                follower: &self.follower,
+                view: &self.view,
+                follows_from: lag.follows_from(),
+            };
             let is_done = catch_up.list_streams(tables, env, out, &target, &mut self.rotation)?;
             if !is_done {
                 return Ok(());
@@ -242,7 +266,13 @@ impl HistorySender {
 
     /// Takes runs from the rotation for a message of about `target` bytes. A run that cannot be
     /// read blocks its stream, and the other streams go on.
-    fn take_runs(&mut self, store: &Store, env: &Env, out: &mut Effects, target: u64) -> Result<Draft> {
+    fn take_runs(
+        &mut self,
+        store: &Store,
+        env: &Env,
+        out: &mut Effects,
+        target: u64,
+    ) -> Result<Draft> {
         let mut draft = Draft::default();
         let mut holes = None;
         while draft.runs.len() + draft.skipped < limits::BATCH_RUNS
@@ -283,7 +313,12 @@ impl HistorySender {
 
     /// Reads the entry at `position`, and finds what the follower must be told of the history
     /// before it.
-    fn look_up(&self, store: &Store, position: Position, holes: &mut Option<CachedHoles>) -> Result<RunLookup> {
+    fn look_up(
+        &self,
+        store: &Store,
+        position: Position,
+        holes: &mut Option<CachedHoles>,
+    ) -> Result<RunLookup> {
         let entry = match store.history_entry(position) {
             Err(StoreError::Damaged(_)) if is_missing_anyway(store, position)? => None,
             entry => entry?,
@@ -292,7 +327,10 @@ impl HistorySender {
         let run = &entry.run;
         let CachedHoles { missing, .. } = match holes {
             Some(cached) if cached.stream == run.stream => cached,
-            _ => holes.insert(CachedHoles { stream: run.stream.clone(), missing: store.missing(&run.stream)? }),
+            _ => holes.insert(CachedHoles {
+                stream: run.stream.clone(),
+                missing: store.missing(&run.stream)?,
+            }),
         };
         if missing.hides(run) {
             return Ok(RunLookup::Gone { end: Some(run.after.place) });
@@ -318,9 +356,12 @@ impl HistorySender {
         if !matches!(error, StoreError::Damaged(_)) {
             return Err(error);
         }
-        let stream = store.summary_at(position)?.map_or("a stream".into(), |run| run.stream.to_string());
+        let stream =
+            store.summary_at(position)?.map_or("a stream".into(), |run| run.stream.to_string());
         let beyond = match store.history_entry(position) {
-            Ok(Some(entry)) => format!("beyond version {}", entry.run.placement.before.place.version),
+            Ok(Some(entry)) => {
+                format!("beyond version {}", entry.run.placement.before.place.version)
+            }
             _ => "in full".into(),
         };
         let detail = format!("{stream} cannot be sent {beyond}: {error}");
@@ -332,7 +373,13 @@ impl HistorySender {
 
     /// Sends the control frames that are due: a request for marks, commit notices and `Replayed`.
     /// The connection's data has left through the offset `sent`.
-    pub(crate) fn send_control_frames(&mut self, store: &Store, env: &Env, out: &mut Effects, sent: u64) -> Result<()> {
+    pub(crate) fn send_control_frames(
+        &mut self,
+        store: &Store,
+        env: &Env,
+        out: &mut Effects,
+        sent: u64,
+    ) -> Result<()> {
         if let Some(catch_up) = &mut self.catch_up {
             catch_up.ask(out, self.connection);
         }
@@ -358,7 +405,12 @@ impl HistorySender {
         if self.resend.is_due(env.elapsed())
             && let Some(oldest) = self.uncommitted.items().next()
         {
-            out.send_notices(self.connection, self.uncommitted.acked(), &oldest.notices, env.committed);
+            out.send_notices(
+                self.connection,
+                self.uncommitted.acked(),
+                &oldest.notices,
+                env.committed,
+            );
             out.report(Event::Retransmitted { peer: self.follower.clone() });
             self.resend.clear();
         }
@@ -374,8 +426,8 @@ impl HistorySender {
         let Some(replay_end) = self.replay_end else { return false };
         // Staged batches are those given back after a loss of data, which are applied again too.
         let has_applied_all = replay_end <= store.host_fifo().start && store.staged_count() == 0;
-        let has_found_all =
-            self.catch_up.is_none() && (self.rotation.scanned() == store.position() || self.view.is_empty());
+        let has_found_all = self.catch_up.is_none()
+            && (self.rotation.scanned() == store.position() || self.view.is_empty());
         // The follower's tentative copy of a run that is damaged here may be the only sound one.
         let has_sent_all = self.rotation.is_empty()
             && self.damage.is_none()
@@ -385,7 +437,12 @@ impl HistorySender {
 
     /// Takes the follower's ack, which says that it has committed this many messages. Returns the
     /// number of deltas in the messages that are newly acked.
-    pub(crate) fn acked(&mut self, tables: &mut HostTables, lag: &mut Lag, messages: u64) -> Result<u64, PeerError> {
+    pub(crate) fn acked(
+        &mut self,
+        tables: &mut HostTables,
+        lag: &mut Lag,
+        messages: u64,
+    ) -> Result<u64, PeerError> {
         let impossible = "an ack covers notices that were never sent";
         ensure(messages <= self.notices_sent, impossible)?;
         self.uncommitted.ack(messages).map_err(|_| PeerError::protocol(impossible))?;
@@ -400,7 +457,10 @@ impl HistorySender {
                 lag.cursor_committed(tables, cursor.committed.position, self.scan_start);
             }
         }
-        assert!(self.uncommitted_cost == 0 || !self.uncommitted.is_empty(), "only messages in flight have a cost");
+        assert!(
+            self.uncommitted_cost == 0 || !self.uncommitted.is_empty(),
+            "only messages in flight have a cost"
+        );
         Ok(deltas)
     }
 

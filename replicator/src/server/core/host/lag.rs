@@ -65,7 +65,11 @@ struct PastCursor {
 }
 
 impl Lag {
-    pub(crate) fn load(store: &Store, follower: &ServerName, settings: &PeerSettings) -> Result<Self> {
+    pub(crate) fn load(
+        store: &Store,
+        follower: &ServerName,
+        settings: &PeerSettings,
+    ) -> Result<Self> {
         let read = settings.grants.read.clone();
         let stored = store.follower_cursor(follower)?;
         // Under other grants the cursor is invalid, and what the follower has is not known.
@@ -117,7 +121,12 @@ impl Lag {
 
     /// Subtracts a message that the follower has committed. It held `tally`, and no run after
     /// `last`. `next_time` is the commit time of the oldest run that is still in flight.
-    pub(super) fn message_committed(&mut self, tally: Tally, last: Position, next_time: Option<SteadyTime>) {
+    pub(super) fn message_committed(
+        &mut self,
+        tally: Tally,
+        last: Position,
+        next_time: Option<SteadyTime>,
+    ) {
         let backlog = &mut self.backlog;
         backlog.tally -= tally;
         backlog.oldest = if backlog.tally.deltas > 0 { next_time.or(backlog.oldest) } else { None };
@@ -127,7 +136,12 @@ impl Lag {
 
     /// Moves the cursor to `position`, which came with a message that the follower has committed.
     /// The connection began to scan the commit index at `scan_start`.
-    pub(super) fn cursor_committed(&mut self, tables: &mut HostTables, position: Position, scan_start: Position) {
+    pub(super) fn cursor_committed(
+        &mut self,
+        tables: &mut HostTables,
+        position: Position,
+        scan_start: Position,
+    ) {
         // After a catch-up from marks, the count still includes what the follower had all along.
         let was_catching_up = self.committed < scan_start;
         if self.backlog.newest <= position || was_catching_up {
@@ -150,7 +164,8 @@ impl Lag {
         position: Position,
     ) -> Result<()> {
         // A short step within the counted runs is subtracted. After any other, the count restarts.
-        let is_short_step = position.0.checked_sub(self.committed.0).is_some_and(|step| step <= ENTRIES_PER_TURN);
+        let is_short_step =
+            position.0.checked_sub(self.committed.0).is_some_and(|step| step <= ENTRIES_PER_TURN);
         let is_within_count = position < self.backlog.counted && position < self.backlog.newest;
         if !is_short_step || !is_within_count || self.view.follow != follow {
             let view = View { read: self.view.read.clone(), follow: follow.to_vec() };

@@ -129,7 +129,12 @@ impl OutcomeSender {
     }
 
     /// Queues all frames that the window has room for. They leave after the next sync.
-    pub(crate) fn send_due(&mut self, store: &Store, out: &mut Effects, connection: ConnectionId) -> Result<()> {
+    pub(crate) fn send_due(
+        &mut self,
+        store: &Store,
+        out: &mut Effects,
+        connection: ConnectionId,
+    ) -> Result<()> {
         let front = Some(store.host_fifo().start);
         while self.idle_at != front && self.unacked.len() < WINDOW {
             match self.next_frame(store)? {
@@ -138,7 +143,10 @@ impl OutcomeSender {
                         let number = self.unacked.end();
                         let last = pending.lane.delta(pending.sent);
                         self.unacked.push(1, UnackedFrame { last, batches: batches.len() as u64 });
-                        out.after_sync(store, Effect::Send(connection, Frame::Outcomes { number, batches }));
+                        out.after_sync(
+                            store,
+                            Effect::Send(connection, Frame::Outcomes { number, batches }),
+                        );
                     }
                     if !may_have_more {
                         self.idle_at = front;
@@ -147,12 +155,17 @@ impl OutcomeSender {
                 NextFrame::Lost { through } => {
                     // Such a frame is costly for the origin, so it waits until all others are
                     // acked.
-                    if let Some(pending) = self.lanes.front_mut().filter(|_| self.unacked.is_empty()) {
+                    if let Some(pending) =
+                        self.lanes.front_mut().filter(|_| self.unacked.is_empty())
+                    {
                         pending.sent = through.min(pending.sent + LOST_PER_FRAME);
                         let number = self.unacked.end();
                         let last = pending.lane.delta(pending.sent);
                         self.unacked.push(1, UnackedFrame { last, batches: 0 });
-                        out.after_sync(store, Effect::Send(connection, Frame::OutcomesLost { number, through: last }));
+                        out.after_sync(
+                            store,
+                            Effect::Send(connection, Frame::OutcomesLost { number, through: last }),
+                        );
                     }
                     break;
                 }
@@ -170,7 +183,8 @@ impl OutcomeSender {
         let Some(pending) = self.lanes.front_mut().filter(|pending| !pending.is_finished()) else {
             return Ok(NextFrame::Outcomes { batches, may_have_more: false });
         };
-        let receipts = store.batch_receipts_from(pending.lane.delta(pending.sent + 1), FRAME_BATCHES)?;
+        let receipts =
+            store.batch_receipts_from(pending.lane.delta(pending.sent + 1), FRAME_BATCHES)?;
         if let Some(through) = pending.lost_before(receipts.first().map(|(_, receipt)| receipt))? {
             return Ok(NextFrame::Lost { through });
         }
@@ -188,7 +202,8 @@ impl OutcomeSender {
             pending.sent = last;
             batches.push(sealed);
         }
-        let may_have_more = bytes >= FRAME_TARGET || batches.len() == FRAME_BATCHES || pending.is_finished();
+        let may_have_more =
+            bytes >= FRAME_TARGET || batches.len() == FRAME_BATCHES || pending.is_finished();
         Ok(NextFrame::Outcomes { batches, may_have_more })
     }
 }

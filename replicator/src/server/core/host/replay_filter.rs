@@ -14,10 +14,12 @@
 //! the records of recovered history as it uses them, and [`create_again`] writes a stream whose
 //! create was lost.
 
-use tidepost_queues::{HostEntry, HostTables, PayloadOwner, RecoveredRun, RecoveredStream, Result, Store, StoredRun};
+use tidepost_queues::{
+    HostEntry, HostTables, PayloadOwner, RecoveredRun, RecoveredStream, Result, Store, StoredRun,
+};
 use tidepost_wire::{
-    Change, Delta, DeltaId, Outcome, Placement, Records, Rejection, Run, RunOutcomes, Slot, Statement, StreamRef, Tail,
-    encode,
+    Change, Delta, DeltaId, Outcome, Placement, Records, Rejection, Run, RunOutcomes, Slot,
+    Statement, StreamRef, Tail, encode,
 };
 
 use super::entry::{DequeuedEntry, UnsignedRun};
@@ -66,7 +68,11 @@ impl PriorOutcome {
     /// so when its origin was told that it committed, and its records are now in no history.
     ///
     /// `delta` is `None` if it is damaged, and `outcome` is `None` if it commits now.
-    pub(super) fn dead_letter_reason(&self, delta: Option<&Delta>, outcome: Option<&Outcome>) -> Option<Rejection> {
+    pub(super) fn dead_letter_reason(
+        &self,
+        delta: Option<&Delta>,
+        outcome: Option<&Outcome>,
+    ) -> Option<Rejection> {
         match (self, outcome) {
             (Self::Lost, Some(Outcome::Rejected(reason))) => Some(reason.clone()),
             (Self::Lost, Some(outcome)) => untaken_reason(delta?, outcome),
@@ -129,7 +135,11 @@ impl<'a> ReplayFilter<'a> {
         known: Option<KnownOutcomes<'a>>,
     ) -> Result<Self> {
         let entry = &dequeued.entry;
-        let recovered = if store.has_recovered() { store.recovered(stream)? } else { RecoveredStream::default() };
+        let recovered = if store.has_recovered() {
+            store.recovered(stream)?
+        } else {
+            RecoveredStream::default()
+        };
         let predates_loss = dequeued.predates_loss(store);
         let may_be_overtaken = if predates_loss && !entry.came_in_recovery {
             // The entry still has the stamp with which it would have been applied.
@@ -137,7 +147,8 @@ impl<'a> ReplayFilter<'a> {
         } else {
             // If the batch was applied before the loss, all that is known of its stamp then is that
             // it was above `origin_stamp`. Unrecovered history has stamps below `resumed_at`.
-            origin_stamp < recovered.resumed_at && (predates_loss || store.is_in_doubt(&entry.origin, entry.last)?)
+            origin_stamp < recovered.resumed_at
+                && (predates_loss || store.is_in_doubt(&entry.origin, entry.last)?)
         };
         Ok(Self {
             stream,
@@ -157,7 +168,11 @@ impl<'a> ReplayFilter<'a> {
 
     /// What became of a delta before the loss. It must be asked once for each delta of the run, in
     /// order, because it removes the stored record of a recovered run when that has been used.
-    pub(super) fn prior_outcome(&mut self, tables: &mut HostTables, id: DeltaId) -> Result<PriorOutcome> {
+    pub(super) fn prior_outcome(
+        &mut self,
+        tables: &mut HostTables,
+        id: DeltaId,
+    ) -> Result<PriorOutcome> {
         self.load_recovered_run(tables, id)?;
         if let Some(run) = &self.recovered_run
             && let Some(slot) = id.number.checked_sub(run.first)
@@ -170,7 +185,9 @@ impl<'a> ReplayFilter<'a> {
             && let Some(outcome) = known.run.outcomes.get((id.number - known.first) as usize)
         {
             return match outcome {
-                Outcome::Committed(tail) => self.prior_of_missing_commit(tables, *tail, known.run.index),
+                Outcome::Committed(tail) => {
+                    self.prior_of_missing_commit(tables, *tail, known.run.index)
+                }
                 _ => Ok(PriorOutcome::Settled(outcome.clone())),
             };
         }
@@ -181,7 +198,9 @@ impl<'a> ReplayFilter<'a> {
     /// Moves `recovered_run` on, if it ends before `id`.
     fn load_recovered_run(&mut self, tables: &mut HostTables, id: DeltaId) -> Result<()> {
         let last_number = |run: &RecoveredRun| run.first + run.tails.len() as u64 - 1;
-        if self.recovered.index == 0 || self.recovered_run.as_ref().is_some_and(|run| last_number(run) >= id.number) {
+        if self.recovered.index == 0
+            || self.recovered_run.as_ref().is_some_and(|run| last_number(run) >= id.number)
+        {
             return Ok(());
         }
         self.recovered_run = tables.recovered_run(self.stream, id)?;
@@ -199,11 +218,18 @@ impl<'a> ReplayFilter<'a> {
 
     /// Decides for a delta that had committed at `tail`, in a run that ended at `index`, and that
     /// is in no recovered run.
-    fn prior_of_missing_commit(&self, store: &Store, tail: Tail, index: u64) -> Result<PriorOutcome> {
+    fn prior_of_missing_commit(
+        &self,
+        store: &Store,
+        tail: Tail,
+        index: u64,
+    ) -> Result<PriorOutcome> {
         let committed = Outcome::Committed(tail);
-        let is_on_other_branch = index <= self.recovered.forked && self.stamp < self.recovered.resumed_at;
-        let is_gone_for_good =
-            index <= self.recovered.skipped || is_on_other_branch || store.has_ended(self.stream, tail.incarnation)?;
+        let is_on_other_branch =
+            index <= self.recovered.forked && self.stamp < self.recovered.resumed_at;
+        let is_gone_for_good = index <= self.recovered.skipped
+            || is_on_other_branch
+            || store.has_ended(self.stream, tail.incarnation)?;
         Ok(if is_gone_for_good {
             // Records that were trimmed or deleted are not missed, but those in a gap are.
             if self.is_in_a_gap(store, tail)? {
@@ -242,7 +268,11 @@ pub(super) fn create_again(
     run: &Run,
     known: &RunOutcomes,
 ) -> Result<Option<UnsignedRun>> {
-    let committed = run.slots.iter().zip(&known.outcomes).find(|(_, outcome)| matches!(outcome, Outcome::Committed(_)));
+    let committed = run
+        .slots
+        .iter()
+        .zip(&known.outcomes)
+        .find(|(_, outcome)| matches!(outcome, Outcome::Committed(_)));
     let first_change = committed.and_then(|(slot, _)| slot.delta()).map(Delta::change);
     let Some(Change::Append { content_type, create: false, .. }) = first_change else {
         return Ok(None);
@@ -251,7 +281,12 @@ pub(super) fn create_again(
     if before.mark.place.index > 0 || tables.is_broken(stream)? {
         return Ok(None);
     }
-    let create = Change::Create { content_type: content_type.clone(), close: false, expiry: None, apply: None };
+    let create = Change::Create {
+        content_type: content_type.clone(),
+        close: false,
+        expiry: None,
+        apply: None,
+    };
     let slots = vec![Slot::Delta(Delta::new(create, Vec::new(), Records::none()).into())];
     let run = Run { stream: stream.name.clone(), first: 1, slots };
     // All of this derives from the entry, so that a replay after a crash makes the same create.
@@ -318,7 +353,11 @@ mod tests {
     }
 
     /// The prior outcomes of the deltas 1 to 3, in entry 0 of the FIFO with the stamp `lamport`.
-    fn priors(server: &mut Fixture, lamport: u64, known: Option<Vec<Outcome>>) -> [PriorOutcome; 3] {
+    fn priors(
+        server: &mut Fixture,
+        lamport: u64,
+        known: Option<Vec<Outcome>>,
+    ) -> [PriorOutcome; 3] {
         let mut tables = server.store.host();
         let entry = HostEntry {
             origin: "south".parse().unwrap(),
@@ -334,7 +373,8 @@ mod tests {
         };
         let dequeued = DequeuedEntry { entry, source: EntrySource::Fifo { number: 0 } };
         let stream = stream();
-        let run = known.map(|outcomes| RunOutcomes { stream: stream.name.clone(), index: 3, outcomes });
+        let run =
+            known.map(|outcomes| RunOutcomes { stream: stream.name.clone(), index: 3, outcomes });
         let known = run.as_ref().map(|run| KnownOutcomes { run, first: 1 });
         let mut filter = ReplayFilter::new(&tables, &stream, &dequeued, 0, known).unwrap();
         [1, 2, 3].map(|number| filter.prior_outcome(&mut tables, LANE.delta(number)).unwrap())
@@ -345,7 +385,8 @@ mod tests {
         let mut server = Fixture::new("north");
         assert_eq!(priors(&mut server, 1, None), [const { PriorOutcome::None }; 3]);
         recover(&mut server, 2);
-        let expected = [PriorOutcome::Overtaken, PriorOutcome::Settled(committed(2)), PriorOutcome::None];
+        let expected =
+            [PriorOutcome::Overtaken, PriorOutcome::Settled(committed(2)), PriorOutcome::None];
         assert_eq!(priors(&mut server, 1, None), expected);
     }
 
@@ -354,7 +395,11 @@ mod tests {
         let mut server = Fixture::new("north");
         recover(&mut server, 2);
         let known = vec![committed(1), committed(2), committed(3)];
-        let expected = [PriorOutcome::Stranded(committed(1)), PriorOutcome::Settled(committed(2)), PriorOutcome::Lost];
+        let expected = [
+            PriorOutcome::Stranded(committed(1)),
+            PriorOutcome::Settled(committed(2)),
+            PriorOutcome::Lost,
+        ];
         assert_eq!(priors(&mut server, 1, Some(known)), expected);
     }
 
@@ -362,7 +407,8 @@ mod tests {
     fn rejections_and_commits_to_a_deleted_stream_stay_as_they_were() {
         let mut server = Fixture::new("north");
         server.store.recovery().set_ended(&stream(), Incarnation(9));
-        let known = [Outcome::Rejected(Rejection::KeyReused), Outcome::Duplicate(tail(1)), committed(2)];
+        let known =
+            [Outcome::Rejected(Rejection::KeyReused), Outcome::Duplicate(tail(1)), committed(2)];
         assert_eq!(priors(&mut server, 1, Some(known.to_vec())), known.map(PriorOutcome::Settled));
     }
 
@@ -386,7 +432,12 @@ mod tests {
             (PriorOutcome::None, None, None, None),
             (PriorOutcome::None, gap.clone(), gap.clone(), None),
             (PriorOutcome::Settled(committed(1)), None, Some(committed(1)), None),
-            (PriorOutcome::Stranded(committed(1)), None, Some(committed(1)), Some(Rejection::Overtaken)),
+            (
+                PriorOutcome::Stranded(committed(1)),
+                None,
+                Some(committed(1)),
+                Some(Rejection::Overtaken),
+            ),
             (PriorOutcome::Lost, gap.clone(), None, None),
             (PriorOutcome::Lost, no_stream.clone(), no_stream, Some(Rejection::NoStream)),
             (PriorOutcome::Overtaken, None, rejected(Rejection::Overtaken), None),
@@ -398,6 +449,9 @@ mod tests {
             assert_eq!(outcome, expected, "{prior:?}");
             assert_eq!(prior.dead_letter_reason(None, outcome.as_ref()), dead_letter, "{prior:?}");
         }
-        assert_eq!(PriorOutcome::Lost.resolve(true, || Ok(None)).unwrap(), rejected(Rejection::Broken));
+        assert_eq!(
+            PriorOutcome::Lost.resolve(true, || Ok(None)).unwrap(),
+            rejected(Rejection::Broken)
+        );
     }
 }

@@ -87,17 +87,26 @@ impl Rotation {
     /// Adds the run that has just been scanned, which is of `stream`.
     pub(super) fn add_scanned_run(&mut self, stream: &StreamName) {
         match self.streams.get_mut(stream) {
-            Some(waiting) if waiting.has_more || waiting.runs.len() == RUNS => waiting.has_more = true,
+            Some(waiting) if waiting.has_more || waiting.runs.len() == RUNS => {
+                waiting.has_more = true
+            }
             Some(waiting) => waiting.runs.push_back(self.scanned),
             None => {
-                let waiting = WaitingStream { runs: [self.scanned].into(), ..WaitingStream::default() };
+                let waiting =
+                    WaitingStream { runs: [self.scanned].into(), ..WaitingStream::default() };
                 self.insert(stream.clone(), waiting);
             }
         }
     }
 
     /// Adds a stream with its stored runs that come after `place` and within the scan.
-    pub(super) fn add_runs_after(&mut self, store: &Store, env: &Env, stream: StreamName, place: Place) -> Result<()> {
+    pub(super) fn add_runs_after(
+        &mut self,
+        store: &Store,
+        env: &Env,
+        stream: StreamName,
+        place: Place,
+    ) -> Result<()> {
         self.refill(store, env, stream, place, Position(0))
     }
 
@@ -105,7 +114,10 @@ impl Rotation {
     /// run is sent too, because it carries the state from which the copy starts.
     pub(super) fn join(&mut self, stream: StreamName, position: Position) {
         let runs = [position].into();
-        self.insert(stream, WaitingStream { runs, has_more: true, passed: Place::default(), is_joining: true });
+        self.insert(
+            stream,
+            WaitingStream { runs, has_more: true, passed: Place::default(), is_joining: true },
+        );
     }
 
     /// Whether the stream's next run is the one that it was [joined](Rotation::join) at.
@@ -155,8 +167,10 @@ impl Rotation {
     pub(super) fn block(&mut self, position: Position) {
         if let Some((stream, _)) = self.remove(position) {
             // With `has_more` set, runs that are scanned later do not enter the rotation.
-            self.streams.insert(stream, WaitingStream { has_more: true, ..WaitingStream::default() });
-            self.first_blocked = Some(self.first_blocked.map_or(position, |first| first.min(position)));
+            self.streams
+                .insert(stream, WaitingStream { has_more: true, ..WaitingStream::default() });
+            self.first_blocked =
+                Some(self.first_blocked.map_or(position, |first| first.min(position)));
         }
     }
 
@@ -171,7 +185,14 @@ impl Rotation {
 
     /// Adds a stream with its next runs from the store: those that end after `place` in the stream,
     /// and lie after the position `after` and within the scan.
-    fn refill(&mut self, store: &Store, env: &Env, name: StreamName, place: Place, after: Position) -> Result<()> {
+    fn refill(
+        &mut self,
+        store: &Store,
+        env: &Env,
+        name: StreamName,
+        place: Place,
+        after: Position,
+    ) -> Result<()> {
         let stream = name.at(env.name());
         let passed = store.missing(&stream)?.skip(place);
         let mut runs = store.history_after(&stream, passed, RUNS)?;
@@ -273,7 +294,9 @@ mod tests {
         let order = SendOrder::OldestFirst;
         for (position, run) in (1..).map(Position).zip(scanned) {
             assert_eq!(rotation.next(order), Some(position));
-            rotation.pass(&server.store, &server.env, position, Some(run.after.mark.place), order).unwrap();
+            rotation
+                .pass(&server.store, &server.env, position, Some(run.after.mark.place), order)
+                .unwrap();
         }
         assert_eq!(rotation.next(order), None);
     }

@@ -32,7 +32,12 @@ impl View {
 
     /// The run at `position`, if it is in the view. The commit index also lists the runs of other
     /// hosts' streams that this server follows, and those never are.
-    pub(super) fn run_at(&self, store: &Store, env: &Env, position: Position) -> Result<Option<RunSummary>> {
+    pub(super) fn run_at(
+        &self,
+        store: &Store,
+        env: &Env,
+        position: Position,
+    ) -> Result<Option<RunSummary>> {
         let run = store.summary_at(position)?;
         Ok(run.filter(|run| run.stream.host == *env.name() && self.has(&run.stream.name)))
     }
@@ -46,7 +51,12 @@ impl View {
 
     /// Whether this host, with the history that it has now, could have issued `cursor` in this
     /// view.
-    pub(super) fn is_valid_cursor(&self, store: &Store, env: &Env, cursor: &Cursor) -> Result<bool> {
+    pub(super) fn is_valid_cursor(
+        &self,
+        store: &Store,
+        env: &Env,
+        cursor: &Cursor,
+    ) -> Result<bool> {
         Ok(cursor.patterns_hash == self.hash(store) && env.has_reached(store, cursor.committed)?)
     }
 }

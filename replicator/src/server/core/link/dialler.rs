@@ -49,7 +49,13 @@ impl Dialler {
         self.retry.due()
     }
 
-    pub(crate) fn dial_if_due(&mut self, now: Duration, out: &mut Effects, peer: &ServerName, settings: &PeerSettings) {
+    pub(crate) fn dial_if_due(
+        &mut self,
+        now: Duration,
+        out: &mut Effects,
+        peer: &ServerName,
+        settings: &PeerSettings,
+    ) {
         if self.due(settings).is_some_and(|due| due <= now) {
             self.is_dialling = true;
             self.retry.clear();
@@ -100,7 +106,10 @@ mod tests {
     use crate::server::core::base::testing::key_of;
 
     fn settings() -> PeerSettings {
-        PeerSettings { addresses: vec!["north.example:7400".into()], ..PeerSettings::new(key_of("north").public()) }
+        PeerSettings {
+            addresses: vec!["north.example:7400".into()],
+            ..PeerSettings::new(key_of("north").public())
+        }
     }
 
     /// Lets the dial that is due fail, and gives the wait until the next.
@@ -120,7 +129,9 @@ mod tests {
         let mut dialler = Dialler::new(&settings(), Duration::ZERO);
         let waits = [(); 12].map(|()| fail(&mut dialler, false));
         assert!(waits.is_sorted() && waits[0] <= FIRST_WAIT);
-        assert!(waits[11] > settings().link.redial_max / 2 && waits[11] <= settings().link.redial_max);
+        assert!(
+            waits[11] > settings().link.redial_max / 2 && waits[11] <= settings().link.redial_max
+        );
         assert!(fail(&mut dialler, true) <= FIRST_WAIT);
     }
 

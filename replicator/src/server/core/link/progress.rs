@@ -93,7 +93,10 @@ mod tests {
 
     fn three_items() -> SendProgress<char> {
         let mut progress = SendProgress::default();
-        assert_eq!([progress.push(10, 'a'), progress.push(1, 'b'), progress.push(5, 'c')], [10, 11, 16]);
+        assert_eq!(
+            [progress.push(10, 'a'), progress.push(1, 'b'), progress.push(5, 'c')],
+            [10, 11, 16]
+        );
         progress
     }
 
@@ -103,7 +106,10 @@ mod tests {
         assert_eq!(progress.ack(9), Ok(9));
         assert_eq!(progress.pop_acked(), None);
         assert_eq!(progress.ack(15), Ok(6));
-        assert_eq!([progress.pop_acked(), progress.pop_acked(), progress.pop_acked()], [Some('a'), Some('b'), None]);
+        assert_eq!(
+            [progress.pop_acked(), progress.pop_acked(), progress.pop_acked()],
+            [Some('a'), Some('b'), None]
+        );
         assert_eq!(progress.len(), 1);
     }
 

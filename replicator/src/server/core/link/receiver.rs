@@ -18,7 +18,9 @@ use tidepost_queues::Store;
 use tidepost_wire::{Message, Position, limits};
 
 use super::RESUMABLE_MESSAGES;
-use crate::server::core::base::{AckMarks, ConnectionId, Effect, Effects, FlowControl, PeerError, Synced, ensure};
+use crate::server::core::base::{
+    AckMarks, ConnectionId, Effect, Effects, FlowControl, PeerError, Synced, ensure,
+};
 
 /// Receives the messages of one connection. Offsets count its data bytes from zero.
 #[derive(Default)]
@@ -65,7 +67,10 @@ impl Receiver {
         if offset < self.received {
             return Ok(());
         }
-        ensure(offset == self.received && self.incomplete.is_empty(), "a message was resumed out of order")?;
+        ensure(
+            offset == self.received && self.incomplete.is_empty(),
+            "a message was resumed out of order",
+        )?;
         let start = mem::take(&mut self.resumable);
         self.piece(offset, false, start.into())?;
         Ok(())
@@ -78,7 +83,10 @@ impl Receiver {
         ends_message: bool,
         bytes: Bytes,
     ) -> Result<Option<Message>, PeerError> {
-        ensure(offset <= self.received && !bytes.is_empty(), "a piece of data is empty or out of order")?;
+        ensure(
+            offset <= self.received && !bytes.is_empty(),
+            "a piece of data is empty or out of order",
+        )?;
         if offset + bytes.len() as u64 <= self.received {
             self.repeat();
             return Ok(None);
@@ -136,7 +144,10 @@ impl Receiver {
     /// Takes marks that have come back from the gate.
     pub(crate) fn synced(&mut self, marks: Synced<AckMarks>) {
         let in_order = self.synced.get().message_end..=self.message_end;
-        assert!(in_order.contains(&marks.get().message_end), "marks come back in order, and only for whole messages");
+        assert!(
+            in_order.contains(&marks.get().message_end),
+            "marks come back in order, and only for whole messages"
+        );
         self.synced = marks;
     }
 
@@ -159,7 +170,11 @@ impl Receiver {
         announced: Option<Position>,
     ) -> bool {
         let marks = *self.synced.get();
-        let flow = FlowControl { partial_bytes: self.ackable_partial_bytes(), credit: self.credit, announced };
+        let flow = FlowControl {
+            partial_bytes: self.ackable_partial_bytes(),
+            credit: self.credit,
+            announced,
+        };
         let is_news = marks != self.last_marks || flow != self.last_flow;
         // A little more credit is not worth an ack while the peer has plenty.
         let needs_credit = self.credit.saturating_sub(self.spent) < room.div_ceil(2);
@@ -235,7 +250,9 @@ mod tests {
         receiver.repeat();
         assert_eq!(acked(&mut receiver, 0), Some(40));
 
-        let Some(Released::Ack(_, marks)) = server.sync().pop() else { panic!("no marks came back") };
+        let Some(Released::Ack(_, marks)) = server.sync().pop() else {
+            panic!("no marks came back")
+        };
         receiver.synced(marks);
         assert_eq!(acked(&mut receiver, 0), Some(length + 10));
         assert_eq!(acked(&mut receiver, 0), None);

@@ -116,7 +116,10 @@ impl<T> Sender<T> {
 
     /// Whether another message may start.
     pub(crate) fn has_room(&self) -> bool {
-        self.unsent_bytes() == 0 && self.free_window() > 0 && self.in_flight() < self.window() && self.has_credit()
+        self.unsent_bytes() == 0
+            && self.free_window() > 0
+            && self.in_flight() < self.window()
+            && self.has_credit()
     }
 
     pub(crate) fn has_credit(&self) -> bool {
@@ -151,7 +154,13 @@ impl<T> Sender<T> {
     }
 
     /// Starts a message, and gives the offset at which it ends. The last one must have left.
-    pub(crate) fn push(&mut self, now: Duration, out: &mut Effects, message: &Message, tag: T) -> u64 {
+    pub(crate) fn push(
+        &mut self,
+        now: Duration,
+        out: &mut Effects,
+        message: &Message,
+        tag: T,
+    ) -> u64 {
         assert_eq!(self.unsent_bytes(), 0, "messages leave one after another");
         let mut bytes = message.to_bytes();
         if self.settings.compress {
@@ -206,7 +215,10 @@ impl<T> Sender<T> {
             if self.bytes_in_flight() == 0 {
                 self.progressed_at = now;
             }
-            let message = self.messages.item_after(self.sent).expect("unsent bytes belong to a message in flight");
+            let message = self
+                .messages
+                .item_after(self.sent)
+                .expect("unsent bytes belong to a message in flight");
             message.sent_at.get_or_insert(now);
             out.send(self.connection, message.piece(self.sent, length));
             self.sent += length;
@@ -217,9 +229,15 @@ impl<T> Sender<T> {
     }
 
     /// Takes an ack, and gives the tag of each message that is now on the peer's disk.
-    pub(crate) fn acked(&mut self, now: Duration, out: &mut Effects, ack: &Ack) -> Result<Vec<T>, PeerError> {
+    pub(crate) fn acked(
+        &mut self,
+        now: Duration,
+        out: &mut Effects,
+        ack: &Ack,
+    ) -> Result<Vec<T>, PeerError> {
         ensure(ack.received <= self.sent, "an ack covers bytes that were never sent")?;
-        let newly_acked = self.messages.ack(ack.received).expect("what has been sent has been pushed");
+        let newly_acked =
+            self.messages.ack(ack.received).expect("what has been sent has been pushed");
         if newly_acked > 0 {
             self.adjust_window(now, ack, newly_acked);
             self.progressed_at = now;
@@ -409,7 +427,12 @@ mod tests {
         let start = Hash::of(&message(3000).to_bytes()[..2000]);
         for (hash, first_byte) in [(start, 2000), (Hash::of(b"another"), 0)] {
             let mut out = Effects::default();
-            let end = sender(Some(PartialMessage { length: 2000, hash })).push(START, &mut out, &message(3000), 'a');
+            let end = sender(Some(PartialMessage { length: 2000, hash })).push(
+                START,
+                &mut out,
+                &message(3000),
+                'a',
+            );
             assert_eq!(data_sent(&mut out), first_byte..end);
         }
     }

@@ -152,9 +152,16 @@ impl Window {
 
     /// Takes an ack of `acked_bytes` more, which end with `piece`. The peer sent the ack at
     /// `peer_clock` on its own monotonic clock.
-    pub(super) fn acked(&mut self, now: Duration, acked_bytes: u64, piece: &SentPiece, peer_clock: Duration) {
+    pub(super) fn acked(
+        &mut self,
+        now: Duration,
+        acked_bytes: u64,
+        piece: &SentPiece,
+        peer_clock: Duration,
+    ) {
         let round_trip = now - piece.sent_at;
-        self.round_trip = Some(self.round_trip.map_or(round_trip, |mean| (mean * 7 + round_trip) / 8));
+        self.round_trip =
+            Some(self.round_trip.map_or(round_trip, |mean| (mean * 7 + round_trip) / 8));
         let round_trip_s = round_trip.as_secs_f64().max(1e-6);
         let forward_s = peer_clock.as_secs_f64() - piece.sent_at.as_secs_f64();
         let lowest_s = self.min_delay.sample(forward_s, piece.waits_for_sync);
@@ -170,9 +177,11 @@ impl Window {
 
         // If far fewer bytes have not cured the delay, they are not its cause: the route or the
         // peer's disk has changed.
-        let has_path_changed =
-            queueing_s > TARGET_QUEUE_S && piece.filled_window && piece.in_flight <= LEAST_BYTES.max(self.peak / 3.0);
-        let next_probe = self.measured_at + PROBE_INTERVAL.max(round_trip * PROBE_INTERVAL_ROUND_TRIPS);
+        let has_path_changed = queueing_s > TARGET_QUEUE_S
+            && piece.filled_window
+            && piece.in_flight <= LEAST_BYTES.max(self.peak / 3.0);
+        let next_probe =
+            self.measured_at + PROBE_INTERVAL.max(round_trip * PROBE_INTERVAL_ROUND_TRIPS);
         if self.probe.is_some() {
             self.continue_probe(now, forward_s, piece);
         } else if has_path_changed || now >= next_probe {
@@ -182,7 +191,13 @@ impl Window {
 
     /// The window after an ack, before its bounds. One that the sender did not fill has not been
     /// tested, so it may shrink but not grow.
-    fn next_size(&self, acked_bytes: f64, piece: &SentPiece, round_trip_s: f64, queueing_s: f64) -> f64 {
+    fn next_size(
+        &self,
+        acked_bytes: f64,
+        piece: &SentPiece,
+        round_trip_s: f64,
+        queueing_s: f64,
+    ) -> f64 {
         if self.is_path_clear {
             let growth = if piece.filled_window { acked_bytes * GROWTH } else { 0.0 };
             return self.bytes + growth;
@@ -210,7 +225,8 @@ impl Window {
             return;
         }
         // If no message ended during the probe, a sync is taken to last as long as it did before.
-        let sync_s = self.min_delay.synced.zip(self.min_delay.any).map(|(synced, any)| synced - any);
+        let sync_s =
+            self.min_delay.synced.zip(self.min_delay.any).map(|(synced, any)| synced - any);
         let synced = probe.seen.synced.or(sync_s.map(|sync_s| lowest_s + sync_s));
         self.min_delay = MinDelay { any: probe.seen.any, synced };
         self.measured_at = now;
@@ -285,7 +301,11 @@ mod tests {
             let mut path = Path::new(bytes_per_s, 32 << 20);
             let used = path.run(20);
             assert!(used > 0.95, "{used} of {bytes_per_s}");
-            assert!(path.queue() < Duration::from_millis(80), "{:?} at {bytes_per_s}", path.queue());
+            assert!(
+                path.queue() < Duration::from_millis(80),
+                "{:?} at {bytes_per_s}",
+                path.queue()
+            );
         }
     }
 

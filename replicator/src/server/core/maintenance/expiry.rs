@@ -64,7 +64,9 @@ impl StreamExpiry {
         if !may_expire(store, env) || refused_as_twin(&path.peers.present, env).is_some() {
             return Ok(());
         }
-        if self.all_linked_at.is_none() && path.peers.present.values().all(|peer| peer.exchange().is_some()) {
+        if self.all_linked_at.is_none()
+            && path.peers.present.values().all(|peer| peer.exchange().is_some())
+        {
             self.all_linked_at = Some(env.elapsed());
         }
         self.review.step(&mut store.host(), env, out)?;
@@ -94,7 +96,11 @@ impl StreamExpiry {
             Expiry::At(time) => time.since(env.now.wall),
             Expiry::Idle { seconds } => {
                 let own = self.idle_time_left(env, Duration::from_secs(seconds), deadline);
-                if own.is_zero() { wait_for_users(store, env, out, path.peers, mesh, name, deadline)? } else { own }
+                if own.is_zero() {
+                    wait_for_users(store, env, out, path.peers, mesh, name, deadline)?
+                } else {
+                    own
+                }
             }
         };
         if !time_left.is_zero() {
@@ -126,7 +132,12 @@ fn may_expire(store: &Store, env: &Env) -> bool {
 /// How much longer an idle stream is spared after a start, because nobody could read it while the
 /// server was down. The stream gets its time to live again, and time for all peers to link and
 /// report their reads, up to [`LONGEST_GRACE`]. The moments are on the monotonic clock.
-fn grace_left(ttl: Duration, opened_at: Duration, all_linked_at: Option<Duration>, now: Duration) -> Duration {
+fn grace_left(
+    ttl: Duration,
+    opened_at: Duration,
+    all_linked_at: Option<Duration>,
+    now: Duration,
+) -> Duration {
     let running_for = now - opened_at;
     let for_peers = match all_linked_at {
         Some(linked_at) => (linked_at + TIME_TO_REPORT_READS).saturating_sub(now),

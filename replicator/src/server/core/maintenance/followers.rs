@@ -36,7 +36,10 @@ impl FollowerProgress<'_> {
             // Without a link, a follower's lag starts at the first run that it lacks, which may be
             // of another stream. The ends of its copies, which it has reported through the mesh,
             // are exact for each stream.
-            let has_copied = || peer.exchange().is_none() && self.mesh.has_copied(store, env, name, stream, position);
+            let has_copied = || {
+                peer.exchange().is_none()
+                    && self.mesh.has_copied(store, env, name, stream, position)
+            };
             is_hosted && peer.queues.lag.needs(&stream.name, position) && !has_copied()
         };
         let lacking = self.peers.present.iter().filter(move |(name, peer)| lacks(name, peer));

@@ -90,7 +90,8 @@ impl Retention {
         let is_last_page = rows.len() < STREAMS_PER_STEP;
         let mut runs_left = RUNS_PER_STEP;
         for row in rows {
-            if let Some(rule) = env.settings.retention.iter().find(|rule| rule.matches(&row.stream)) {
+            if let Some(rule) = env.settings.retention.iter().find(|rule| rule.matches(&row.stream))
+            {
                 let scan = Scan { env, followers, row: &row, rule };
                 self.trim_stream(tables, out, &scan, &mut runs_left)?;
             }
@@ -237,7 +238,9 @@ impl Scan<'_> {
                 let entry = match store.history_entry(position) {
                     Ok(Some(entry)) => entry,
                     Ok(None) => return Ok(Stop::Done),
-                    Err(StoreError::Damaged(_)) => return self.skip_if_given_up(store, cut, position),
+                    Err(StoreError::Damaged(_)) => {
+                        return self.skip_if_given_up(store, cut, position);
+                    }
                     Err(error) => return Err(error),
                 };
                 // A limit on size leaves the newest run, however large that is.
@@ -279,7 +282,8 @@ mod tests {
 
     #[test]
     fn the_pause_after_a_complete_pass_grows_with_the_streams() {
-        let mut retention = Retention { after: Some(stream()), streams_seen: 2500, ..Retention::default() };
+        let mut retention =
+            Retention { after: Some(stream()), streams_seen: 2500, ..Retention::default() };
         retention.end_pass(NOW);
         assert_eq!(retention.next_at, NOW + Duration::from_millis(3500));
         assert_eq!(retention.complete_passes, 1);
@@ -290,7 +294,8 @@ mod tests {
 
     #[test]
     fn a_partial_pass_does_not_count_and_is_repeated_at_once() {
-        let mut retention = Retention { streams_seen: 2500, is_partial: true, ..Retention::default() };
+        let mut retention =
+            Retention { streams_seen: 2500, is_partial: true, ..Retention::default() };
         retention.end_pass(NOW);
         assert_eq!(retention.next_at, NOW);
         assert_eq!(retention.complete_passes, 0);

@@ -76,7 +76,13 @@ impl Upkeep {
         }
         let passes = retention.restart();
         let through = store.position();
-        self.requests.push(RetireRequest { ticket, through, passes, has_receipts: true, retired: Retired::default() });
+        self.requests.push(RetireRequest {
+            ticket,
+            through,
+            passes,
+            has_receipts: true,
+            retired: Retired::default(),
+        });
     }
 
     /// Delays a reply until what is hidden now has been erased, and its space given back.
@@ -160,7 +166,9 @@ impl Upkeep {
     fn retire_in_background(&mut self, store: &mut Store, env: &Env) -> Result<()> {
         let keep = env.settings.keep_recent;
         let now = env.elapsed();
-        if records_to_retire(store, env).is_some_and(|records| records >= FULL_BATCH || self.retire_at <= now) {
+        if records_to_retire(store, env)
+            .is_some_and(|records| records >= FULL_BATCH || self.retire_at <= now)
+        {
             store.history().retire_history(env.committed(), keep)?;
             self.retire_at = now + RETIRE_PAUSE;
         }
@@ -208,7 +216,8 @@ impl Upkeep {
 /// The records in the database beyond `keep_recent`, if they are enough to retire and the disk has
 /// room to do so.
 fn records_to_retire(store: &Store, env: &Env) -> Option<u64> {
-    excess_records(store.recent_records(), env.settings.keep_recent).filter(|_| env.space(store).spare_bytes() > 0)
+    excess_records(store.recent_records(), env.settings.keep_recent)
+        .filter(|_| env.space(store).spare_bytes() > 0)
 }
 
 /// By how many `recent` records exceed `keep`, if that is enough for retiring to start.

@@ -37,7 +37,9 @@ pub(crate) fn report_read(
     stream: StreamRef,
 ) -> Result<()> {
     match peers.get_mut(&stream.host) {
-        Some(host) if host.queues.is_meshed && host.exchange().is_none() => mesh.renew(env, &stream),
+        Some(host) if host.queues.is_meshed && host.exchange().is_none() => {
+            mesh.renew(env, &stream)
+        }
         Some(host) => host.queues.renewals.add(stream.name),
         None if stream.host == *env.name() && !env.is_read_only() => {
             note_read(tables, env, &stream.name, &stream.host)?;
@@ -104,7 +106,8 @@ fn wait_for_user(
     }
     // A peer that has not been heard since this server started may have been there until that
     // start, or until the deadline.
-    let heard_at = heard_on_link.max(heard_by_relay).unwrap_or(deadline.min(env.clock.started_at()));
+    let heard_at =
+        heard_on_link.max(heard_by_relay).unwrap_or(deadline.min(env.clock.started_at()));
     let expected = peer.queues.settings.expect_offline;
     let may_be_away = if expected.is_zero() { DEFAULT_ABSENCE } else { expected };
     Ok(heard_at.max(used_at).after(may_be_away).since(now))

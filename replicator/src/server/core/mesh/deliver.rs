@@ -14,8 +14,8 @@ use std::collections::BTreeMap;
 
 use tidepost_queues::{FollowerTables, OriginTables, PendingOutcomes, Result, Store};
 use tidepost_wire::{
-    Batch, DeltaId, Envelope, EnvelopeHeader, EnvelopeKind, EnvelopeOutcomes, Pattern, Place, ServerName, ResumePoint,
-    StreamName, Subject, SeriesProgress, decode,
+    Batch, DeltaId, Envelope, EnvelopeHeader, EnvelopeKind, EnvelopeOutcomes, Pattern, Place,
+    ResumePoint, SeriesProgress, ServerName, StreamName, Subject, decode,
 };
 
 use super::LocalQueues;
@@ -89,7 +89,9 @@ pub(super) fn deliver_item(
     let peer = queues.peers.get_mut(from).expect("items from an unknown peer are blocked");
     let endpoint = state.endpoints.get_mut(from).expect("items from outside our pairs are blocked");
     let result = match &item.content {
-        ItemContent::Run { run, skip_floor } => deliver_run(&mut store.follower(), env, out, peer, run, *skip_floor),
+        ItemContent::Run { run, skip_floor } => {
+            deliver_run(&mut store.follower(), env, out, peer, run, *skip_floor)
+        }
         ItemContent::Envelope(envelope) => {
             let announcements = &state.routing.announcements;
             let mut delivery = EnvelopeDelivery {
@@ -126,13 +128,20 @@ struct EnvelopeDelivery<'a> {
 impl EnvelopeDelivery<'_> {
     /// Delivers the envelope. If it is next and yet does not fit, its series means something else
     /// at the other endpoint, as after a restore of an old copy. That series is then given up.
-    fn deliver(&mut self, store: &mut Store, env: &Env, out: &mut Effects) -> Result<(), PeerError> {
+    fn deliver(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+    ) -> Result<(), PeerError> {
         let route = &self.envelope.header.route;
         match route.kind {
             EnvelopeKind::Deltas => {
                 let result = self.admit_deltas(store, env, out);
                 let taken = match result {
-                    Ok(last) => SeriesProgress { through: self.envelope.header.end, last: Some(last) },
+                    Ok(last) => {
+                        SeriesProgress { through: self.envelope.header.end, last: Some(last) }
+                    }
                     Err(_) => SeriesProgress::TOMBSTONE,
                 };
                 self.endpoint.record_taken(&mut store.mesh(), route.series, self.offset, taken);
@@ -151,36 +160,57 @@ impl EnvelopeDelivery<'_> {
     }
 
     fn ensure_aligned(&self) -> Result<(), PeerError> {
-        ensure(self.envelope.header.start == self.offset, "a parcel begins within one that has been taken")
+        ensure(
+            self.envelope.header.start == self.offset,
+            "a parcel begins within one that has been taken",
+        )
     }
 
     /// Admits a batch to the host's FIFO, and returns the id of its last delta.
-    fn admit_deltas(&mut self, store: &mut Store, env: &Env, out: &mut Effects) -> Result<DeltaId, PeerError> {
+    fn admit_deltas(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+    ) -> Result<DeltaId, PeerError> {
         self.ensure_aligned()?;
         let EnvelopeHeader { route, start, end, .. } = &self.envelope.header;
         let batch = Batch::from_bytes(self.envelope.body.clone())?;
         ensure(batch.delta_count() == end - start, "a batch is not what its waybill says")?;
         let last = batch.last();
-        let source = BatchSource { origin: &route.from, settings: &self.peer.queues.settings, link: None };
+        let source =
+            BatchSource { origin: &route.from, settings: &self.peer.queues.settings, link: None };
         admit(&mut store.host(), env, out, &mut self.shared.fifo, source, batch)?;
         // An origin takes outcomes only under its present series, so none are owed for another.
         let status = self.announcements.pair_status(&route.from, &route.to);
         if status.is_some_and(|status| status.series == route.series) {
-            store.mesh().add_pending_outcomes(&route.from, &PendingOutcomes { series: route.series, start: *start, end: *end, last });
+            store.mesh().add_pending_outcomes(
+                &route.from,
+                &PendingOutcomes { series: route.series, start: *start, end: *end, last },
+            );
         }
         Ok(last)
     }
 
     /// Records the envelope's outcomes for the batch that this server sent, which settles that
     /// batch.
-    fn settle_outcomes(&mut self, tables: &mut OriginTables, env: &Env, out: &mut Effects) -> Result<(), PeerError> {
+    fn settle_outcomes(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
+    ) -> Result<(), PeerError> {
         self.ensure_aligned()?;
         let header = &self.envelope.header;
         let EnvelopeOutcomes { last, batches } = decode(&self.envelope.body)?;
         let queues = &mut self.peer.queues;
         let sent = queues.outbox.batch_ending(tables, header.end)?;
-        let Some(sent) = sent.filter(|sent| sent.last == last && sent.start().deltas == header.start) else {
-            return Err(PeerError::protocol("outcomes are for other deltas than those queued here"));
+        let Some(sent) =
+            sent.filter(|sent| sent.last == last && sent.start().deltas == header.start)
+        else {
+            return Err(PeerError::protocol(
+                "outcomes are for other deltas than those queued here",
+            ));
         };
         if batches.is_empty() {
             // The host has lost these outcomes.
@@ -189,12 +219,17 @@ impl EnvelopeDelivery<'_> {
         // A write waits for the copy here to show it only if some relay may bring that stream.
         let host_card = self.announcements.route_card(&header.route.from);
         let may_be_relayed = |stream: &StreamName| {
-            host_card.is_some_and(|card| card.relays.values().any(|granted| Pattern::any_matches(granted, stream)))
+            host_card.is_some_and(|card| {
+                card.relays.values().any(|granted| Pattern::any_matches(granted, stream))
+            })
         };
         for sealed in batches {
             queues.settle(tables, env, out, &mut self.shared.waiters, sealed, may_be_relayed)?;
         }
-        ensure(queues.outbox.cursors().settled.deltas >= sent.end.deltas, "outcomes are missing from a parcel")
+        ensure(
+            queues.outbox.cursors().settled.deltas >= sent.end.deltas,
+            "outcomes are missing from a parcel",
+        )
     }
 }
 
@@ -221,7 +256,10 @@ fn deliver_run(
     let may_skip = true;
     let fit = run.classify(tables, &head, may_skip)?;
     if !matches!(fit, Fit::Next | Fit::AfterGap) || tables.is_broken(stream)? {
-        let detail = format!("it does not go on from the copy of {stream} here, at version {}", head.place.version);
+        let detail = format!(
+            "it does not go on from the copy of {stream} here, at version {}",
+            head.place.version
+        );
         return Err(PeerError::Link { reason: "diverged", detail });
     }
     let has_gap = fit == Fit::AfterGap;

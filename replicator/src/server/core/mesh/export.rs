@@ -113,14 +113,19 @@ impl Mesh {
             }
         }
 
-        let label = BundleId { from: env.name().clone(), to: peer, serial: store.mesh().next_serial(env.now.wall) };
+        let label = BundleId {
+            from: env.name().clone(),
+            to: peer,
+            serial: store.mesh().next_serial(env.now.wall),
+        };
         // The serial must be on disk before the file is, or a crash could let it be used again.
         store.request_commit();
         let lineages = [&env.lineage].into_iter().chain(&env.lineages).take(limits::GOSSIP_ENTRIES);
         let head = BundleHead { id: label.clone(), lineages: lineages.cloned().collect() };
         let bytes = head.seal(&env.key);
         let exported = Exported { bytes: bytes.len() as u64, ..Exported::default() };
-        let export = BundleExport { channel, label, next_part: 1, max_bytes, has_items: false, exported };
+        let export =
+            BundleExport { channel, label, next_part: 1, max_bytes, has_items: false, exported };
         self.exports.insert(ticket, export);
         assert!(self.exports.len() <= MAX_EXPORTS, "the number of exports is bounded");
         Ok(Reply::Exported { bytes, exported, is_last: false })

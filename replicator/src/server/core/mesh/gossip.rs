@@ -13,7 +13,8 @@ use std::collections::BTreeMap;
 
 use tidepost_queues::{HostTables, MeshTables, OriginTables, Result, Store};
 use tidepost_wire::{
-    Announcement, AnnouncementBody, EnvelopeKind, Gossip, Holding, MarkPage, PublicKey, Serial, ServerName, Subject,
+    Announcement, AnnouncementBody, EnvelopeKind, Gossip, Holding, MarkPage, PublicKey, Serial,
+    ServerName, Subject,
 };
 
 use crate::server::core::base::{Effects, Env, PeerError};
@@ -91,11 +92,20 @@ impl GossipIntake<'_> {
             if held.is_some_and(|held| held < serial) {
                 overtake_lost_serial(state, &mut store.mesh(), env, serial);
             }
-        } else if key.topic.addressee().is_some_and(|to| !state.routing.pairs.contains(&key.author, to)) {
+        } else if key
+            .topic
+            .addressee()
+            .is_some_and(|to| !state.routing.pairs.contains(&key.author, to))
+        {
             return Ok(None);
         } else if held < Some(serial) {
             let signer = author_key.fingerprint();
-            let old = state.routing.announcements.insert(&mut store.mesh(), announcement, body.clone(), signer);
+            let old = state.routing.announcements.insert(
+                &mut store.mesh(),
+                announcement,
+                body.clone(),
+                signer,
+            );
             state.updates.announcements.insert(key.clone());
             apply_announcement(state, &mut store.host(), env, &key.author, old, body, age_ms)?;
         } else if let AnnouncementBody::Heartbeat(heartbeat) = &body
@@ -122,7 +132,11 @@ impl GossipIntake<'_> {
         let is_ours_at_relay = route.kind == EnvelopeKind::Deltas
             && route.from == *env.name()
             && env.settings.via(&route.to).any(|relay| relay == self.neighbour)
-            && self.state.endpoints.get(&route.to).is_some_and(|host| host.row().series == route.series);
+            && self
+                .state
+                .endpoints
+                .get(&route.to)
+                .is_some_and(|host| host.row().series == route.series);
         if is_ours_at_relay
             && let Some(need) = self.state.needs(tables, self.peers, subject)?.pop()
             && let Some(host) = self.peers.get_mut(&route.to)
@@ -151,9 +165,10 @@ fn verify_announcement(
     let mut former_keys = env.keys.of(author).iter().skip(1);
     match former_keys.find(|key| announcement.verify(key).is_ok()) {
         Some(key) if author == env.name() || env.keys.is_superseded(author, key) => Ok(None),
-        Some(_) => {
-            Err(PeerError::Link { reason: "removed_key", detail: format!("it is under a former key of {author}") })
-        }
+        Some(_) => Err(PeerError::Link {
+            reason: "removed_key",
+            detail: format!("it is under a former key of {author}"),
+        }),
         None => Err(error),
     }
 }
@@ -189,7 +204,9 @@ fn apply_announcement(
         endpoint.note_announcement(env.elapsed(), &new);
     }
     match new {
-        AnnouncementBody::Heartbeat(heartbeat) => state.heartbeats.record(env.elapsed(), author, &heartbeat, age_ms),
+        AnnouncementBody::Heartbeat(heartbeat) => {
+            state.heartbeats.record(env.elapsed(), author, &heartbeat, age_ms)
+        }
         AnnouncementBody::Reads(host, streams) => {
             if host == *me {
                 apply_announced_reads(tables, env, &state.copies, author, streams)?;

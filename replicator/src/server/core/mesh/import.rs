@@ -11,7 +11,7 @@
 use std::collections::BTreeMap;
 
 use tidepost_queues::{Result, Store};
-use tidepost_wire::{BundleError, Gossip, BundleId, BundlePart, SealedPart, ServerName};
+use tidepost_wire::{BundleError, BundleId, BundlePart, Gossip, SealedPart, ServerName};
 
 use super::gossip::GossipIntake;
 use super::intake::take_items;
@@ -59,7 +59,8 @@ impl Mesh {
         }
         match part.open() {
             Ok(BundlePart::Gossip(gossip)) => {
-                let intake = GossipIntake { state: &mut self.state, peers: queues.peers, neighbour: from };
+                let intake =
+                    GossipIntake { state: &mut self.state, peers: queues.peers, neighbour: from };
                 take_gossip_part(intake, store, env, out, label, part.number, gossip)?;
             }
             Ok(BundlePart::Items(items)) => {
@@ -105,9 +106,11 @@ fn verify_part(env: &Env, label: &BundleId, part: &SealedPart) -> Result<Signing
         // The head has been verified, so a later part that fails was changed on the way.
         None if part.number > 0 => Err(BundleError::Altered(part.offset)),
         None if env.present_key(from).is_some() => Err(BundleError::WrongKey(from.clone())),
-        _ if label.to != *env.name() => {
-            Err(BundleError::Misaddressed { from: from.clone(), to: label.to.clone(), here: env.name().clone() })
-        }
+        _ if label.to != *env.name() => Err(BundleError::Misaddressed {
+            from: from.clone(),
+            to: label.to.clone(),
+            here: env.name().clone(),
+        }),
         None => Err(BundleError::Stranger(from.clone())),
         Some(key) if env.keys.is_superseded(from, key) => Ok(SigningKey::Rotated),
         Some(key) if Some(key) != env.present_key(from) || from == env.name() => {
@@ -117,7 +120,12 @@ fn verify_part(env: &Env, label: &BundleId, part: &SealedPart) -> Result<Signing
     }
 }
 
-fn report_bad_bundle(out: &mut Effects, peers: &BTreeMap<ServerName, Peer>, from: &ServerName, error: &BundleError) {
+fn report_bad_bundle(
+    out: &mut Effects,
+    peers: &BTreeMap<ServerName, Peer>,
+    from: &ServerName,
+    error: &BundleError,
+) {
     let reason = match error {
         BundleError::Misaddressed { .. } => "misaddressed",
         BundleError::Stranger(_) => "unknown_key",

@@ -79,8 +79,9 @@ pub(super) fn take_items(
     state.dirty.extend(state.relay_store.take_evicted());
     let left = report.counts.left;
     if left > 0 {
-        let detail =
-            format!("{left} deltas from {neighbour}, which keeps them until there is room; see limits.relay_bytes");
+        let detail = format!(
+            "{left} deltas from {neighbour}, which keeps them until there is room; see limits.relay_bytes"
+        );
         out.report_refusal(Some(neighbour), "relay_full", detail);
     }
     Ok(report)
@@ -103,8 +104,9 @@ fn verify_arrival(
         Subject::History(..) => pairs.other_endpoints(from).next().is_some(),
     };
     if !is_of_a_pair || from == me {
-        let detail =
-            format!("it is from {from}, and neither end has named this server with --relay, or one is no peer here");
+        let detail = format!(
+            "it is from {from}, and neither end has named this server with --relay, or one is no peer here"
+        );
         return Err(PeerError::Link { reason: "not_carried", detail });
     }
     let is_only_for_us = match &item.subject {
@@ -113,7 +115,9 @@ fn verify_arrival(
     };
     let is_our_relay = env.settings.peers.get(neighbour).is_some_and(|peer| peer.relay);
     if is_only_for_us && neighbour != from && !is_our_relay {
-        let detail = format!("it is from {from}; if it may bring that, run `tidepost peer set {neighbour} --relay`");
+        let detail = format!(
+            "it is from {from}; if it may bring that, run `tidepost peer set {neighbour} --relay`"
+        );
         return Err(PeerError::Link { reason: "not_a_relay", detail });
     }
     Ok(item)
@@ -152,7 +156,9 @@ fn take_item(
 
     let held = state.holding(subject, &needs).ranges;
     let was_stored = match storage_priority(env.name(), item, own_use, &needs, &held) {
-        Some(priority) => Some(state.relay_store.insert(&mut store.mesh(), env, item, encoded, priority)?),
+        Some(priority) => {
+            Some(state.relay_store.insert(&mut store.mesh(), env, item, encoded, priority)?)
+        }
         None => None,
     };
     Ok(match (own_use, was_stored) {
@@ -190,9 +196,15 @@ fn storage_priority(
     }
     let others = needs.iter().filter(|need| need.to != *me).map(|need| need.place);
     let mut lacking = others.filter(|place| *place < item.to && !can_serve_from(*place));
-    if let Some(needed_at) = lacking.clone().filter(|place| item.from <= held.contiguous_end(*place)).max() {
-        let deliverable_through = needs.iter().map(|need| held.contiguous_end(need.place)).max().unwrap_or_default();
-        return Some(RelayPriority::Deliverable(DestinationProgress { needed_at, deliverable_through }));
+    if let Some(needed_at) =
+        lacking.clone().filter(|place| item.from <= held.contiguous_end(*place)).max()
+    {
+        let deliverable_through =
+            needs.iter().map(|need| held.contiguous_end(need.place)).max().unwrap_or_default();
+        return Some(RelayPriority::Deliverable(DestinationProgress {
+            needed_at,
+            deliverable_through,
+        }));
     }
     let is_needed_later = own_use == OwnUse::Later || lacking.next().is_some();
     is_needed_later.then_some(RelayPriority::Waiting)
@@ -202,7 +214,11 @@ impl IntakeReport {
     fn add_range(&mut self, item: &VerifiedItem) {
         match self.ranges.last_mut() {
             Some(last) if last.subject == item.subject && last.to == item.from => last.to = item.to,
-            _ => self.ranges.push(ReceivedRange { subject: item.subject.clone(), from: item.from, to: item.to }),
+            _ => self.ranges.push(ReceivedRange {
+                subject: item.subject.clone(),
+                from: item.from,
+                to: item.to,
+            }),
         }
     }
 
@@ -232,7 +248,9 @@ impl IntakeReport {
             Disposition::Known => &mut counts.known,
             Disposition::NoRoom => &mut counts.left,
             Disposition::Stale => &mut counts.stale,
-            Disposition::Refused(error) => return self.count_refusal(out, neighbour, error, item.deltas),
+            Disposition::Refused(error) => {
+                return self.count_refusal(out, neighbour, error, item.deltas);
+            }
         };
         *count += item.deltas;
         Ok(())

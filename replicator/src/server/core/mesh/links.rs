@@ -49,14 +49,18 @@ impl Mesh {
                 Arrival::Gossip(number, gossip) => {
                     if channel.accept_gossip_frame(number) {
                         out.after_sync(store, Effect::Send(connection, Frame::GossipAck(number)));
-                        let mut intake =
-                            GossipIntake { state: &mut self.state, peers: queues.peers, neighbour: &neighbour };
+                        let mut intake = GossipIntake {
+                            state: &mut self.state,
+                            peers: queues.peers,
+                            neighbour: &neighbour,
+                        };
                         intake.take_frame(store, env, out, channel, *gossip)?;
                     }
                 }
                 Arrival::GossipAck(number) => channel.take_gossip_ack(number),
                 Arrival::Items(items) => {
-                    let report = take_items(&mut self.state, store, env, out, queues, &neighbour, items)?;
+                    let report =
+                        take_items(&mut self.state, store, env, out, queues, &neighbour, items)?;
                     channel.note_message_received(report.ranges);
                 }
             }
@@ -77,7 +81,11 @@ impl Mesh {
 
     /// Drops the channels whose connection has ended, and opens one to each connected peer that
     /// may have a part in the mesh.
-    pub(super) fn match_channels_to_links(&mut self, env: &Env, peers: &BTreeMap<ServerName, Peer>) {
+    pub(super) fn match_channels_to_links(
+        &mut self,
+        env: &Env,
+        peers: &BTreeMap<ServerName, Peer>,
+    ) {
         self.channels.retain(|name, channel| {
             let connection = peers.get(name).and_then(Peer::link);
             connection.map(Medium::Link) == Some(channel.medium())
@@ -103,7 +111,9 @@ impl Mesh {
     ) {
         for name in self.state.endpoints.keys() {
             let Some(peer) = queues.peers.get_mut(name) else { continue };
-            let has_path = |relay| self.channels.get(relay).is_some_and(|channel| channel.hops_to(name).is_some());
+            let has_path = |relay| {
+                self.channels.get(relay).is_some_and(|channel| channel.hops_to(name).is_some())
+            };
             let is_reachable = !peer.is_closed() && env.settings.via(name).any(has_path);
             let was_reachable = mem::replace(&mut peer.queues.is_near_by_relay, is_reachable);
             if was_reachable && !is_reachable && !peer.is_near() {
@@ -154,7 +164,10 @@ impl Mesh {
                         exchange.expect_load();
                     }
                     // The sync also covers the record that these deltas may have been sent.
-                    out.after_sync(store, Effect::Reached(Milestone::ItemsReady(connection, message.items)));
+                    out.after_sync(
+                        store,
+                        Effect::Reached(Milestone::ItemsReady(connection, message.items)),
+                    );
                     out.work_again();
                 }
             }

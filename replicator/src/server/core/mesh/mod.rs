@@ -74,7 +74,11 @@ pub(crate) struct Mesh {
 
 impl Mesh {
     pub(super) fn load(store: &Store, env: &Env) -> Result<Self> {
-        Ok(Self { state: MeshState::load(store, env)?, channels: BTreeMap::new(), exports: BTreeMap::new() })
+        Ok(Self {
+            state: MeshState::load(store, env)?,
+            channels: BTreeMap::new(),
+            exports: BTreeMap::new(),
+        })
     }
 
     /// Applies new settings and keys to the routes and to all that is stored.
@@ -99,7 +103,10 @@ impl Mesh {
     pub(super) fn renew(&mut self, env: &Env, stream: &StreamRef) {
         let Some(endpoint) = self.state.endpoints.get_mut(&stream.host) else { return };
         let streams = endpoint.reads.record(env.elapsed(), StreamId::of(&stream.name));
-        self.state.routing.announcements.post_always(AnnouncementBody::Reads(stream.host.clone(), streams));
+        self.state
+            .routing
+            .announcements
+            .post_always(AnnouncementBody::Reads(stream.host.clone(), streams));
     }
 
     /// Whether this server has no part in a mesh. It then does no work for one, and has no timer.

@@ -86,12 +86,14 @@ fn deliver_stored(
 ) -> Result<()> {
     let mut delivered_bytes = 0;
     for _ in 0..DELIVERIES_PER_STEP {
-        let Some(queue) = state.relay_store.get(subject).filter(|queue| !queue.ranges.is_empty()) else {
+        let Some(queue) = state.relay_store.get(subject).filter(|queue| !queue.ranges.is_empty())
+        else {
             return Ok(());
         };
         let needs = state.needs(store, queues.peers, subject)?;
         let own_place = needs.iter().find(|need| need.to == *env.name()).map(|need| need.place);
-        let Some(place) = own_place.filter(|place| queue.ranges.contiguous_end(*place) > *place) else {
+        let Some(place) = own_place.filter(|place| queue.ranges.contiguous_end(*place) > *place)
+        else {
             return Ok(());
         };
         if is_delivery_blocked(state, store, env, queues.peers, subject) {
@@ -167,7 +169,9 @@ fn drop_unneeded(
 fn is_orphaned(announcements: &Announcements, subject: &Subject) -> bool {
     let Subject::Envelopes(route) = subject else { return false };
     route.kind == EnvelopeKind::Deltas
-        && announcements.pair_status(&route.from, &route.to).is_some_and(|origin| origin.series != route.series)
+        && announcements
+            .pair_status(&route.from, &route.to)
+            .is_some_and(|origin| origin.series != route.series)
 }
 
 /// Records what this server now holds of a reconciled subject, and queues that for the channels.

@@ -10,7 +10,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tidepost_queues::Store;
-use tidepost_wire::{EnvelopeKind, Position, Route, ServerName, StreamId, StreamName, StreamRef, Subject};
+use tidepost_wire::{
+    EnvelopeKind, Position, Route, ServerName, StreamId, StreamName, StreamRef, Subject,
+};
 
 use super::Mesh;
 use crate::api::Depth;
@@ -30,7 +32,8 @@ impl Mesh {
             };
             let oldest = Some(env.steady().since(queue.oldest));
             let depth = depths.entry(name.clone()).or_default();
-            *depth = *depth + Depth { deltas: queue.tally.deltas, bytes: queue.tally.bytes, oldest };
+            *depth =
+                *depth + Depth { deltas: queue.tally.deltas, bytes: queue.tally.bytes, oldest };
         }
         depths
     }
@@ -73,22 +76,31 @@ impl Mesh {
     pub(crate) fn uncarried(&self, env: &Env, endpoint: &ServerName) -> Option<StreamName> {
         env.settings.via(endpoint).next()?;
         let routing = &self.state.routing;
-        let has_relay =
-            |stream: &StreamName| env.settings.via(endpoint).any(|relay| routing.may_relay(relay, env.name(), stream));
+        let has_relay = |stream: &StreamName| {
+            env.settings.via(endpoint).any(|relay| routing.may_relay(relay, env.name(), stream))
+        };
         let mut lagging = lagging_streams(&routing.announcements, &self.state.copies, endpoint);
         lagging.find(|stream| !has_relay(stream.name)).map(|stream| stream.name.clone())
     }
 
     /// Whether a drain has to wait, because mesh traffic for the peer `name` may be about to pass.
     /// That traffic goes to the peer's relays or, if this server relays for it, to the peer itself.
-    pub(crate) fn is_behind(&self, env: &Env, peers: &BTreeMap<ServerName, Peer>, name: &ServerName) -> bool {
+    pub(crate) fn is_behind(
+        &self,
+        env: &Env,
+        peers: &BTreeMap<ServerName, Peer>,
+        name: &ServerName,
+    ) -> bool {
         let pairs = &self.state.routing.pairs;
-        let is_relayed_for = pairs.relayed_endpoints().iter().any(|endpoint| pairs.share_a_pair(endpoint, name));
-        let is_expected = |peer: &Peer| if is_relayed_for { peer.may_dial_in() } else { peer.may_prove_an_end() };
+        let is_relayed_for =
+            pairs.relayed_endpoints().iter().any(|endpoint| pairs.share_a_pair(endpoint, name));
+        let is_expected =
+            |peer: &Peer| if is_relayed_for { peer.may_dial_in() } else { peer.may_prove_an_end() };
         if peers.get(name).is_some_and(is_expected) {
             return true;
         }
-        let has_work = self.state.routing.announcements.has_unsigned() || !self.state.is_reconciled();
+        let has_work =
+            self.state.routing.announcements.has_unsigned() || !self.state.is_reconciled();
         let mut neighbours = env.settings.via(name).chain(is_relayed_for.then_some(name));
         neighbours.any(|neighbour| match self.channels.get(neighbour) {
             Some(channel) => has_work || !channel.is_quiet(),
@@ -107,7 +119,8 @@ impl Mesh {
         position: Position,
     ) -> bool {
         let id = StreamId::of(&stream.name);
-        let Some(copy) = self.state.routing.announcements.copy_mark(endpoint, env.name(), id) else {
+        let Some(copy) = self.state.routing.announcements.copy_mark(endpoint, env.name(), id)
+        else {
             return false;
         };
         let first_lacked = store.history_after(stream, copy.mark.place, 1);

@@ -18,7 +18,12 @@ const BATCHES_PER_REPORT: usize = 1024;
 
 impl Outbox {
     /// Gives up `sent`, which must be the oldest batch without an outcome.
-    pub(crate) fn give_up(&mut self, tables: &mut OriginTables, env: &Env, sent: &SentBatch) -> Result<()> {
+    pub(crate) fn give_up(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        sent: &SentBatch,
+    ) -> Result<()> {
         let cause = DeadCause::Abandoned { may_have_been_sent: self.cursors.may_have_sent(sent) };
         let deltas = self.deltas_of(tables, sent)?;
         // After a create or delete, writes are not tied to an incarnation of the stream until its
@@ -56,7 +61,8 @@ impl Outbox {
             return Ok(());
         }
         let unsettled = self.cursors.settled.deltas..self.cursors.acked.deltas;
-        let batches = tables.sent_batches(&self.host, unsettled.start, unsettled.end, BATCHES_PER_REPORT)?;
+        let batches =
+            tables.sent_batches(&self.host, unsettled.start, unsettled.end, BATCHES_PER_REPORT)?;
         let is_next = batches.first().is_some_and(|next| next.last.lane == through.lane);
         ensure(is_next, UNEXPECTED_OUTCOMES)?;
         for sent in &batches {
@@ -80,7 +86,13 @@ impl Outbox {
     ) -> Result<SentBatch> {
         for (id, stream) in deltas {
             let accepted_at = sent.time_of(id.number);
-            tables.dead().add_damaged_letter(id, stream, sent.payload, cause.clone(), accepted_at)?;
+            tables.dead().add_damaged_letter(
+                id,
+                stream,
+                sent.payload,
+                cause.clone(),
+                accepted_at,
+            )?;
         }
         Ok(sent.with_payload_kept())
     }

@@ -153,7 +153,9 @@ fn message_after(
     let mut batches = vec![outbox.sealed_bytes(store, env, &first)?];
     // A first batch of half the target goes alone, which saves a scan of the log.
     if (end - start).bytes < target / 2 {
-        for batch in store.sent_batches(&outbox.host, end.deltas, mark.synced_end(), MESSAGE_BATCHES - 1)? {
+        for batch in
+            store.sent_batches(&outbox.host, end.deltas, mark.synced_end(), MESSAGE_BATCHES - 1)?
+        {
             if (batch.end - start).bytes > target || !mark.covers(&batch) {
                 break;
             }

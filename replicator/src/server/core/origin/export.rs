@@ -55,7 +55,11 @@ impl ExportPage {
                 Err(StoreError::Damaged(_)) if !page.batches.is_empty() => break,
                 bytes => bytes?,
             };
-            page.batches.push(ExportedBatch { start: sent.start().deltas, end: sent.end.deltas, bytes });
+            page.batches.push(ExportedBatch {
+                start: sent.start().deltas,
+                end: sent.end.deltas,
+                bytes,
+            });
             page.end_bytes = sent.end.bytes;
         }
         Ok(page)

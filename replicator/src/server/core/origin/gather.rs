@@ -81,7 +81,8 @@ impl Gatherer {
         }
         let end = log.cursors.end.deltas;
         let counted = tables.sent_batches(&log.host, end - self.deltas, end, self.batches)?;
-        let is_fixed = |sent: &SentBatch| log.cursors.may_have_sent(sent) || sent.dropped().deltas > 0;
+        let is_fixed =
+            |sent: &SentBatch| log.cursors.may_have_sent(sent) || sent.dropped().deltas > 0;
         let first_free = counted.iter().rposition(is_fixed).map_or(0, |last_fixed| last_fixed + 1);
         let old = &counted[first_free..];
         if old.len() < FEWEST_BATCHES {

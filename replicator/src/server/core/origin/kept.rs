@@ -37,7 +37,12 @@ impl KeptExpiry {
     }
 
     /// Removes the batches whose time is up, if a check is due, and sets the next check.
-    pub(super) fn drop_expired(&mut self, log: &mut SentLog, tables: &mut OriginTables, env: &Env) -> Result<()> {
+    pub(super) fn drop_expired(
+        &mut self,
+        log: &mut SentLog,
+        tables: &mut OriginTables,
+        env: &Env,
+    ) -> Result<()> {
         if self.due(log).is_none_or(|due| due > env.elapsed()) {
             return Ok(());
         }
@@ -67,5 +72,10 @@ pub(super) fn drop_kept_early(log: &mut SentLog, tables: &mut OriginTables) -> R
 }
 
 fn oldest_kept(log: &SentLog, store: &Store) -> Result<Vec<SentBatch>> {
-    store.sent_batches(&log.host, log.cursors.floor.deltas, log.cursors.settled.deltas, STEP_BATCHES)
+    store.sent_batches(
+        &log.host,
+        log.cursors.floor.deltas,
+        log.cursors.settled.deltas,
+        STEP_BATCHES,
+    )
 }

@@ -13,7 +13,9 @@ use std::collections::BTreeMap;
 use std::mem;
 
 use tidepost_queues::{OriginTables, Result, Store};
-use tidepost_wire::{Batch, BatchHeader, Delta, DeltaId, Hash, LaneId, Run, ServerName, Slot, StreamRef, limits};
+use tidepost_wire::{
+    Batch, BatchHeader, Delta, DeltaId, Hash, LaneId, Run, ServerName, Slot, StreamRef, limits,
+};
 
 use crate::server::core::base::Env;
 
@@ -66,7 +68,12 @@ impl Lanes {
 
     /// Gives a delta the next number of its lane, adds it to the open batch, and makes a commit
     /// due. The caller must first seal a batch that [is full](Lanes::is_full).
-    pub(crate) fn add(&mut self, tables: &mut OriginTables, stream: &StreamRef, delta: Delta) -> DeltaId {
+    pub(crate) fn add(
+        &mut self,
+        tables: &mut OriginTables,
+        stream: &StreamRef,
+        delta: Delta,
+    ) -> DeltaId {
         let lane = self.lanes.entry(stream.host.clone()).or_insert_with(|| {
             let id = lane_id(&[&self.seed, stream.host.as_str().as_bytes()].concat());
             OpenLane { id, length: 0, runs: Vec::new(), deltas: 0, bytes: 0 }
@@ -81,7 +88,11 @@ impl Lanes {
         let slot = Slot::Delta(Box::new(delta));
         match lane.runs.last_mut() {
             Some(run) if run.continues_with(&stream.name) => run.slots.push(slot),
-            _ => lane.runs.push(Run { stream: stream.name.clone(), first: lane.length, slots: vec![slot] }),
+            _ => lane.runs.push(Run {
+                stream: stream.name.clone(),
+                first: lane.length,
+                slots: vec![slot],
+            }),
         }
         tables.request_commit();
         lane.id.delta(lane.length)
@@ -94,7 +105,12 @@ impl Lanes {
     }
 
     /// Signs the open batch for `host`, if there is one. The caller must store it at once.
-    pub(crate) fn seal(&mut self, store: &Store, env: &Env, host: &ServerName) -> Result<Option<Batch>> {
+    pub(crate) fn seal(
+        &mut self,
+        store: &Store,
+        env: &Env,
+        host: &ServerName,
+    ) -> Result<Option<Batch>> {
         let Some(lane) = self.lanes.get_mut(host).filter(|lane| lane.deltas > 0) else {
             return Ok(None);
         };
@@ -127,7 +143,8 @@ mod tests {
     use crate::server::core::base::testing::Fixture;
 
     fn append(bytes: usize) -> Delta {
-        let change = Change::Append { content_type: ContentType::binary(), create: true, close: false };
+        let change =
+            Change::Append { content_type: ContentType::binary(), create: true, close: false };
         Delta::new(change, Vec::new(), Records::whole(vec![7; bytes].into()).unwrap())
     }
 
@@ -169,10 +186,16 @@ mod tests {
         for stream in ["a@north", "a@north", "b@north"] {
             add(&mut lanes, &mut server, stream, append(1));
         }
-        add(&mut lanes, &mut server, "b@north", Delta::new(Change::Delete, Vec::new(), Records::none()));
+        add(
+            &mut lanes,
+            &mut server,
+            "b@north",
+            Delta::new(Change::Delete, Vec::new(), Records::none()),
+        );
         add(&mut lanes, &mut server, "b@north", append(1));
         let batch = seal(&mut lanes, &mut server);
-        let runs: Vec<_> = batch.runs().iter().map(|run| (run.stream.as_str(), run.first..=run.last())).collect();
+        let runs: Vec<_> =
+            batch.runs().iter().map(|run| (run.stream.as_str(), run.first..=run.last())).collect();
         assert_eq!(runs, [("a", 1..=2), ("b", 3..=4), ("b", 5..=5)]);
     }
 

@@ -13,7 +13,10 @@
 use std::ops::Deref;
 use std::time::Duration;
 
-use tidepost_queues::{BatchReceipt, OriginTables, OutboxCursors, Result, SentBatch, SteadyTime, Store, Tally, QueuedAt};
+use tidepost_queues::{
+    BatchReceipt, OriginTables, OutboxCursors, QueuedAt, Result, SentBatch, SteadyTime, Store,
+    Tally,
+};
 use tidepost_wire::{Batch, Outcomes, ServerName};
 
 use super::export::{ExportPage, ExportedBatch};
@@ -26,7 +29,8 @@ use crate::api::{Event, Step};
 use crate::server::core::base::{Effect, Effects, Env, PeerError, SentLogMarks, ensure};
 
 /// The protocol error for outcomes that do not match the front of the sent log.
-pub(super) const UNEXPECTED_OUTCOMES: &str = "outcomes came for deltas that are not the next to be settled";
+pub(super) const UNEXPECTED_OUTCOMES: &str =
+    "outcomes came for deltas that are not the next to be settled";
 
 /// The sent log for one host, with the state in memory that goes with it.
 ///
@@ -53,7 +57,12 @@ impl Deref for Outbox {
 
 /// The way of a batch through the log: appended, acked, settled.
 impl Outbox {
-    pub(crate) fn load(store: &Store, env: &Env, out: &mut Effects, host: &ServerName) -> Result<Self> {
+    pub(crate) fn load(
+        store: &Store,
+        env: &Env,
+        out: &mut Effects,
+        host: &ServerName,
+    ) -> Result<Self> {
         let mut log = SentLog::load(store, host)?;
         log.note_key(env);
         let mark = SendMark::default();
@@ -78,7 +87,10 @@ impl Outbox {
         out: &mut Effects,
         batch: &Batch,
     ) -> Result<()> {
-        assert!(batch.header().host == self.log.host, "a batch enters the sent log of its own host");
+        assert!(
+            batch.header().host == self.log.host,
+            "a batch enters the sent log of its own host"
+        );
         self.gatherer.before_append(&mut self.log, tables, env, batch)?;
         tables.enqueue_outbound(batch, env.steady(), &mut self.log.cursors)?;
         self.log.check_order();
@@ -115,7 +127,11 @@ impl Outbox {
             }
         }
         // Only whole batches are sent, so an offset inside a batch is rounded down.
-        let resume = if offset < end.deltas { tables.sent_batch_after(&self.log.host, offset)?.start() } else { end };
+        let resume = if offset < end.deltas {
+            tables.sent_batch_after(&self.log.host, offset)?.start()
+        } else {
+            end
+        };
         if resume.deltas < acked.deltas {
             let dropped = self.log.dropped_between(tables, resume.deltas, acked.deltas)?;
             self.log.cursors.dropped_acked -= dropped;
@@ -129,7 +145,12 @@ impl Outbox {
 
     /// Moves the acked cursor forward to `end`, unless it is there already. Returns the number of
     /// deltas that have left the outbound queue, not counting those that an operator has dropped.
-    pub(crate) fn acked(&mut self, tables: &mut OriginTables, env: &Env, end: Tally) -> Result<u64> {
+    pub(crate) fn acked(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        end: Tally,
+    ) -> Result<u64> {
         let before = self.log.cursors;
         // The host owed no outcome until now, so the wait for one starts with this ack.
         if before.acked == before.settled {
@@ -173,22 +194,32 @@ impl Outbox {
                 return Err(PeerError::protocol(UNEXPECTED_OUTCOMES));
             };
             let part = outcomes.take_first(batch.deltas as usize);
-            let ours = spans.iter().flat_map(|span| (span.first..=span.last).map(|number| (number, &span.stream)));
+            let ours = spans
+                .iter()
+                .flat_map(|span| (span.first..=span.last).map(|number| (number, &span.stream)));
             let theirs = part.iter().map(|(number, run, _)| (number, &run.stream));
             ensure(ours.eq(theirs), UNEXPECTED_OUTCOMES)?;
             offset = batch.end.deltas;
             parts.push((batch, part));
         }
         // Only the lane of an earlier start can have been longer than it is here.
-        let is_earlier_lane =
-            cursors.newest.is_none_or(|newest| newest.lane != outcomes.lane) || cursors.end.deltas == self.end_at_load;
-        ensure(!parts.is_empty() && (outcomes.runs.is_empty() || is_earlier_lane), UNEXPECTED_OUTCOMES)?;
+        let is_earlier_lane = cursors.newest.is_none_or(|newest| newest.lane != outcomes.lane)
+            || cursors.end.deltas == self.end_at_load;
+        ensure(
+            !parts.is_empty() && (outcomes.runs.is_empty() || is_earlier_lane),
+            UNEXPECTED_OUTCOMES,
+        )?;
         Ok(parts)
     }
 
     /// Moves the settled cursor past `batch`, which must be the oldest without an outcome. An
     /// outcome implies an ack, so this returns the number of deltas that left the outbound queue.
-    pub(crate) fn settled(&mut self, tables: &mut OriginTables, env: &Env, batch: &SentBatch) -> Result<u64> {
+    pub(crate) fn settled(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        batch: &SentBatch,
+    ) -> Result<u64> {
         let newly_acked = self.acked(tables, env, batch.end)?;
         tables.settle_sent(&self.log.host, batch, env.steady(), &mut self.log.cursors);
         self.log.check_order();
@@ -203,8 +234,16 @@ impl Outbox {
 
     /// Puts `batch` in the place of `old`, from which it differs only by having more deltas
     /// dropped. The caller has checked that `old` cannot have been sent.
-    pub(crate) fn replace(&mut self, tables: &mut OriginTables, old: &SentBatch, batch: &Batch) -> Result<()> {
-        assert!(!self.log.cursors.may_have_sent(old), "a batch that may have been sent is never rewritten");
+    pub(crate) fn replace(
+        &mut self,
+        tables: &mut OriginTables,
+        old: &SentBatch,
+        batch: &Batch,
+    ) -> Result<()> {
+        assert!(
+            !self.log.cursors.may_have_sent(old),
+            "a batch that may have been sent is never rewritten"
+        );
         tables.replace_batch_receipt(batch, QueuedAt::Sent(old.end.deltas))?;
         self.oldest.resume();
         tables.replace_outbound(old, batch, &mut self.log.cursors)
@@ -223,7 +262,12 @@ impl Outbox {
     }
 
     /// Tells the outbox how far its link has come, or with `None` that no link is moving.
-    pub(crate) fn set_sending(&mut self, tables: &mut OriginTables, out: &mut Effects, link: Option<SendPosition>) {
+    pub(crate) fn set_sending(
+        &mut self,
+        tables: &mut OriginTables,
+        out: &mut Effects,
+        link: Option<SendPosition>,
+    ) {
         self.mark.lead_link(&mut self.log, tables, out, link);
     }
 
@@ -235,7 +279,12 @@ impl Outbox {
 
     /// Marks the whole log as possibly sent, because the record of what was sent has been lost.
     /// `is_meshed` says that the host may also be reached through relays or bundles.
-    pub(crate) fn mark_all_as_sent(&mut self, tables: &mut OriginTables, out: &mut Effects, is_meshed: bool) {
+    pub(crate) fn mark_all_as_sent(
+        &mut self,
+        tables: &mut OriginTables,
+        out: &mut Effects,
+        is_meshed: bool,
+    ) {
         self.mark.cover_all(&mut self.log, tables, out, is_meshed);
     }
 
@@ -306,8 +355,8 @@ impl Outbox {
 #[cfg(test)]
 mod tests {
     use tidepost_wire::{
-        BatchHeader, Change, ContentType, Delta, Hash, LaneId, Outcome, Records, Run, RunOutcomes, Slot, Tail,
-        Timestamp,
+        BatchHeader, Change, ContentType, Delta, Hash, LaneId, Outcome, Records, Run, RunOutcomes,
+        Slot, Tail, Timestamp,
     };
 
     use super::*;
@@ -326,7 +375,13 @@ mod tests {
         /// An origin whose log has this many batches of two deltas each, all on disk.
         fn with_batches(count: u64) -> Self {
             let mut server = Fixture::new("south");
-            let outbox = Outbox::load(&server.store, &server.env, &mut server.out, &"north".parse().unwrap()).unwrap();
+            let outbox = Outbox::load(
+                &server.store,
+                &server.env,
+                &mut server.out,
+                &"north".parse().unwrap(),
+            )
+            .unwrap();
             let mut origin = Self { server, outbox };
             for _ in 0..count {
                 origin.enqueue(1);
@@ -338,12 +393,27 @@ mod tests {
         /// Appends a batch of two deltas, each with a record of this size.
         fn enqueue(&mut self, record_bytes: usize) {
             let Fixture { store, env, out, .. } = &mut self.server;
-            let change = Change::Append { content_type: ContentType::binary(), create: true, close: false };
-            let delta = Delta::new(change, Vec::new(), Records::whole(vec![7; record_bytes].into()).unwrap());
+            let change =
+                Change::Append { content_type: ContentType::binary(), create: true, close: false };
+            let delta = Delta::new(
+                change,
+                Vec::new(),
+                Records::whole(vec![7; record_bytes].into()).unwrap(),
+            );
             let first = self.outbox.cursors().end.deltas + 1;
-            let run = Run { stream: "a".parse().unwrap(), first, slots: vec![Slot::Delta(delta.into()); 2] };
+            let run = Run {
+                stream: "a".parse().unwrap(),
+                first,
+                slots: vec![Slot::Delta(delta.into()); 2],
+            };
             let host = self.outbox.host.clone();
-            let header = BatchHeader { origin: env.name().clone(), host, lane: LANE, follows: None, lamport: 0 };
+            let header = BatchHeader {
+                origin: env.name().clone(),
+                host,
+                lane: LANE,
+                follows: None,
+                lamport: 0,
+            };
             let batch = Batch::seal(header, vec![run], &env.key);
             self.outbox.enqueue(&mut store.origin(), env, out, &batch).unwrap();
         }
@@ -357,7 +427,10 @@ mod tests {
         }
 
         fn batches(&self) -> Vec<SentBatch> {
-            self.server.store.sent_batches(&self.outbox.host, 0, self.outbox.cursors().end.deltas, 100).unwrap()
+            self.server
+                .store
+                .sent_batches(&self.outbox.host, 0, self.outbox.cursors().end.deltas, 100)
+                .unwrap()
         }
 
         fn ack(&mut self, end: Tally) -> u64 {
@@ -378,7 +451,11 @@ mod tests {
 
         fn start_sending(&mut self) {
             let link = SendPosition { sent: Tally::default(), window_bytes: 0 };
-            self.outbox.set_sending(&mut self.server.store.origin(), &mut self.server.out, Some(link));
+            self.outbox.set_sending(
+                &mut self.server.store.origin(),
+                &mut self.server.out,
+                Some(link),
+            );
         }
 
         /// The stored cursors, as "floor settled acked end".
@@ -423,7 +500,9 @@ mod tests {
     #[test]
     fn outcomes_must_be_for_exactly_the_next_batches() {
         let origin = Origin::with_batches(2);
-        let matched = |outcomes| origin.outbox.batches_for(&origin.server.store, outcomes).ok().map(|all| all.len());
+        let matched = |outcomes| {
+            origin.outbox.batches_for(&origin.server.store, outcomes).ok().map(|all| all.len())
+        };
         assert_eq!(matched(outcomes(1, 2, "a")), Some(1));
         assert_eq!(matched(outcomes(1, 4, "a")), Some(2));
         assert_eq!(matched(outcomes(3, 2, "a")), None, "the first batch is skipped");
@@ -447,7 +526,11 @@ mod tests {
     #[test]
     fn only_batches_that_cannot_have_been_sent_are_gathered() {
         let mut origin = Origin::with_batches(2);
-        origin.outbox.mark_all_as_sent(&mut origin.server.store.origin(), &mut origin.server.out, false);
+        origin.outbox.mark_all_as_sent(
+            &mut origin.server.store.origin(),
+            &mut origin.server.out,
+            false,
+        );
         for _ in 0..5 {
             origin.enqueue(1);
         }
@@ -464,7 +547,10 @@ mod tests {
         origin.settle(&origin.batches()[0]);
         for (seconds, cursors) in [(59, "0 2 2 4"), (1, "2 2 2 4"), (1000, "2 2 2 4")] {
             origin.server.advance(Duration::from_secs(seconds));
-            origin.outbox.drop_expired(&mut origin.server.store.origin(), &origin.server.env).unwrap();
+            origin
+                .outbox
+                .drop_expired(&mut origin.server.store.origin(), &origin.server.env)
+                .unwrap();
             assert_eq!(origin.cursors(), cursors);
         }
     }

@@ -30,7 +30,8 @@ impl<'a> KnownProducer<'a> {
         let life = rows.stream_state(stream)?.life;
         let incarnation = life.map(|life| life.incarnation).unwrap_or_default();
         let deletes = rows.own_deletes(stream)?;
-        let row = rows.own_producer(stream, incarnation, &write)?.filter(|row| row.deletes == deletes);
+        let row =
+            rows.own_producer(stream, incarnation, &write)?.filter(|row| row.deletes == deletes);
         Ok(Self { stream, write, incarnation, deletes, row })
     }
 
@@ -60,7 +61,8 @@ impl<'a> KnownProducer<'a> {
     /// and is kept for an operator as a dead letter. The producer takes that write for done, and
     /// will not send it again.
     pub(crate) fn follows_dead_letter(&self) -> bool {
-        let OwnProducer { next: Some(next), dead_through: Some(dead), .. } = self.row_for_epoch() else {
+        let OwnProducer { next: Some(next), dead_through: Some(dead), .. } = self.row_for_epoch()
+        else {
             return false;
         };
         next <= dead && next < self.write.seq
@@ -86,12 +88,20 @@ impl<'a> KnownProducer<'a> {
 
     /// Corrects the row by the outcome of a write that has not committed. `is_dead` says that the
     /// producer was not told of the outcome, and so will not send a rejected write again.
-    pub(crate) fn correct(self, tables: &mut OriginTables, outcome: &Outcome, is_dead: bool) -> Result<()> {
+    pub(crate) fn correct(
+        self,
+        tables: &mut OriginTables,
+        outcome: &Outcome,
+        is_dead: bool,
+    ) -> Result<()> {
         let known = self.row_for_epoch();
         match outcome {
             Outcome::Rejected(Rejection::StaleEpoch { epoch }) => {
                 if self.row.is_none_or(|row| row.epoch < *epoch) {
-                    self.save(tables, OwnProducer { epoch: *epoch, next: None, dead_through: None, ..known });
+                    self.save(
+                        tables,
+                        OwnProducer { epoch: *epoch, next: None, dead_through: None, ..known },
+                    );
                 }
             }
             // The producer has gone on to a later epoch here, and its numbers have begun anew.
@@ -117,9 +127,10 @@ impl<'a> KnownProducer<'a> {
             Rejection::ProducerGap { expected: expected @ 1.. } => Some(*expected),
             // Nothing shows that the host has the write's later epoch, so the known one stays.
             _ if self.row.is_some_and(|row| row.epoch < self.write.epoch) => None,
-            Rejection::ProducerGap { .. } | Rejection::EpochNotFromZero | Rejection::NoStream | Rejection::Replaced => {
-                Some(0)
-            }
+            Rejection::ProducerGap { .. }
+            | Rejection::EpochNotFromZero
+            | Rejection::NoStream
+            | Rejection::Replaced => Some(0),
             _ => Some(self.write.seq),
         }
     }
@@ -168,7 +179,8 @@ mod tests {
     impl Origin {
         /// An origin that has queued the writes 0, 1 and 2 of epoch 5.
         fn new() -> Self {
-            let mut origin = Self { server: Fixture::new("south"), stream: "a@north".parse().unwrap() };
+            let mut origin =
+                Self { server: Fixture::new("south"), stream: "a@north".parse().unwrap() };
             for seq in 0..3 {
                 assert_eq!(origin.accept(5, seq), None);
             }
@@ -176,17 +188,26 @@ mod tests {
         }
 
         fn known(&self, epoch: u64, seq: u64) -> KnownProducer<'_> {
-            KnownProducer::load(&self.server.store, &self.stream, Producer::new(b"p", epoch, seq)).unwrap()
+            KnownProducer::load(&self.server.store, &self.stream, Producer::new(b"p", epoch, seq))
+                .unwrap()
         }
 
         fn accept(&mut self, epoch: u64, seq: u64) -> Option<u64> {
-            let known = KnownProducer::load(&self.server.store, &self.stream, Producer::new(b"p", epoch, seq));
+            let known = KnownProducer::load(
+                &self.server.store,
+                &self.stream,
+                Producer::new(b"p", epoch, seq),
+            );
             known.unwrap().accept(&mut self.server.store.origin())
         }
 
         /// Takes an outcome of which the producer is not told.
         fn correct(&mut self, epoch: u64, seq: u64, outcome: Outcome) {
-            let known = KnownProducer::load(&self.server.store, &self.stream, Producer::new(b"p", epoch, seq));
+            let known = KnownProducer::load(
+                &self.server.store,
+                &self.stream,
+                Producer::new(b"p", epoch, seq),
+            );
             known.unwrap().correct(&mut self.server.store.origin(), &outcome, true).unwrap();
         }
     }
@@ -195,8 +216,14 @@ mod tests {
     fn gaps_and_old_epochs_are_predicted_and_repeats_are_known() {
         let mut origin = Origin::new();
         assert_eq!(origin.known(5, 3).predicted_rejection(), None);
-        assert_eq!(origin.known(5, 4).predicted_rejection(), Some(Rejection::ProducerGap { expected: 3 }));
-        assert_eq!(origin.known(4, 0).predicted_rejection(), Some(Rejection::StaleEpoch { epoch: 5 }));
+        assert_eq!(
+            origin.known(5, 4).predicted_rejection(),
+            Some(Rejection::ProducerGap { expected: 3 })
+        );
+        assert_eq!(
+            origin.known(4, 0).predicted_rejection(),
+            Some(Rejection::StaleEpoch { epoch: 5 })
+        );
         assert_eq!(origin.known(6, 0).predicted_rejection(), None);
         assert_eq!(origin.known(6, 1).predicted_rejection(), Some(Rejection::EpochNotFromZero));
         assert_eq!(origin.known(5, 1).predicted_rejection(), None);
@@ -207,7 +234,10 @@ mod tests {
     fn a_rejection_sets_the_producer_back_to_that_write() {
         let mut origin = Origin::new();
         origin.correct(5, 1, Outcome::Rejected(Rejection::NotGranted));
-        assert_eq!(origin.known(5, 3).predicted_rejection(), Some(Rejection::ProducerGap { expected: 1 }));
+        assert_eq!(
+            origin.known(5, 3).predicted_rejection(),
+            Some(Rejection::ProducerGap { expected: 1 })
+        );
         assert!(origin.known(5, 3).follows_dead_letter());
         assert!(origin.known(5, 1).is_set_back());
         assert!(!origin.known(5, 1).follows_dead_letter());
@@ -217,9 +247,15 @@ mod tests {
     fn outcomes_show_what_the_producer_did_at_other_servers() {
         let mut origin = Origin::new();
         origin.correct(5, 2, Outcome::Resent { tail: Tail::default(), last_seq: 9 });
-        assert_eq!(origin.known(5, 11).predicted_rejection(), Some(Rejection::ProducerGap { expected: 10 }));
+        assert_eq!(
+            origin.known(5, 11).predicted_rejection(),
+            Some(Rejection::ProducerGap { expected: 10 })
+        );
         origin.correct(5, 2, Outcome::Rejected(Rejection::StaleEpoch { epoch: 8 }));
-        assert_eq!(origin.known(5, 10).predicted_rejection(), Some(Rejection::StaleEpoch { epoch: 8 }));
+        assert_eq!(
+            origin.known(5, 10).predicted_rejection(),
+            Some(Rejection::StaleEpoch { epoch: 8 })
+        );
         assert_eq!(origin.known(8, 40).predicted_rejection(), None);
     }
 
@@ -228,7 +264,10 @@ mod tests {
         let mut origin = Origin::new();
         origin.accept(6, 0);
         origin.correct(5, 2, Outcome::Rejected(Rejection::NotGranted));
-        assert_eq!(origin.known(6, 2).predicted_rejection(), Some(Rejection::ProducerGap { expected: 1 }));
+        assert_eq!(
+            origin.known(6, 2).predicted_rejection(),
+            Some(Rejection::ProducerGap { expected: 1 })
+        );
     }
 
     #[test]

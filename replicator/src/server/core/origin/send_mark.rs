@@ -43,7 +43,8 @@ pub(super) struct SendMark {
 impl SendMark {
     /// Asks for [`SendMark::synced`] to be called once the log, as it is now, is on disk.
     pub(super) fn await_sync(&self, log: &SentLog, store: &Store, out: &mut Effects) {
-        let marks = SentLogMarks { end: log.cursors.end.deltas, exposed_bytes: log.cursors.exposed_bytes };
+        let marks =
+            SentLogMarks { end: log.cursors.end.deltas, exposed_bytes: log.cursors.exposed_bytes };
         out.after_sync(store, Effect::Reached(Milestone::Queued(log.host.clone(), marks)));
     }
 
@@ -97,7 +98,13 @@ impl SendMark {
 
     /// Covers the log through `end_bytes`, which is about to leave by relay or bundle. No link can
     /// show that such batches did not arrive, so the mark never moves back past them.
-    pub(super) fn cover_export(&self, log: &mut SentLog, tables: &mut OriginTables, out: &mut Effects, end_bytes: u64) {
+    pub(super) fn cover_export(
+        &self,
+        log: &mut SentLog,
+        tables: &mut OriginTables,
+        out: &mut Effects,
+        end_bytes: u64,
+    ) {
         if end_bytes > log.cursors.relay_exposed_bytes {
             log.cursors.relay_exposed_bytes = end_bytes;
             log.cursors.exposed_bytes = log.cursors.exposed_bytes.max(end_bytes);
@@ -107,7 +114,13 @@ impl SendMark {
     }
 
     /// Covers the whole log. `as_exported` says that it may have left by relay or bundle too.
-    pub(super) fn cover_all(&self, log: &mut SentLog, tables: &mut OriginTables, out: &mut Effects, as_exported: bool) {
+    pub(super) fn cover_all(
+        &self,
+        log: &mut SentLog,
+        tables: &mut OriginTables,
+        out: &mut Effects,
+        as_exported: bool,
+    ) {
         log.cursors.exposed_bytes = log.cursors.end.bytes;
         if as_exported {
             log.cursors.relay_exposed_bytes = log.cursors.end.bytes;

@@ -15,9 +15,12 @@
 
 use bytes::Bytes;
 use tidepost_queues::{
-    BatchReceipt, OriginTables, OutboxCursors, Result, SentBatch, Span, SteadyTime, Store, StoreError, Tally,
+    BatchReceipt, OriginTables, OutboxCursors, Result, SentBatch, Span, SteadyTime, Store,
+    StoreError, Tally,
 };
-use tidepost_wire::{Batch, BatchHeader, DeltaId, LaneOffer, Run, ServerName, Slot, StreamRef, limits};
+use tidepost_wire::{
+    Batch, BatchHeader, DeltaId, LaneOffer, Run, ServerName, Slot, StreamRef, limits,
+};
 
 use crate::server::core::base::Env;
 
@@ -99,7 +102,12 @@ impl SentLog {
         for (own, lane_end) in lanes.iter().zip(ends).take(limits::HELLO_LANES) {
             let length = lane_end - own.start;
             let number_at = |cursor: Tally| cursor.deltas.saturating_sub(own.start).min(length);
-            let lane = LaneOffer { lane: own.lane, floor: number_at(settled), acked: number_at(acked), length };
+            let lane = LaneOffer {
+                lane: own.lane,
+                floor: number_at(settled),
+                acked: number_at(acked),
+                length,
+            };
             offers.push(OfferedLane { lane, start: own.start });
         }
         Ok(offers)
@@ -187,7 +195,11 @@ impl SentLog {
     }
 
     /// The id and stream of each delta that was not dropped, in a batch that has no outcome.
-    pub(crate) fn deltas_of(&self, store: &Store, sent: &SentBatch) -> Result<Vec<(DeltaId, StreamRef)>> {
+    pub(crate) fn deltas_of(
+        &self,
+        store: &Store,
+        sent: &SentBatch,
+    ) -> Result<Vec<(DeltaId, StreamRef)>> {
         let mut deltas = Vec::new();
         for span in self.spans(store, sent)? {
             for number in (span.first..=span.last).filter(|number| !span.is_dropped(*number)) {
@@ -202,7 +214,11 @@ impl SentLog {
     pub(crate) fn no_op_batch(&self, store: &Store, env: &Env, sent: &SentBatch) -> Result<Batch> {
         let mut runs = Vec::new();
         for Span { stream, first, last, .. } in self.spans(store, sent)? {
-            runs.push(Run { stream, first, slots: vec![Slot::Dropped; (last - first + 1) as usize] });
+            runs.push(Run {
+                stream,
+                first,
+                slots: vec![Slot::Dropped; (last - first + 1) as usize],
+            });
         }
         // A lane's first batch names the end of the lane before. If that lane has left the log, it
         // is settled, and the host need not wait for it.
@@ -225,5 +241,6 @@ impl SentLog {
 }
 
 fn are_in_order(cursors: &OutboxCursors) -> bool {
-    [cursors.floor, cursors.settled, cursors.acked, cursors.end].is_sorted_by_key(|cursor| cursor.deltas)
+    [cursors.floor, cursors.settled, cursors.acked, cursors.end]
+        .is_sorted_by_key(|cursor| cursor.deltas)
 }

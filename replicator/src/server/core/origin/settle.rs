@@ -20,10 +20,12 @@ use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use tidepost_queues::{DeadCause, Extent, OriginTables, Result, SteadyTime, Store, StoreError, IncarnationUnknown};
+use tidepost_queues::{
+    DeadCause, Extent, IncarnationUnknown, OriginTables, Result, SteadyTime, Store, StoreError,
+};
 use tidepost_wire::{
-    Batch, Change, Condition, Delta, DeltaId, Hash, Life, Outcome, Outcomes, Rejection, SealedOutcomes, ServerName,
-    Slot, StreamName, StreamRef,
+    Batch, Change, Condition, Delta, DeltaId, Hash, Life, Outcome, Outcomes, Rejection,
+    SealedOutcomes, ServerName, Slot, StreamName, StreamRef,
 };
 
 use super::producers::KnownProducer;
@@ -86,7 +88,8 @@ impl Settlement<'_> {
             let numbers = first..first + run.outcomes.len() as u64;
             first = numbers.end;
             self.resume_pinning_at(tables, env, &stream, &numbers, run.index)?;
-            let visibility = self.visibility(tables, env, &stream, run.index, is_copied(&run.stream))?;
+            let visibility =
+                self.visibility(tables, env, &stream, run.index, is_copied(&run.stream))?;
             for (number, outcome) in numbers.zip(&run.outcomes) {
                 let id = self.last.lane.delta(number);
                 // A write is doubted if this server expected the host to reject it for its
@@ -102,11 +105,13 @@ impl Settlement<'_> {
                 }
                 let slot = batch.as_ref().and_then(|batch| slot_of(batch, number));
                 let submitter_waits = waiters.submitter_waits(id);
-                let uncommitted = Uncommitted { id, stream: &stream, slot, outcome, submitter_waits };
+                let uncommitted =
+                    Uncommitted { id, stream: &stream, slot, outcome, submitter_waits };
                 let answer = self.record_uncommitted(tables, out, uncommitted)?;
                 // A client that is told the stream's end reads on from there, so it must wait for
                 // the local copy. A rejection that names no end can be told at once.
-                let names_no_end = matches!(&answer, Outcome::Rejected(why) if why.tail().is_none());
+                let names_no_end =
+                    matches!(&answer, Outcome::Rejected(why) if why.tail().is_none());
                 let visibility = if names_no_end { NOW_WITHOUT_HASH } else { visibility };
                 waiters.settle(tables, out, id, &answer, visibility);
             }
@@ -140,7 +145,8 @@ impl Settlement<'_> {
         index: u64,
     ) -> Result<()> {
         if self.host != env.name()
-            && let Some(IncarnationUnknown::UntilSettled(id)) = tables.incarnation_unknown(stream)?
+            && let Some(IncarnationUnknown::UntilSettled(id)) =
+                tables.incarnation_unknown(stream)?
             && id.lane == self.last.lane
             && numbers.contains(&id.number)
         {
@@ -188,7 +194,11 @@ impl Settlement<'_> {
         let delta = slot.and_then(Slot::delta);
         if let Some(write) = delta.and_then(Delta::producer) {
             let producer_is_not_told = !submitter_waits;
-            KnownProducer::load(tables, stream, *write)?.correct(tables, outcome, producer_is_not_told)?;
+            KnownProducer::load(tables, stream, *write)?.correct(
+                tables,
+                outcome,
+                producer_is_not_told,
+            )?;
         }
         if submitter_waits {
             return Ok(outcome.clone());
@@ -208,7 +218,13 @@ impl Settlement<'_> {
         if let Some(delta) = delta {
             tables.dead().add_dead_letter(id, stream.clone(), delta, cause, accepted_at)?;
         } else if slot.is_none() && reason != Rejection::Dropped {
-            tables.dead().add_damaged_letter(id, stream.clone(), *self.payload, cause, accepted_at)?;
+            tables.dead().add_damaged_letter(
+                id,
+                stream.clone(),
+                *self.payload,
+                cause,
+                accepted_at,
+            )?;
         } else {
             return Ok(outcome.clone());
         }
@@ -259,7 +275,9 @@ pub(crate) fn incarnation_pin(
     }
     let state = tables.stream_state(stream)?;
     match tables.incarnation_unknown(stream)? {
-        Some(IncarnationUnknown::UntilCopied(index)) if index <= state.mark.place.index => tables.set_incarnation_unknown(stream, None),
+        Some(IncarnationUnknown::UntilCopied(index)) if index <= state.mark.place.index => {
+            tables.set_incarnation_unknown(stream, None)
+        }
         Some(_) => return Ok(None),
         None => {}
     }

@@ -81,7 +81,9 @@ impl Waiters {
     fn insert(&mut self, ticket: Ticket, waiter: Waiter, waits_for: WaitsFor) {
         match waits_for {
             WaitsFor::Outcome => self.by_delta.insert((waiter.receipt.id, ticket)),
-            WaitsFor::Copy(index) => self.by_index.insert((waiter.receipt.stream.clone(), index, ticket)),
+            WaitsFor::Copy(index) => {
+                self.by_index.insert((waiter.receipt.stream.clone(), index, ticket))
+            }
         };
         self.by_deadline.insert((waiter.deadline, ticket));
         self.all.insert(ticket, (waiter, waits_for));
@@ -94,7 +96,9 @@ impl Waiters {
         self.by_deadline.remove(&(waiter.deadline, ticket));
         match waits_for {
             WaitsFor::Outcome => self.by_delta.remove(&(waiter.receipt.id, ticket)),
-            WaitsFor::Copy(index) => self.by_index.remove(&(waiter.receipt.stream.clone(), index, ticket)),
+            WaitsFor::Copy(index) => {
+                self.by_index.remove(&(waiter.receipt.stream.clone(), index, ticket))
+            }
         };
         self.check_indexes();
         Some(waiter)
@@ -156,9 +160,16 @@ impl Waiters {
 
     /// Answers the requests whose deltas the local copy of `stream` shows, now that it has
     /// committed a run that ends at `end`.
-    pub(crate) fn copied(&mut self, store: &Store, out: &mut Effects, stream: &StreamRef, end: Mark) {
+    pub(crate) fn copied(
+        &mut self,
+        store: &Store,
+        out: &mut Effects,
+        stream: &StreamRef,
+        end: Mark,
+    ) {
         let range = (stream.clone(), 0, MIN_TICKET)..=(stream.clone(), end.place.index, MAX_TICKET);
-        let reached: Vec<_> = self.by_index.range(range).map(|(_, index, ticket)| (*index, *ticket)).collect();
+        let reached: Vec<_> =
+            self.by_index.range(range).map(|(_, index, ticket)| (*index, *ticket)).collect();
         for (index, ticket) in reached {
             let waiter = self.remove_listed(ticket);
             let hash = (index == end.place.index).then_some(end.hash);
@@ -168,7 +179,10 @@ impl Waiters {
 
     /// Answers the writes that wait for `host` with what is known, since no more is coming soon.
     pub(crate) fn host_is_away(&mut self, store: &Store, out: &mut Effects, host: &ServerName) {
-        let writes = self.all.iter().filter(|(_, (waiter, _))| waiter.is_write && waiter.receipt.stream.host == *host);
+        let writes = self
+            .all
+            .iter()
+            .filter(|(_, (waiter, _))| waiter.is_write && waiter.receipt.stream.host == *host);
         let tickets: Vec<_> = writes.map(|(ticket, _)| *ticket).collect();
         for ticket in tickets {
             let waiter = self.remove_listed(ticket);
@@ -197,12 +211,21 @@ impl Waiters {
 }
 
 /// The tickets of the requests that wait for the outcome of `id`.
-fn tickets_for(by_delta: &BTreeSet<(DeltaId, Ticket)>, id: DeltaId) -> impl Iterator<Item = Ticket> {
+fn tickets_for(
+    by_delta: &BTreeSet<(DeltaId, Ticket)>,
+    id: DeltaId,
+) -> impl Iterator<Item = Ticket> {
     by_delta.range((id, MIN_TICKET)..=(id, MAX_TICKET)).map(|(_, ticket)| *ticket)
 }
 
 /// Answers a request that has its outcome. Only a committed delta's receipt carries the hash.
-fn reply_settled(store: &Store, out: &mut Effects, ticket: Ticket, mut receipt: Receipt, hash_after_run: Option<Hash>) {
+fn reply_settled(
+    store: &Store,
+    out: &mut Effects,
+    ticket: Ticket,
+    mut receipt: Receipt,
+    hash_after_run: Option<Hash>,
+) {
     let has_committed = matches!(receipt.progress, Progress::Settled(Outcome::Committed(_)));
     receipt.history_hash = hash_after_run.filter(|_| has_committed);
     out.reply(store, ticket, Reply::Receipt(receipt));
@@ -231,7 +254,12 @@ mod tests {
     /// The write that submitted the delta with this number, and that waits for as many seconds.
     fn write(number: u64) -> Waiter {
         let receipt = Receipt::new(id(number), stream(), Progress::Queued);
-        Waiter { receipt, deadline: Duration::from_secs(number), is_write: true, is_submitter: true }
+        Waiter {
+            receipt,
+            deadline: Duration::from_secs(number),
+            is_write: true,
+            is_submitter: true,
+        }
     }
 
     /// Syncs, and returns the receipts that have been sent, by ticket.
@@ -268,7 +296,13 @@ mod tests {
         let mut waiters = Waiters::default();
         for number in 1..=3 {
             waiters.add(Ticket(number), write(number));
-            waiters.settle(&server.store, &mut server.out, id(number), &committed(), Visibility::AtIndex(number));
+            waiters.settle(
+                &server.store,
+                &mut server.out,
+                id(number),
+                &committed(),
+                Visibility::AtIndex(number),
+            );
         }
         assert!(answers(&mut server).is_empty());
 
@@ -304,6 +338,9 @@ mod tests {
         }
         waiters.remove(Ticket(1));
         waiters.joined(id(2));
-        assert_eq!([1, 2, 3].map(|number| waiters.submitter_waits(id(number))), [false, false, true]);
+        assert_eq!(
+            [1, 2, 3].map(|number| waiters.submitter_waits(id(number))),
+            [false, false, true]
+        );
     }
 }

@@ -38,7 +38,10 @@ mod tests {
 
     #[test]
     fn the_stricter_end_sets_the_interval_down_to_a_floor() {
-        let due = |ours, theirs| AckTimer::new(Duration::ZERO, Duration::from_secs(ours), Duration::from_secs(theirs)).due();
+        let due = |ours, theirs| {
+            AckTimer::new(Duration::ZERO, Duration::from_secs(ours), Duration::from_secs(theirs))
+                .due()
+        };
         assert_eq!(due(8, 40), Duration::from_secs(2));
         assert_eq!(due(40, 8), Duration::from_secs(2));
         assert_eq!(due(40, 0), SHORTEST_INTERVAL);

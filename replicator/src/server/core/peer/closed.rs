@@ -29,7 +29,9 @@ impl Closed {
     /// What the peer is told.
     pub(super) fn goodbye(self) -> Goodbye {
         match self {
-            Self::Held => Goodbye::Fault("its operator holds the link; `tidepost peer release` there opens it".into()),
+            Self::Held => Goodbye::Fault(
+                "its operator holds the link; `tidepost peer release` there opens it".into(),
+            ),
             Self::Forgetting => Goodbye::Leaving,
         }
     }

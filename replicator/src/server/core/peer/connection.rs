@@ -43,13 +43,22 @@ pub(super) enum Stage {
 }
 
 /// Whether `new` was dialled by the one of the two servers whose name sorts first.
-pub(super) fn is_preferred_direction(this_server: &ServerName, peer: &ServerName, new: &Connected) -> bool {
+pub(super) fn is_preferred_direction(
+    this_server: &ServerName,
+    peer: &ServerName,
+    new: &Connected,
+) -> bool {
     let was_dialled_here = new.dialled.is_some();
     was_dialled_here == (this_server < peer)
 }
 
 impl Connection {
-    pub(super) fn new(now: Duration, new: Connected, is_preferred: bool, offers: Vec<OfferedLane>) -> Self {
+    pub(super) fn new(
+        now: Duration,
+        new: Connected,
+        is_preferred: bool,
+        offers: Vec<OfferedLane>,
+    ) -> Self {
         Self {
             id: new.connection,
             address: new.address,
@@ -119,7 +128,8 @@ mod tests {
             dialled: (dialler == server).then(|| peer.parse().unwrap()),
             offer: None,
         };
-        let is_preferred = is_preferred_direction(&server.parse().unwrap(), &peer.parse().unwrap(), &new);
+        let is_preferred =
+            is_preferred_direction(&server.parse().unwrap(), &peer.parse().unwrap(), &new);
         Connection::new(Duration::ZERO, new, is_preferred, Vec::new())
     }
 
@@ -128,7 +138,8 @@ mod tests {
         for (server, peer) in [("north", "south"), ("south", "north")] {
             for (first, second) in [("north", "south"), ("south", "north")] {
                 let new = seen_by(server, peer, second);
-                let keeps_first = seen_by(server, peer, first).wins_over_new(SIMULTANEOUS / 2, new.is_preferred);
+                let keeps_first =
+                    seen_by(server, peer, first).wins_over_new(SIMULTANEOUS / 2, new.is_preferred);
                 assert_eq!(if keeps_first { first } else { second }, "north", "at {server}");
             }
         }

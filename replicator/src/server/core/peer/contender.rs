@@ -93,12 +93,19 @@ impl Contender {
         match (self.probe, link.ack_delay) {
             (Probe::Unsent, _) => self.began + link.handshake_time,
             // The answer may be queued behind data, so anything heard on the link renews the wait.
-            (Probe::SentAt(sent_at), Some(ack_delay)) => sent_at.max(link.heard_at) + PROBE_TIME + 2 * ack_delay,
+            (Probe::SentAt(sent_at), Some(ack_delay)) => {
+                sent_at.max(link.heard_at) + PROBE_TIME + 2 * ack_delay
+            }
             (Probe::SentAt(_), None) | (Probe::Answered, _) => Duration::ZERO,
         }
     }
 
-    pub(super) fn verdict(&self, now: Duration, link: Option<&Incumbent>, known: &KnownTwins) -> TwinVerdict {
+    pub(super) fn verdict(
+        &self,
+        now: Duration,
+        link: Option<&Incumbent>,
+        known: &KnownTwins,
+    ) -> TwinVerdict {
         let Some(link @ Incumbent { introduction: Some(linked), .. }) = link else {
             return TwinVerdict::Adopt;
         };
@@ -114,7 +121,9 @@ impl Contender {
         // A known twin must not take the link just because the other copy is slow to answer once.
         let is_known = known.has_found(linked.instance, theirs.instance);
         match self.probe {
-            Probe::Unsent if !is_known => TwinVerdict::SendProbe { link: link.id, instance: theirs.instance },
+            Probe::Unsent if !is_known => {
+                TwinVerdict::SendProbe { link: link.id, instance: theirs.instance }
+            }
             Probe::SentAt(_) if is_overdue => TwinVerdict::Adopt,
             Probe::SentAt(_) => TwinVerdict::Wait,
             Probe::Unsent | Probe::Answered => TwinVerdict::Refuse(Twins {
@@ -154,7 +163,13 @@ mod tests {
 
     fn contender(introduction: Option<Introduction>) -> Contender {
         let key = key_of("north").public();
-        let new = Connected { connection: ConnectionId(2), key, address: "second".into(), dialled: None, offer: None };
+        let new = Connected {
+            connection: ConnectionId(2),
+            key,
+            address: "second".into(),
+            dialled: None,
+            offer: None,
+        };
         Contender { introduction, ..Contender::new(Duration::ZERO, new) }
     }
 
@@ -169,10 +184,19 @@ mod tests {
         assert_eq!(verdict_at(Duration::ZERO, &first), probe);
         first.probe_sent(Duration::ZERO);
         first.probe_answered(3);
-        assert_eq!(verdict_at(SECOND, &first), TwinVerdict::Wait, "that answer was about another instance");
+        assert_eq!(
+            verdict_at(SECOND, &first),
+            TwinVerdict::Wait,
+            "that answer was about another instance"
+        );
         first.probe_answered(2);
-        let TwinVerdict::Refuse(twins) = verdict_at(SECOND, &first) else { panic!("the twin was not refused") };
-        assert_eq!((&*twins.linked.address, &*twins.refused.address, twins.valid_for_ms), ("first", "second", 6000));
+        let TwinVerdict::Refuse(twins) = verdict_at(SECOND, &first) else {
+            panic!("the twin was not refused")
+        };
+        assert_eq!(
+            (&*twins.linked.address, &*twins.refused.address, twins.valid_for_ms),
+            ("first", "second", 6000)
+        );
 
         let mut known = KnownTwins::default();
         known.found(SECOND, twins.clone());
@@ -187,17 +211,24 @@ mod tests {
         assert_eq!(verdict_at(4 * SECOND, &restarted), TwinVerdict::Wait);
         assert_eq!(verdict_at(5 * SECOND, &restarted), TwinVerdict::Adopt);
         let busy = Incumbent { heard_at: 2 * SECOND, ..link() };
-        assert_eq!(restarted.verdict(5 * SECOND, Some(&busy), &KnownTwins::default()), TwinVerdict::Wait);
+        assert_eq!(
+            restarted.verdict(5 * SECOND, Some(&busy), &KnownTwins::default()),
+            TwinVerdict::Wait
+        );
     }
 
     #[test]
     fn a_connection_that_cannot_be_from_a_twin_is_adopted_at_once() {
         let other_epoch = Introduction { epoch: 1, ..introduction(2) };
-        let older_release = Introduction { capabilities: Capabilities::default(), ..introduction(2) };
+        let older_release =
+            Introduction { capabilities: Capabilities::default(), ..introduction(2) };
         for theirs in [introduction(1), other_epoch, older_release] {
             assert_eq!(verdict_at(Duration::ZERO, &contender(Some(theirs))), TwinVerdict::Adopt);
         }
-        assert_eq!(contender(None).verdict(Duration::ZERO, None, &KnownTwins::default()), TwinVerdict::Adopt);
+        assert_eq!(
+            contender(None).verdict(Duration::ZERO, None, &KnownTwins::default()),
+            TwinVerdict::Adopt
+        );
     }
 
     #[test]

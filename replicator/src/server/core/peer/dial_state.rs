@@ -98,7 +98,13 @@ impl DialState {
         self.dialler.due(settings)
     }
 
-    pub(super) fn dial_if_due(&mut self, now: Duration, out: &mut Effects, peer: &ServerName, settings: &PeerSettings) {
+    pub(super) fn dial_if_due(
+        &mut self,
+        now: Duration,
+        out: &mut Effects,
+        peer: &ServerName,
+        settings: &PeerSettings,
+    ) {
         self.dialler.dial_if_due(now, out, peer, settings);
     }
 
@@ -135,7 +141,12 @@ impl DialState {
 
     /// Makes a dial due at once. A peer with no address cannot be dialled. If it has not been heard
     /// since it was loaded at `unheard_since`, it is awaited for one round of its own dials instead.
-    pub(super) fn retry(&mut self, now: Duration, settings: &PeerSettings, unheard_since: Option<Duration>) {
+    pub(super) fn retry(
+        &mut self,
+        now: Duration,
+        settings: &PeerSettings,
+        unheard_since: Option<Duration>,
+    ) {
         self.is_trying = !settings.addresses.is_empty();
         self.dialler.hurry(now);
         let round_ends = unheard_since.map(|since| since + settings.link.redial_max);
@@ -159,7 +170,10 @@ mod tests {
     const NOW: Duration = Duration::from_secs(10);
 
     fn settings() -> PeerSettings {
-        PeerSettings { addresses: vec!["north.example:7400".into()], ..PeerSettings::new(key_of("north").public()) }
+        PeerSettings {
+            addresses: vec!["north.example:7400".into()],
+            ..PeerSettings::new(key_of("north").public())
+        }
     }
 
     fn after(failure: LinkFailure) -> DialState {

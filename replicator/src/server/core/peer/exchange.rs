@@ -13,7 +13,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tidepost_queues::{HostTables, OriginTables, Result, SteadyTime, Store, Tally};
-use tidepost_wire::{Ack, Frame, Gossip, Grants, Hello, Message, Pattern, Position, ProofVerifier, decode};
+use tidepost_wire::{
+    Ack, Frame, Gossip, Grants, Hello, Message, Pattern, Position, ProofVerifier, decode,
+};
 
 use super::ack_timer::AckTimer;
 use super::flush::Flushes;
@@ -85,7 +87,8 @@ impl Exchange {
     ) -> Result<Self, PeerError> {
         let now = env.elapsed();
         let link = queues.settings.link;
-        let first_turn = if queues.deltas_were_cut { MessageKind::Deltas } else { MessageKind::History };
+        let first_turn =
+            if queues.deltas_were_cut { MessageKind::Deltas } else { MessageKind::History };
         let mut exchange = Self {
             connection,
             began: now,
@@ -93,7 +96,11 @@ impl Exchange {
             sender: Sender::new(now, connection, queues.peer.clone(), link, hello.partial),
             receiver: Receiver::new(mem::take(&mut queues.partial_message)),
             scheduler: SendScheduler::new(first_turn),
-            ack_timer: AckTimer::new(now, link.dead_after, Duration::from_millis(hello.dead_after_ms)),
+            ack_timer: AckTimer::new(
+                now,
+                link.dead_after,
+                Duration::from_millis(hello.dead_after_ms),
+            ),
             delta_sender: DeltaSender::new(offers),
             hosting: None,
             questions: Questions::new(store, env, connection, &hello)?,
@@ -125,8 +132,10 @@ impl Exchange {
         out: &mut Effects,
         queues: &mut Queues,
     ) -> Result<(), PeerError> {
-        if self.hosting.is_none() && Hosting::is_possible(tables) && !self.questions.is_comparing() {
-            self.hosting = Some(Hosting::begin(tables, env, out, queues, self.connection, &self.hello)?);
+        if self.hosting.is_none() && Hosting::is_possible(tables) && !self.questions.is_comparing()
+        {
+            self.hosting =
+                Some(Hosting::begin(tables, env, out, queues, self.connection, &self.hello)?);
         }
         Ok(())
     }
@@ -164,7 +173,9 @@ impl Exchange {
             // The core or the peer handles these first. Any that gets here is a repeat.
             Frame::Hello(_) | Frame::Goodbye(_) | Frame::Lineage(_) | Frame::Introduction(_) => {}
             Frame::Probe(_) | Frame::ProbeReply(_) | Frame::Twins(_) => {}
-            Frame::Join(_) | Frame::Joined(_) => return Err(PeerError::protocol("an invite came on a link")),
+            Frame::Join(_) | Frame::Joined(_) => {
+                return Err(PeerError::protocol("an invite came on a link"));
+            }
 
             // For the link.
             Frame::Data { offset, ends_message, bytes } => {
@@ -176,20 +187,34 @@ impl Exchange {
             Frame::Ack(ack) => self.ack(&mut store.host(), env, out, queues, &ack)?,
 
             // For this server as an origin.
-            Frame::Welcome { admitted } => {
-                self.delta_sender.welcomed(&mut store.origin(), env, &mut queues.outbox, &admitted)?
+            Frame::Welcome { admitted } => self.delta_sender.welcomed(
+                &mut store.origin(),
+                env,
+                &mut queues.outbox,
+                &admitted,
+            )?,
+            Frame::Outcomes { number, batches } => {
+                self.delta_sender.take_outcomes(number, || {
+                    for sealed in batches {
+                        queues.settle(
+                            &mut store.origin(),
+                            env,
+                            out,
+                            &mut shared.waiters,
+                            sealed,
+                            |_| true,
+                        )?;
+                    }
+                    Ok(())
+                })?
             }
-            Frame::Outcomes { number, batches } => self.delta_sender.take_outcomes(number, || {
-                for sealed in batches {
-                    queues.settle(&mut store.origin(), env, out, &mut shared.waiters, sealed, |_| true)?;
-                }
-                Ok(())
-            })?,
             Frame::OutcomesLost { number, through } => {
                 let give_up = || queues.outbox.give_up_through(&mut store.origin(), env, through);
                 self.delta_sender.take_outcomes(number, give_up)?
             }
-            Frame::Flush(token) => self.flushes.requested(token, queues.outbox.cursors().end.deltas),
+            Frame::Flush(token) => {
+                self.flushes.requested(token, queues.outbox.cursors().end.deltas)
+            }
 
             // For this server as a host.
             Frame::Marks { page, marks, more } => {
@@ -197,7 +222,9 @@ impl Exchange {
                 self.hosting_or_error()?.history_sender.marks(store, env, out, page)?
             }
             Frame::Renew(streams) => {
-                for stream in streams.iter().filter(|stream| queues.settings.grants.may_read(stream)) {
+                for stream in
+                    streams.iter().filter(|stream| queues.settings.grants.may_read(stream))
+                {
                     note_read(&mut store.host(), env, stream, &queues.peer)?;
                 }
             }
@@ -211,17 +238,30 @@ impl Exchange {
             Frame::Notices { message, proofs, cursor, host_committed } => {
                 let notices = CommitNotices { message, proofs, cursor, reach: host_committed };
                 let verifier = &mut self.notice_verifier;
-                if !self.history_receiver.notices(&mut store.follower(), &mut queues.inbound, verifier, notices)? {
+                if !self.history_receiver.notices(
+                    &mut store.follower(),
+                    &mut queues.inbound,
+                    verifier,
+                    notices,
+                )? {
                     // The host has resent them, so it may have missed our ack.
                     self.receiver.repeat();
                 }
             }
-            Frame::AskMarks { page } => {
-                self.mark_pages.send(&mut store.follower(), out, &mut queues.inbound, self.connection, page)?
-            }
+            Frame::AskMarks { page } => self.mark_pages.send(
+                &mut store.follower(),
+                out,
+                &mut queues.inbound,
+                self.connection,
+                page,
+            )?,
             Frame::Agreed(stream) => queues.inbound.agreed(&mut store.follower(), out, &stream)?,
-            Frame::Diverged(stream) => queues.inbound.diverged(&mut store.follower(), out, &stream)?,
-            Frame::Replayed => self.history_receiver.replayed(&mut store.follower(), &mut queues.inbound)?,
+            Frame::Diverged(stream) => {
+                queues.inbound.diverged(&mut store.follower(), out, &stream)?
+            }
+            Frame::Replayed => {
+                self.history_receiver.replayed(&mut store.follower(), &mut queues.inbound)?
+            }
 
             // For the peer's recovery or repair.
             Frame::Question(number, question) => self.questions.asked(number, question),
@@ -237,7 +277,9 @@ impl Exchange {
     }
 
     fn hosting_or_error(&mut self) -> Result<&mut Hosting, PeerError> {
-        self.hosting.as_mut().ok_or_else(|| PeerError::protocol("deltas or marks came before our welcome"))
+        self.hosting
+            .as_mut()
+            .ok_or_else(|| PeerError::protocol("deltas or marks came before our welcome"))
     }
 
     /// Hands a whole message to the part that it is for, if the disk has room for it.
@@ -254,17 +296,30 @@ impl Exchange {
         queues.turned_away_bytes = if env.space(store).has_room_for(cost) { 0 } else { cost };
         if queues.turned_away_bytes > 0 {
             // Credit cannot be taken back, so the connection ends. The next starts with none.
-            let detail = format!("the disk of {} is full; the rest is sent once it has space", env.name());
+            let detail =
+                format!("the disk of {} is full; the rest is sent once it has space", env.name());
             return Err(PeerError::Link { reason: "disk_full", detail });
         }
         match message {
-            Message::Deltas(batches) => {
-                self.hosting_or_error()?.admit_batches(&mut store.host(), env, out, fifo, queues, batches)?
+            Message::Deltas(batches) => self.hosting_or_error()?.admit_batches(
+                &mut store.host(),
+                env,
+                out,
+                fifo,
+                queues,
+                batches,
+            )?,
+            Message::History(runs) => self.history_receiver.history(
+                &mut store.follower(),
+                env,
+                out,
+                &mut queues.inbound,
+                runs,
+                cost,
+            )?,
+            Message::Answer(bytes) => {
+                self.questions.answered(&mut store.recovery(), env, out, decode(&bytes)?)?
             }
-            Message::History(runs) => {
-                self.history_receiver.history(&mut store.follower(), env, out, &mut queues.inbound, runs, cost)?
-            }
-            Message::Answer(bytes) => self.questions.answered(&mut store.recovery(), env, out, decode(&bytes)?)?,
             Message::Carried(items) => return Ok(Some(Arrival::Items(items))),
         }
         Ok(None)
@@ -311,11 +366,26 @@ impl Exchange {
             return Ok(());
         }
         let committed = self.history_receiver.advance(&mut store.follower(), &mut queues.inbound);
-        self.receiver.ack_after_sync(store, out, self.connection, committed, self.delta_sender.outcome_frames());
-        self.questions.work(&mut store.recovery(), env, out, &queues.peer, self.hosting.is_some())?;
+        self.receiver.ack_after_sync(
+            store,
+            out,
+            self.connection,
+            committed,
+            self.delta_sender.outcome_frames(),
+        );
+        self.questions.work(
+            &mut store.recovery(),
+            env,
+            out,
+            &queues.peer,
+            self.hosting.is_some(),
+        )?;
         self.begin_hosting_if_ready(&mut store.host(), env, out, queues)?;
         if let Some(hosting) = &mut self.hosting {
-            hosting.outcome_sender.send_due(store, out, self.connection).map_err(PeerError::unreadable)?;
+            hosting
+                .outcome_sender
+                .send_due(store, out, self.connection)
+                .map_err(PeerError::unreadable)?;
         }
         self.report_reads_and_flush(env.elapsed(), out, queues);
         self.fill_window(store, env, out, queues)?;
@@ -351,14 +421,17 @@ impl Exchange {
         self.sender.resend_if_due(now, &env.random, out);
         self.sender.transmit(now, out);
         if self.sender.has_room()
-            && let Some(answer) = self.questions.answer(&mut store.follower(), env, queues.as_asker())?
+            && let Some(answer) =
+                self.questions.answer(&mut store.follower(), env, queues.as_asker())?
         {
             self.sender.push(now, out, &answer, None);
         }
         let mut idle_turns = 0;
         while idle_turns < MessageKind::COUNT && self.sender.has_room() {
             let kind = self.scheduler.take_turn();
-            let has_sent = self.start_message(&mut store.host(), env, out, queues, kind).map_err(PeerError::unreadable)?;
+            let has_sent = self
+                .start_message(&mut store.host(), env, out, queues, kind)
+                .map_err(PeerError::unreadable)?;
             idle_turns = if has_sent { 0 } else { idle_turns + 1 };
         }
         Ok(())
@@ -376,7 +449,13 @@ impl Exchange {
         match kind {
             MessageKind::Deltas => {
                 let target = self.sender.message_target();
-                let next = self.delta_sender.next(&mut tables.origin(), env, out, &mut queues.outbox, target)?;
+                let next = self.delta_sender.next(
+                    &mut tables.origin(),
+                    env,
+                    out,
+                    &mut queues.outbox,
+                    target,
+                )?;
                 let Some((message, end)) = next else { return Ok(false) };
                 self.sender.push(env.elapsed(), out, &message, Some(end));
                 Ok(true)
@@ -408,7 +487,8 @@ impl Exchange {
             self.receiver.repeat();
         }
         let room = self.room_for_peer(store, env, queues);
-        let announced = queues.lag.goal(store).filter(|_| self.hosting.is_some() && !self.awaits_relay);
+        let announced =
+            queues.lag.goal(store).filter(|_| self.hosting.is_some() && !self.awaits_relay);
         if self.receiver.send_ack(now, out, self.connection, room, announced) {
             self.ack_timer.ack_sent(now);
         }
@@ -432,7 +512,10 @@ impl Exchange {
         let heartbeat = self.is_open.then_some(self.ack_timer.due());
         let renewals = queues.renewals.due().filter(|_| self.is_open);
         let history = self.hosting.as_ref().and_then(|hosting| hosting.history_sender.due());
-        [heartbeat, renewals, self.questions.due(), self.sender.due(), history].into_iter().flatten().min()
+        [heartbeat, renewals, self.questions.due(), self.sender.due(), history]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Makes any resend that is backing off due at once.

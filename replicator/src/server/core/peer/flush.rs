@@ -56,7 +56,8 @@ impl Flushes {
     /// Closes the peer's request and returns its token, once the sent log is `acked` as far as the
     /// request needs and no read waits to be reported.
     pub(super) fn take_answer(&mut self, acked: u64, has_unreported_reads: bool) -> Option<u64> {
-        let request = self.request.take_if(|request| request.end <= acked && !has_unreported_reads)?;
+        let request =
+            self.request.take_if(|request| request.end <= acked && !has_unreported_reads)?;
         Some(request.token)
     }
 }
@@ -72,7 +73,11 @@ mod tests {
         assert_eq!(flushes.answered(19), None);
         assert_eq!(flushes.ask(SteadyTime(40), SteadyTime(30)), None);
         assert_eq!(flushes.answered(20), Some(SteadyTime(20)));
-        assert_eq!(flushes.ask(SteadyTime(40), SteadyTime(20)), None, "the last request covers that time");
+        assert_eq!(
+            flushes.ask(SteadyTime(40), SteadyTime(20)),
+            None,
+            "the last request covers that time"
+        );
         assert_eq!(flushes.ask(SteadyTime(40), SteadyTime(30)), Some(40));
     }
 

@@ -12,7 +12,9 @@ use std::mem;
 use std::time::Duration;
 
 use tidepost_queues::{OriginTables, Result, Store};
-use tidepost_wire::{Capabilities, Frame, Goodbye, Hash, Hello, Introduction, PartialMessage, Twins};
+use tidepost_wire::{
+    Capabilities, Frame, Goodbye, Hash, Hello, Introduction, PartialMessage, Twins,
+};
 
 use super::connection::{Connection, Stage, is_preferred_direction};
 use super::contender::{Contender, Incumbent, TwinVerdict};
@@ -21,7 +23,9 @@ use super::queues::Queues;
 use super::shared::Shared;
 use super::{Ending, Peer};
 use crate::api::Event;
-use crate::server::core::base::{Connected, ConnectionId, Effect, Effects, Env, ImmediateFrame, PeerError, ensure};
+use crate::server::core::base::{
+    Connected, ConnectionId, Effect, Effects, Env, ImmediateFrame, PeerError, ensure,
+};
 use crate::server::core::origin::{OfferedLane, Waiters};
 
 /// The handshake.
@@ -39,13 +43,22 @@ impl Peer {
             return Ok(());
         }
         let is_preferred = is_preferred_direction(env.name(), &self.queues.peer, &new);
-        if self.connection.as_ref().is_some_and(|old| old.wins_over_new(env.elapsed(), is_preferred)) {
+        if self
+            .connection
+            .as_ref()
+            .is_some_and(|old| old.wins_over_new(env.elapsed(), is_preferred))
+        {
             out.close_with(new.connection, Goodbye::Leaving);
             return Ok(());
         }
         if let Some(capabilities) = new.offer {
             let redial_max_ms = self.queues.settings.link.redial_max.as_millis() as u64;
-            let introduction = Introduction { capabilities, instance: env.instance, epoch: env.epoch, redial_max_ms };
+            let introduction = Introduction {
+                capabilities,
+                instance: env.instance,
+                epoch: env.epoch,
+                redial_max_ms,
+            };
             out.send(new.connection, ImmediateFrame::Introduction(introduction));
         }
         self.dismiss_contender(out, Goodbye::Leaving);
@@ -58,7 +71,13 @@ impl Peer {
     }
 
     /// Makes `new` the peer's connection, in place of any other, and says hello on it.
-    fn adopt(&mut self, tables: &mut OriginTables, env: &Env, out: &mut Effects, new: Connected) -> Result<()> {
+    fn adopt(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
+        new: Connected,
+    ) -> Result<()> {
         assert!(self.closed.is_none(), "a closed link adopts no connection");
         assert!(self.contender.is_none(), "a contender does not outlast a change of connection");
         if let Some(old) = self.connection() {
@@ -86,13 +105,18 @@ impl Peer {
         let Some(connection) = &mut self.connection else { return Ok(()) };
         let Stage::Handshake(offers) = &mut connection.stage else { return Ok(()) };
         let is_introduced = connection.offer.is_some() == connection.introduction.is_some();
-        ensure(is_introduced, "an introduction must come before the hello under tidepost/2, and only then")?;
+        ensure(
+            is_introduced,
+            "an introduction must come before the hello under tidepost/2, and only then",
+        )?;
 
         let name = env.name();
         let peer = self.queues.peer.clone();
         if hello.from != peer || hello.to != *name {
             let Hello { from, to, .. } = hello;
-            let detail = format!("{name} knows this key as {peer}, but it spoke as {from} to {to}; correct the names");
+            let detail = format!(
+                "{name} knows this key as {peer}, but it spoke as {from} to {to}; correct the names"
+            );
             out.send(connection.id, ImmediateFrame::Goodbye(Goodbye::Refused(detail.clone())));
             out.report_refusal(Some(&peer), "wrong_name", detail.clone());
             self.end(&mut store.origin(), env, out, waiters, Ending::Refused(detail));
@@ -103,15 +127,21 @@ impl Peer {
         // because a cluster that is made anew counts its epochs from the start.
         let epoch = self.last.epoch;
         let dead_after = self.queues.settings.link.dead_after;
-        if (1..epoch).contains(&hello.epoch) && self.last.heard_at.is_some_and(|at| env.elapsed() < at + dead_after) {
-            let detail = format!("it is the coordinator of epoch {}, and epoch {epoch} has begun", hello.epoch);
+        if (1..epoch).contains(&hello.epoch)
+            && self.last.heard_at.is_some_and(|at| env.elapsed() < at + dead_after)
+        {
+            let detail = format!(
+                "it is the coordinator of epoch {}, and epoch {epoch} has begun",
+                hello.epoch
+            );
             return Err(PeerError::Link { reason: "old_epoch", detail });
         }
 
         self.last.epoch = hello.epoch;
         self.queues.our_former_keys = hello.former_keys.clone();
         let offers = mem::take(offers);
-        let exchange = Exchange::new(store, env, out, &mut self.queues, connection.id, offers, hello)?;
+        let exchange =
+            Exchange::new(store, env, out, &mut self.queues, connection.id, offers, hello)?;
         connection.stage = Stage::Established(Box::new(exchange));
         self.twins.linked(env.instance, connection.introduction.map(|theirs| theirs.instance));
         self.dial.linked();
@@ -173,7 +203,9 @@ impl Peer {
             address: &connection.address,
             introduction: connection.introduction,
             heard_at: connection.heard_at,
-            ack_delay: connection.exchange().map(|exchange| exchange.sender().ack_delay().unwrap_or_default()),
+            ack_delay: connection
+                .exchange()
+                .map(|exchange| exchange.sender().ack_delay().unwrap_or_default()),
             handshake_time: self.queues.settings.link.handshake_time(),
         })
     }
@@ -203,10 +235,19 @@ impl Peer {
     }
 
     /// Makes the contender the peer's connection, and handles the frames that it has sent so far.
-    fn adopt_contender(&mut self, store: &mut Store, env: &Env, out: &mut Effects, shared: &mut Shared) -> Result<()> {
-        let Some(Contender { new, introduction, hello, .. }) = self.contender.take() else { return Ok(()) };
+    fn adopt_contender(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        shared: &mut Shared,
+    ) -> Result<()> {
+        let Some(Contender { new, introduction, hello, .. }) = self.contender.take() else {
+            return Ok(());
+        };
         self.adopt(&mut store.origin(), env, out, new)?;
-        let frames = introduction.map(Frame::Introduction).into_iter().chain(hello.map(Frame::Hello));
+        let frames =
+            introduction.map(Frame::Introduction).into_iter().chain(hello.map(Frame::Hello));
         let arrivals = self.received(store, env, out, shared, frames.collect())?;
         assert!(arrivals.is_empty(), "an introduction and a hello bring nothing for the mesh");
         Ok(())
@@ -221,9 +262,12 @@ impl Peer {
         let peer = &self.queues.peer;
         let linked = &twins.linked.address;
         let refused = &twins.refused.address;
-        let detail = format!("a connection from a twin of {peer} at {refused}; the copy at {linked} keeps the link");
+        let detail = format!(
+            "a connection from a twin of {peer} at {refused}; the copy at {linked} keeps the link"
+        );
         out.report_refusal(Some(peer), "twin", detail);
-        let why = format!("a twin, which is another running copy of {peer}, has the link from {linked}");
+        let why =
+            format!("a twin, which is another running copy of {peer}, has the link from {linked}");
         self.dismiss_contender(out, Goodbye::Refused(why));
         self.twins.found(now, twins);
     }
@@ -234,7 +278,8 @@ fn our_hello(env: &Env, queues: &Queues, offers: &[OfferedLane]) -> Hello {
     let settings = &queues.settings;
     let following = queues.inbound.following();
     let received = &queues.partial_message;
-    let partial = (!received.is_empty()).then(|| PartialMessage { length: received.len() as u64, hash: Hash::of(received) });
+    let partial = (!received.is_empty())
+        .then(|| PartialMessage { length: received.len() as u64, hash: Hash::of(received) });
     Hello {
         from: env.name().clone(),
         to: queues.peer.clone(),

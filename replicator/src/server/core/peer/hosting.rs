@@ -11,7 +11,9 @@ use tidepost_wire::{Ack, Batch, Frame, Hello};
 
 use super::queues::Queues;
 use crate::server::core::base::{ConnectionId, Effect, Effects, Env, PeerError};
-use crate::server::core::host::{BatchSource, HistorySender, HostFifo, Lag, OutcomeSender, accept_lane_offers, admit};
+use crate::server::core::host::{
+    BatchSource, HistorySender, HostFifo, Lag, OutcomeSender, accept_lane_offers, admit,
+};
 
 /// The host's senders on one connection.
 pub(super) struct Hosting {
@@ -38,7 +40,8 @@ impl Hosting {
     ) -> Result<Self, PeerError> {
         assert!(Self::is_possible(tables), "a server that is recovering welcomes no peer");
         let admitted = accept_lane_offers(tables, env, out, &queues.peer, &hello.lanes)?;
-        let history_sender = HistorySender::new(tables, env, connection, hello, &queues.settings, &mut queues.lag)?;
+        let history_sender =
+            HistorySender::new(tables, env, connection, hello, &queues.settings, &mut queues.lag)?;
         let outcome_sender = OutcomeSender::new(tables, &hello.lanes, &admitted);
         out.after_sync(tables, Effect::Send(connection, Frame::Welcome { admitted }));
         Ok(Self { outcome_sender, history_sender })
@@ -60,8 +63,11 @@ impl Hosting {
             return Err(PeerError::Link { reason: "not_writing", detail });
         }
         for bytes in batches {
-            let source =
-                BatchSource { origin: &queues.peer, settings: &queues.settings, link: Some(&mut self.outcome_sender) };
+            let source = BatchSource {
+                origin: &queues.peer,
+                settings: &queues.settings,
+                link: Some(&mut self.outcome_sender),
+            };
             admit(tables, env, out, fifo, source, Batch::from_bytes(bytes)?)?;
         }
         Ok(())
@@ -69,7 +75,12 @@ impl Hosting {
 
     /// Takes what an ack says of the history and the outcomes that were sent. Returns the number of
     /// deltas that the peer has newly committed to its copies.
-    pub(super) fn acked(&mut self, tables: &mut HostTables, lag: &mut Lag, ack: &Ack) -> Result<u64, PeerError> {
+    pub(super) fn acked(
+        &mut self,
+        tables: &mut HostTables,
+        lag: &mut Lag,
+        ack: &Ack,
+    ) -> Result<u64, PeerError> {
         let deltas = self.history_sender.acked(tables, lag, ack.committed)?;
         self.outcome_sender.acked(tables, ack.settled)?;
         Ok(deltas)

@@ -89,8 +89,12 @@ impl Ending {
     fn from_goodbye(peer: &ServerName, goodbye: Goodbye) -> Self {
         match goodbye {
             Goodbye::Leaving => Self::Lost(format!("{peer} closed the connection")),
-            Goodbye::Refused(why) => Self::Refused(format!("{peer} refused this server: {}", quote(&why))),
-            Goodbye::Fault(why) => Self::Fault(format!("{peer} ended the connection: {}", quote(&why))),
+            Goodbye::Refused(why) => {
+                Self::Refused(format!("{peer} refused this server: {}", quote(&why)))
+            }
+            Goodbye::Fault(why) => {
+                Self::Fault(format!("{peer} ended the connection: {}", quote(&why)))
+            }
         }
     }
 }
@@ -113,7 +117,13 @@ impl Peer {
             contender: None,
             twins: KnownTwins::default(),
             closed: Closed::load(store, name)?,
-            last: LastContact { up_at: now, heard_at: None, epoch: 0, announced: None, error: None },
+            last: LastContact {
+                up_at: now,
+                heard_at: None,
+                epoch: 0,
+                announced: None,
+                error: None,
+            },
         })
     }
 
@@ -155,7 +165,10 @@ impl Peer {
         if let Some(closed) = Closed::load(tables, &self.queues.peer)? {
             self.leave(tables, env, out, shared, closed.goodbye(), closed.cause());
             shared.waiters.host_is_away(tables, out, &self.queues.peer);
-            assert!(self.connection.is_none() && self.contender.is_none(), "a closed link has no connection");
+            assert!(
+                self.connection.is_none() && self.contender.is_none(),
+                "a closed link has no connection"
+            );
             self.closed = Some(closed);
         } else if was_closed {
             self.last.error = None;
@@ -226,14 +239,21 @@ impl Peer {
         frame: Frame,
     ) -> Result<Option<Arrival>, PeerError> {
         let Some(connection) = &mut self.connection else { return Ok(None) };
-        ensure(connection.capabilities().contains(frame.needs()), "a frame needs a capability that the link lacks")?;
+        ensure(
+            connection.capabilities().contains(frame.needs()),
+            "a frame needs a capability that the link lacks",
+        )?;
         match (frame, &mut connection.stage) {
             (Frame::Goodbye(goodbye), _) => {
                 let ending = Ending::from_goodbye(&self.queues.peer, goodbye);
                 self.end(&mut store.origin(), env, out, &mut shared.waiters, ending);
             }
-            (Frame::Introduction(theirs), Stage::Handshake(_)) => connection.introduction = Some(theirs),
-            (Frame::Probe(instance), _) => out.send(connection.id, ImmediateFrame::ProbeReply(instance)),
+            (Frame::Introduction(theirs), Stage::Handshake(_)) => {
+                connection.introduction = Some(theirs)
+            }
+            (Frame::Probe(instance), _) => {
+                out.send(connection.id, ImmediateFrame::ProbeReply(instance))
+            }
             (Frame::ProbeReply(instance), _) => {
                 if let Some(contender) = &mut self.contender {
                     contender.probe_answered(instance);
@@ -241,7 +261,13 @@ impl Peer {
             }
             (Frame::Twins(twins), _) => {
                 let redial_max = self.queues.settings.link.redial_max;
-                self.twins.reported_by_peer(env.elapsed(), env.instance, connection.id, *twins, redial_max);
+                self.twins.reported_by_peer(
+                    env.elapsed(),
+                    env.instance,
+                    connection.id,
+                    *twins,
+                    redial_max,
+                );
             }
             (frame, Stage::Established(exchange)) => {
                 return exchange.frame(store, env, out, shared, &mut self.queues, frame);
@@ -249,7 +275,9 @@ impl Peer {
             (Frame::Hello(hello), Stage::Handshake(_)) => {
                 self.accept_hello(store, env, out, &mut shared.waiters, *hello)?
             }
-            (_, Stage::Handshake(_)) => return Err(PeerError::protocol("the first frame is not a hello")),
+            (_, Stage::Handshake(_)) => {
+                return Err(PeerError::protocol("the first frame is not a hello"));
+            }
         }
         Ok(None)
     }
@@ -329,14 +357,22 @@ impl Peer {
 
     /// Forgets the connection, if there is one, and keeps what the next will resume from.
     fn drop_connection(&mut self, tables: &mut OriginTables, out: &mut Effects) {
-        if let Some(Connection { stage: Stage::Established(exchange), .. }) = self.connection.take() {
+        if let Some(Connection { stage: Stage::Established(exchange), .. }) = self.connection.take()
+        {
             self.last.announced = exchange.announced().or(self.last.announced);
             exchange.end(tables, out, &mut self.queues);
         }
     }
 
     /// Closes the connection if there is one, schedules the next dial, and reports the cause.
-    fn end(&mut self, tables: &mut OriginTables, env: &Env, out: &mut Effects, waiters: &mut Waiters, ending: Ending) {
+    fn end(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
+        waiters: &mut Waiters,
+        ending: Ending,
+    ) {
         let is_lost = matches!(ending, Ending::Lost(_));
         let failure = LinkFailure {
             began: self.connection.as_ref().map(|connection| connection.began),
@@ -369,7 +405,13 @@ impl Peer {
 /// Timers, and requests to try sooner.
 impl Peer {
     /// Does what is due: dials, gives up a silent connection, or lets the exchange send.
-    pub(crate) fn work(&mut self, store: &mut Store, env: &Env, out: &mut Effects, shared: &mut Shared) -> Result<()> {
+    pub(crate) fn work(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        shared: &mut Shared,
+    ) -> Result<()> {
         let now = env.elapsed();
         // A recovery must compare with the peer before hosting, which takes a new connection.
         if !store.is_ordering() && self.exchange().is_some_and(Exchange::is_hosting) {

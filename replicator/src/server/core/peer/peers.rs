@@ -67,7 +67,12 @@ impl Peers {
     }
 
     /// Reloads the sent logs that belong to no present peer. Call it whenever `present` changes.
-    pub(crate) fn load_former(&mut self, store: &Store, env: &Env, out: &mut Effects) -> Result<()> {
+    pub(crate) fn load_former(
+        &mut self,
+        store: &Store,
+        env: &Env,
+        out: &mut Effects,
+    ) -> Result<()> {
         self.former.clear();
         for (name, _) in store.outboxes()? {
             if !self.present.contains_key(&name) {

@@ -7,7 +7,8 @@
 
 use tidepost_queues::{OriginTables, Result, Store};
 use tidepost_wire::{
-    Outcomes, Pattern, ProofVerifier, PublicKey, SealedOutcomes, ServerName, Statement, StreamName, decode,
+    Outcomes, Pattern, ProofVerifier, PublicKey, SealedOutcomes, ServerName, Statement, StreamName,
+    decode,
 };
 
 use super::caught_up::CaughtUp;
@@ -82,12 +83,18 @@ impl Queues {
 
     /// The size of a message from the peer that waits for room on the disk.
     pub(crate) fn turned_away(&self, store: &Store, env: &Env) -> Option<u64> {
-        Some(self.turned_away_bytes).filter(|bytes| *bytes > 0 && !env.space(store).has_room_for(*bytes))
+        Some(self.turned_away_bytes)
+            .filter(|bytes| *bytes > 0 && !env.space(store).has_room_for(*bytes))
     }
 
     /// The parts that are needed to answer the peer's questions when it has lost data.
     pub(crate) fn as_asker(&mut self) -> AskingPeer<'_> {
-        AskingPeer { peer: &self.peer, settings: &self.settings, outbox: &self.outbox, inbound: &mut self.inbound }
+        AskingPeer {
+            peer: &self.peer,
+            settings: &self.settings,
+            outbox: &self.outbox,
+            inbound: &mut self.inbound,
+        }
     }
 
     /// Whether this server follows the peer's stream and, as far as it knows, may read it.
@@ -112,7 +119,9 @@ impl Queues {
         let outcomes: Outcomes = decode(&sealed.encoded)?;
         let first = outcomes.lane.delta(outcomes.first);
         let batches = match self.outbox.batches_for(tables, outcomes) {
-            Err(PeerError::Link { .. }) if self.outbox.has_settled(tables, env, first)? => return Ok(()),
+            Err(PeerError::Link { .. }) if self.outbox.has_settled(tables, env, first)? => {
+                return Ok(());
+            }
             batches => batches?,
         };
         // The outcomes cover several stored batches if those were merged for sending.
@@ -127,7 +136,9 @@ impl Queues {
                 sealed: sealed.clone(),
                 hashes: Default::default(),
             };
-            settlement.record(tables, env, out, waiters, |stream| self.copies(stream) && may_come(stream))?;
+            settlement.record(tables, env, out, waiters, |stream| {
+                self.copies(stream) && may_come(stream)
+            })?;
             // A delta's receipt is looked for in the first batch that ends at or after it, so the
             // last batch's receipt serves them all.
             if let Some(previous) = previous_last {

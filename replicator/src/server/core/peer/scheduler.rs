@@ -66,7 +66,10 @@ impl SendScheduler {
     }
 
     pub(super) fn push_mesh_message(&mut self, items: Vec<Bytes>) {
-        assert!(self.mesh_ready.len() < self.mesh_reserved, "a message of mesh items is reserved before it is pushed");
+        assert!(
+            self.mesh_ready.len() < self.mesh_reserved,
+            "a message of mesh items is reserved before it is pushed"
+        );
         self.mesh_ready.push_back(items);
     }
 

@@ -19,10 +19,15 @@ use crate::server::core::base::Env;
 
 /// The report on which this server takes no writes at all, if there is one: a peer refuses it as a
 /// twin (a second running copy of one server), and it has no link to any other peer.
-pub(crate) fn refused_as_twin(peers: &BTreeMap<ServerName, Peer>, env: &Env) -> Option<RefusedAsTwin> {
+pub(crate) fn refused_as_twin(
+    peers: &BTreeMap<ServerName, Peer>,
+    env: &Env,
+) -> Option<RefusedAsTwin> {
     // An operator overrules a peer by holding its link.
-    let reports = peers.values().filter(|peer| !peer.is_held()).filter_map(|peer| peer.twin_report(env));
-    let report = reports.max_by_key(|report| report.until).filter(|report| env.elapsed() < report.until)?;
+    let reports =
+        peers.values().filter(|peer| !peer.is_held()).filter_map(|peer| peer.twin_report(env));
+    let report =
+        reports.max_by_key(|report| report.until).filter(|report| env.elapsed() < report.until)?;
     let has_link = peers.values().any(|peer| peer.exchange().is_some());
     (!has_link).then_some(report)
 }
@@ -61,7 +66,9 @@ impl Peer {
     /// When the next dial is due, or the next resend on a stalled link.
     pub(crate) fn retry_at(&self) -> Option<Duration> {
         match self.exchange() {
-            Some(exchange) => exchange.sender().resend_at().filter(|_| exchange.sender().is_stalled()),
+            Some(exchange) => {
+                exchange.sender().resend_at().filter(|_| exchange.sender().is_stalled())
+            }
             None => self.next_dial(),
         }
     }
@@ -174,17 +181,23 @@ impl Peer {
         }
         let cursors = self.queues.outbox.cursors();
         if exchange.is_welcome_overdue(env.elapsed()) && cursors.waiting().deltas > 0 {
-            return Some(format!("{peer} is recovering, and takes no deltas until it has finished"));
+            return Some(format!(
+                "{peer} is recovering, and takes no deltas until it has finished"
+            ));
         }
         if let Some(damage) = exchange.damage() {
             return Some(damage.clone());
         }
         if let Some(bytes) = self.queues.turned_away(store, env) {
-            return Some(format!("the disk here has no room for {bytes} bytes from {peer}; free some space"));
+            return Some(format!(
+                "the disk here has no room for {bytes} bytes from {peer}; free some space"
+            ));
         }
         let has_unsent = cursors.acked != cursors.end || self.queues.lag.waiting().0.deltas > 0;
         if has_unsent && sender.in_flight() == 0 && !sender.has_credit() {
-            return Some(format!("{peer} takes no more for now: it is paused or busy, or its disk is full"));
+            return Some(format!(
+                "{peer} takes no more for now: it is paused or busy, or its disk is full"
+            ));
         }
         None
     }

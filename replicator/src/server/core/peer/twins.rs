@@ -66,7 +66,9 @@ impl KnownTwins {
 
     /// Whether these two instances of the peer were the last twins found, however long ago.
     pub(super) fn has_found(&self, linked: Instance, refused: Instance) -> bool {
-        self.of_peer.as_ref().is_some_and(|seen| seen.refuses(refused) && seen.twins.linked.instance == linked)
+        self.of_peer
+            .as_ref()
+            .is_some_and(|seen| seen.refuses(refused) && seen.twins.linked.instance == linked)
     }
 
     /// Records the peer's report that this server, whose instance is `ours`, has a twin. A report
@@ -110,9 +112,14 @@ impl KnownTwins {
     }
 
     /// The peer's last report, if it refuses the instance `ours`. The report may have lapsed.
-    pub(super) fn report_against(&self, ours: Instance, peer: &ServerName) -> Option<RefusedAsTwin> {
+    pub(super) fn report_against(
+        &self,
+        ours: Instance,
+        peer: &ServerName,
+    ) -> Option<RefusedAsTwin> {
         let seen = self.of_this_server.as_ref().filter(|seen| seen.refuses(ours))?;
-        let refusal = Refusal::Twin { peer: peer.clone(), address: seen.twins.linked.address.clone() };
+        let refusal =
+            Refusal::Twin { peer: peer.clone(), address: seen.twins.linked.address.clone() };
         Some(RefusedAsTwin { refusal, until: seen.until })
     }
 

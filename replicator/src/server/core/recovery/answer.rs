@@ -13,8 +13,8 @@ use std::mem;
 
 use tidepost_queues::{BatchReceipt, FollowerTables, Result, Store, StoreError};
 use tidepost_wire::{
-    Answer, AppliedRun, CommittedRun, KeptLane, Place, Question, ResumePoint, ServerName, StreamName, StreamRef,
-    StreamRuns, limits,
+    Answer, AppliedRun, CommittedRun, KeptLane, Place, Question, ResumePoint, ServerName,
+    StreamName, StreamRef, StreamRuns, limits,
 };
 
 use crate::api::PeerSettings;
@@ -100,8 +100,8 @@ fn answer_runs(
     let mut streams = Vec::new();
     for (name, place) in after {
         // A host that is recovering gives nothing, since its own history may still be incomplete.
-        let may_read =
-            host == asker.peer || (host == env.name() && asker.settings.grants.may_read(name) && store.is_ordering());
+        let may_read = host == asker.peer
+            || (host == env.name() && asker.settings.grants.may_read(name) && store.is_ordering());
         if may_read {
             streams.push(runs_after(store, env, &name.at(host), *place, &mut budget)?);
         } else {
@@ -136,7 +136,13 @@ fn answer_lanes(store: &Store, asker: &AskingPeer<'_>, from: u64) -> Result<Answ
 }
 
 /// The batches between two offsets of the sent log, each with the outcomes that the asker signed.
-fn answer_kept(store: &Store, asker: &AskingPeer<'_>, after: u64, through: u64, mut budget: Budget) -> Result<Answer> {
+fn answer_kept(
+    store: &Store,
+    asker: &AskingPeer<'_>,
+    after: u64,
+    through: u64,
+    mut budget: Budget,
+) -> Result<Answer> {
     let cursors = asker.outbox.cursors();
     let end = through.min(cursors.settled.deltas);
     let start = after.max(cursors.floor.deltas).min(end);
@@ -168,7 +174,13 @@ fn answer_kept(store: &Store, asker: &AskingPeer<'_>, after: u64, through: u64, 
 
 /// The committed runs of `stream` after `place`. A run that cannot be read is passed over, and the
 /// next one says that history is missing before it.
-fn runs_after(store: &Store, env: &Env, stream: &StreamRef, mut place: Place, budget: &mut Budget) -> Result<StreamRuns> {
+fn runs_after(
+    store: &Store,
+    env: &Env,
+    stream: &StreamRef,
+    mut place: Place,
+    budget: &mut Budget,
+) -> Result<StreamRuns> {
     let state = store.stream_state(stream)?;
     let head = state.mark.place;
     let missing = store.missing(stream)?;
@@ -194,7 +206,9 @@ fn runs_after(store: &Store, env: &Env, stream: &StreamRef, mut place: Place, bu
                 return Ok(answer);
             }
             place = stored.after.place;
-            let Some(run) = unless_damaged(store.read_run_bytes(stored))?.filter(|_| !missing.hides(stored)) else {
+            let Some(run) =
+                unless_damaged(store.read_run_bytes(stored))?.filter(|_| !missing.hides(stored))
+            else {
                 follows_damage = true;
                 continue;
             };
@@ -202,9 +216,11 @@ fn runs_after(store: &Store, env: &Env, stream: &StreamRef, mut place: Place, bu
                 return Ok(StreamRuns { more: true, ..answer });
             }
             let life = stored.life_before(&state);
-            let damaged_through = mem::take(&mut follows_damage).then_some(stored.placement.before.place.version);
+            let damaged_through =
+                mem::take(&mut follows_damage).then_some(stored.placement.before.place.version);
             let floor = missing.missing_before(stored).or(damaged_through);
-            let start = floor.map(|floor| ResumePoint { life: life.clone(), floor, is_chosen: false });
+            let start =
+                floor.map(|floor| ResumePoint { life: life.clone(), floor, is_chosen: false });
             let applied = AppliedRun { placement: entry.run.placement, start, run };
             answer.runs.push(CommittedRun { applied, life, notice: entry.notice });
         }

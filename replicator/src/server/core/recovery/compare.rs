@@ -19,9 +19,12 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidepost_queues::{Broken, BrokenUntil, PendingPeer, RecoveredStream, RecoveryTables, Result, Store};
+use tidepost_queues::{
+    Broken, BrokenUntil, PendingPeer, RecoveredStream, RecoveryTables, Result, Store,
+};
 use tidepost_wire::{
-    Answer, KeptLane, Mark, Place, Position, Question, SealedOutcomes, ServerName, StreamName, StreamRef, StreamRuns,
+    Answer, KeptLane, Mark, Place, Position, Question, SealedOutcomes, ServerName, StreamName,
+    StreamRef, StreamRuns,
 };
 
 use super::progress::{awaited_peers, found_loss};
@@ -126,7 +129,9 @@ impl Comparison {
                 }
                 // That part of the history is trimmed or unreadable here.
                 None => {
-                    if self.peer_is_ahead && self.may_be_of_lost_branch(store, &stream, mark.place)? {
+                    if self.peer_is_ahead
+                        && self.may_be_of_lost_branch(store, &stream, mark.place)?
+                    {
                         self.diverged.push(name);
                     }
                 }
@@ -151,13 +156,24 @@ impl Comparison {
     }
 
     /// Whether nothing has been written since the loss to a stream that ends at `head`.
-    fn is_untouched(&self, store: &Store, stream: &StreamRef, head: Place, recovered: &RecoveredStream) -> Result<bool> {
+    fn is_untouched(
+        &self,
+        store: &Store,
+        stream: &StreamRef,
+        head: Place,
+        recovered: &RecoveredStream,
+    ) -> Result<bool> {
         Ok(head.index == recovered.index || store.position_through(stream, head)? <= self.trusted)
     }
 
     /// Whether a copy that ends at `copy` may hold history which this server lost and then wrote over.
     /// A copy of an earlier incarnation does not count, since it is about to be deleted in any case.
-    fn may_be_of_lost_branch(&self, store: &Store, stream: &StreamRef, copy: Place) -> Result<bool> {
+    fn may_be_of_lost_branch(
+        &self,
+        store: &Store,
+        stream: &StreamRef,
+        copy: Place,
+    ) -> Result<bool> {
         let head = store.stream_state(stream)?.mark.place;
         let recovered = store.recovered(stream)?;
         Ok(copy.since == head.since
@@ -218,7 +234,10 @@ impl Comparison {
         lanes: Vec<KeptLane>,
         next: Option<u64>,
     ) -> Result<(), PeerError> {
-        ensure(self.wanted_offsets.is_empty() && (next.is_none() || next > self.lanes_from), WRONG_ANSWER)?;
+        ensure(
+            self.wanted_offsets.is_empty() && (next.is_none() || next > self.lanes_from),
+            WRONG_ANSWER,
+        )?;
         self.lanes_from = next;
         for lane in lanes {
             let admitted = lane_mark(tables, env, &self.peer, lane.lane)?;
@@ -226,7 +245,8 @@ impl Comparison {
             if lane.sent > lane.settled.max(admitted) && tables.recovering().is_some() {
                 tables.set_in_doubt(&self.peer, lane.lane.delta(lane.sent));
             }
-            let offsets = lane.start.saturating_add(admitted)..lane.start.saturating_add(lane.settled);
+            let offsets =
+                lane.start.saturating_add(admitted)..lane.start.saturating_add(lane.settled);
             if !offsets.is_empty() {
                 self.wanted_offsets.push_back(offsets);
             }
@@ -243,7 +263,9 @@ impl Comparison {
         batches: Vec<(Bytes, SealedOutcomes)>,
         reached: u64,
     ) -> Result<(), PeerError> {
-        let Some(offsets) = self.wanted_offsets.pop_front().filter(|offsets| reached > offsets.start) else {
+        let Some(offsets) =
+            self.wanted_offsets.pop_front().filter(|offsets| reached > offsets.start)
+        else {
             return Err(PeerError::protocol(WRONG_ANSWER));
         };
         for (bytes, sealed) in batches {
@@ -279,13 +301,17 @@ impl Comparison {
                 return Ok(false);
             }
             let continues_stream = fit == Fit::Next
-                || (fit == Fit::AfterGap && self.is_untouched(tables, stream, head.place, &recovered)?);
+                || (fit == Fit::AfterGap
+                    && self.is_untouched(tables, stream, head.place, &recovered)?);
             if !continues_stream || tables.is_broken(stream)? {
                 self.record_fork(tables, out, &run, peer_head)?;
                 return Ok(false);
             }
             found_loss(tables, env, out, &self.peer);
-            if fit == Fit::AfterGap && !run.lacks_nothing() && self.defer_gap(tables, env, &run, head.place)? {
+            if fit == Fit::AfterGap
+                && !run.lacks_nothing()
+                && self.defer_gap(tables, env, &run, head.place)?
+            {
                 self.has_deferred = true;
                 return Ok(false);
             }
@@ -293,13 +319,20 @@ impl Comparison {
         }
         // The next question starts from the stream's end here. If that lies before the end of this
         // answer, asking again would only bring the same runs.
-        let has_reached = |end| tables.stream_state(stream).is_ok_and(|state| state.mark.place >= end);
+        let has_reached =
+            |end| tables.stream_state(stream).is_ok_and(|state| state.mark.place >= end);
         Ok(more && answer_end.is_none_or(has_reached))
     }
 
     /// Tells whether a run beyond a gap has to wait, since another peer may have some of what lies
     /// between. Unless an awaited peer resumes earlier, this one is recorded as the earliest.
-    fn defer_gap(&self, tables: &mut RecoveryTables, env: &Env, run: &SignedRun, head: Place) -> Result<bool> {
+    fn defer_gap(
+        &self,
+        tables: &mut RecoveryTables,
+        env: &Env,
+        run: &SignedRun,
+        head: Place,
+    ) -> Result<bool> {
         let resumes_at = run.placement.before.place;
         if let Some((place, other)) = tables.recovered(&run.stream)?.nearest_resume
             && head < place
@@ -310,13 +343,20 @@ impl Comparison {
             return Ok(true);
         }
         let nearest = (resumes_at, self.peer.clone());
-        tables.update_recovered(&run.stream, |recovered| recovered.nearest_resume = Some(nearest))?;
+        tables
+            .update_recovered(&run.stream, |recovered| recovered.nearest_resume = Some(nearest))?;
         Ok(!self.may_skip)
     }
 
     /// Marks the stream as broken, because `run` has this server's signature and conflicts with the
     /// history here. The peer's branch ends at `peer_head`.
-    fn record_fork(&self, tables: &mut RecoveryTables, out: &mut Effects, run: &SignedRun, peer_head: Place) -> Result<()> {
+    fn record_fork(
+        &self,
+        tables: &mut RecoveryTables,
+        out: &mut Effects,
+        run: &SignedRun,
+        peer_head: Place,
+    ) -> Result<()> {
         // The deltas that origins have kept of the other branch must not be applied again as if they
         // were lost. A repair either takes that branch whole, or makes dead letters of it.
         tables.observe_lamport(run.placement.lamport + LAMPORT_LEAP);
@@ -331,7 +371,8 @@ impl Comparison {
             "{peer} holds another history of it, through version {version} or later, which this \
              server signed before it lost data"
         );
-        let broken = Broken { stream: run.stream.clone(), reason, until: BrokenUntil::Agrees(peer.clone()) };
+        let broken =
+            Broken { stream: run.stream.clone(), reason, until: BrokenUntil::Agrees(peer.clone()) };
         mark_broken(&mut tables.history(), out, &broken)
     }
 }
@@ -353,7 +394,8 @@ mod tests {
         fn new() -> Self {
             let fixture = Fixture::new("north");
             let peer_is_ahead = false;
-            let comparison = Comparison::new(&fixture.store, &"south".parse().unwrap(), peer_is_ahead);
+            let comparison =
+                Comparison::new(&fixture.store, &"south".parse().unwrap(), peer_is_ahead);
             Self { fixture, comparison }
         }
 

@@ -35,8 +35,15 @@ impl Mender {
 
     /// Takes the runs that were asked for after [`Self::wanted_after`]. `more` says that the peer
     /// has further runs. A range for which the peer brings nothing is left damaged.
-    pub(super) fn take(&mut self, tables: &mut HistoryTables, env: &Env, runs: Vec<SignedRun>, more: bool) -> Result<()> {
-        let mut fault = self.faults.pop_front().expect("runs are asked for only while a range is left");
+    pub(super) fn take(
+        &mut self,
+        tables: &mut HistoryTables,
+        env: &Env,
+        runs: Vec<SignedRun>,
+        more: bool,
+    ) -> Result<()> {
+        let mut fault =
+            self.faults.pop_front().expect("runs are asked for only while a range is left");
         let asked_after = fault.from;
         for run in runs {
             let end = run.after.mark.place;
@@ -57,7 +64,9 @@ impl Mender {
     fn mend(&mut self, tables: &mut HistoryTables, env: &Env, run: SignedRun) -> Result<()> {
         let stream = run.stream.clone();
         let before = run.placement.before;
-        let Some(position) = tables.history_after(&stream, before.place, 1)?.pop() else { return Ok(()) };
+        let Some(position) = tables.history_after(&stream, before.place, 1)?.pop() else {
+            return Ok(());
+        };
         match tables.history_entry(position) {
             Ok(Some(ours)) if ours.run.after == run.after.mark => {
                 let payload = tables.put_payload(PayloadOwner::History, &run.bytes)?;
@@ -65,7 +74,9 @@ impl Mender {
             }
             Ok(_) => Ok(()),
             Err(StoreError::Damaged(_)) => {
-                let Some(section) = tables.sections_after(&stream, before.place, 1)?.pop() else { return Ok(()) };
+                let Some(section) = tables.sections_after(&stream, before.place, 1)?.pop() else {
+                    return Ok(());
+                };
                 if self.section_runs.last().is_none_or(|last| last.after.mark != before) {
                     self.section_runs.clear();
                 }

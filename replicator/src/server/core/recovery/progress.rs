@@ -40,7 +40,12 @@ pub(crate) fn begin_recovery(
 
 /// Records that `peer` has shown something which this server signed and no longer has, and begins
 /// a recovery unless one already covers that.
-pub(super) fn found_loss(tables: &mut RecoveryTables, env: &Env, out: &mut Effects, peer: &ServerName) {
+pub(super) fn found_loss(
+    tables: &mut RecoveryTables,
+    env: &Env,
+    out: &mut Effects,
+    peer: &ServerName,
+) {
     let pending = tables.pending_peers().get(peer).copied();
     if pending == Some(PendingPeer::Late) {
         // A recovery ended without this peer, so the others have been compared with already.
@@ -61,19 +66,27 @@ pub(super) fn found_loss(tables: &mut RecoveryTables, env: &Env, out: &mut Effec
 /// Whether a recovery has yet to compare with `peer`, and may do so now.
 pub(crate) fn is_due_to_compare(store: &Store, env: &Env, peer: &ServerName) -> bool {
     match store.pending_peers().get(peer) {
-        Some(PendingPeer::Deferred) => pending_peers(store, env).all(|(_, state)| state != PendingPeer::Awaited),
+        Some(PendingPeer::Deferred) => {
+            pending_peers(store, env).all(|(_, state)| state != PendingPeer::Awaited)
+        }
         Some(PendingPeer::Awaited | PendingPeer::Late) => true,
         None => false,
     }
 }
 
 /// The peers for which the recovery waits before it can end.
-pub(crate) fn awaited_peers<'a>(store: &'a Store, env: &'a Env) -> impl Iterator<Item = &'a ServerName> {
+pub(crate) fn awaited_peers<'a>(
+    store: &'a Store,
+    env: &'a Env,
+) -> impl Iterator<Item = &'a ServerName> {
     pending_peers(store, env).filter(|(_, state)| *state != PendingPeer::Late).map(|(peer, _)| peer)
 }
 
 /// The peers that are still to be compared with, without those that have left the settings.
-fn pending_peers<'a>(store: &'a Store, env: &'a Env) -> impl Iterator<Item = (&'a ServerName, PendingPeer)> {
+fn pending_peers<'a>(
+    store: &'a Store,
+    env: &'a Env,
+) -> impl Iterator<Item = (&'a ServerName, PendingPeer)> {
     let stored = store.pending_peers().iter().map(|(peer, state)| (peer, *state));
     stored.filter(|(peer, _)| env.settings.peers.contains_key(*peer))
 }

@@ -59,7 +59,12 @@ impl Questions {
     /// Starts with a comparison if a recovery awaits the peer, or if the peer's `hello` reports a
     /// commit notice or an ack that is not on record here. Such a report is unproven, so it only
     /// delays this link. Nothing stored changes until the peer has shown this server's signature.
-    pub(crate) fn new(store: &Store, env: &Env, connection: ConnectionId, hello: &Hello) -> Result<Self, PeerError> {
+    pub(crate) fn new(
+        store: &Store,
+        env: &Env,
+        connection: ConnectionId,
+        hello: &Hello,
+    ) -> Result<Self, PeerError> {
         let peer_is_ahead = !env.has_reached(store, hello.host_committed)?;
         let mut may_have_lost_data = peer_is_ahead
             || store.pending_peers().contains_key(&hello.from)
@@ -70,7 +75,8 @@ impl Questions {
         }
         Ok(Self {
             connection,
-            comparison: may_have_lost_data.then(|| Comparison::new(store, &hello.from, peer_is_ahead)),
+            comparison: may_have_lost_data
+                .then(|| Comparison::new(store, &hello.from, peer_is_ahead)),
             peer_is_ahead,
             paused_until: None,
             repair: None,
@@ -105,7 +111,11 @@ impl Questions {
             return Ok(());
         }
         let is_paused = self.paused_until.is_some() && is_deferred(tables, peer);
-        if is_due_to_compare(tables, env, peer) && !is_paused && !is_hosting && self.comparison.is_none() {
+        if is_due_to_compare(tables, env, peer)
+            && !is_paused
+            && !is_hosting
+            && self.comparison.is_none()
+        {
             self.comparison = Some(Comparison::new(tables, peer, self.peer_is_ahead));
         }
         if let Some(question) = self.advance_comparison(tables, env, out, peer)? {
@@ -139,7 +149,12 @@ impl Questions {
     }
 
     /// Gives the repair's next question, if it has one now, and drops the repair once it has ended.
-    fn advance_repair(&mut self, tables: &mut RecoveryTables, env: &Env, out: &mut Effects) -> Result<Option<Question>> {
+    fn advance_repair(
+        &mut self,
+        tables: &mut RecoveryTables,
+        env: &Env,
+        out: &mut Effects,
+    ) -> Result<Option<Question>> {
         let Some(repair) = &mut self.repair else { return Ok(None) };
         let question = repair.work(tables, env, out)?;
         if repair.has_ended() {
@@ -164,7 +179,9 @@ impl Questions {
         answer: Answer,
     ) -> Result<(), PeerError> {
         match (self.open.take(), &mut self.comparison, &mut self.repair) {
-            (Some(Asker::Comparison), Some(comparison), _) => comparison.take(tables, env, out, answer),
+            (Some(Asker::Comparison), Some(comparison), _) => {
+                comparison.take(tables, env, out, answer)
+            }
             (Some(Asker::Repair), _, Some(repair)) => repair.take(tables, env, out, answer),
             _ => Err(PeerError::protocol("an answer came with no question")),
         }
@@ -186,7 +203,8 @@ impl Questions {
         asker: AskingPeer<'_>,
     ) -> Result<Option<Message>, PeerError> {
         let Some(question) = &self.unanswered else { return Ok(None) };
-        let answer = answer_when_ready(tables, env, asker, question, ANSWER_BYTES).map_err(PeerError::unreadable)?;
+        let answer = answer_when_ready(tables, env, asker, question, ANSWER_BYTES)
+            .map_err(PeerError::unreadable)?;
         let Some(answer) = answer else { return Ok(None) };
         self.unanswered = None;
         Ok(Some(Message::Answer(encode(&answer))))

@@ -10,14 +10,18 @@
 //! stays broken until the two histories agree, so an interrupted repair can simply be run again.
 
 use tidepost_queues::{DeadCause, Fault, RecoveryTables, Result, Store};
-use tidepost_wire::{Answer, Life, Mark, Place, Question, ServerName, StreamRef, StreamRuns, StreamState};
+use tidepost_wire::{
+    Answer, Life, Mark, Place, Question, ServerName, StreamRef, StreamRuns, StreamState,
+};
 
 use super::compare::WRONG_ANSWER;
 use super::mend::Mender;
 use super::take_back::take_back;
 use crate::api::RepairError;
 use crate::server::core::base::{DeferredTask, Effects, Env, PeerError, Reply, Ticket};
-use crate::server::core::history::{Fit, SignedRun, replay_state, verify_runs, keep_own_branch, unbreak};
+use crate::server::core::history::{
+    Fit, SignedRun, keep_own_branch, replay_state, unbreak, verify_runs,
+};
 
 /// Each search for a common mark goes this many times as far back as the one before.
 const STRIDE: u64 = 16;
@@ -47,7 +51,10 @@ enum Phase {
     Mending(Mender),
     /// No common mark is known. The runs after `from` are asked for, `versions_back` before the end
     /// of the shorter history.
-    Seeking { from: Place, versions_back: u64 },
+    Seeking {
+        from: Place,
+        versions_back: u64,
+    },
     /// The peer's runs are being compared with the history here, one by one.
     Walking(Walk),
     /// The two histories part after this mark, so the local one is to be cut there.
@@ -68,9 +75,23 @@ struct Walk {
 
 impl Repair {
     /// Begins a repair. `faults` are the damaged ranges that a check of the stream has found.
-    pub(crate) fn new(ticket: Ticket, stream: StreamRef, peer: ServerName, faults: Vec<Fault>, fifo_end: u64) -> Self {
+    pub(crate) fn new(
+        ticket: Ticket,
+        stream: StreamRef,
+        peer: ServerName,
+        faults: Vec<Fault>,
+        fifo_end: u64,
+    ) -> Self {
         let phase = Phase::Mending(Mender::new(faults));
-        Self { ticket, stream, peer, fifo_end, peer_head: Place::default(), has_skipped: false, phase }
+        Self {
+            ticket,
+            stream,
+            peer,
+            fifo_end,
+            peer_head: Place::default(),
+            has_skipped: false,
+            phase,
+        }
     }
 
     pub(crate) fn ticket(&self) -> Ticket {
@@ -83,7 +104,12 @@ impl Repair {
 
     /// Replies to the operator. A success has the end of the peer's history, or the zero place if
     /// the stream was only mended.
-    pub(super) fn end(&mut self, store: &Store, out: &mut Effects, result: Result<Place, RepairError>) {
+    pub(super) fn end(
+        &mut self,
+        store: &Store,
+        out: &mut Effects,
+        result: Result<Place, RepairError>,
+    ) {
         out.reply(store, self.ticket, Reply::Repaired(result));
         self.phase = Phase::Ended;
     }
@@ -94,7 +120,12 @@ impl Repair {
     }
 
     /// Does the work that needs no answer, and gives the next question if there is one.
-    pub(super) fn work(&mut self, tables: &mut RecoveryTables, env: &Env, out: &mut Effects) -> Result<Option<Question>> {
+    pub(super) fn work(
+        &mut self,
+        tables: &mut RecoveryTables,
+        env: &Env,
+        out: &mut Effects,
+    ) -> Result<Option<Question>> {
         let state = tables.stream_state(&self.stream)?;
         let wanted_after = match &self.phase {
             Phase::Mending(mender) => match mender.wanted_after() {
@@ -113,18 +144,26 @@ impl Repair {
             Phase::Ended => None,
         };
         let StreamRef { host, name } = &self.stream;
-        Ok(wanted_after.map(|place| Question::Runs { host: host.clone(), after: vec![(name.clone(), place)] }))
+        Ok(wanted_after
+            .map(|place| Question::Runs { host: host.clone(), after: vec![(name.clone(), place)] }))
     }
 
     /// Ends the repair if the stream is not broken, and otherwise begins the search for its fork
     /// as soon as it may. Gives the place after which the search first asks for runs.
-    fn finish_mending(&mut self, store: &Store, env: &Env, out: &mut Effects, head: Place) -> Result<Option<Place>> {
+    fn finish_mending(
+        &mut self,
+        store: &Store,
+        env: &Env,
+        out: &mut Effects,
+        head: Place,
+    ) -> Result<Option<Place>> {
         if !store.is_broken(&self.stream)? {
             out.defer(DeferredTask::ResetLinks(self.stream.clone()));
             self.end(store, out, Ok(Place::default()));
             return Ok(None);
         }
-        let has_unapplied_deltas = store.host_fifo().start < self.fifo_end || store.staged_count() > 0;
+        let has_unapplied_deltas =
+            store.host_fifo().start < self.fifo_end || store.staged_count() > 0;
         if self.is_hosted(env) && has_unapplied_deltas {
             return Ok(None);
         }
@@ -134,9 +173,16 @@ impl Repair {
     }
 
     /// Begins to erase the history after `common`. The core finishes that, and replies to the request.
-    fn cut(&mut self, tables: &mut RecoveryTables, out: &mut Effects, state: StreamState, common: Mark) -> Result<()> {
+    fn cut(
+        &mut self,
+        tables: &mut RecoveryTables,
+        out: &mut Effects,
+        state: StreamState,
+        common: Mark,
+    ) -> Result<()> {
         let stream = &self.stream;
-        let is_in_present_incarnation = common.place.index > 0 && common.place.since == state.mark.place.since;
+        let is_in_present_incarnation =
+            common.place.index > 0 && common.place.since == state.mark.place.since;
         let kept = if is_in_present_incarnation {
             // Nothing follows a close, so any close is in the part that is cut off.
             let life = state.life.map(|life| Life { closed: false, ..life });
@@ -147,14 +193,19 @@ impl Repair {
         let cause = if self.has_skipped { DeadCause::PerhapsForked } else { DeadCause::Forked };
         tables.history().keep_floor(stream, self.peer_head)?;
         tables.history().begin_cutting(stream, kept, cause)?;
-        out.defer(DeferredTask::EraseBranch { stream: stream.clone(), ticket: self.ticket, peer_head: self.peer_head });
+        out.defer(DeferredTask::EraseBranch {
+            stream: stream.clone(),
+            ticket: self.ticket,
+            peer_head: self.peer_head,
+        });
         self.phase = Phase::Ended;
         Ok(())
     }
 
     /// Takes a bounded step in cleaning up, and puts the stream back into service after the last.
     fn close(&mut self, tables: &mut RecoveryTables, env: &Env, out: &mut Effects) -> Result<()> {
-        let has_more_to_erase = tables.history().erase_aside(&self.stream, ERASED_PER_STEP)? == ERASED_PER_STEP;
+        let has_more_to_erase =
+            tables.history().erase_aside(&self.stream, ERASED_PER_STEP)? == ERASED_PER_STEP;
         if has_more_to_erase || !replay_state(&mut tables.history(), env, out, &self.stream)? {
             // The end of the commit brings the next step.
             tables.request_commit();
@@ -191,10 +242,14 @@ impl Repair {
             return Ok(());
         }
         match self.phase {
-            Phase::Mending(ref mut mender) => mender.take(&mut tables.history(), env, runs, more)?,
+            Phase::Mending(ref mut mender) => {
+                mender.take(&mut tables.history(), env, runs, more)?
+            }
             Phase::Seeking { from, versions_back } => {
                 self.phase = match self.common_start(tables, from, &runs)? {
-                    Some(common) => self.walk(tables, env, out, Walk { common, from }, runs, more)?,
+                    Some(common) => {
+                        self.walk(tables, env, out, Walk { common, from }, runs, more)?
+                    }
                     None => self.seek_further(tables, versions_back)?,
                 };
             }
@@ -222,7 +277,9 @@ impl Repair {
         let head = store.stream_state(&self.stream)?.mark.place;
         let versions_back = (versions_back * STRIDE).max(1);
         let from = match head.version.min(self.peer_head.version).checked_sub(versions_back) {
-            Some(version) if head.since == self.peer_head.since => Place { version, index: 0, ..head },
+            Some(version) if head.since == self.peer_head.since => {
+                Place { version, index: 0, ..head }
+            }
             _ => Place::default(),
         };
         Ok(Phase::Seeking { from, versions_back })
@@ -244,7 +301,8 @@ impl Repair {
             if run.after.mark.place <= walk.from {
                 continue;
             }
-            self.has_skipped |= run.placement.before != walk.common && run.placement.before.place > walk.from;
+            self.has_skipped |=
+                run.placement.before != walk.common && run.placement.before.place > walk.from;
             walk.from = run.after.mark.place;
             match run.classify(tables, &head, run.start.is_some())? {
                 Fit::Repeat => {
@@ -263,7 +321,8 @@ impl Repair {
             }
         }
         // A host may have more history than a follower, but a follower's surplus must be cut off.
-        let has_surplus = !self.is_hosted(env) && walk.common != tables.stream_state(&self.stream)?.mark;
+        let has_surplus =
+            !self.is_hosted(env) && walk.common != tables.stream_state(&self.stream)?.mark;
         Ok(if more {
             Phase::Walking(walk)
         } else if has_surplus {

@@ -30,7 +30,10 @@ pub(super) fn stage(
 ) -> Result<(), PeerError> {
     let batch = Batch::from_bytes(bytes)?;
     let header = batch.header();
-    ensure(header.origin == *origin && header.host == *env.name(), "a kept batch is another server's")?;
+    ensure(
+        header.origin == *origin && header.host == *env.name(),
+        "a kept batch is another server's",
+    )?;
     let first = batch.first();
     let last = batch.last();
     let admitted = lane_mark(tables, env, origin, last.lane)?;
@@ -44,7 +47,10 @@ pub(super) fn stage(
     }
     found_loss(tables, env, out, origin);
     if first.number > admitted + 1 {
-        out.report(Event::LaneGap { origin: origin.clone(), through: last.lane.delta(first.number - 1) });
+        out.report(Event::LaneGap {
+            origin: origin.clone(),
+            through: last.lane.delta(first.number - 1),
+        });
     }
     let entry = HostEntry {
         origin: origin.clone(),
@@ -85,5 +91,6 @@ fn belong_to(outcomes: &Outcomes, batch: &Batch) -> bool {
     let batch_runs = batch.runs().iter().map(|run| (&run.stream, run.slots.len()));
     let has_same_shape = outcomes.first == batch.first().number && outcome_runs.eq(batch_runs);
     let was_damaged = outcomes.digest == Hash::of(&[]);
-    outcomes.lane == batch.last().lane && (outcomes.digest == batch.digest() || (was_damaged && has_same_shape))
+    outcomes.lane == batch.last().lane
+        && (outcomes.digest == batch.digest() || (was_damaged && has_same_shape))
 }

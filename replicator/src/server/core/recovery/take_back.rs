@@ -27,7 +27,12 @@ struct Replayed {
 }
 
 /// Commits `signed` as the next run of its stream.
-pub(super) fn take_back(tables: &mut RecoveryTables, env: &Env, out: &mut Effects, signed: SignedRun) -> Result<()> {
+pub(super) fn take_back(
+    tables: &mut RecoveryTables,
+    env: &Env,
+    out: &mut Effects,
+    signed: SignedRun,
+) -> Result<()> {
     let SignedRun { stream, placement, run, .. } = &signed;
     let head = tables.stream_state(stream)?.mark;
     let payload = tables.put_payload(PayloadOwner::History, &signed.bytes)?;
@@ -54,8 +59,8 @@ pub(super) fn take_back(tables: &mut RecoveryTables, env: &Env, out: &mut Effect
 
     let index = state.mark.place.index;
     // The host's own deltas can come again only from its inbound queue, which has admitted them.
-    let may_come_again =
-        placement.origin != stream.host || tables.lane(placement.lane)?.is_some_and(|lane| lane.admitted >= run.first);
+    let may_come_again = placement.origin != stream.host
+        || tables.lane(placement.lane)?.is_some_and(|lane| lane.admitted >= run.first);
     if may_come_again {
         let last = placement.lane.delta(run.last());
         tables.set_recovered_run(stream, last, &RecoveredRun { first: run.first, index, tails })?;
@@ -71,8 +76,16 @@ pub(super) fn take_back(tables: &mut RecoveryTables, env: &Env, out: &mut Effect
     })?;
     tables.observe_lamport(lamport);
 
-    let received = Received { slots: run.first..=run.last(), records, life: state.life.as_ref(), gap };
-    commit_run(&mut tables.history(), env, out, entry.run, entry.notice, Source::Received(received))?;
+    let received =
+        Received { slots: run.first..=run.last(), records, life: state.life.as_ref(), gap };
+    commit_run(
+        &mut tables.history(),
+        env,
+        out,
+        entry.run,
+        entry.notice,
+        Source::Received(received),
+    )?;
     move_head(&mut tables.history(), stream, state, payload.length())?;
     out.publish_change(tables, stream);
     Ok(())

@@ -23,7 +23,12 @@ pub(crate) struct ParkedWrites {
 
 impl ParkedWrites {
     /// Parks the group if one of its hosts is being dialled again, and otherwise gives it back.
-    pub(crate) fn park_if_awaited(&mut self, env: &Env, peers: &mut Peers, group: WriteGroup) -> Option<WriteGroup> {
+    pub(crate) fn park_if_awaited(
+        &mut self,
+        env: &Env,
+        peers: &mut Peers,
+        group: WriteGroup,
+    ) -> Option<WriteGroup> {
         let Some(host) = self.dial_refusing_host(env, peers, &group) else {
             return Some(group);
         };
@@ -32,7 +37,12 @@ impl ParkedWrites {
     }
 
     /// The first of the group's hosts whose answer is awaited. A dial starts if one is needed.
-    fn dial_refusing_host(&self, env: &Env, peers: &mut Peers, group: &WriteGroup) -> Option<ServerName> {
+    fn dial_refusing_host(
+        &self,
+        env: &Env,
+        peers: &mut Peers,
+        group: &WriteGroup,
+    ) -> Option<ServerName> {
         for (_, submission) in group {
             let host = &submission.stream.host;
             // A write must not overtake those that are parked for its host already.
@@ -51,7 +61,9 @@ impl ParkedWrites {
 
     /// Takes out the groups whose hosts have answered, or never will.
     pub(crate) fn take_ready(&mut self, env: &Env, peers: &Peers) -> Vec<WriteGroup> {
-        let is_awaited = |host: &ServerName| !env.is_stopping && peers.get(host).is_some_and(Peer::awaits_answer);
+        let is_awaited = |host: &ServerName| {
+            !env.is_stopping && peers.get(host).is_some_and(Peer::awaits_answer)
+        };
         let ready = self.by_host.extract_if(.., |host, _| !is_awaited(host));
         ready.flat_map(|(_, groups)| groups).collect()
     }

@@ -10,7 +10,7 @@
 //! `Core` must call [`WritePath::seal_all`] before it takes a commit, and before it changes the
 //! peers or the signing key.
 
-use tidepost_queues::{BatchReceipt, Result, Store, IncarnationUnknown, UnsettledKey, QueuedAt};
+use tidepost_queues::{BatchReceipt, IncarnationUnknown, QueuedAt, Result, Store, UnsettledKey};
 use tidepost_wire::{Change, Delta, DeltaId, ServerName, StreamRef};
 
 use super::refusal::WriteChecks;
@@ -53,7 +53,8 @@ impl<'a> WritePath<'a> {
         if self.lanes.is_full(&stream.host, &delta) {
             self.seal(store, env, out, &stream.host)?;
         }
-        let keyed = delta.repeat_key().map(|key| (key, delta.content_hash(), delta.conditions_hash()));
+        let keyed =
+            delta.repeat_key().map(|key| (key, delta.content_hash(), delta.conditions_hash()));
         let is_delete = *delta.change() == Change::Delete;
         let may_replace_stream = is_delete || delta.change().creates().is_some();
 
@@ -70,13 +71,22 @@ impl<'a> WritePath<'a> {
         // Until the delta has its outcome, a retry with the same key finds it by this row.
         if let Some((key, content_hash, conditions_hash)) = keyed {
             let deletes = tables.own_deletes(stream)?;
-            tables.set_unsettled_key(stream, key, &UnsettledKey { content_hash, conditions_hash, deletes, id });
+            tables.set_unsettled_key(
+                stream,
+                key,
+                &UnsettledKey { content_hash, conditions_hash, deletes, id },
+            );
         }
         Ok(id)
     }
 
     /// Seals and stores the open batch of every lane.
-    pub(crate) fn seal_all(&mut self, store: &mut Store, env: &Env, out: &mut Effects) -> Result<()> {
+    pub(crate) fn seal_all(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+    ) -> Result<()> {
         for host in self.lanes.unsealed() {
             self.seal(store, env, out, &host)?;
         }
@@ -84,7 +94,13 @@ impl<'a> WritePath<'a> {
         Ok(())
     }
 
-    fn seal(&mut self, store: &mut Store, env: &Env, out: &mut Effects, host: &ServerName) -> Result<()> {
+    fn seal(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        host: &ServerName,
+    ) -> Result<()> {
         let Some(batch) = self.lanes.seal(store, env, host)? else {
             return Ok(());
         };

@@ -10,7 +10,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{BatchReceipt, Result, Rows, Span, Store, QueuedAt};
+use tidepost_queues::{BatchReceipt, QueuedAt, Result, Rows, Span, Store};
 use tidepost_wire::{DeltaId, Outcome, Rejection, StreamName};
 
 use crate::api::{Progress, Receipt};
@@ -75,7 +75,9 @@ pub fn read_receipt(store: &Rows, id: DeltaId) -> Result<Option<Receipt>> {
         BatchReceipt::Waiting { spans, queued_at, .. } => {
             let cursors = store.outbox_cursors(&lane.host)?;
             let progress = match queued_at {
-                QueuedAt::Sent(end) if end > cursors.acked.deltas.max(cursors.relayed) => Progress::Queued,
+                QueuedAt::Sent(end) if end > cursors.acked.deltas.max(cursors.relayed) => {
+                    Progress::Queued
+                }
                 QueuedAt::Sent(end) if end > cursors.acked.deltas => Progress::Relayed,
                 _ => Progress::Acked,
             };
@@ -99,7 +101,11 @@ pub fn read_receipt(store: &Rows, id: DeltaId) -> Result<Option<Receipt>> {
 
 /// The stream and progress of a delta in a batch without outcomes. The delta shares the batch's
 /// progress unless an operator has dropped it.
-fn find_in_spans(spans: Vec<Span>, id: DeltaId, of_batch: Progress) -> Option<(StreamName, Progress)> {
+fn find_in_spans(
+    spans: Vec<Span>,
+    id: DeltaId,
+    of_batch: Progress,
+) -> Option<(StreamName, Progress)> {
     let span = spans.into_iter().find(|span| span.contains(id.number))?;
     if span.is_dropped(id.number) {
         return Some((span.stream, Progress::Settled(Outcome::Rejected(Rejection::Dropped))));

@@ -9,7 +9,7 @@
 //!
 //! Clients see only the first refusal that applies, so the order of the checks is behaviour.
 
-use tidepost_queues::{Result, Store, IncarnationUnknown};
+use tidepost_queues::{IncarnationUnknown, Result, Store};
 use tidepost_wire::{Condition, Delta, DeltaId, Rejection, ServerName, StreamRef, limits};
 
 use crate::api::{Refusal, Submission};
@@ -53,7 +53,11 @@ pub(super) fn key_use(store: &Store, stream: &StreamRef, delta: &Delta) -> Resul
         let has_own_key = delta.idempotency_key().is_some();
         return Ok(if has_own_key { KeyUse::Conflicts } else { KeyUse::New });
     }
-    Ok(if first.conditions_hash == delta.conditions_hash() { KeyUse::Repeats(first.id) } else { KeyUse::New })
+    Ok(if first.conditions_hash == delta.conditions_hash() {
+        KeyUse::Repeats(first.id)
+    } else {
+        KeyUse::New
+    })
 }
 
 /// A read-only view of all that the checks of a write depend on.
@@ -69,7 +73,12 @@ pub(crate) struct WriteChecks<'a> {
 impl WriteChecks<'_> {
     /// Why a submission is refused, if it is. `delta` is the submission as it would be queued, and
     /// `group_bytes` is the size of all the writes that are accepted or refused with it.
-    pub(super) fn refusal(&self, submission: &Submission, delta: &Delta, group_bytes: u64) -> Result<Option<Refusal>> {
+    pub(super) fn refusal(
+        &self,
+        submission: &Submission,
+        delta: &Delta,
+        group_bytes: u64,
+    ) -> Result<Option<Refusal>> {
         let stream = &submission.stream;
         match key_use(self.store, stream, delta)? {
             KeyUse::New => {}
@@ -96,17 +105,26 @@ impl WriteChecks<'_> {
     }
 
     /// Why a delta cannot be queued here, whatever its host's grants and quota would say.
-    pub(super) fn refusal_ignoring_host(&self, stream: &StreamRef, delta: &Delta) -> Result<Option<Refusal>> {
+    pub(super) fn refusal_ignoring_host(
+        &self,
+        stream: &StreamRef,
+        delta: &Delta,
+    ) -> Result<Option<Refusal>> {
         let conflicts = key_use(self.store, stream, delta)? == KeyUse::Conflicts;
-        let refusal = self.no_disk_space(delta.size() as u64).or_else(|| self.invalid(stream, delta));
+        let refusal =
+            self.no_disk_space(delta.size() as u64).or_else(|| self.invalid(stream, delta));
         Ok(refusal.or(conflicts.then_some(Refusal::KeyReused)))
     }
 
     /// Whether an outcome from `host` may come in a moment, so that a write may wait for it.
     pub(super) fn outcome_is_near(&self, host: &ServerName) -> bool {
         match self.peers.get(host) {
-            Some(peer) => self.env.mode == Mode::Serve && (peer.is_near() || peer.queues.is_near_by_relay),
-            None => host == self.env.name() && !self.store.paused() && self.store.recovering().is_none(),
+            Some(peer) => {
+                self.env.mode == Mode::Serve && (peer.is_near() || peer.queues.is_near_by_relay)
+            }
+            None => {
+                host == self.env.name() && !self.store.paused() && self.store.recovering().is_none()
+            }
         }
     }
 

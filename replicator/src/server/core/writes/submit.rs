@@ -33,7 +33,8 @@ pub(crate) fn submit_group(
     path: &mut WritePath<'_>,
     group: WriteGroup,
 ) -> Result<()> {
-    let group_bytes = group.iter().map(|(_, submission)| submission.records.body().len() as u64).sum();
+    let group_bytes =
+        group.iter().map(|(_, submission)| submission.records.body().len() as u64).sum();
     let deltas: Vec<_> = group.iter().map(|(_, submission)| delta_of(submission, None)).collect();
     let checks = path.checks(store, env);
     for ((_, submission), delta) in group.iter().zip(&deltas) {
@@ -52,7 +53,10 @@ pub(crate) fn submit_group(
 }
 
 /// Why a dead letter cannot be queued again as this submission, if it cannot.
-pub(crate) fn refusal_of_requeue(checks: &WriteChecks<'_>, submission: &Submission) -> Result<Option<Refusal>> {
+pub(crate) fn refusal_of_requeue(
+    checks: &WriteChecks<'_>,
+    submission: &Submission,
+) -> Result<Option<Refusal>> {
     checks.refusal_ignoring_host(&submission.stream, &delta_of(submission, None))
 }
 
@@ -98,10 +102,12 @@ fn accept(
     let host = &submission.stream.host;
     let progress = if host == env.name() { Progress::Acked } else { Progress::Queued };
     let waits = path.checks(store, env).outcome_is_near(host) && !submission.wait.is_zero();
-    let receipt = Receipt { joined, last_seq, is_doubted, ..Receipt::new(id, submission.stream, progress) };
+    let receipt =
+        Receipt { joined, last_seq, is_doubted, ..Receipt::new(id, submission.stream, progress) };
     if waits {
         let deadline = env.elapsed().saturating_add(submission.wait);
-        path.waiters.add(ticket, Waiter { receipt, deadline, is_write: true, is_submitter: !joined });
+        path.waiters
+            .add(ticket, Waiter { receipt, deadline, is_write: true, is_submitter: !joined });
     } else {
         out.reply(store, ticket, Reply::Receipt(receipt));
     }
@@ -181,7 +187,8 @@ mod tests {
     impl Server {
         fn new() -> Self {
             let fixture = Fixture::new("north");
-            let shared = Shared { fifo: HostFifo::load(&fixture.store), waiters: Waiters::default() };
+            let shared =
+                Shared { fifo: HostFifo::load(&fixture.store), waiters: Waiters::default() };
             Self { fixture, lanes: Lanes::new([7; 32]), peers: Peers::default(), shared }
         }
 
@@ -189,7 +196,8 @@ mod tests {
         fn submit(&mut self, group: Vec<Submission>) -> Vec<Reply> {
             let Fixture { store, env, out, .. } = &mut self.fixture;
             let mut path = WritePath::new(&mut self.lanes, &mut self.peers, &mut self.shared);
-            submit_group(store, env, out, &mut path, (0..).map(Ticket).zip(group).collect()).unwrap();
+            submit_group(store, env, out, &mut path, (0..).map(Ticket).zip(group).collect())
+                .unwrap();
             path.seal_all(store, env, out).unwrap();
             self.fixture.sync();
             let replies = self.fixture.actions().into_iter().filter_map(|action| match action {
@@ -210,8 +218,13 @@ mod tests {
 
     fn append(host: &str, record: &'static str) -> Submission {
         let stream = "orders".parse::<StreamName>().unwrap().at(&host.parse().unwrap());
-        let change = Change::Append { content_type: "text/plain".parse().unwrap(), create: true, close: false };
-        let mut submission = Submission::new(stream, change, Records::whole(record.into()).unwrap());
+        let change = Change::Append {
+            content_type: "text/plain".parse().unwrap(),
+            create: true,
+            close: false,
+        };
+        let mut submission =
+            Submission::new(stream, change, Records::whole(record.into()).unwrap());
         submission.wait = Duration::ZERO;
         submission
     }
@@ -220,7 +233,10 @@ mod tests {
     fn one_refused_write_refuses_its_group_and_nothing_is_stored() {
         let mut server = Server::new();
         let refused = Reply::Refused(Refusal::NotAPeer("south".parse().unwrap()));
-        assert_eq!(server.submit(vec![append("north", "a"), append("south", "b")]), [refused.clone(), refused]);
+        assert_eq!(
+            server.submit(vec![append("north", "a"), append("south", "b")]),
+            [refused.clone(), refused]
+        );
         assert!(server.fixture.store.host_fifo().is_empty());
         assert_eq!(server.fixture.out.refusals()[0].reason, "not_a_peer");
         assert_eq!(server.answer(append("north", "a")).unwrap().id.number, 1);
@@ -229,7 +245,10 @@ mod tests {
     #[test]
     fn a_repeated_key_joins_the_first_write_only_with_the_same_records() {
         let mut server = Server::new();
-        let keyed = |record| Submission { key: Some(IdempotencyKey::new(b"order-1")), ..append("north", record) };
+        let keyed = |record| Submission {
+            key: Some(IdempotencyKey::new(b"order-1")),
+            ..append("north", record)
+        };
         let first = server.answer(keyed("a")).unwrap();
         let repeat = server.answer(keyed("a")).unwrap();
         assert_eq!((first.joined, repeat.joined, repeat.id), (false, true, first.id));
@@ -241,7 +260,10 @@ mod tests {
         let mut server = Server::new();
         server.fixture.env.settings.outbound_bytes = 1;
         assert!(server.answer(append("north", "longer than the quota")).is_ok());
-        assert!(matches!(server.answer(append("north", "a")), Err(Refusal::QueueFull { limit: 1, .. })));
+        assert!(matches!(
+            server.answer(append("north", "a")),
+            Err(Refusal::QueueFull { limit: 1, .. })
+        ));
     }
 
     #[test]
@@ -249,8 +271,14 @@ mod tests {
         let mut server = Server::new();
         let with = |condition| Submission { conditions: vec![condition], ..append("north", "a") };
         let sequence = |length| Condition::Sequence(vec![b'a'; length].into());
-        assert_eq!(server.answer(with(Condition::Incarnation(Default::default()))), Err(Refusal::Incoherent));
-        assert_eq!(server.answer(with(sequence(limits::SEQUENCE_BYTES + 1))), Err(Refusal::Incoherent));
+        assert_eq!(
+            server.answer(with(Condition::Incarnation(Default::default()))),
+            Err(Refusal::Incoherent)
+        );
+        assert_eq!(
+            server.answer(with(sequence(limits::SEQUENCE_BYTES + 1))),
+            Err(Refusal::Incoherent)
+        );
         assert!(server.answer(with(sequence(limits::SEQUENCE_BYTES))).is_ok());
     }
 
@@ -258,7 +286,10 @@ mod tests {
     fn a_full_disk_is_reported_before_a_read_only_server_and_that_before_a_bad_write() {
         let mut server = Server::new();
         server.fixture.env.settings.max_delta = 1;
-        assert_eq!(server.answer(append("north", "abc")), Err(Refusal::TooLarge { bytes: 3, limit: 1 }));
+        assert_eq!(
+            server.answer(append("north", "abc")),
+            Err(Refusal::TooLarge { bytes: 3, limit: 1 })
+        );
         server.fixture.env.mode = Mode::Inspect;
         assert_eq!(server.answer(append("north", "abc")), Err(Refusal::NotWriting));
         server.fixture.env.free_bytes = 0;

@@ -11,5 +11,8 @@ use super::failover::lose_the_coordinator_in_mid_flow;
 #[ignore = "needs etcd"]
 fn a_document_survives_the_loss_of_the_coordinator_and_of_one_member_of_etcd() {
     let mut etcd = Etcd::start();
-    lose_the_coordinator_in_mid_flow(&Roles { url: etcd.url("north"), token: String::new() }, || etcd.kill(0));
+    lose_the_coordinator_in_mid_flow(
+        &Roles { url: etcd.url("north"), token: String::new() },
+        || etcd.kill(0),
+    );
 }

@@ -21,14 +21,21 @@ use crate::{assert_agree, assert_holds, init, lines, numbers};
 /// loss.
 pub(super) fn lose_the_coordinator_in_mid_flow(roles: &Roles, meanwhile: impl FnOnce()) {
     const STREAM: &str = "doc@north";
-    let (trace, mut cluster, mut south) = (Trace::load("rustcode"), Cluster::of(3, roles, SHORT), init("south"));
+    let (trace, mut cluster, mut south) =
+        (Trace::load("rustcode"), Cluster::of(3, roles, SHORT), init("south"));
     let (proxies, records) = (cluster.peer_with(&south), trace.records());
     let set_lines = |line| proxies.iter().for_each(|proxy| proxy.set(line));
     // A slow line, so that the loss finds deltas on their way.
-    set_lines(Line { delay: Duration::from_millis(10), bits_per_s: Some(500_000), ..Line::default() });
+    set_lines(Line {
+        delay: Duration::from_millis(10),
+        bits_per_s: Some(500_000),
+        ..Line::default()
+    });
     south.start(&[]);
     let file = south.file("doc.jsonl", lines(&records));
-    south.run(&["append", STREAM, "--create", "--id", "doc", "--no-wait", "--file", &file]).expect(0, "queued");
+    south
+        .run(&["append", STREAM, "--create", "--id", "doc", "--no-wait", "--file", &file])
+        .expect(0, "queued");
 
     wait_until("the host to commit some", || south.version(STREAM) > 1000);
     meanwhile();
@@ -37,7 +44,10 @@ pub(super) fn lose_the_coordinator_in_mid_flow(roles: &Roles, meanwhile: impl Fn
     let epoch = view(&cluster[lost])["epoch"].as_u64().unwrap();
     cluster[lost].kill();
     std::fs::remove_dir_all(cluster[lost].dir()).unwrap();
-    assert!(south.status()["peers"][0]["outbound"].as_u64().unwrap() > 0, "the loss came after the flow");
+    assert!(
+        south.status()["peers"][0]["outbound"].as_u64().unwrap() > 0,
+        "the loss came after the flow"
+    );
 
     set_lines(Line::default());
     let north = &cluster[cluster.coordinator()];
@@ -54,8 +64,9 @@ fn a_document_survives_the_loss_of_the_coordinator_and_its_disk() {
 
 /// The status of an append, or `None` if it got no answer.
 fn post(member: &Server, record: &str) -> Option<u16> {
-    let request =
-        member.request(Method::POST, &format!("/v1/stream/{NOTES}")).header("content-type", "application/json");
+    let request = member
+        .request(Method::POST, &format!("/v1/stream/{NOTES}"))
+        .header("content-type", "application/json");
     request.body(record.to_owned()).send().ok().map(|answer| answer.status().as_u16())
 }
 
@@ -71,8 +82,11 @@ fn a_coordinator_that_was_frozen_past_its_lease_acknowledges_nothing() {
     thread::scope(|scope| {
         // These writes wait in the frozen coordinator's sockets, and are the first thing that it
         // finds when it thaws.
-        let writes: Vec<_> = (100..108).map(|n| scope.spawn(move || post(old, &n.to_string()))).collect();
-        let read = scope.spawn(|| old.request(Method::GET, &format!("/v1/stream/{NOTES}")).send().unwrap().status());
+        let writes: Vec<_> =
+            (100..108).map(|n| scope.spawn(move || post(old, &n.to_string()))).collect();
+        let read = scope.spawn(|| {
+            old.request(Method::GET, &format!("/v1/stream/{NOTES}")).send().unwrap().status()
+        });
         cluster[cluster.coordinator_among(&others)].ok(&["append", NOTES, "2"]);
         old.signal(Signal::CONT);
         writes.into_iter().for_each(|write| assert_eq!(write.join().unwrap(), Some(503)));
@@ -88,7 +102,8 @@ fn commands_go_on_through_a_coordinator_that_stops_answering() {
     let cluster = Cluster::of(3, &witness.roles, SHORT);
     cluster.append("0");
     let (lost, token) = (cluster.coordinator(), cluster[0].token());
-    let (url, standby) = (format!("http://{}", cluster[lost].address("api")), &cluster[(lost + 1) % 3]);
+    let (url, standby) =
+        (format!("http://{}", cluster[lost].address("api")), &cluster[(lost + 1) % 3]);
     let reader = Running::start(standby.command(&["read", NOTES, "--follow"]));
     let mut append = standby.command(&["append", NOTES, "--url", &url]);
     let mut append = append.env("TIDEPOST_TOKEN", token).stdin(Stdio::piped()).spawn().unwrap();
@@ -122,7 +137,10 @@ fn with_the_witness_down_the_coordinator_carries_on_until_a_member_fails_too() {
     witness.server.start(&[]);
     cluster.wait_for_in_sync(&["a", "b"]);
     cluster.append("3");
-    assert_eq!((cluster[0].ok(&["read", NOTES]), &view(&cluster[0])["epoch"]), ("1\n3\n".into(), &epoch));
+    assert_eq!(
+        (cluster[0].ok(&["read", NOTES]), &view(&cluster[0])["epoch"]),
+        ("1\n3\n".into(), &epoch)
+    );
 }
 
 #[test]
@@ -147,13 +165,23 @@ fn writes_wait_for_the_second_copy_and_are_told_why() {
     cluster.append("1");
     cluster[1].signal(Signal::STOP);
     // Whether or not the coordinator begins this write, it cannot acknowledge it.
-    let answer = cluster[0].request(Method::POST, &format!("/v1/stream/{NOTES}")).header("idempotency-key", "k");
-    let answer = answer.header("content-type", "application/json").header("prefer", "respond-async").body("2");
+    let answer = cluster[0]
+        .request(Method::POST, &format!("/v1/stream/{NOTES}"))
+        .header("idempotency-key", "k");
+    let answer = answer
+        .header("content-type", "application/json")
+        .header("prefer", "respond-async")
+        .body("2");
     let (again, answer) = (answer.try_clone().unwrap(), answer.send().unwrap());
     assert_eq!(answer.status(), 503);
-    assert!(answer.json::<Value>().unwrap()["detail"].as_str().unwrap().contains("writes wait for b"));
+    assert!(
+        answer.json::<Value>().unwrap()["detail"].as_str().unwrap().contains("writes wait for b")
+    );
     cluster[0].wait_for_finding("error", &["writes wait for b", "cluster remove b"]);
-    assert_eq!((probe(&cluster[0], "/readyz"), cluster[0].metric("tidepost_cluster_waits_for")), (200, Some(1.0)));
+    assert_eq!(
+        (probe(&cluster[0], "/readyz"), cluster[0].metric("tidepost_cluster_waits_for")),
+        (200, Some(1.0))
+    );
 
     // An edit lets them go on, though it cannot be shared until they do.
     cluster[1].kill();
@@ -175,7 +203,10 @@ fn the_survivor_of_two_serves_once_the_other_is_removed() {
     cluster[lost].kill();
     let survivor = &cluster[1 - lost];
     survivor.wait_for_finding("error", &["writes wait for", "cluster.min_in_sync"]);
-    assert_eq!((view(survivor)["state"].as_str(), probe(survivor, "/readyz")), (Some("taking_over"), 503));
+    assert_eq!(
+        (view(survivor)["state"].as_str(), probe(survivor, "/readyz")),
+        (Some("taking_over"), 503)
+    );
     survivor.ok(&["cluster", "remove", NAMES[lost]]);
     survivor.ok(&["append", NOTES, "2"]);
     assert_eq!(survivor.ok(&["read", NOTES]), "1\n2\n");

@@ -20,10 +20,23 @@ fn an_init_that_fails_leaves_a_single_server_and_can_be_run_again() {
 
     roles.init(&north, &["--lease", "10ms"]).expect(2, "the least allowed is 1s");
     roles.init(&north, &["--roles-ca", "missing.pem"]).expect(1, "could not read missing.pem");
-    let wildcard = ["cluster", "init", "--member", "a", "--cluster-listen", "0.0.0.0:0", "--roles", &roles.url];
+    let wildcard = [
+        "cluster",
+        "init",
+        "--member",
+        "a",
+        "--cluster-listen",
+        "0.0.0.0:0",
+        "--roles",
+        &roles.url,
+    ];
     north.run(&wildcard).expect(2, "--advertise");
-    Roles { url: "ftp://127.0.0.1/roles".into(), ..roles.clone() }.init(&north, &[]).expect(2, "etcd://");
-    Roles { token: "a-token-that-it-does-not-know".into(), ..roles.clone() }.init(&north, &[]).expect(1, "token");
+    Roles { url: "ftp://127.0.0.1/roles".into(), ..roles.clone() }
+        .init(&north, &[])
+        .expect(2, "etcd://");
+    Roles { token: "a-token-that-it-does-not-know".into(), ..roles.clone() }
+        .init(&north, &[])
+        .expect(1, "token");
     witness.server.stop();
     roles.init(&north, &[]).expect(1, "no cluster was made");
     north.ok(&["append", NOTES, "2"]);
@@ -44,7 +57,8 @@ fn a_join_that_cannot_work_leaves_the_invite_and_the_directory_as_they_were() {
     let witness = Witness::start();
     let (mut cluster, roles) = (Cluster::of(1, &witness.roles, LONG), &witness.roles);
     cluster[0].run(&["cluster", "invite", "no/name"]).expect(2, "member name");
-    let (invite, taken, new) = (cluster[0].ok(&["cluster", "invite", "b"]), init("south"), vacant("b"));
+    let (invite, taken, new) =
+        (cluster[0].ok(&["cluster", "invite", "b"]), init("south"), vacant("b"));
     let key = taken.key();
     roles.join(&taken, &invite, &[]).expect(1, "is not empty");
     assert_eq!(taken.key(), key);
@@ -71,11 +85,15 @@ fn a_change_that_would_leave_no_coordinator_or_too_few_copies_is_refused() {
     cluster[2].stop();
     cluster.wait_for_in_sync(&["a", "b"]);
     for flags in [&[][..], &["--dry-run"]] {
-        for (member, why) in [("a", "cluster handover"), ("b", "fewer than 2"), ("z", "there is no member z")] {
+        for (member, why) in
+            [("a", "cluster handover"), ("b", "fewer than 2"), ("z", "there is no member z")]
+        {
             cluster[1].run(&[&["cluster", "remove", member], flags].concat()).expect(1, why);
         }
     }
-    cluster[1].run(&["cluster", "handover", "c"]).expect(1, "c is not a standby that is running and in sync");
+    cluster[1]
+        .run(&["cluster", "handover", "c"])
+        .expect(1, "c is not a standby that is running and in sync");
     cluster[1].run(&["cluster", "recover", "--force"]).expect(1, "a is running as the coordinator");
     assert_eq!(
         (&view(&cluster[0])["state"], &view(&cluster[0])["in_sync"]),
@@ -92,7 +110,8 @@ fn a_change_that_would_leave_no_coordinator_or_too_few_copies_is_refused() {
 fn a_member_that_is_pointed_at_another_role_log_says_so() {
     let (witness, mut other) = (Witness::start(), init("north"));
     let mut cluster = Cluster::of(1, &witness.roles, LONG);
-    let foreign = Roles { url: witness.roles.url.clone() + "-other", token: witness.server.token() };
+    let foreign =
+        Roles { url: witness.roles.url.clone() + "-other", token: witness.server.token() };
     foreign.init(&other, &["--lease", "1s"]).expect(0, "");
     other.start(&[]);
     fs::write(cluster[0].dir().join("roles.token"), &foreign.token).unwrap();

@@ -52,27 +52,61 @@ pub(crate) struct Witness {
 impl Witness {
     pub(crate) fn start() -> Self {
         let mut server = init("witness");
-        let token = server.ok(&["token", "add", "north", "--read", "roles", "--append", "roles"]).trim().into();
+        let token = server
+            .ok(&["token", "add", "north", "--read", "roles", "--append", "roles"])
+            .trim()
+            .into();
         server.start(&[]);
         let proxy = server.proxy_to("api");
-        Self { server, roles: Roles { url: format!("http://{}/v1/stream/roles", proxy.address()), token }, proxy }
+        Self {
+            server,
+            roles: Roles { url: format!("http://{}/v1/stream/roles", proxy.address()), token },
+            proxy,
+        }
     }
 }
 
 impl Roles {
     fn run(&self, server: &Server, arguments: &[&[&str]]) -> Ran {
-        Ran::of(server.command(&arguments.concat()).env("TIDEPOST_ROLES_TOKEN", &self.token).spawn().unwrap())
+        Ran::of(
+            server
+                .command(&arguments.concat())
+                .env("TIDEPOST_ROLES_TOKEN", &self.token)
+                .spawn()
+                .unwrap(),
+        )
     }
 
     fn init(&self, server: &Server, flags: &[&str]) -> Ran {
         self.run(
             server,
-            &[&["cluster", "init", "--member", "a", "--cluster-listen", ANY_PORT, "--roles", &self.url], flags],
+            &[
+                &[
+                    "cluster",
+                    "init",
+                    "--member",
+                    "a",
+                    "--cluster-listen",
+                    ANY_PORT,
+                    "--roles",
+                    &self.url,
+                ],
+                flags,
+            ],
         )
     }
 
     fn join(&self, server: &Server, invite: &str, flags: &[&str]) -> Ran {
-        let ports = ["--cluster-listen", ANY_PORT, "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT];
+        let ports = [
+            "--cluster-listen",
+            ANY_PORT,
+            "--listen",
+            ANY_PORT,
+            "--api",
+            ANY_PORT,
+            "--metrics",
+            ANY_PORT,
+        ];
         self.run(server, &[&["cluster", "join", invite.trim()], &ports, flags])
     }
 }
@@ -88,8 +122,12 @@ pub(crate) fn view(member: &Server) -> Value {
 /// Hands the role to a member. A member that has restarted stays in sync, but can take the role
 /// only once it is linked again.
 pub(crate) fn hand_over(coordinator: &Server, to: &str) {
-    let is_fit = |member: &Value| member["name"] == to && member["in_sync"] == true && member["link"] == "up";
-    wait_until(&format!("{to} to be linked"), || view(coordinator)["members"].as_array().unwrap().iter().any(is_fit));
+    let is_fit = |member: &Value| {
+        member["name"] == to && member["in_sync"] == true && member["link"] == "up"
+    };
+    wait_until(&format!("{to} to be linked"), || {
+        view(coordinator)["members"].as_array().unwrap().iter().any(is_fit)
+    });
     coordinator.ok(&["cluster", "handover", to]);
 }
 
@@ -138,7 +176,9 @@ impl Cluster {
     }
 
     pub(crate) fn wait_for_in_sync(&self, names: &[&str]) {
-        wait_until(&format!("{names:?} to be in sync"), || view(&self[self.coordinator()])["in_sync"] == json!(names));
+        wait_until(&format!("{names:?} to be in sync"), || {
+            view(&self[self.coordinator()])["in_sync"] == json!(names)
+        });
     }
 
     pub(crate) fn append(&self, record: &str) {
@@ -158,7 +198,8 @@ impl Cluster {
     /// Makes `remote` a peer that dials every member, and is granted everything.
     fn peer_with(&self, remote: &Server) -> Vec<Proxy> {
         let proxies: Vec<_> = self.members.iter().map(Server::proxy).collect();
-        let addresses: Vec<_> = proxies.iter().map(|proxy| format!("--address={}", proxy.address())).collect();
+        let addresses: Vec<_> =
+            proxies.iter().map(|proxy| format!("--address={}", proxy.address())).collect();
         self[0].add_peer(remote, &["--read", "*", "--write", "*"]);
         remote.add_peer(&self[0], &addresses.iter().map(String::as_str).collect::<Vec<_>>());
         proxies

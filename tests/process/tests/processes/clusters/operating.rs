@@ -37,7 +37,8 @@ fn a_server_with_data_and_a_peer_becomes_a_cluster_and_the_peer_notices_nothing(
 fn members_join_leave_and_hand_over_under_load() {
     let witness = Witness::start();
     let mut cluster = Cluster::of(1, &witness.roles, LONG);
-    let mut append = cluster[0].command(&["append", NOTES, "--create"]).stdin(Stdio::piped()).spawn().unwrap();
+    let mut append =
+        cluster[0].command(&["append", NOTES, "--create"]).stdin(Stdio::piped()).spawn().unwrap();
     let (mut pipe, is_done) = (append.stdin.take().unwrap(), AtomicBool::new(false));
     let written = thread::scope(|scope| {
         let writer = scope.spawn(|| {
@@ -59,13 +60,19 @@ fn members_join_leave_and_hand_over_under_load() {
             cluster.add();
             cluster.wait_for_in_sync(&NAMES[..size]);
         }
-        assert_eq!(cluster[3].json(&["cluster", "remove", "b", "--dry-run"])["in_sync"], json!(["a", "c", "d"]));
+        assert_eq!(
+            cluster[3].json(&["cluster", "remove", "b", "--dry-run"])["in_sync"],
+            json!(["a", "c", "d"])
+        );
         assert_eq!(view(&cluster[0])["members"].as_array().unwrap().len(), 4);
         cluster[3].run(&["cluster", "remove", "b"]).expect(0, "key rotate");
         cluster[1].wait_for_finding("error", &["has been removed"]);
         cluster[1].stop();
         wait_for_more(&cluster);
-        assert_eq!(cluster[2].json(&["cluster", "handover", "d"]), json!({ "from": "a", "coordinator": "d" }));
+        assert_eq!(
+            cluster[2].json(&["cluster", "handover", "d"]),
+            json!({ "from": "a", "coordinator": "d" })
+        );
         wait_for_more(&cluster);
         cluster[3].stop();
         cluster[3].wait_for_log("it has given the role up");
@@ -84,14 +91,20 @@ fn a_standby_answers_for_itself_and_names_the_coordinator_for_all_else() {
     let cluster = Cluster::of(2, &witness.roles, LONG);
     let (standby, url) = (&cluster[1], format!("http://{}", cluster[0].address("api")));
     wait_until("the standby to have read it", || view(standby)["in_sync"] == json!(["a", "b"]));
-    assert_eq!([probe(standby, "/healthz"), probe(standby, "/readyz"), probe(&cluster[0], "/readyz")], [200, 503, 200]);
+    assert_eq!(
+        [probe(standby, "/healthz"), probe(standby, "/readyz"), probe(&cluster[0], "/readyz")],
+        [200, 503, 200]
+    );
     let (status, own) = (standby.json(&["status"]), standby.json(&["cluster", "status"]));
     assert_eq!((&status["state"], &status["cluster"]["member"]), (&json!("standby"), &json!("b")));
     assert_eq!((&own["coordinator"], &own["epoch"]), (&json!("a"), &view(&cluster[0])["epoch"]));
     assert!(standby.ok(&["status"]).contains("the coordinator is a"));
     assert_eq!(standby.ok(&["health"]), "standby\n");
     assert_eq!(standby.metric("tidepost_state{state=\"standby\"}"), Some(1.0));
-    assert_eq!([0, 1].map(|n| cluster[n].metric("tidepost_cluster_coordinator")), [Some(1.0), Some(0.0)]);
+    assert_eq!(
+        [0, 1].map(|n| cluster[n].metric("tidepost_cluster_coordinator")),
+        [Some(1.0), Some(0.0)]
+    );
 
     let path = format!("/v1/stream/{NOTES}");
     assert_eq!(standby.anonymous(Method::GET, "api", &path).send().unwrap().status(), 401);
@@ -100,7 +113,10 @@ fn a_standby_answers_for_itself_and_names_the_coordinator_for_all_else() {
         (answer.status().as_u16(), answer.headers()["tidepost-coordinator-url"].to_str().unwrap()),
         (503, &*url)
     );
-    assert_eq!(answer.json::<Value>().unwrap()["coordinator"], json!({ "member": "a", "url": url }));
+    assert_eq!(
+        answer.json::<Value>().unwrap()["coordinator"],
+        json!({ "member": "a", "url": url })
+    );
 
     // With a token of its own, an application's command follows too, and gets no more than its
     // grants.
@@ -110,7 +126,14 @@ fn a_standby_answers_for_itself_and_names_the_coordinator_for_all_else() {
     });
     let own_url = format!("http://{}", standby.address("api"));
     let by_url = |arguments: &[&str]| {
-        Ran::of(standby.command(arguments).args(["--url", &own_url]).env("TIDEPOST_TOKEN", &token).spawn().unwrap())
+        Ran::of(
+            standby
+                .command(arguments)
+                .args(["--url", &own_url])
+                .env("TIDEPOST_TOKEN", &token)
+                .spawn()
+                .unwrap(),
+        )
     };
     by_url(&["append", NOTES, "--create", "1"]).expect(0, "committed");
     by_url(&["read", NOTES]).expect(1, "may not read");
@@ -151,7 +174,8 @@ fn a_command_sends_its_token_nowhere_that_the_roster_alone_vouches_for() {
 #[test]
 #[cfg(target_os = "linux")]
 fn a_command_follows_to_a_coordinator_with_tls_if_it_can_trust_it() {
-    let (witness, (mut first, certificate), mut second) = (Witness::start(), crate::tls::with_tls(), vacant("b"));
+    let (witness, (mut first, certificate), mut second) =
+        (Witness::start(), crate::tls::with_tls(), vacant("b"));
     witness.roles.init(&first, &["--lease", LONG]).expect(0, "");
     first.launch(&[]);
     witness.roles.join(&second, &first.ok(&["cluster", "invite", "b"]), &[]).expect(0, "");
@@ -187,7 +211,9 @@ fn a_stopped_member_reports_on_its_copy_and_changes_nothing() {
         &["queue", "pause"],
         &["cluster", "invite", "d"],
     ];
-    changes.iter().for_each(|change| drop(stopped.run(change).expect(1, "start it, or run the command on")));
+    changes
+        .iter()
+        .for_each(|change| drop(stopped.run(change).expect(1, "start it, or run the command on")));
     cluster[2].start(&[]);
     cluster.wait_for_in_sync(&NAMES[..3]);
     assert_eq!(cluster.read_at(2), "1\n");
@@ -204,8 +230,14 @@ fn a_cluster_becomes_a_single_server_again_by_a_backup_or_in_place() {
     restored.ok(&["restore", &file]);
     restored.start(&[]);
     restored.ok(&["append", NOTES, "2"]);
-    assert_eq!((restored.ok(&["read", NOTES]), restored.status()["cluster"].clone()), ("1\n2\n".into(), Value::Null));
-    assert_eq!((restored.key(), restored.metric("tidepost_cluster_in_sync")), (cluster[0].key(), None));
+    assert_eq!(
+        (restored.ok(&["read", NOTES]), restored.status()["cluster"].clone()),
+        ("1\n2\n".into(), Value::Null)
+    );
+    assert_eq!(
+        (restored.key(), restored.metric("tidepost_cluster_in_sync")),
+        (cluster[0].key(), None)
+    );
 
     cluster[0].ok(&["cluster", "remove", "b"]);
     let last = &mut cluster[0];

@@ -15,7 +15,10 @@ use crate::{assert_agree, init};
 
 fn diverged_backups(member: &Server) -> Vec<String> {
     let paths = fs::read_dir(member.dir().join("data")).unwrap().map(|entry| entry.unwrap().path());
-    paths.map(|path| path.to_str().unwrap().to_owned()).filter(|path| path.ends_with(".backup")).collect()
+    paths
+        .map(|path| path.to_str().unwrap().to_owned())
+        .filter(|path| path.ends_with(".backup"))
+        .collect()
 }
 
 fn rebuilds(member: &Server) -> usize {
@@ -36,13 +39,18 @@ fn a_member_that_is_behind_replays_the_journal_or_is_sent_a_copy_once_that_is_go
     cluster.wait_for_in_sync(&NAMES[..3]);
     assert_eq!((cluster.read_at(2), rebuilds(&cluster[2])), ("1\n".into(), first));
 
-    cluster[2].edit_config(|text| text.replace("[cluster]\n", "[cluster]\njournal_bytes = '1 MiB'\n"));
+    cluster[2]
+        .edit_config(|text| text.replace("[cluster]\n", "[cluster]\njournal_bytes = '1 MiB'\n"));
     cluster[2].ok(&["token", "add", "any-change-reloads"]);
     let first = rebuilds(&cluster[1]);
     cluster[1].stop();
-    (0..30).for_each(|seed| assert_eq!(cluster[2].post_bytes("bulk", random_bytes(seed, 1 << 20), true), 204));
+    (0..30).for_each(|seed| {
+        assert_eq!(cluster[2].post_bytes("bulk", random_bytes(seed, 1 << 20), true), 204)
+    });
     cluster.append("2");
-    wait_until("the journal to be trimmed", || view(&cluster[2])["journal_bytes"].as_u64().unwrap() < 20 << 20);
+    wait_until("the journal to be trimmed", || {
+        view(&cluster[2])["journal_bytes"].as_u64().unwrap() < 20 << 20
+    });
     cluster[1].start(&[]);
     cluster.wait_for_in_sync(&NAMES[..3]);
     assert_eq!((cluster.read_at(1), rebuilds(&cluster[1])), ("1\n2\n".into(), first + 1));
@@ -64,10 +72,13 @@ fn a_coordinator_that_comes_back_ahead_gives_up_what_nobody_was_told_of() {
     cluster.append("1");
     cluster.wait_for_in_sync(&NAMES[..3]);
 
-    let write =
-        cluster[0].request(Method::POST, &format!("/v1/stream/{NOTES}")).header("content-type", "application/json");
+    let write = cluster[0]
+        .request(Method::POST, &format!("/v1/stream/{NOTES}"))
+        .header("content-type", "application/json");
     lines.iter().for_each(|line| line.set(Line { swallows: true, ..Line::default() }));
-    let write = thread::spawn(move || write.body("666").send().is_ok_and(|answer| answer.status().is_success()));
+    let write = thread::spawn(move || {
+        write.body("666").send().is_ok_and(|answer| answer.status().is_success())
+    });
     let head = |member| view(&cluster[member])["head"].as_u64().unwrap();
     wait_until("an entry that only the coordinator has", || head(0) > head(1).max(head(2)));
     cluster[0].kill();
@@ -87,7 +98,9 @@ fn a_coordinator_that_comes_back_ahead_gives_up_what_nobody_was_told_of() {
 fn lose_all_in_sync(mut cluster: Cluster, before: impl FnOnce(&Cluster)) -> Cluster {
     cluster.append("1");
     cluster.wait_for_in_sync(&NAMES[..3]);
-    wait_until("c to apply it", || view(&cluster[2])["applied"] == view(&cluster[cluster.coordinator()])["head"]);
+    wait_until("c to apply it", || {
+        view(&cluster[2])["applied"] == view(&cluster[cluster.coordinator()])["head"]
+    });
     cluster[2].stop();
     cluster.wait_for_in_sync(&["a", "b"]);
     cluster.append("2");
@@ -103,7 +116,10 @@ fn after_a_recovery_by_force_a_diverged_member_keeps_what_it_held_and_realigns()
     let mut cluster = lose_all_in_sync(Cluster::of(3, &witness.roles, SHORT), |_| ());
     cluster[2].run(&["cluster", "recover"]).expect(2, "--force");
     let rehearsal = cluster[2].json(&["cluster", "recover", "--force", "--dry-run"]);
-    assert_eq!((&rehearsal["may_lose"], &rehearsal["was_in_sync"]), (&json!(true), &json!(["a", "b"])));
+    assert_eq!(
+        (&rehearsal["may_lose"], &rehearsal["was_in_sync"]),
+        (&json!(true), &json!(["a", "b"]))
+    );
     assert_eq!(cluster[2].json(&["cluster", "status"])["in_sync"], json!(["a", "b"]));
     cluster[2]
         .run(&["cluster", "recover", "--force"])
@@ -128,7 +144,9 @@ fn a_recovery_by_force_takes_back_what_a_peer_still_holds() {
     let _proxies = cluster.peer_with(&south);
     south.start(&[]);
     let mut cluster = lose_all_in_sync(cluster, |cluster| {
-        cluster[cluster.coordinator()].run(&["cluster", "recover", "--force"]).expect(1, "is the coordinator");
+        cluster[cluster.coordinator()]
+            .run(&["cluster", "recover", "--force"])
+            .expect(1, "is the coordinator");
         wait_until("the peer to have both", || south.version(NOTES) == 2);
     });
     cluster[2].start(&[]);
@@ -156,9 +174,14 @@ fn a_wiped_member_cannot_take_over_and_is_rebuilt() {
     cluster[wiped].wait_for_finding("error", &["cannot take over"]);
     cluster[wiped].run(&["cluster", "recover", "--force"]).expect(1, "no whole copy");
     let before: Value = view(&cluster[wiped]);
-    assert_eq!((&before["state"], &before["coordinator"]), (&json!("rebuilding"), &json!(NAMES[lost])));
+    assert_eq!(
+        (&before["state"], &before["coordinator"]),
+        (&json!("rebuilding"), &json!(NAMES[lost]))
+    );
     cluster[wiped].stop();
-    cluster[wiped].run(&["backup", &cluster[wiped].file("backup", "")]).expect(1, "no copy of the data");
+    cluster[wiped]
+        .run(&["backup", &cluster[wiped].file("backup", "")])
+        .expect(1, "no copy of the data");
     assert_eq!(cluster[wiped].json(&["status"])["state"], "stopped");
     cluster[wiped].start(&[]);
     cluster[wiped].wait_for_finding("error", &["cannot take over"]);

@@ -17,7 +17,9 @@ fn file(member: &Server, name: &str) -> String {
 }
 
 fn reads(member: &Server, token: &str) -> u16 {
-    let request = member.anonymous(Method::GET, "api", &format!("/v1/stream/{NOTES}")).bearer_auth(token.trim());
+    let request = member
+        .anonymous(Method::GET, "api", &format!("/v1/stream/{NOTES}"))
+        .bearer_auth(token.trim());
     request.send().unwrap().status().as_u16()
 }
 
@@ -27,9 +29,13 @@ fn peers_tokens_and_a_rotated_key_survive_a_failover_that_follows_at_once() {
     let mut cluster = Cluster::of(3, &witness.roles, SHORT);
     let proxies = cluster.peer_with(&south);
     cluster.append("1");
-    let [kept, removed] = ["kept", "removed"].map(|name| cluster[1].ok(&["token", "add", name, "--read", "*"]));
+    let [kept, removed] =
+        ["kept", "removed"].map(|name| cluster[1].ok(&["token", "add", name, "--read", "*"]));
     let address = proxies[cluster.coordinator()].address();
-    guest.ok(&["join", cluster[2].ok(&["invite", "guest", "--address", &address, "--read", "*"]).trim()]);
+    guest.ok(&[
+        "join",
+        cluster[2].ok(&["invite", "guest", "--address", &address, "--read", "*"]).trim(),
+    ]);
     wait_until("the guest to be in every file", || {
         cluster.members.iter().all(|n| file(n, "tidepost.toml").contains("guest"))
     });
@@ -41,7 +47,10 @@ fn peers_tokens_and_a_rotated_key_survive_a_failover_that_follows_at_once() {
 
     let next = cluster.coordinator();
     let north = &cluster[next];
-    assert_eq!((north.key(), [reads(north, &kept), reads(north, &removed)]), (key.trim().into(), [200, 401]));
+    assert_eq!(
+        (north.key(), [reads(north, &kept), reads(north, &removed)]),
+        (key.trim().into(), [200, 401])
+    );
     guest.ok(&["peer", "set", "north", "--address", &proxies[next].address()]);
     guest.start(&[]);
     south.start(&[]);
@@ -70,7 +79,8 @@ fn a_member_that_may_have_missed_a_token_does_not_call_it_unknown() {
 fn a_lower_min_in_sync_counts_while_taking_over_and_not_in_a_reload_that_is_refused() {
     let witness = Witness::start();
     let mut cluster = Cluster::of(2, &witness.roles, LONG);
-    let good = file(&cluster[0], "tidepost.toml").replace("[cluster]", "[cluster]\nmin_in_sync = 1");
+    let good =
+        file(&cluster[0], "tidepost.toml").replace("[cluster]", "[cluster]\nmin_in_sync = 1");
     cluster[0].edit_config(|_| good.replace("name = \"north\"", "name = \"other\""));
     cluster[0].signal(Signal::HUP);
     cluster[0].wait_for_log("kept the old configuration");
@@ -98,7 +108,9 @@ fn an_edit_counts_on_the_coordinator_and_is_set_aside_anywhere_else() {
     wait_until("the standbys to have it", || {
         [1, 2].iter().all(|n| file(&cluster[*n], "tidepost.toml").contains("# for the tills"))
     });
-    wait_until("it to be in force", || [reads(&cluster[1], new_token), reads(&cluster[1], &old_token)] == [503, 401]);
+    wait_until("it to be in force", || {
+        [reads(&cluster[1], new_token), reads(&cluster[1], &old_token)] == [503, 401]
+    });
     assert_eq!(cluster[1].token(), new_token);
 
     // A member's own settings stay as they are, and no copy of the file is made for them.
@@ -106,7 +118,8 @@ fn an_edit_counts_on_the_coordinator_and_is_set_aside_anywhere_else() {
     cluster[0].ok(&["token", "add", "app"]);
     wait_until("the token", || file(&cluster[1], "tidepost.toml").contains("tokens.app"));
     assert!(
-        file(&cluster[1], "tidepost.toml").contains("'json'") && !file(&cluster[0], "tidepost.toml").contains("'json'")
+        file(&cluster[1], "tidepost.toml").contains("'json'")
+            && !file(&cluster[0], "tidepost.toml").contains("'json'")
     );
     assert_eq!(cluster[1].json(&["status"])["findings"], json!([]));
 
@@ -134,7 +147,8 @@ fn the_authority_of_the_role_log_reaches_a_new_member() {
     let (mut witness, certificate) = crate::tls::with_tls();
     let (token, first) = (witness.token(), init("north"));
     witness.launch(&[]);
-    let roles = super::Roles { url: format!("https://{}/v1/stream/roles", witness.address("api")), token };
+    let roles =
+        super::Roles { url: format!("https://{}/v1/stream/roles", witness.address("api")), token };
     roles.init(&first, &[]).expect(1, "certificate");
     let ca = first.file("ca.pem", certificate);
     roles.init(&first, &["--roles-ca", &ca, "--lease", LONG]).expect(0, "");

@@ -34,7 +34,11 @@ fn address(copy: &Server) -> String {
 
 fn holds_the_seat(copy: &Server, member: usize) -> bool {
     let members = view(copy)["members"].clone();
-    members.as_array().unwrap().iter().any(|each| each["name"] == NAMES[member] && each["address"] == address(copy))
+    members
+        .as_array()
+        .unwrap()
+        .iter()
+        .any(|each| each["name"] == NAMES[member] && each["address"] == address(copy))
 }
 
 #[test]

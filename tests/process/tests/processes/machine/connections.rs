@@ -22,8 +22,11 @@ const LIVE_READ: &str = "/v1/stream/a?offset=-1&live=sse";
 /// server has closed.
 fn ask(mut socket: &TcpStream, request: &str) -> String {
     let _ = socket.write_all(request.as_bytes());
-    let head: Vec<_> =
-        BufReader::new(socket).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let head: Vec<_> = BufReader::new(socket)
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect();
     head.into_iter().next().unwrap_or_default()
 }
 
@@ -37,23 +40,28 @@ fn connect(server: &Server, listener: &str) -> TcpStream {
 fn a_chunked_append_of_ten_tokens_a_second_is_taken() {
     let north = alone();
     let (mut socket, token) = (connect(&north, "api"), north.token());
-    let head =
-        format!("host: x\r\nauthorization: Bearer {token}\r\ncontent-type: text/plain\r\ntransfer-encoding: chunked");
+    let head = format!(
+        "host: x\r\nauthorization: Bearer {token}\r\ncontent-type: text/plain\r\ntransfer-encoding: chunked"
+    );
     write!(socket, "POST /v1/stream/a?create=true HTTP/1.1\r\n{head}\r\n\r\n").unwrap();
     for _ in 0..120 {
         sleep(Duration::from_millis(100));
         let _ = socket.write_all(b"5\r\nword \r\n");
     }
     assert_eq!(ask(&socket, "0\r\n\r\n"), "HTTP/1.1 204 No Content");
-    assert_eq!(north.request(Method::GET, "/v1/stream/a").send().unwrap().text().unwrap(), "word ".repeat(120));
+    assert_eq!(
+        north.request(Method::GET, "/v1/stream/a").send().unwrap().text().unwrap(),
+        "word ".repeat(120)
+    );
 }
 
 #[test]
 fn a_token_that_is_removed_while_its_body_comes_writes_nothing() {
     let north = alone();
     let token = north.ok(&["token", "add", "till", "--write", "*"]).trim().to_owned();
-    let head =
-        format!("host: x\r\nauthorization: Bearer {token}\r\ntransfer-encoding: chunked\r\nexpect: 100-continue");
+    let head = format!(
+        "host: x\r\nauthorization: Bearer {token}\r\ntransfer-encoding: chunked\r\nexpect: 100-continue"
+    );
     let sockets = ["POST /v1/stream/a?create=true", "PUT /v1/stream/a"].map(|target| {
         let socket = connect(&north, "api");
         let begun = format!("{target} HTTP/1.1\r\n{head}\r\ncontent-type: text/plain\r\n\r\n");
@@ -109,18 +117,26 @@ fn assert_operator_gets_in(mut north: Server, certificate: Option<&str>) {
         .arg(north.dir());
     north.start_as(serve);
     let trusted = certificate.map(|pem| Certificate::from_pem(pem.as_bytes()).unwrap());
-    let client = Client::builder().no_proxy().tls_certs_only(trusted).timeout(None).build().unwrap();
-    let url = format!("{}://{}", if certificate.is_some() { "https" } else { "http" }, north.address("api"));
+    let client =
+        Client::builder().no_proxy().tls_certs_only(trusted).timeout(None).build().unwrap();
+    let url = format!(
+        "{}://{}",
+        if certificate.is_some() { "https" } else { "http" },
+        north.address("api")
+    );
 
     let readers = crowd(&client, &url, &token);
     assert_eq!(readers.len(), API_REQUESTS);
     north.ok(&["append", "a", "2"]);
     let _local_readers = crowd(&client, &format!("http://{}", north.address("commands")), &token);
-    let _silent = ["api", "commands", "metrics"].map(|listener| [(); 50].map(|()| connect(&north, listener)));
+    let _silent =
+        ["api", "commands", "metrics"].map(|listener| [(); 50].map(|()| connect(&north, listener)));
     assert_eq!(north.json(&["status"])["state"], "ready");
     assert_eq!(north.ok(&["health"]), "ready\n");
     let mut by_url = north.command(&["health", "--url", &url]);
-    by_url.env("TIDEPOST_TOKEN", north.token()).env("SSL_CERT_FILE", north.file("ca", certificate.unwrap_or("")));
+    by_url
+        .env("TIDEPOST_TOKEN", north.token())
+        .env("SSL_CERT_FILE", north.file("ca", certificate.unwrap_or("")));
     Ran::of(by_url.spawn().unwrap()).expect(0, "");
     for probe in ["/healthz", "/readyz"] {
         assert_eq!(north.anonymous(Method::GET, "metrics", probe).send().unwrap().status(), 200);
@@ -145,11 +161,13 @@ fn the_disk_keeps_its_descriptors_while_clients_fill_every_port() {
     north.start_after("ulimit -n 1024");
     north.ok(&["append", "a", "--create", "1"]);
     let client = Client::builder().no_proxy().tls_certs_only([]).timeout(None).build().unwrap();
-    let readers = ["api", "commands"]
-        .map(|listener| crowd(&client, &format!("http://{}", north.address(listener)), &north.token()));
+    let readers = ["api", "commands"].map(|listener| {
+        crowd(&client, &format!("http://{}", north.address(listener)), &north.token())
+    });
     assert!(readers[1].len() > 100);
     let silent = [("api", 130), ("commands", 30), ("metrics", 40), ("link", 256)];
-    let _silent = silent.map(|(listener, count)| (0..count).map(|_| connect(&north, listener)).collect::<Vec<_>>());
+    let _silent = silent
+        .map(|(listener, count)| (0..count).map(|_| connect(&north, listener)).collect::<Vec<_>>());
     north.ok(&["retire"]);
     north.ok(&["backup", &north.file("backup", "")]);
 }
@@ -166,7 +184,8 @@ fn a_worker_gets_its_role_while_readers_take_every_connection() {
         readers.extend(crowd(&client, &url, &north.token()));
         readers.len() == API_REQUESTS
     });
-    let mut run = north.command(&["--url", &url, "role", "run", "mailer", "--member", "a", "--", "echo", "holds"]);
+    let mut run = north
+        .command(&["--url", &url, "role", "run", "mailer", "--member", "a", "--", "echo", "holds"]);
     run.env("TIDEPOST_TOKEN", north.token());
     let ran = Ran::of(run.spawn().unwrap()).expect(0, "");
     assert!(!ran.stderr.contains("waiting"), "{}", ran.stderr);

@@ -12,7 +12,9 @@ struct BindMount(PathBuf);
 
 impl BindMount {
     fn new(source: &str, at: PathBuf) -> Self {
-        assert!(Command::new("mount").args(["--bind", source]).arg(&at).status().unwrap().success());
+        assert!(
+            Command::new("mount").args(["--bind", source]).arg(&at).status().unwrap().success()
+        );
         Self(at)
     }
 }
@@ -46,13 +48,17 @@ fn a_configuration_and_a_key_that_are_bind_mounts_can_be_changed() {
 fn a_stray_file_anywhere_in_the_data_is_passed_over_or_named() {
     let north = init("north");
     north.ok(&["append", "a", "--create", "1"]);
-    for dir in ["", "segments", "rows", "rows/keyspaces", "rows/keyspaces/1", "rows/keyspaces/1/tables"] {
+    for dir in
+        ["", "segments", "rows", "rows/keyspaces", "rows/keyspaces/1", "rows/keyspaces/1/tables"]
+    {
         for name in [".nfs0001", "._0.jnl", ".DS_Store", "0 (copy).JNL", "1.seg"] {
             let stray = north.dir().join("data").join(dir).join(name);
             fs::write(&stray, "stray").unwrap();
             match north.run(&["read", "a"]) {
                 ran if ran.code == Some(0) => assert_eq!(ran.text(), "1\n"),
-                ran => drop(ran.expect(1, &format!("{} is no part of the database", stray.display()))),
+                ran => {
+                    drop(ran.expect(1, &format!("{} is no part of the database", stray.display())))
+                }
             }
             fs::remove_file(&stray).unwrap();
         }

@@ -61,10 +61,13 @@ fn a_server_starts_serves_and_stops_while_nobody_reads_its_log() {
 fn a_signal_ends_a_command_whose_outputs_nobody_reads() {
     let (north, (_unread, full)) = (init("north"), full_pipe());
     north.ok(&["append", "a", "--create", "1"]);
-    let backup = north.command(&["backup", "-"]).stdout(full.try_clone().unwrap()).stderr(full).spawn();
+    let backup =
+        north.command(&["backup", "-"]).stdout(full.try_clone().unwrap()).stderr(full).spawn();
     let backup = Process(backup.unwrap());
     let lock = std::fs::File::open(north.dir().join("lock")).unwrap();
-    wait_until("the backup to open the data", || lock.try_lock().is_err() || lock.unlock().is_err());
+    wait_until("the backup to open the data", || {
+        lock.try_lock().is_err() || lock.unlock().is_err()
+    });
     backup.signal(Signal::TERM);
     assert_eq!(backup.exit_code(), Some(1));
 }
@@ -91,7 +94,19 @@ fn lines_that_have_no_room_are_counted_and_the_log_says_so_once_it_is_read() {
 fn a_worker_keeps_its_role_while_nobody_reads_its_messages() {
     let (north, (_unread, stderr)) = (alone(), full_pipe());
     // The command outlasts two leases, so it ends by itself only if they are renewed.
-    let run = ["role", "run", "mailer", "--member", "a", "--lease", "3s", "--", "sh", "-c", "sleep 6; exit 7"];
+    let run = [
+        "role",
+        "run",
+        "mailer",
+        "--member",
+        "a",
+        "--lease",
+        "3s",
+        "--",
+        "sh",
+        "-c",
+        "sleep 6; exit 7",
+    ];
     assert_eq!(Process::start(&north, &run, stderr).exit_code(), Some(7));
 }
 
@@ -102,7 +117,8 @@ fn a_server_goes_on_while_nobody_reads_its_notify_socket() {
     let _unread = UnixDatagram::bind(&path).unwrap();
     // A sender's own buffer may fill before the receiver's queue does, so each message has a new
     // sender.
-    let sender = || UnixDatagram::unbound().inspect(|sender| sender.set_nonblocking(true).unwrap()).unwrap();
+    let sender =
+        || UnixDatagram::unbound().inspect(|sender| sender.set_nonblocking(true).unwrap()).unwrap();
     while sender().send_to(b".", &path).is_ok() {}
     north.start_after(&format!("export NOTIFY_SOCKET='{}'", path.display()));
     north.signal(Signal::HUP);

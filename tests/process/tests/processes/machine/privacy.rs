@@ -27,7 +27,12 @@ fn made_by(name: &str, arguments: &[&str]) -> Server {
     fs::create_dir(server.dir()).unwrap();
     set_mode(server.dir(), 0o755);
     let mut shell = Command::new("sh");
-    shell.args(["-c", "umask 0; exec \"$@\"", "sh"]).arg(program()).arg("--dir").arg(server.dir()).args(arguments);
+    shell
+        .args(["-c", "umask 0; exec \"$@\"", "sh"])
+        .arg(program())
+        .arg("--dir")
+        .arg(server.dir())
+        .args(arguments);
     let ran = shell.output().unwrap();
     assert!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr));
     server
@@ -56,7 +61,10 @@ fn all_that_a_member_makes_in_an_open_directory_is_private() {
     let witness = Witness::start();
     let cluster = Cluster::of(1, &witness.roles, LONG);
     let invite = cluster[0].ok(&["cluster", "invite", "b"]);
-    let mut b = made_by("b", &[&["cluster", "join", invite.trim(), "--cluster-listen", ANY_PORT][..], &PORTS].concat());
+    let mut b = made_by(
+        "b",
+        &[&["cluster", "join", invite.trim(), "--cluster-listen", ANY_PORT][..], &PORTS].concat(),
+    );
     let token = fs::read_to_string(cluster[0].dir().join("roles.token")).unwrap();
     b.start_after(&format!("umask 0; export TIDEPOST_ROLES_TOKEN={}", token.trim()));
     cluster.wait_for_in_sync(&["a", "b"]);
@@ -68,7 +76,8 @@ fn all_that_a_member_makes_in_an_open_directory_is_private() {
 fn each_start_closes_the_data_and_the_secrets_again() {
     let mut north = init("north");
     north.ok(&["append", "a", "--create", "1"]);
-    let paths = ["data", "data/rows", "data/front", "server.key", "admin.token"].map(|name| north.dir().join(name));
+    let paths = ["data", "data/rows", "data/front", "server.key", "admin.token"]
+        .map(|name| north.dir().join(name));
     paths.iter().for_each(|path| set_mode(path, mode(path) | 0o044));
     north.start(&[]);
     assert_eq!(paths.map(|path| mode(&path)), [0o700, 0o700, 0o600, 0o600, 0o600]);

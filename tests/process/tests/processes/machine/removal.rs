@@ -17,7 +17,10 @@ const WHY: &str = "was removed, renamed or replaced";
 
 #[track_caller]
 fn assert_fails_and_says_why(server: &Server, path: &Path) {
-    let write = server.request(Method::POST, "/v1/stream/a").header("content-type", "application/json").body("2");
+    let write = server
+        .request(Method::POST, "/v1/stream/a")
+        .header("content-type", "application/json")
+        .body("2");
     let answer = write.send().unwrap();
     assert_eq!(answer.status(), 503, "without {}", path.display());
     let detail = answer.text().unwrap();
@@ -61,7 +64,9 @@ fn no_write_is_acknowledged_once_an_older_copy_has_been_written_over_the_data() 
     north.stop();
     let (snapshot, data) = (tempfile::TempDir::new().unwrap(), north.dir().join("data"));
     let copy = |from: &Path, to: &Path| {
-        assert!(Command::new("cp").arg("-a").arg(from.join(".")).arg(to).status().unwrap().success());
+        assert!(
+            Command::new("cp").arg("-a").arg(from.join(".")).arg(to).status().unwrap().success()
+        );
     };
     copy(&data, snapshot.path());
     north.start(&[]);
@@ -74,7 +79,9 @@ fn no_write_is_acknowledged_once_an_older_copy_has_been_written_over_the_data() 
 #[test]
 fn commands_find_a_server_again_whose_lock_files_have_been_removed() {
     let north = alone();
-    ["lock", "lock.waiting", "listening.json"].iter().for_each(|name| fs::remove_file(north.dir().join(name)).unwrap());
+    ["lock", "lock.waiting", "listening.json"]
+        .iter()
+        .for_each(|name| fs::remove_file(north.dir().join(name)).unwrap());
     wait_until("the server to be found", || north.run(&["health"]).code == Some(0));
     north.run(&["append", "a", "--create", "1"]).expect(0, "committed");
 }
@@ -92,12 +99,20 @@ fn no_write_goes_to_a_segment_that_has_been_removed() {
 #[test]
 fn a_backup_whose_reader_has_paused_lets_go_of_a_disk_that_has_failed() {
     let north = alone();
-    (0..3).for_each(|seed| assert_eq!(north.post_bytes("a", random_bytes(seed, 15 << 20), true), 204));
+    (0..3).for_each(|seed| {
+        assert_eq!(north.post_bytes("a", random_bytes(seed, 15 << 20), true), 204)
+    });
     let is_backing_up = || {
         let mut threads = fs::read_dir(format!("/proc/{}/task", north.pid())).unwrap().flatten();
-        threads.any(|thread| fs::read_to_string(thread.path().join("comm")).is_ok_and(|name| name == "backup\n"))
+        threads.any(|thread| {
+            fs::read_to_string(thread.path().join("comm")).is_ok_and(|name| name == "backup\n")
+        })
     };
-    let _unread = north.request(Method::GET, "/v1/admin/backup").timeout(Duration::from_secs(600)).send().unwrap();
+    let _unread = north
+        .request(Method::GET, "/v1/admin/backup")
+        .timeout(Duration::from_secs(600))
+        .send()
+        .unwrap();
     wait_until("the backup to begin", is_backing_up);
     fs::rename(north.dir().join("data/front"), north.dir().join("aside")).unwrap();
     wait_until("the backup to end", || !is_backing_up());
@@ -111,10 +126,13 @@ fn a_member_whose_data_is_removed_vouches_for_nothing_until_it_has_copied_it_aga
     append("0");
     for (record, is_coordinator) in [("1", false), ("2", true)] {
         let member = &cluster[(cluster.coordinator() + usize::from(!is_coordinator)) % 3];
-        fs::rename(member.dir().join("data"), member.dir().join(format!("aside-{record}"))).unwrap();
+        fs::rename(member.dir().join("data"), member.dir().join(format!("aside-{record}")))
+            .unwrap();
         append(record);
         member.wait_for_log(WHY);
-        wait_until("a new copy", || member.log().split_once(WHY).unwrap().1.contains("has a whole copy"));
+        wait_until("a new copy", || {
+            member.log().split_once(WHY).unwrap().1.contains("has a whole copy")
+        });
         cluster.wait_for_in_sync(&NAMES[..3]);
     }
     assert_eq!(cluster[cluster.coordinator()].ok(&["read", "a"]), "0\n1\n2\n");

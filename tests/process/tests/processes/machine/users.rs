@@ -16,7 +16,8 @@ use crate::{init, program};
 const SERVICE: u32 = 61_001;
 const STRANGER: u32 = 61_002;
 const ANY_PORT: &str = "127.0.0.1:0";
-const INIT: &[&str] = &["init", "--name", "north", "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT];
+const INIT: &[&str] =
+    &["init", "--name", "north", "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT];
 
 /// A server with an empty directory that belongs to the service's user. Only root may write beside
 /// it, where a copy of the program is.
@@ -27,7 +28,14 @@ fn vacant() -> Server {
     set_mode(server.dir().parent().unwrap(), 0o755);
     // `cp` makes the copy. If this process did, another test's child could inherit the open file
     // and make it busy.
-    assert!(Command::new("cp").arg(program()).arg(server.dir().with_file_name("tidepost")).status().unwrap().success());
+    assert!(
+        Command::new("cp")
+            .arg(program())
+            .arg(server.dir().with_file_name("tidepost"))
+            .status()
+            .unwrap()
+            .success()
+    );
     server
 }
 
@@ -51,8 +59,9 @@ fn roots_file(server: &Server, name: &str, content: impl AsRef<[u8]>) -> String 
 
 #[track_caller]
 fn assert_the_service_can_run(server: &mut Server) {
-    let is_foreign =
-        |path: &Path| fs::metadata(path).is_ok_and(|found| (found.uid(), found.gid()) != (SERVICE, SERVICE));
+    let is_foreign = |path: &Path| {
+        fs::metadata(path).is_ok_and(|found| (found.uid(), found.gid()) != (SERVICE, SERVICE))
+    };
     let foreign: Vec<_> = tree(server.dir()).into_iter().filter(|path| is_foreign(path)).collect();
     assert!(foreign.is_empty(), "{foreign:?} do not belong to the service");
     server.start_as(command_as(SERVICE, server, &["serve"]));
@@ -93,7 +102,11 @@ fn root_makes_and_restores_a_server_for_its_owner_and_keeps_the_backup_to_itself
 
     let before = tree(north.dir().parent().unwrap()).len();
     north.run(&["bundle", "export", "--for", "nobody", backup.to_str().unwrap()]).expect(1, "");
-    assert_eq!(tree(north.dir().parent().unwrap()).len(), before, "an unfinished file was left behind");
+    assert_eq!(
+        tree(north.dir().parent().unwrap()).len(),
+        before,
+        "an unfinished file was left behind"
+    );
 
     let mut restored = vacant();
     restored.ok(&["restore", backup.to_str().unwrap()]);
@@ -108,7 +121,9 @@ fn a_file_that_the_server_may_not_open_is_called_that() {
     run_as(SERVICE, &north, INIT).expect(0, "");
     run_as(SERVICE, &north, &["append", "a", "--create", "1"]).expect(0, "");
     let paths = tree(north.dir());
-    let is_needed = |path: &&std::path::PathBuf| !["data.made", "lock.waiting"].iter().any(|name| path.ends_with(name));
+    let is_needed = |path: &&std::path::PathBuf| {
+        !["data.made", "lock.waiting"].iter().any(|name| path.ends_with(name))
+    };
     for path in paths.iter().filter(is_needed) {
         chown(path, Some(0), Some(0)).unwrap();
         set_mode(path, 0o700);
@@ -141,7 +156,9 @@ fn root_uses_a_configuration_that_is_kept_elsewhere_as_root() {
     fs::create_dir(&closed).unwrap();
     set_mode(&closed, 0o700);
     let outside = closed.join("tidepost.toml");
-    let with_config = |arguments: &[&str]| north.ok(&[&["--config", outside.to_str().unwrap()], arguments].concat());
+    let with_config = |arguments: &[&str]| {
+        north.ok(&[&["--config", outside.to_str().unwrap()], arguments].concat())
+    };
     with_config(INIT);
     with_config(&["token", "add", "till", "--read", "a"]);
     with_config(&[INIT, &["--if-missing"]].concat());
@@ -153,7 +170,13 @@ fn root_uses_a_configuration_that_is_kept_elsewhere_as_root() {
     let is_free = |port: &u16| TcpListener::bind(("127.0.0.1", *port)).is_ok();
     let low = format!("127.0.0.1:{}", (600..1024).find(is_free).unwrap());
     let listen = format!("api.listen={low}");
-    north.start_as(north.command(&["--config", outside.to_str().unwrap(), "serve", "--set", &listen]));
+    north.start_as(north.command(&[
+        "--config",
+        outside.to_str().unwrap(),
+        "serve",
+        "--set",
+        &listen,
+    ]));
     assert_eq!(north.address("api").to_string(), low);
 }
 

@@ -22,10 +22,17 @@ fn every_link_leads_to_its_file_its_heading_and_the_item_that_it_names() {
     for page in [pages_in(""), pages_in("docs")].concat() {
         for link in Page::read(&page).links.iter().filter(|link| !link.target.contains("://")) {
             checked += 1;
-            faults.extend(fault(&page, link).map(|fault| format!("{}: {}: {fault}", page.display(), link.target)));
+            faults.extend(
+                fault(&page, link)
+                    .map(|fault| format!("{}: {}: {fault}", page.display(), link.target)),
+            );
         }
     }
-    assert!(checked > 0 && faults.is_empty(), "of {checked} links, these are wrong:\n{}", faults.join("\n"));
+    assert!(
+        checked > 0 && faults.is_empty(),
+        "of {checked} links, these are wrong:\n{}",
+        faults.join("\n")
+    );
 }
 
 fn fault(page: &Path, link: &Link) -> Option<String> {
@@ -38,7 +45,8 @@ fn fault(page: &Path, link: &Link) -> Option<String> {
         return Some("there is no such heading".into());
     }
     // Link text that names a Rust item, such as `Outbox::enqueue`, and is not a path.
-    let item = link.code.as_deref().filter(|code| is_a(&path, "rs") && !code.contains(['/', '.']))?;
+    let item =
+        link.code.as_deref().filter(|code| is_a(&path, "rs") && !code.contains(['/', '.']))?;
     let (source, name) = (fs::read_to_string(&path).unwrap(), item.rsplit("::").next()?);
     let words: Vec<_> = source.split(|c: char| !c.is_alphanumeric() && c != '_').collect();
     let kinds = ["fn", "struct", "enum", "trait", "type", "const"];

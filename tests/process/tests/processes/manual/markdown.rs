@@ -38,11 +38,17 @@ impl Page {
         for event in Parser::new_ext(&source, Options::ENABLE_TABLES) {
             match event {
                 Event::Start(Tag::CodeBlock(kind)) => {
-                    let language = if let CodeBlockKind::Fenced(name) = kind { name.to_string() } else { "".into() };
+                    let language = if let CodeBlockKind::Fenced(name) = kind {
+                        name.to_string()
+                    } else {
+                        "".into()
+                    };
                     page.blocks.push(Block { language, text: String::new() });
                     text.clear();
                 }
-                Event::End(TagEnd::CodeBlock) => page.blocks.last_mut().unwrap().text = text.clone(),
+                Event::End(TagEnd::CodeBlock) => {
+                    page.blocks.last_mut().unwrap().text = text.clone()
+                }
                 Event::Start(Tag::Heading { .. }) => text.clear(),
                 Event::End(TagEnd::Heading(_)) => page.add_anchor(&text),
                 Event::Start(Tag::Link { dest_url, .. } | Tag::Image { dest_url, .. }) => {
@@ -65,9 +71,12 @@ impl Page {
 
     /// Adds a heading's anchor, as GitHub makes it. A repeated heading gets a number.
     fn add_anchor(&mut self, heading: &str) {
-        let name = heading.to_lowercase().replace(|c: char| !c.is_alphanumeric() && !" -_".contains(c), "");
+        let name = heading
+            .to_lowercase()
+            .replace(|c: char| !c.is_alphanumeric() && !" -_".contains(c), "");
         let name = name.replace(' ', "-");
-        let mut names = [name.clone()].into_iter().chain((1..).map(|number| format!("{name}-{number}")));
+        let mut names =
+            [name.clone()].into_iter().chain((1..).map(|number| format!("{name}-{number}")));
         self.anchors.push(names.find(|name| !self.anchors.contains(name)).unwrap());
     }
 }

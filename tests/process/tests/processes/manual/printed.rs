@@ -33,15 +33,19 @@ impl Transcript {
     /// The next output, without what varies.
     pub(super) fn steady(&mut self, output: &str) -> String {
         let number = |word: &Captures<'_>| {
-            let place = self.random_words.iter().position(|known| *known == word[0]).unwrap_or_else(|| {
-                self.random_words.push(word[0].into());
-                self.random_words.len() - 1
-            });
+            let place =
+                self.random_words.iter().position(|known| *known == word[0]).unwrap_or_else(|| {
+                    self.random_words.push(word[0].into());
+                    self.random_words.len() - 1
+                });
             format!("RANDOM{place}")
         };
-        let output = Regex::new(r"\btp1\w+|\b[0-9a-f]{16}\b").unwrap().replace_all(output, number).into_owned();
-        VARYING
-            .iter()
-            .fold(output, |text, (pattern, with)| Regex::new(pattern).unwrap().replace_all(&text, *with).into())
+        let output = Regex::new(r"\btp1\w+|\b[0-9a-f]{16}\b")
+            .unwrap()
+            .replace_all(output, number)
+            .into_owned();
+        VARYING.iter().fold(output, |text, (pattern, with)| {
+            Regex::new(pattern).unwrap().replace_all(&text, *with).into()
+        })
     }
 }

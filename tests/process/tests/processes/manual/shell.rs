@@ -27,11 +27,13 @@ impl Shell {
     /// `program` is on the path as `tidepost`. The first command that fails ends the shell.
     pub(super) fn start<'a>(program: &Path, blocks: impl Iterator<Item = &'a str>) -> Self {
         let scratch = TempDir::new().unwrap();
-        let [bin, home, script, output] = ["bin", "home", "script", "output"].map(|name| scratch.path().join(name));
+        let [bin, home, script, output] =
+            ["bin", "home", "script", "output"].map(|name| scratch.path().join(name));
         [&bin, &home].into_iter().for_each(|dir| fs::create_dir(dir).unwrap());
         symlink(program, bin.join("tidepost")).unwrap();
         let path = std::env::var_os("PATH").unwrap_or_default();
-        let path = std::env::join_paths([bin].into_iter().chain(std::env::split_paths(&path))).unwrap();
+        let path =
+            std::env::join_paths([bin].into_iter().chain(std::env::split_paths(&path))).unwrap();
         // Like a terminal's shell it outlives Ctrl-C, which still reaches its commands.
         let blocks: String = blocks.map(|block| format!("{block}echo '{END}'\n")).collect();
         fs::write(&script, format!("trap : INT\n{blocks}")).unwrap();
@@ -41,7 +43,8 @@ impl Shell {
         // effect.
         sh.env_clear().env("PATH", path).env("HOME", &home).env("TMPDIR", scratch.path());
         sh.arg("-e").arg(script).current_dir(&home).process_group(0);
-        let process = sh.stdin(Stdio::null()).stdout(both.try_clone().unwrap()).stderr(both).spawn().unwrap();
+        let process =
+            sh.stdin(Stdio::null()).stdout(both.try_clone().unwrap()).stderr(both).spawn().unwrap();
         Self { process, output, blocks_read: 0, is_finished: false, _scratch: scratch }
     }
 
@@ -57,7 +60,9 @@ impl Shell {
                 return Some(whole.to_owned());
             }
             if let Some(exit) = exit {
-                panic!("a command of this block failed, with {exit}:\n{commands}\nThe block printed:\n{output}");
+                panic!(
+                    "a command of this block failed, with {exit}:\n{commands}\nThe block printed:\n{output}"
+                );
             }
             if output.contains("\nCtrl-C ") && !std::mem::replace(&mut has_pressed, true) {
                 kill_process_group(self.group(), Signal::INT).unwrap();

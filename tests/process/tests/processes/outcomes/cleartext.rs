@@ -34,13 +34,17 @@ fn proxies_in_the_environment_get_nothing() {
     let (witness, proxy) = (alone(), Mock::start(|_| "502 Bad Gateway"));
     let url = format!("http://{}", witness.address("api"));
     let roles = format!("{url}/v1/stream/roles");
-    let found = ["cluster", "init", "--member", "a", "--cluster-listen", ANY_PORT, "--roles", &roles];
+    let found =
+        ["cluster", "init", "--member", "a", "--cluster-listen", ANY_PORT, "--roles", &roles];
     for arguments in [&["status", "--url", &url][..], &found] {
         let south = init("south");
         let mut command = south.command(arguments);
-        command.envs(["http_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"].map(|name| (name, &proxy.url)));
+        command.envs(
+            ["http_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"].map(|name| (name, &proxy.url)),
+        );
         command.env_remove("NO_PROXY").env_remove("no_proxy");
-        command.envs(["TIDEPOST_TOKEN", "TIDEPOST_ROLES_TOKEN"].map(|name| (name, witness.token())));
+        command
+            .envs(["TIDEPOST_TOKEN", "TIDEPOST_ROLES_TOKEN"].map(|name| (name, witness.token())));
         Ran::of(command.spawn().unwrap()).expect(0, "");
     }
     assert_eq!(proxy.requests(), [""; 0]);
@@ -59,8 +63,18 @@ fn a_plain_witness_off_loopback_is_refused_unless_each_members_operator_asks_for
     a.start(&[]);
     a.wait_for_state("ready");
     let join = |name: &str, flags: &[&str]| {
-        let (member, invite) = (Server::vacant(None, &program(), name), a.ok(&["cluster", "invite", name]));
-        let ports = ["--cluster-listen", ANY_PORT, "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT];
+        let (member, invite) =
+            (Server::vacant(None, &program(), name), a.ok(&["cluster", "invite", name]));
+        let ports = [
+            "--cluster-listen",
+            ANY_PORT,
+            "--listen",
+            ANY_PORT,
+            "--api",
+            ANY_PORT,
+            "--metrics",
+            ANY_PORT,
+        ];
         member.ok(&[&["cluster", "join", invite.trim()], &ports[..], flags].concat());
         member.edit_config(|text| text.replace(&local, &exposed));
         member

@@ -82,7 +82,11 @@ fn the_first_drain_of_a_new_stopped_relay_waits_for_the_ends_that_it_dials() {
             end.ok(&["peer", "set", "b", "--clear", "address"]);
             end.start(&[]);
             let unfollow: &[&str] = if follows { &[] } else { &["--clear", "follow"] };
-            b.ok(&[&["peer", "set", &end.name, "--address", &end.address("link").to_string()], unfollow].concat());
+            b.ok(&[
+                &["peer", "set", &end.name, "--address", &end.address("link").to_string()],
+                unfollow,
+            ]
+            .concat());
         }
         b.ok(DRAIN);
         wait_until("the host to commit what it was given", || c.status()["inbound"] == 0);
@@ -112,14 +116,22 @@ fn a_wait_for_a_receipt_outlasts_a_restart() {
     north.ok(&["queue", "pause"]);
     let id = south.queue("a@north", "1");
     let api = south.proxy_to("api");
-    let mut wait =
-        south.command(&["receipt", &id, "--wait", "100s", "--json", "--url", &format!("http://{}", api.address())]);
+    let mut wait = south.command(&[
+        "receipt",
+        &id,
+        "--wait",
+        "100s",
+        "--json",
+        "--url",
+        &format!("http://{}", api.address()),
+    ]);
     wait.env("TIDEPOST_TOKEN", south.token());
     let wait = Running::start(wait);
     wait_until("the first answer", || api.bytes()[1] > 0);
     south.stop();
     south.start(&[]);
     north.ok(&["queue", "resume"]);
-    let receipt: serde_json::Value = serde_json::from_str(&wait.finish().expect(0, "").text()).unwrap();
+    let receipt: serde_json::Value =
+        serde_json::from_str(&wait.finish().expect(0, "").text()).unwrap();
     assert_eq!(receipt["state"], json!("committed"));
 }

@@ -38,18 +38,30 @@ impl Mock {
     /// header lines.
     fn start(answer: impl Fn(&str) -> &'static str + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let mock = Self { url: format!("http://{}", listener.local_addr().unwrap()), requests: Arc::default() };
+        let mock = Self {
+            url: format!("http://{}", listener.local_addr().unwrap()),
+            requests: Arc::default(),
+        };
         let requests = mock.requests.clone();
         std::thread::spawn(move || {
             for socket in listener.incoming().flatten() {
                 let mut reader = BufReader::new(&socket);
-                let head: Vec<_> =
-                    (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+                let head: Vec<_> = (&mut reader)
+                    .lines()
+                    .map_while(Result::ok)
+                    .take_while(|line| !line.is_empty())
+                    .collect();
                 let Some(first) = head.first() else { continue };
-                let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+                let length = head
+                    .iter()
+                    .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
                 reader.read_exact(&mut vec![0; length.unwrap_or(0)]).unwrap();
                 requests.lock().unwrap().push(first.clone());
-                let _ = write!(&socket, "HTTP/1.1 {}\r\ncontent-length: 0\r\nconnection: close\r\n\r\n", answer(first));
+                let _ = write!(
+                    &socket,
+                    "HTTP/1.1 {}\r\ncontent-length: 0\r\nconnection: close\r\n\r\n",
+                    answer(first)
+                );
             }
         });
         mock

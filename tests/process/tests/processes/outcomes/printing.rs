@@ -22,7 +22,8 @@ fn with_much_to_print() -> (Server, Server) {
     north.start(&[]);
     north.carry_to(&south);
     south.carry_to(&north);
-    (0..MEGABYTES).for_each(|n| assert_eq!(north.post_bytes("blob", random_bytes(n, 1 << 20), true), 204));
+    (0..MEGABYTES)
+        .for_each(|n| assert_eq!(north.post_bytes("blob", random_bytes(n, 1 << 20), true), 204));
     (north, south)
 }
 
@@ -137,7 +138,8 @@ fn a_closed_pipe_hides_no_failure() {
 fn a_secret_that_nobody_reads_is_a_failure_and_leaves_no_token() {
     let north = init("north");
     for flags in [&[][..], &["--json"]] {
-        run_unread(north.command(&[&["token", "add", "app"], flags].concat())).expect(1, "was not added");
+        run_unread(north.command(&[&["token", "add", "app"], flags].concat()))
+            .expect(1, "was not added");
         let invite = ["invite", "east", "--address", "127.0.0.1:7400"];
         run_unread(north.command(&[&invite, flags].concat())).expect(1, "could not be printed");
     }
@@ -149,7 +151,9 @@ fn a_secret_that_nobody_reads_is_a_failure_and_leaves_no_token() {
 fn a_full_disk_under_the_output_is_a_failure() {
     let north = alone();
     north.ok(&["append", "a", "--create", "1"]);
-    for arguments in [&["verify"][..], &["read", "a"], &["feed"], &["streams"], &["status"], &["backup", "-"]] {
+    for arguments in
+        [&["verify"][..], &["read", "a"], &["feed"], &["streams"], &["status"], &["backup", "-"]]
+    {
         let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
         Ran::of(north.command(arguments).stdout(full).spawn().unwrap()).expect(1, "No space left");
     }

@@ -55,7 +55,10 @@ fn a_backup_of_damaged_history_fails_and_spares_the_sound_file() {
     assert!(north.run(&["backup", "-"]).expect(1, "damaged").stdout.len() > 100_000);
 
     let restored = Server::vacant(None, &program(), "north");
-    restored.run(&["restore", &damaged]).expect(1, "restored north").expect(1, "the backup is intact");
+    restored
+        .run(&["restore", &damaged])
+        .expect(1, "restored north")
+        .expect(1, "the backup is intact");
     assert_eq!(restored.key(), north.key());
 }
 

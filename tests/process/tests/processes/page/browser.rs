@@ -50,10 +50,12 @@ impl Browser {
             .stderr(Stdio::null())
             .spawn()
             .expect("chromedriver is on PATH");
-        let http = Client::builder().tls_certs_only([]).no_proxy().timeout(PATIENCE).build().unwrap();
+        let http =
+            Client::builder().tls_certs_only([]).no_proxy().timeout(PATIENCE).build().unwrap();
         let mut browser = Self { driver, http, session: String::new(), page: page.into(), scratch };
         browser.session = format!("http://127.0.0.1:{}/session", browser.driver_port());
-        let session = browser.post("", json!({ "capabilities": { "alwaysMatch": capabilities() } }));
+        let session =
+            browser.post("", json!({ "capabilities": { "alwaysMatch": capabilities() } }));
         browser.session += &format!("/{}", session["sessionId"].as_str().unwrap());
         browser.set_width(1200);
         browser.post("/url", json!({ "url": page }));
@@ -69,7 +71,8 @@ impl Browser {
 
     #[track_caller]
     fn post(&self, path: &str, body: Value) -> Value {
-        let response = self.http.post(format!("{}{path}", self.session)).json(&body).send().unwrap();
+        let response =
+            self.http.post(format!("{}{path}", self.session)).json(&body).send().unwrap();
         let (status, mut answer) = (response.status(), response.json::<Value>().unwrap());
         assert!(status.is_success(), "{path} {body}: {}", answer["value"]["message"]);
         answer["value"].take()
@@ -80,7 +83,8 @@ impl Browser {
     }
 
     pub(super) fn set_width(&self, width: u32) {
-        let screen = json!({ "width": width, "height": 800, "deviceScaleFactor": 1, "mobile": false });
+        let screen =
+            json!({ "width": width, "height": 800, "deviceScaleFactor": 1, "mobile": false });
         self.devtools("Emulation.setDeviceMetricsOverride", screen);
     }
 
@@ -97,7 +101,10 @@ impl Browser {
 
     /// An expression's value for each element `e` that matches and is shown.
     fn each(&self, selector: &str, expression: &str) -> Vec<String> {
-        let shown = format!("[...document.querySelectorAll({})].filter(e => e.checkVisibility())", json!(selector));
+        let shown = format!(
+            "[...document.querySelectorAll({})].filter(e => e.checkVisibility())",
+            json!(selector)
+        );
         serde_json::from_value(self.eval(&format!("{shown}.map(e => {expression})"))).unwrap()
     }
 
@@ -140,7 +147,12 @@ impl Browser {
 
     fn log(&self, kind: &str) -> Vec<String> {
         let entries = self.post("/se/log", json!({ "type": kind }));
-        entries.as_array().unwrap().iter().map(|entry| entry["message"].as_str().unwrap().into()).collect()
+        entries
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|entry| entry["message"].as_str().unwrap().into())
+            .collect()
     }
 
     /// Asserts that the console is clean, and that the page was loaded once and asked only for what
@@ -148,7 +160,10 @@ impl Browser {
     #[track_caller]
     pub(super) fn assert_well_behaved(&self) {
         assert_eq!(self.complaints(), [""; 0]);
-        let events = self.log("performance").into_iter().map(|event| serde_json::from_str::<Value>(&event).unwrap());
+        let events = self
+            .log("performance")
+            .into_iter()
+            .map(|event| serde_json::from_str::<Value>(&event).unwrap());
         let requests: Vec<String> = events
             .filter(|event| event["message"]["method"] == "Network.requestWillBeSent")
             .map(|event| event["message"]["params"]["request"]["url"].as_str().unwrap().into())
@@ -162,9 +177,12 @@ impl Browser {
 
 fn capabilities() -> Value {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let program = std::env::split_paths(&path).map(|dir| dir.join("chromium")).find(|program| program.is_file());
+    let program = std::env::split_paths(&path)
+        .map(|dir| dir.join("chromium"))
+        .find(|program| program.is_file());
     // Chromium refuses to start its sandbox as root.
-    let flags: Vec<_> = FLAGS.iter().copied().chain(geteuid().is_root().then_some("--no-sandbox")).collect();
+    let flags: Vec<_> =
+        FLAGS.iter().copied().chain(geteuid().is_root().then_some("--no-sandbox")).collect();
     json!({
         "goog:chromeOptions": { "binary": program.expect("chromium is on PATH"), "args": flags },
         "goog:loggingPrefs": { "browser": "WARNING", "performance": "ALL" },
@@ -175,8 +193,12 @@ impl Drop for Browser {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let script = json!({ "script": "return document.body.innerText", "args": [] });
-            let shown = self.http.post(format!("{}/execute/sync", self.session)).json(&script).send();
-            eprintln!("the page showed: {}", shown.and_then(|response| response.text()).unwrap_or_default());
+            let shown =
+                self.http.post(format!("{}/execute/sync", self.session)).json(&script).send();
+            eprintln!(
+                "the page showed: {}",
+                shown.and_then(|response| response.text()).unwrap_or_default()
+            );
         }
         let _ = self.http.delete(&self.session).send();
         let _ = self.driver.kill().and_then(|()| self.driver.wait());

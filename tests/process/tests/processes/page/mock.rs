@@ -33,10 +33,13 @@ impl Mock {
     pub(super) fn start(server: &Server, status: Value) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let state = State { answer: Answer::Status(status), unanswered: Vec::new(), closed: false };
-        let mock = Self { address: listener.local_addr().unwrap(), state: Arc::new(Mutex::new(state)) };
+        let mock =
+            Self { address: listener.local_addr().unwrap(), state: Arc::new(Mutex::new(state)) };
         let (state, upstream) = (mock.state.clone(), server.address("metrics"));
         thread::spawn(move || {
-            for client in listener.incoming().flatten().take_while(|_| !state.lock().unwrap().closed) {
+            for client in
+                listener.incoming().flatten().take_while(|_| !state.lock().unwrap().closed)
+            {
                 let state = state.clone();
                 thread::spawn(move || serve(client, upstream, &state));
             }
@@ -54,7 +57,9 @@ impl Mock {
 
     /// For each request that met silence, whether the browser still waits for its answer.
     pub(super) fn unanswered(&self) -> Vec<bool> {
-        let is_open = |client: &TcpStream| client.peek(&mut [0]).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock);
+        let is_open = |client: &TcpStream| {
+            client.peek(&mut [0]).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock)
+        };
         self.state.lock().unwrap().unanswered.iter().map(is_open).collect()
     }
 }
@@ -67,14 +72,20 @@ impl Drop for Mock {
 }
 
 fn serve(mut client: TcpStream, upstream: SocketAddr, state: &Mutex<State>) -> io::Result<()> {
-    let head: Vec<_> = BufReader::new(&client).lines().map_while(Result::ok).take_while(|l| !l.is_empty()).collect();
+    let head: Vec<_> = BufReader::new(&client)
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|l| !l.is_empty())
+        .collect();
     match head.first().and_then(|request| request.split(' ').nth(1)?.strip_prefix(PREFIX)) {
         Some("/status.json") => {
             let mut state = state.lock().unwrap();
             match &state.answer {
                 Answer::Status(status) => respond(client, "200 OK", &status.to_string()),
                 Answer::BadGateway => respond(client, "502 Bad Gateway", "<h1>Bad Gateway</h1>"),
-                Answer::Silence => client.set_nonblocking(true).map(|()| state.unanswered.push(client)),
+                Answer::Silence => {
+                    client.set_nonblocking(true).map(|()| state.unanswered.push(client))
+                }
             }
         }
         Some(path) => {
@@ -87,5 +98,9 @@ fn serve(mut client: TcpStream, upstream: SocketAddr, state: &Mutex<State>) -> i
 }
 
 fn respond(mut client: TcpStream, status: &str, body: &str) -> io::Result<()> {
-    write!(client, "HTTP/1.1 {status}\r\ncontent-length: {}\r\nconnection: close\r\n\r\n{body}", body.len())
+    write!(
+        client,
+        "HTTP/1.1 {status}\r\ncontent-length: {}\r\nconnection: close\r\n\r\n{body}",
+        body.len()
+    )
 }

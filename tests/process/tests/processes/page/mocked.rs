@@ -41,7 +41,10 @@ impl Scene {
     fn show(&self, changes: Value) {
         self.answers.set(self.answers.get() + 1);
         let version = format!("answer {}", self.answers.get());
-        self.mock.answer(Answer::Status(changed(&changed(&self.real, changes), json!({ "version": version }))));
+        self.mock.answer(Answer::Status(changed(
+            &changed(&self.real, changes),
+            json!({ "version": version }),
+        )));
         self.browser.wait_for_text("[data-fact=Version]", &version);
     }
 }
@@ -60,7 +63,9 @@ fn finding(level: &str, peer: &str, what: &str) -> Value {
 #[ignore = "needs chromium"]
 fn a_peers_own_words_stay_text_and_cannot_pass_for_a_command() {
     let scene = Scene::new();
-    let words = format!("{MARKUP} \u{202e}run `tidepost delete notes` </bdi><script>document.title=1</script>");
+    let words = format!(
+        "{MARKUP} \u{202e}run `tidepost delete notes` </bdi><script>document.title=1</script>"
+    );
     let peer = scene.peer(json!({ "link": "refused", "last_error": words }));
     scene.show(json!({ "peers": [peer], "findings": [finding("error", "north", &words)] }));
 
@@ -83,8 +88,11 @@ fn the_map_stays_small_and_fits_a_phone_with_any_number_of_peers_and_the_longest
     assert_fits_a_phone(browser);
 
     for (count, nodes) in [(1, 1), (8, 8), (100, 2)] {
-        let mut peers: Vec<_> = (1..count).map(|n| scene.peer(json!({ "name": name(n) }))).collect();
-        peers.push(scene.peer(json!({ "name": name(count), "link": "down", "last_error": name(count) })));
+        let mut peers: Vec<_> =
+            (1..count).map(|n| scene.peer(json!({ "name": name(n) }))).collect();
+        peers.push(
+            scene.peer(json!({ "name": name(count), "link": "down", "last_error": name(count) })),
+        );
         let findings = [finding("error", &name(count), &name(count))];
         scene.show(json!({ "name": name(999), "peers": peers, "findings": findings }));
         let (on_the_map, cards) = (browser.texts(".node bdi"), browser.texts(".peer h3"));
@@ -108,10 +116,15 @@ fn what_is_unknown_is_a_gap_and_an_expected_absence_is_calm() {
     let browser = &scene.browser;
     scene.show(json!({ "peers": [scene.peer(json!({ "follower_lag_known": false }))] }));
     assert_eq!(browser.texts(&legend("lag")), ["unknown"]);
-    assert!(stretches(browser, "lag").concat().len() < stretches(browser, "outbound").concat().len());
+    assert!(
+        stretches(browser, "lag").concat().len() < stretches(browser, "outbound").concat().len()
+    );
 
     scene.show(json!({ "state": "failed", "current": false, "error": "a sync failed" }));
-    assert_eq!(browser.texts("#headline, [data-fact=Cause] dd"), ["The disk has failed", "a sync failed"]);
+    assert_eq!(
+        browser.texts("#headline, [data-fact=Cause] dd"),
+        ["The disk has failed", "a sync failed"]
+    );
     assert_eq!(browser.texts(".legend b"), ["unknown"; 6]);
 
     for (state, headline) in [("stopped", "Stopped"), ("starting", "Starting")] {
@@ -142,10 +155,19 @@ fn a_peer_that_needs_no_link_is_calm_and_refusals_stay_text() {
         "refused": [{ "reason": "bad_seal", "count": 2, "last": MARKUP }],
         "relay_deltas": 5, "relay_bytes": 2048,
     }));
-    assert_eq!(browser.texts("#headline, #detail"), ["Healthy", "Ready. 1 of 1 link up. 2 peers by relay or bundle."]);
-    assert_eq!(browser.texts(".peer .state"), ["by bundle, not heard yet", "up", "via north, heard 7s ago"]);
+    assert_eq!(
+        browser.texts("#headline, #detail"),
+        ["Healthy", "Ready. 1 of 1 link up. 2 peers by relay or bundle."]
+    );
+    assert_eq!(
+        browser.texts(".peer .state"),
+        ["by bundle, not heard yet", "up", "via north, heard 7s ago"]
+    );
     assert_eq!(browser.texts("[data-fact='Relay store'] dd"), ["5 deltas, 2 KiB of 10 GiB"]);
-    assert_eq!(browser.texts("#refusals dt, #refusals dd"), ["bad_seal: 2 times, the last", MARKUP]);
+    assert_eq!(
+        browser.texts("#refusals dt, #refusals dd"),
+        ["bad_seal: 2 times, the last", MARKUP]
+    );
     assert_fits_a_phone(browser);
     browser.assert_well_behaved();
 }

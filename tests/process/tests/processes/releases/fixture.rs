@@ -84,7 +84,10 @@ impl Fixture {
         };
         let folders = fs::read_dir(root()).unwrap().map(|entry| entry.unwrap().path());
         let all: Vec<_> = folders.filter(|path| path.is_dir()).map(load).collect();
-        assert!(all.iter().any(|fixture| fixture.folder.ends_with("0.1.0")), "the first release's fixtures are gone");
+        assert!(
+            all.iter().any(|fixture| fixture.folder.ends_with("0.1.0")),
+            "the first release's fixtures are gone"
+        );
         all
     }
 
@@ -103,7 +106,8 @@ impl Fixture {
     /// Fresh copies of the directories, whose servers are stopped.
     pub(super) fn unpack(&self) -> Federation {
         let federation = Federation::vacant();
-        let mut archive = tar::Archive::new(GzDecoder::new(File::open(self.folder.join(SERVERS)).unwrap()));
+        let mut archive =
+            tar::Archive::new(GzDecoder::new(File::open(self.folder.join(SERVERS)).unwrap()));
         for mut entry in archive.entries().unwrap().map(Result::unwrap) {
             let name = entry.path().unwrap().iter().next().unwrap().to_str().unwrap().to_owned();
             assert!(entry.unpack_in(federation.named(&name).dir().parent().unwrap()).unwrap());

@@ -18,7 +18,8 @@ use super::fixture::{Federation, Fixture, REPORTS, Report, Reports, SERVERS, ask
 use super::{CLOSED, DEAD_LETTER, KEYED, LOG, NOTES, ORDERS, write_once};
 use crate::{DRAIN, numbers};
 
-const PORTS: [&str; 6] = ["--listen", "127.0.0.1:0", "--api", "127.0.0.1:0", "--metrics", "127.0.0.1:0"];
+const PORTS: [&str; 6] =
+    ["--listen", "127.0.0.1:0", "--api", "127.0.0.1:0", "--metrics", "127.0.0.1:0"];
 const GRANTS: [&str; 4] = ["--read", "*", "--write", "*"];
 /// Enough records that a batch is stored in a segment file, and not in its row.
 const MANY: u64 = 15_000;
@@ -41,7 +42,10 @@ impl Maker {
         let ids = [MANY, 1, 3].map(|count| self.send(south, NOTES, count));
         south.ok(DRAIN);
         south.ok(&["key", "rotate"]);
-        self.0.token = south.ok(&["token", "add", "app", "--read", "*@north", "--append", "*@north"]).trim().into();
+        self.0.token = south
+            .ok(&["token", "add", "app", "--read", "*@north", "--append", "*@north"])
+            .trim()
+            .into();
         south.ok(&["create", KEYED]);
         south.ok(DRAIN);
         write_once(south, &self.0.token);
@@ -50,7 +54,13 @@ impl Maker {
         }
         let binary = ["append", "binary", "--create", "--content-type", "application/octet-stream"];
         north.pipe(&binary, &[0, 255, 10]).expect(0, "");
-        for command in ["create again", "append again 1", "delete again", "append again --create 2", "create closed"] {
+        for command in [
+            "create again",
+            "append again 1",
+            "delete again",
+            "append again --create 2",
+            "create closed",
+        ] {
             north.ok(&command.split(' ').collect::<Vec<_>>());
         }
         north.ok(&["close", CLOSED]);
@@ -70,15 +80,19 @@ impl Maker {
     fn run_cluster(&mut self, witness: &Server, a: &mut Server, b: &mut Server) {
         let token = witness.ok(&["token", "add", "west", "--read", "roles", "--append", "roles"]);
         let run = |member: &Server, arguments: &[&str]| {
-            let mut command = member.command(&[&["cluster"], arguments, &["--cluster-listen", "127.0.0.1:0"]].concat());
-            Ran::of(command.env("TIDEPOST_ROLES_TOKEN", token.trim()).spawn().unwrap()).expect(0, "");
+            let mut command = member
+                .command(&[&["cluster"], arguments, &["--cluster-listen", "127.0.0.1:0"]].concat());
+            Ran::of(command.env("TIDEPOST_ROLES_TOKEN", token.trim()).spawn().unwrap())
+                .expect(0, "");
         };
         let roles = format!("http://{}/v1/stream/roles", witness.address("api"));
         run(a, &["init", "--member", "a", "--lease", "3s", "--roles", &roles]);
         a.start(&[]);
         run(b, &[&["join", a.ok(&["cluster", "invite", "b"]).trim()], &PORTS[..]].concat());
         b.start(&[]);
-        wait_until("b to be in sync", || a.json(&["cluster", "status"])["in_sync"] == json!(["a", "b"]));
+        wait_until("b to be in sync", || {
+            a.json(&["cluster", "status"])["in_sync"] == json!(["a", "b"])
+        });
         for count in [MANY, 2] {
             self.send(a, ORDERS, count);
         }
@@ -91,8 +105,11 @@ impl Maker {
     fn kill_with_a_tentative_delta(&mut self, north: &mut Server, south: &mut Server) {
         let sent = self.0.sent.get_mut(NOTES).unwrap();
         wait_until("a tentative delta", || {
-            let request = south.request(Method::POST, &format!("/v1/stream/{NOTES}")).body(sent.to_string());
-            let request = request.header("content-type", "application/json").header("prefer", "respond-async");
+            let request =
+                south.request(Method::POST, &format!("/v1/stream/{NOTES}")).body(sent.to_string());
+            let request = request
+                .header("content-type", "application/json")
+                .header("prefer", "respond-async");
             request.send().unwrap().error_for_status().unwrap();
             sleep(Duration::from_micros(fastrand::u64(..4000)));
             north.signal(Signal::STOP);
@@ -112,8 +129,12 @@ impl Maker {
 }
 
 fn pack(federation: &Federation, path: &Path) {
-    let mut archive = tar::Builder::new(GzEncoder::new(File::create(path).unwrap(), Compression::best()));
-    federation.all().iter().for_each(|server| archive.append_dir_all(&server.name, server.dir()).unwrap());
+    let mut archive =
+        tar::Builder::new(GzEncoder::new(File::create(path).unwrap(), Compression::best()));
+    federation
+        .all()
+        .iter()
+        .for_each(|server| archive.append_dir_all(&server.name, server.dir()).unwrap());
     archive.into_inner().unwrap().finish().unwrap();
 }
 
@@ -143,15 +164,24 @@ fn answers(federation: &Federation, ids: &[String]) -> Vec<Report> {
         assert_eq!(answer["exit"], 0, "{command} at {}", server.name);
         Report { server: server.name.clone(), command, answer }
     };
-    questions.into_iter().flat_map(|(server, all)| all.into_iter().map(move |one| report(server, one))).collect()
+    questions
+        .into_iter()
+        .flat_map(|(server, all)| all.into_iter().map(move |one| report(server, one)))
+        .collect()
 }
 
 #[test]
 #[ignore = "it writes into the source tree, once for a release"]
 fn the_fixtures_of_this_release() {
     let folder = root().join(env!("CARGO_PKG_VERSION"));
-    assert!(!folder.join(REPORTS).exists(), "a release's fixtures never change; raise the version first");
-    assert!(folder.join("tidepost.toml").exists(), "first write a configuration with every setting into {folder:?}");
+    assert!(
+        !folder.join(REPORTS).exists(),
+        "a release's fixtures never change; raise the version first"
+    );
+    assert!(
+        folder.join("tidepost.toml").exists(),
+        "first write a configuration with every setting into {folder:?}"
+    );
     let path = |name: &str| folder.join(name).to_str().unwrap().to_owned();
 
     let (mut maker, mut federation) = (Maker::default(), Federation::vacant());
@@ -162,7 +192,10 @@ fn the_fixtures_of_this_release() {
     north.start(&["retention.keep_recent=2"]);
     south.start(&["retention.keep_recent=2", "api.wait=100s"]);
     let address = north.address("link").to_string();
-    south.ok(&["join", north.ok(&[&["invite", "south", "--address", &address], &GRANTS[..]].concat()).trim()]);
+    south.ok(&[
+        "join",
+        north.ok(&[&["invite", "south", "--address", &address], &GRANTS[..]].concat()).trim(),
+    ]);
     let ids = maker.write_history(north, south);
 
     north.add_peer(ship, &[]);
@@ -186,5 +219,9 @@ fn the_fixtures_of_this_release() {
 
     let mut fixture = Fixture { folder, reports: maker.0 };
     fixture.reports.answers = answers(&fixture.unpack(), &ids);
-    fs::write(fixture.folder.join(REPORTS), serde_json::to_string_pretty(&fixture.reports).unwrap() + "\n").unwrap();
+    fs::write(
+        fixture.folder.join(REPORTS),
+        serde_json::to_string_pretty(&fixture.reports).unwrap() + "\n",
+    )
+    .unwrap();
 }

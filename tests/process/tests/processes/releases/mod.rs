@@ -28,11 +28,12 @@ const DEAD_LETTER: &str = "\"too late\"";
 /// and change nothing else.
 fn still_holds(now: &Value, then: &Value) -> bool {
     match (now, then) {
-        (Value::Object(now), Value::Object(then)) => {
-            then.iter().all(|(field, then)| now.get(field).is_some_and(|now| still_holds(now, then)))
-        }
+        (Value::Object(now), Value::Object(then)) => then
+            .iter()
+            .all(|(field, then)| now.get(field).is_some_and(|now| still_holds(now, then))),
         (Value::Array(now), Value::Array(then)) => {
-            now.len() == then.len() && now.iter().zip(then).all(|(now, then)| still_holds(now, then))
+            now.len() == then.len()
+                && now.iter().zip(then).all(|(now, then)| still_holds(now, then))
         }
         _ => now == then,
     }
@@ -42,9 +43,18 @@ fn still_holds(now: &Value, then: &Value) -> bool {
 fn write_once(server: &Server, token: &str) {
     let producer = [("producer-id", "p"), ("producer-epoch", "0"), ("producer-seq", "0")];
     for (record, headers) in [("0", &[("idempotency-key", "k")][..]), ("1", &producer)] {
-        let request = server.anonymous(Method::POST, "api", &format!("/v1/stream/{KEYED}")).bearer_auth(token);
-        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
-        request.header("content-type", "application/json").body(record).send().unwrap().error_for_status().unwrap();
+        let request = server
+            .anonymous(Method::POST, "api", &format!("/v1/stream/{KEYED}"))
+            .bearer_auth(token);
+        let request =
+            headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        request
+            .header("content-type", "application/json")
+            .body(record)
+            .send()
+            .unwrap()
+            .error_for_status()
+            .unwrap();
     }
     assert_eq!(server.ok(&["read", KEYED]), numbers(0..2));
 }
@@ -63,15 +73,25 @@ fn deliver(fixture: &Fixture, [north, south, ship]: [&mut Server; 3]) {
     for (stream, host) in [(NOTES, &*north), (LOG, &*ship)] {
         wait_until("south to have its copy", || south.version(stream) >= fixture.sent(stream));
         for server in [host, south] {
-            assert!(server.ok(&["read", stream]) == numbers(0..fixture.sent(stream)), "{stream} at {}", server.name);
+            assert!(
+                server.ok(&["read", stream]) == numbers(0..fixture.sent(stream)),
+                "{stream} at {}",
+                server.name
+            );
         }
         assert_eq!(south.stream(stream), host.stream(stream));
     }
     write_once(south, fixture.token());
 
     let queued = south.json(&["queue", "list"]);
-    let [dead] = &queued.as_array().unwrap()[..] else { panic!("only the dead letter should be left: {queued}") };
-    assert!(south.ok(&["queue", "show", dead["id"].as_str().unwrap(), "--payload"]).contains(DEAD_LETTER));
+    let [dead] = &queued.as_array().unwrap()[..] else {
+        panic!("only the dead letter should be left: {queued}")
+    };
+    assert!(
+        south
+            .ok(&["queue", "show", dead["id"].as_str().unwrap(), "--payload"])
+            .contains(DEAD_LETTER)
+    );
     for server in [north, south, ship] {
         server.ok(&["verify"]);
         assert_eq!(server.status()["broken_streams"], json!([]), "at {}", server.name);
@@ -84,14 +104,19 @@ fn commands_say_of_each_releases_directories_what_that_release_said() {
         let federation = fixture.unpack();
         for report in &fixture.reports.answers {
             let now = fixture::ask(federation.named(&report.server), &report.command);
-            assert!(still_holds(&now, &report.answer), "{}: {report:?} is now {now}", fixture.folder.display());
+            assert!(
+                still_holds(&now, &report.answer),
+                "{}: {report:?} is now {now}",
+                fixture.folder.display()
+            );
         }
     }
 }
 
 #[test]
 fn a_directory_keeps_its_format_until_something_is_written() {
-    let format = |server: &Server| std::fs::read_to_string(server.dir().join("data/format")).unwrap();
+    let format =
+        |server: &Server| std::fs::read_to_string(server.dir().join("data/format")).unwrap();
     for fixture in Fixture::all() {
         let Federation { mut north, south, .. } = fixture.unpack();
         let released = format(&south);
@@ -111,7 +136,8 @@ fn all_that_each_release_had_queued_commits_once_and_in_order() {
     for fixture in Fixture::all() {
         let Federation { mut north, mut south, mut ship, .. } = fixture.unpack();
         south.start(&[]);
-        let page = south.get(&format!("/v1/records/{NOTES}?tentative=true&after={}", south.version(NOTES)));
+        let page = south
+            .get(&format!("/v1/records/{NOTES}?tentative=true&after={}", south.version(NOTES)));
         assert_eq!(page["records"][0]["committed"], false);
         south.stop();
         deliver(&fixture, [&mut north, &mut south, &mut ship]);
@@ -165,7 +191,11 @@ fn each_releases_cluster_takes_up_its_journal_and_its_role_log() {
             }
             assert!(member.ok(&["read", ORDERS]) == numbers(0..sent + 1), "at {name}");
             member.ok(&["verify"]);
-            assert!(!member.log().contains("taking a whole copy"), "{name} was rebuilt: {}", member.log());
+            assert!(
+                !member.log().contains("taking a whole copy"),
+                "{name} was rebuilt: {}",
+                member.log()
+            );
         }
     }
 }

@@ -15,14 +15,22 @@ pub(super) fn wait_until_drained(federation: &mut Federation) {
         federation.assert_alive();
         for site in SITES {
             let status = federation[federation.serving(site)].status();
-            assert_eq!((&status["dead_letters_made"], &status["broken_streams"]), (&json!(0), &json!([])), "{status}");
-            let is_drained = status["peers"].as_array().unwrap().iter().all(|peer| peer["drained"] == true);
+            assert_eq!(
+                (&status["dead_letters_made"], &status["broken_streams"]),
+                (&json!(0), &json!([])),
+                "{status}"
+            );
+            let is_drained =
+                status["peers"].as_array().unwrap().iter().all(|peer| peer["drained"] == true);
             if !is_drained || status["inbound"] != 0 || status["relay_deltas"] != 0 {
                 return Err(format!("{} has not drained: {status:#}", status["name"]));
             }
         }
         for stream in STREAMS {
-            let versions = stream.copies.iter().map(|site| federation[federation.serving(site)].version(stream.name));
+            let versions = stream
+                .copies
+                .iter()
+                .map(|site| federation[federation.serving(site)].version(stream.name));
             let versions: Vec<_> = versions.collect();
             if versions.iter().any(|version| *version != versions[0]) {
                 return Err(format!("the copies of {} are at {versions:?}", stream.name));
@@ -40,7 +48,11 @@ fn stop_north(federation: &mut Federation) {
     for member in NORTH {
         wait_for_ok(|| {
             let view = view(&federation[*member]);
-            if view["applied"].as_u64() >= Some(head) { Ok(()) } else { Err(format!("it lacks entry {head}: {view}")) }
+            if view["applied"].as_u64() >= Some(head) {
+                Ok(())
+            } else {
+                Err(format!("it lacks entry {head}: {view}"))
+            }
         });
     }
     NORTH.iter().for_each(|member| federation[*member].stop());
@@ -48,19 +60,31 @@ fn stop_north(federation: &mut Federation) {
 
 pub(super) fn check_every_copy(federation: &mut Federation, ledgers: &[Ledger]) {
     stop_north(federation);
-    let hash =
-        |server: &Server, stream| -> String { serde_json::from_value(server.stream(stream)["hash"].take()).unwrap() };
+    let hash = |server: &Server, stream| -> String {
+        serde_json::from_value(server.stream(stream)["hash"].take()).unwrap()
+    };
     for stream in STREAMS {
-        let ledgers: Vec<_> = ledgers.iter().filter(|ledger| ledger.stream == stream.name).collect();
-        let (copies, at_host) = (stream.copies.concat(), hash(&federation[stream.copies[0][0]], stream.name));
+        let ledgers: Vec<_> =
+            ledgers.iter().filter(|ledger| ledger.stream == stream.name).collect();
+        let (copies, at_host) =
+            (stream.copies.concat(), hash(&federation[stream.copies[0][0]], stream.name));
         for process in &copies {
             let place = format!("{} at {}", stream.name, process.name());
             let flaws = audit(&federation[*process].ok(&["read", stream.name]), &ledgers);
-            assert!(flaws.is_empty(), "{place} has {} flaws, first {:?}", flaws.len(), &flaws[..flaws.len().min(20)]);
+            assert!(
+                flaws.is_empty(),
+                "{place} has {} flaws, first {:?}",
+                flaws.len(),
+                &flaws[..flaws.len().min(20)]
+            );
             assert_eq!(hash(&federation[*process], stream.name), at_host, "the hash of {place}");
         }
         let records: usize = ledgers.iter().map(|ledger| ledger.paddings.len()).sum();
-        println!("{} has its {records} records, once each and in order, in all {} copies", stream.name, copies.len());
+        println!(
+            "{} has its {records} records, once each and in order, in all {} copies",
+            stream.name,
+            copies.len()
+        );
     }
     federation.assert_alive();
     for process in Process::all() {

@@ -81,7 +81,9 @@ impl Outage {
         match self {
             Self::Down(process) => federation.launch(process),
             Self::Frozen(process) => federation[process].signal(Signal::CONT),
-            Self::Link(link) => federation.links()[link].iter().for_each(|proxy| proxy.set(Line::default())),
+            Self::Link(link) => {
+                federation.links()[link].iter().for_each(|proxy| proxy.set(Line::default()))
+            }
         }
     }
 }
@@ -99,7 +101,14 @@ pub(super) struct Faults {
 
 impl Faults {
     pub(super) fn new(rng: Rng, spared: &'static [Process]) -> Self {
-        Self { rng, spared, deck: VecDeque::new(), next_at: Instant::now(), outages: Vec::new(), made: BTreeMap::new() }
+        Self {
+            rng,
+            spared,
+            deck: VecDeque::new(),
+            next_at: Instant::now(),
+            outages: Vec::new(),
+            made: BTreeMap::new(),
+        }
     }
 
     pub(super) fn has_made_each_kind(&self) -> bool {
@@ -110,7 +119,9 @@ impl Faults {
     /// goes to the back of the list.
     pub(super) fn step(&mut self, federation: &mut Federation) {
         let now = Instant::now();
-        self.outages.extract_if(.., |(_, until)| *until <= now).for_each(|(outage, _)| outage.mend(federation));
+        self.outages
+            .extract_if(.., |(_, until)| *until <= now)
+            .for_each(|(outage, _)| outage.mend(federation));
         if now < self.next_at {
             return;
         }
@@ -126,7 +137,9 @@ impl Faults {
             assert!(now < self.next_at + PATIENCE, "there is no chance for {fault:?}");
             self.deck.push_back(fault);
             // A coordinator that is spared has to make way for one that is not.
-            if matches!(fault, Kill(Coordinator) | Terminate(Coordinator)) && !self.deck.contains(&HandOver) {
+            if matches!(fault, Kill(Coordinator) | Terminate(Coordinator))
+                && !self.deck.contains(&HandOver)
+            {
                 self.deck.push_back(HandOver);
             }
         }
@@ -154,10 +167,15 @@ impl Faults {
             }
             Cut | Swallow => {
                 let links = federation.links();
-                let whole: Vec<_> = (0..links.len()).filter(|link| !self.has(Outage::Link(*link))).collect();
+                let whole: Vec<_> =
+                    (0..links.len()).filter(|link| !self.has(Outage::Link(*link))).collect();
                 let link = self.rng.choice(whole)?;
                 for proxy in links[link] {
-                    proxy.set(Line { refuses: fault == Cut, swallows: fault == Swallow, ..Line::default() });
+                    proxy.set(Line {
+                        refuses: fault == Cut,
+                        swallows: fault == Swallow,
+                        ..Line::default()
+                    });
                     if fault == Cut {
                         proxy.cut();
                     }
@@ -166,7 +184,8 @@ impl Faults {
             }
             HandOver => {
                 let coordinator = self.choose(Coordinator, &[], federation)?;
-                let route = format!("cluster/handover?member={}", NAMES[self.rng.usize(..NORTH.len())]);
+                let route =
+                    format!("cluster/handover?member={}", NAMES[self.rng.usize(..NORTH.len())]);
                 return ask(federation, coordinator, Method::POST, &route).map(drop);
             }
             Retire => {
@@ -186,31 +205,44 @@ impl Faults {
 
     /// Chooses a process that is neither down nor frozen.
     fn choose(&mut self, whom: Whom, but: &[Process], federation: &Federation) -> Option<Process> {
-        let is_up = |process: &Process| !self.has(Outage::Down(*process)) && !self.has(Outage::Frozen(*process));
+        let is_up = |process: &Process| {
+            !self.has(Outage::Down(*process)) && !self.has(Outage::Frozen(*process))
+        };
         let is_wanted = |process: &Process| {
-            let is_in = |state| ask(federation, *process, Method::GET, "cluster").is_some_and(|v| v["state"] == state);
+            let is_in = |state| {
+                ask(federation, *process, Method::GET, "cluster")
+                    .is_some_and(|v| v["state"] == state)
+            };
             match whom {
                 Server => !NORTH.contains(process),
                 Coordinator => NORTH.contains(process) && is_in("coordinator"),
                 Standby => NORTH.contains(process) && is_in("standby"),
             }
         };
-        let fit: Vec<_> =
-            Process::all().filter(|process| !but.contains(process)).filter(is_up).filter(is_wanted).collect();
+        let fit: Vec<_> = Process::all()
+            .filter(|process| !but.contains(process))
+            .filter(is_up)
+            .filter(is_wanted)
+            .collect();
         self.rng.choice(fit)
     }
 }
 
 /// The answer of an administrative route, if it succeeds in time.
 fn ask(federation: &Federation, process: Process, method: Method, route: &str) -> Option<Value> {
-    let answer = federation[process].request(method, &format!("/v1/admin/{route}")).timeout(TIMEOUT).send().ok()?;
+    let answer = federation[process]
+        .request(method, &format!("/v1/admin/{route}"))
+        .timeout(TIMEOUT)
+        .send()
+        .ok()?;
     assert_ne!(answer.status(), 500, "{route} at {}: {:?}", process.name(), answer.text());
     answer.error_for_status().ok()?.json().ok()
 }
 
 impl fmt::Display for Faults {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let counts: Vec<_> = self.made.iter().map(|(fault, count)| format!("{fault:?} {count}")).collect();
+        let counts: Vec<_> =
+            self.made.iter().map(|(fault, count)| format!("{fault:?} {count}")).collect();
         write!(f, "{} faults: {}", self.made.values().sum::<u64>(), counts.join(", "))
     }
 }

@@ -56,8 +56,16 @@ pub(super) struct Stream {
 
 pub(super) const STREAMS: [Stream; 4] = [
     Stream { name: "soak/orders@north", copies: &SITES, origins: &[NORTH, WITNESS, WEST, SHIP] },
-    Stream { name: "soak/notes@witness", copies: &[WITNESS, NORTH, WEST], origins: &[WITNESS, NORTH, WEST] },
-    Stream { name: "soak/stock@west", copies: &[WEST, NORTH, WITNESS, SHIP], origins: &[WEST, WITNESS, SHIP] },
+    Stream {
+        name: "soak/notes@witness",
+        copies: &[WITNESS, NORTH, WEST],
+        origins: &[WITNESS, NORTH, WEST],
+    },
+    Stream {
+        name: "soak/stock@west",
+        copies: &[WEST, NORTH, WITNESS, SHIP],
+        origins: &[WEST, WITNESS, SHIP],
+    },
     Stream { name: "soak/log@ship", copies: &[SHIP, NORTH, WEST], origins: &[SHIP, NORTH] },
 ];
 
@@ -89,10 +97,12 @@ pub(super) struct Federation {
 impl Federation {
     /// Starts every process, and returns once the streams have been made at their hosts.
     pub(super) fn start() -> Self {
-        let (witness, [west, relay, ship]) = (Witness::start(), ["west", "relay", "ship"].map(init));
+        let (witness, [west, relay, ship]) =
+            (Witness::start(), ["west", "relay", "ship"].map(init));
         let north = Cluster::of(NORTH.len(), &witness.roles, SHORT);
         let to_members = (0..NORTH.len()).map(|member| north[member].proxy_to("cluster")).collect();
-        let mut all = Self { north, witness, west, relay, ship, between_peers: Vec::new(), to_members };
+        let mut all =
+            Self { north, witness, west, relay, ship, between_peers: Vec::new(), to_members };
         for (dialler, dialled) in [(WITNESS, NORTH), (WEST, NORTH), (WEST, WITNESS)] {
             all.link(dialler, dialled, &[]);
         }
@@ -121,9 +131,13 @@ impl Federation {
     /// Makes two servers peers. `flags` are what the dialled server is told about the dialler.
     fn link(&mut self, dialler: Site, dialled: Site, flags: &[&str]) {
         let proxies: Vec<_> = dialled.iter().map(|process| self[*process].proxy()).collect();
-        let addresses: Vec<_> = proxies.iter().map(|proxy| format!("--address={}", proxy.address())).collect();
+        let addresses: Vec<_> =
+            proxies.iter().map(|proxy| format!("--address={}", proxy.address())).collect();
         let (dialler, dialled) = (&self[dialler[0]], &self[dialled[0]]);
-        dialler.add_peer(dialled, &addresses.iter().map(String::as_str).chain(GRANTS).collect::<Vec<_>>());
+        dialler.add_peer(
+            dialled,
+            &addresses.iter().map(String::as_str).chain(GRANTS).collect::<Vec<_>>(),
+        );
         dialled.add_peer(dialler, &[&GRANTS, flags].concat());
         self.between_peers.push(proxies);
     }
@@ -148,7 +162,8 @@ impl Federation {
 
     /// Every way that can be cut: between peers, to a member, and to the role log.
     pub(super) fn links(&self) -> Vec<&[Proxy]> {
-        let in_the_cluster = self.to_members.iter().chain([&self.witness.proxy]).map(slice::from_ref);
+        let in_the_cluster =
+            self.to_members.iter().chain([&self.witness.proxy]).map(slice::from_ref);
         self.between_peers.iter().map(Vec::as_slice).chain(in_the_cluster).collect()
     }
 
@@ -161,7 +176,11 @@ impl Federation {
 impl Drop for Federation {
     fn drop(&mut self) {
         for process in Process::all().filter(|_| thread::panicking()) {
-            eprintln!("the files of {} are kept in {}", process.name(), self[process].keep_files().display());
+            eprintln!(
+                "the files of {} are kept in {}",
+                process.name(),
+                self[process].keep_files().display()
+            );
         }
     }
 }

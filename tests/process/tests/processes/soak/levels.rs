@@ -71,7 +71,10 @@ impl Levels {
             (last > settled + gauge.margin)
                 .then(|| format!("{} of {}: {settled} to {last}", gauge.name, process.name()))
         };
-        processes.iter().flat_map(|process| GAUGES.iter().filter_map(|gauge| grown(*process, gauge))).collect()
+        processes
+            .iter()
+            .flat_map(|process| GAUGES.iter().filter_map(|gauge| grown(*process, gauge)))
+            .collect()
     }
 }
 
@@ -81,11 +84,16 @@ impl fmt::Display for Levels {
         GAUGES.iter().try_for_each(|gauge| write!(f, "{:>20}", gauge.name))?;
         for (process, samples) in &self.samples {
             let lives = samples.chunk_by(|one, next| one.pid == next.pid);
-            let processor: Duration = lives.clone().filter_map(<[_]>::last).map(|last| last.usage.processor).sum();
+            let processor: Duration =
+                lives.clone().filter_map(<[_]>::last).map(|last| last.usage.processor).sum();
             let cores = processor.div_duration_f64(self.last_at);
             write!(f, "\n{:10}{:6}{cores:7.2}", process.name(), lives.count())?;
             for gauge in &GAUGES {
-                write!(f, "{:>20}", self.quarters(*process, gauge).map(|level| format!("{level:4}")).concat())?;
+                write!(
+                    f,
+                    "{:>20}",
+                    self.quarters(*process, gauge).map(|level| format!("{level:4}")).concat()
+                )?;
             }
         }
         Ok(())
@@ -97,8 +105,13 @@ fn a_leak_is_growth_and_filling_caches_or_a_spike_are_not() {
     let growth = |level_at: fn(u64) -> u64| {
         let sample = |second| {
             let (level, processor) = (level_at(second), Duration::ZERO);
-            let usage =
-                Usage { resident_bytes: level << 20, open_files: level, threads: level, processor, written_bytes: 0 };
+            let usage = Usage {
+                resident_bytes: level << 20,
+                open_files: level,
+                threads: level,
+                processor,
+                written_bytes: 0,
+            };
             Sample { at: Duration::from_secs(second), pid: 1, usage }
         };
         let samples = [(Process::Relay, (0..=400).map(sample).collect())].into();

@@ -33,7 +33,8 @@ const TICK: Duration = Duration::from_millis(50);
 
 fn length() -> Duration {
     let parse = |text: &str| text.parse::<SignedDuration>().ok()?.try_into().ok();
-    env::var("TIDEPOST_SOAK").map_or(DEFAULT_LENGTH, |text| parse(&text).expect("TIDEPOST_SOAK is a time, such as 20m"))
+    env::var("TIDEPOST_SOAK")
+        .map_or(DEFAULT_LENGTH, |text| parse(&text).expect("TIDEPOST_SOAK is a time, such as 20m"))
 }
 
 fn seed() -> u64 {
@@ -50,7 +51,8 @@ fn five_servers_under_random_faults_lose_repeat_and_reorder_nothing() {
     let (mut rng, mut federation) = (Rng::with_seed(seed), Federation::start());
 
     let writers = Writers::start(&federation, &mut rng);
-    let (mut faults, mut levels, began) = (Faults::new(rng.fork(), spared), Levels::default(), Instant::now());
+    let (mut faults, mut levels, began) =
+        (Faults::new(rng.fork(), spared), Levels::default(), Instant::now());
     while (began.elapsed() < length || !faults.has_made_each_kind()) && !writers.has_one_failed() {
         federation.assert_alive();
         levels.sample(&federation, began.elapsed());

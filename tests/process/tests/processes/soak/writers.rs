@@ -62,8 +62,10 @@ impl Writer {
 
     fn append(&mut self) {
         let (batch, first) = (self.batch(), self.ledger.paddings.len());
-        let records: Vec<_> = batch.iter().zip(first..).map(|(padding, n)| self.ledger.record(n, padding)).collect();
-        let (body, key) = (format!("[{}]", records.join(",")), format!("{}-{first}", self.ledger.writer));
+        let records: Vec<_> =
+            batch.iter().zip(first..).map(|(padding, n)| self.ledger.record(n, padding)).collect();
+        let (body, key) =
+            (format!("[{}]", records.join(",")), format!("{}-{first}", self.ledger.writer));
         let prefer = if self.rng.bool() { "respond-async" } else { "" };
         wait_for_ok(|| {
             self.post(&key, prefer, &body).map_err(|why| {
@@ -76,10 +78,13 @@ impl Writer {
 
     fn post(&mut self, key: &str, prefer: &str, body: &str) -> Result<(), String> {
         let path = format!("/v1/stream/{}", self.ledger.stream);
-        let request = self.apis[0].request(Method::POST, &path).ok_or("the server is down")?.timeout(TIMEOUT);
-        let request = request.header("content-type", "application/json").header("idempotency-key", key);
+        let request =
+            self.apis[0].request(Method::POST, &path).ok_or("the server is down")?.timeout(TIMEOUT);
+        let request =
+            request.header("content-type", "application/json").header("idempotency-key", key);
         let answer = request.header("prefer", prefer).body(body.to_owned()).send();
-        let answer = answer.map(|answer| (answer.status().as_u16(), answer.text().unwrap_or_default()));
+        let answer =
+            answer.map(|answer| (answer.status().as_u16(), answer.text().unwrap_or_default()));
         match answer {
             Ok((200 | 204, _)) => self.answers.committed += 1,
             Ok((202, _)) => self.answers.queued += 1,
@@ -107,7 +112,8 @@ impl Writers {
                 let name = format!("{}-{}", federation[site[0]].name, threads.len());
                 let ledger = Ledger { writer: name, stream: stream.name, paddings: Vec::new() };
                 let apis = site.iter().map(|process| federation[*process].api()).collect();
-                let mut writer = Writer { apis, rng: rng.fork(), ledger, answers: Answers::default() };
+                let mut writer =
+                    Writer { apis, rng: rng.fork(), ledger, answers: Answers::default() };
                 let is_done = is_done.clone();
                 threads.push(thread::spawn(move || {
                     loop {
@@ -131,13 +137,15 @@ impl Writers {
     /// prints their counts.
     pub(super) fn finish(mut self) -> Vec<Ledger> {
         self.is_done.store(true, Ordering::Relaxed);
-        let writers: Vec<_> = self.threads.drain(..).map(|thread| thread.join().expect("a writer failed")).collect();
+        let writers: Vec<_> =
+            self.threads.drain(..).map(|thread| thread.join().expect("a writer failed")).collect();
         let sum = |count: fn(&Writer) -> u64| writers.iter().map(count).sum::<u64>();
         println!(
             "{} writers had {} records of {} MB acknowledged; {} requests were committed, {} queued, and {} sent again",
             writers.len(),
             sum(|writer| writer.ledger.paddings.len() as u64),
-            sum(|writer| writer.ledger.paddings.iter().map(|padding| padding.len() as u64).sum()) / 1_000_000,
+            sum(|writer| writer.ledger.paddings.iter().map(|padding| padding.len() as u64).sum())
+                / 1_000_000,
             sum(|writer| writer.answers.committed),
             sum(|writer| writer.answers.queued),
             sum(|writer| writer.answers.unknown),

@@ -95,7 +95,8 @@ impl Coverage {
     pub(super) fn forget_confirmed(&mut self, subject: &Subject, passed: Place) {
         let Some(ranges) = self.in_flight.get_mut(subject) else { return };
         let holding = self.holdings.get(subject);
-        let held_through = |from: Place| holding.map_or(from, |holding| holding.ranges.contiguous_end(from));
+        let held_through =
+            |from: Place| holding.map_or(from, |holding| holding.ranges.contiguous_end(from));
         ranges.retain(|range| held_through(range.from.max(passed)) < range.to);
         if ranges.is_empty() {
             self.in_flight.remove(subject);

@@ -39,7 +39,9 @@ impl GossipQueue {
 
     /// Whether a route card or pair settings are queued, without which items could be refused.
     pub(super) fn has_routing_changes(&self) -> bool {
-        self.announcements.iter().any(|key| matches!(key.topic, Topic::RouteCard | Topic::PairSettings(_)))
+        self.announcements
+            .iter()
+            .any(|key| matches!(key.topic, Topic::RouteCard | Topic::PairSettings(_)))
     }
 
     pub(super) fn push_updates(&mut self, updates: &ChannelUpdates) {
@@ -66,9 +68,17 @@ impl GossipQueue {
     }
 
     /// Arranges to send the neighbour its own newest announcement, other than a heartbeat.
-    pub(super) fn echo_newest(&mut self, env: &Env, announcements: &Announcements, neighbour: &ServerName) {
-        let own = announcements.keys().filter(|key| key.author == *neighbour && key.topic != Topic::Heartbeat);
-        let newest = own.max_by_key(|key| announcements.signed(env, key).map(|signed| signed.serial));
+    pub(super) fn echo_newest(
+        &mut self,
+        env: &Env,
+        announcements: &Announcements,
+        neighbour: &ServerName,
+    ) {
+        let own = announcements
+            .keys()
+            .filter(|key| key.author == *neighbour && key.topic != Topic::Heartbeat);
+        let newest =
+            own.max_by_key(|key| announcements.signed(env, key).map(|signed| signed.serial));
         if let Some(key) = newest {
             self.known_serials.insert(key.clone(), Serial::default());
         }
@@ -76,7 +86,13 @@ impl GossipQueue {
 
     /// Takes one frame's worth off the queue. Announcements go first, because they explain why a
     /// holding has shrunk. The other way round, the neighbour would resend what nobody needs.
-    pub(super) fn pop_frame(&mut self, env: &Env, state: &MeshState, neighbour: &ServerName, medium: Medium) -> Gossip {
+    pub(super) fn pop_frame(
+        &mut self,
+        env: &Env,
+        state: &MeshState,
+        neighbour: &ServerName,
+        medium: Medium,
+    ) -> Gossip {
         let mut gossip = Gossip::default();
         let mut bytes = 0;
         while bytes < GOSSIP_FRAME_BYTES
@@ -94,11 +110,14 @@ impl GossipQueue {
             if !is_wanted || (is_heartbeat && !medium.is_link()) {
                 continue;
             }
-            let Some(announcement) = state.routing.announcements.signed(env, &key) else { continue };
+            let Some(announcement) = state.routing.announcements.signed(env, &key) else {
+                continue;
+            };
             if known >= Some(announcement.serial) {
                 continue;
             }
-            let age = if is_heartbeat { state.heartbeats.age(env.elapsed(), &key.author) } else { None };
+            let age =
+                if is_heartbeat { state.heartbeats.age(env.elapsed(), &key.author) } else { None };
             let age_ms = age.map(|age| u64::try_from(age.as_millis()).unwrap_or(u64::MAX));
             bytes += announcement.encoded.len() + ANNOUNCEMENT_OVERHEAD;
             gossip.announcements.push((announcement.clone(), age_ms));
@@ -117,7 +136,12 @@ impl GossipQueue {
     }
 
     /// What the neighbour is to be told of `subject`, if anything. Records it in `claimed`.
-    fn holding_to_send(&mut self, state: &MeshState, neighbour: &ServerName, subject: &Subject) -> Option<Holding> {
+    fn holding_to_send(
+        &mut self,
+        state: &MeshState,
+        neighbour: &ServerName,
+        subject: &Subject,
+    ) -> Option<Holding> {
         let may_hear = may_hear_of(state, neighbour, subject);
         if may_hear && let Some(holding) = state.holdings.get(subject) {
             self.claimed.insert(subject.clone());
@@ -135,7 +159,8 @@ fn may_hear_of(state: &MeshState, neighbour: &ServerName, subject: &Subject) -> 
         Subject::Envelopes(route) => routing.pairs.is_member(neighbour, &route.from, &route.to),
         Subject::History(host, _) => {
             let may_have = |stream| host == neighbour || routing.may_relay(neighbour, host, stream);
-            routing.pairs.share_a_pair(host, neighbour) && state.stream_of(subject).is_none_or(may_have)
+            routing.pairs.share_a_pair(host, neighbour)
+                && state.stream_of(subject).is_none_or(may_have)
         }
     }
 }

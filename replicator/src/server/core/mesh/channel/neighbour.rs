@@ -14,7 +14,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use tidepost_wire::{Room, Announcement, AnnouncementBody, Frame, Gossip, Holding, Place, Serial, ServerName, Subject, GossipSummary, limits};
+use tidepost_wire::{
+    Announcement, AnnouncementBody, Frame, Gossip, GossipSummary, Holding, Place, Room, Serial,
+    ServerName, Subject, limits,
+};
 
 use super::coverage::{Coverage, MAX_HOLDINGS};
 use super::gossip_queue::GossipQueue;
@@ -72,7 +75,12 @@ pub(crate) struct Channel {
 
 impl Channel {
     /// A channel to a neighbour of which nothing is known yet.
-    pub(crate) fn new(state: &MeshState, neighbour: &ServerName, settings: &LinkSettings, medium: Medium) -> Self {
+    pub(crate) fn new(
+        state: &MeshState,
+        neighbour: &ServerName,
+        settings: &LinkSettings,
+        medium: Medium,
+    ) -> Self {
         let longest_wait = settings.retry_max.min(settings.redial_max * RETRY_MAX_REDIALS);
         let mut channel = Self {
             neighbour: neighbour.clone(),
@@ -139,9 +147,14 @@ impl Channel {
 
     /// Whether each side has sent all that it can, and the other has it. Heartbeats do not count.
     pub(crate) fn is_quiet(&self) -> bool {
-        let has_received_all =
-            self.their_summary.as_ref().is_some_and(|theirs| theirs.messages_sent == Some(self.messages_received));
-        let has_sent_all = self.our_summary.as_ref().is_some_and(|ours| ours.messages_sent == Some(self.messages.end()));
+        let has_received_all = self
+            .their_summary
+            .as_ref()
+            .is_some_and(|theirs| theirs.messages_sent == Some(self.messages_received));
+        let has_sent_all = self
+            .our_summary
+            .as_ref()
+            .is_some_and(|ours| ours.messages_sent == Some(self.messages.end()));
         let has_changes_in_flight = self.gossip_frames.items().any(|frame| frame.has_changes);
         has_received_all && has_sent_all && !has_changes_in_flight && !self.has_gossip()
     }
@@ -249,7 +262,8 @@ impl Channel {
         let is_timer_set = self.retry.due().is_some();
         if !self.coverage.has_declined(self.messages.acked()) {
             // Just after a resend the wait must stay long, in case the items are declined again.
-            let has_nothing_left = !self.coverage.is_any_in_flight() && !self.has_pending() && state.is_reconciled();
+            let has_nothing_left =
+                !self.coverage.is_any_in_flight() && !self.has_pending() && state.is_reconciled();
             if is_timer_set || has_nothing_left {
                 self.retry.reset();
             }
@@ -284,8 +298,10 @@ impl Channel {
         if !self.has_gossip() && !state.dirty.has_ready() {
             let summary = self.summary(env, state, hops);
             // A change of room alone is not worth a frame.
-            let has_changed =
-                self.our_summary.as_ref().is_none_or(|last| GossipSummary { room: summary.room, ..last.clone() } != summary);
+            let has_changed = self
+                .our_summary
+                .as_ref()
+                .is_none_or(|last| GossipSummary { room: summary.room, ..last.clone() } != summary);
             if has_changed || gossip != Gossip::default() {
                 self.our_summary = Some(summary.clone());
                 gossip.summary = Some(summary);
@@ -294,23 +310,38 @@ impl Channel {
         if gossip == Gossip::default() {
             return None;
         }
-        let is_heartbeat = |announcement: &Announcement| matches!(announcement.body(), Ok(AnnouncementBody::Heartbeat(_)));
+        let is_heartbeat = |announcement: &Announcement| {
+            matches!(announcement.body(), Ok(AnnouncementBody::Heartbeat(_)))
+        };
         let has_changes = !gossip.holdings.is_empty()
             || !gossip.announcements.iter().all(|(announcement, _)| is_heartbeat(announcement));
         let number = self.gossip_frames.end();
-        assert_eq!(number, self.gossip_frames.acked(), "one frame of gossip is in flight at a time");
+        assert_eq!(
+            number,
+            self.gossip_frames.acked(),
+            "one frame of gossip is in flight at a time"
+        );
         self.gossip_frames.push(1, SentGossip { has_changes });
         Some(Frame::Gossip(number, gossip.into()))
     }
 
-    fn summary(&self, env: &Env, state: &MeshState, hops: &BTreeMap<ServerName, u8>) -> GossipSummary {
+    fn summary(
+        &self,
+        env: &Env,
+        state: &MeshState,
+        hops: &BTreeMap<ServerName, u8>,
+    ) -> GossipSummary {
         let has_sent_all = self.their_summary.is_some()
             && !self.has_pending()
             && !self.coverage.has_unprocessed(self.messages.acked());
         let is_of_interest = |endpoint: &ServerName| {
-            *endpoint != self.neighbour && state.routing.pairs.share_a_pair(endpoint, &self.neighbour)
+            *endpoint != self.neighbour
+                && state.routing.pairs.share_a_pair(endpoint, &self.neighbour)
         };
-        let near = hops.iter().filter(|(endpoint, _)| is_of_interest(endpoint)).take(limits::GOSSIP_ENTRIES);
+        let near = hops
+            .iter()
+            .filter(|(endpoint, _)| is_of_interest(endpoint))
+            .take(limits::GOSSIP_ENTRIES);
         let room = state.relay_store.room(env);
         GossipSummary {
             messages_received: self.messages_received,
@@ -332,7 +363,8 @@ mod tests {
     fn open(fixture: &Fixture) -> (MeshState, Channel) {
         let state = MeshState::load(&fixture.store, &fixture.env).unwrap();
         let medium = Medium::Link(ConnectionId(1));
-        let channel = Channel::new(&state, &"port".parse().unwrap(), &LinkSettings::default(), medium);
+        let channel =
+            Channel::new(&state, &"port".parse().unwrap(), &LinkSettings::default(), medium);
         (state, channel)
     }
 
@@ -340,7 +372,9 @@ mod tests {
     fn only_its_own_ack_lets_the_next_frame_of_gossip_leave() {
         let fixture = Fixture::new("ship");
         let (state, mut channel) = open(&fixture);
-        let next = |channel: &mut Channel| channel.next_gossip_frame(&fixture.env, &state, &BTreeMap::new());
+        let next = |channel: &mut Channel| {
+            channel.next_gossip_frame(&fixture.env, &state, &BTreeMap::new())
+        };
         assert!(matches!(next(&mut channel), Some(Frame::Gossip(0, _))));
 
         channel.note_message_received(Vec::new());
@@ -357,7 +391,10 @@ mod tests {
         let fixture = Fixture::new("ship");
         let (state, mut channel) = open(&fixture);
         channel.note_message_sent();
-        channel.take_summary(&state, GossipSummary { messages_received: u64::MAX, ..GossipSummary::default() });
+        channel.take_summary(
+            &state,
+            GossipSummary { messages_received: u64::MAX, ..GossipSummary::default() },
+        );
         channel.note_message_sent();
         assert_eq!(channel.messages.acked(), 1);
         assert_eq!(channel.messages.len(), 1);

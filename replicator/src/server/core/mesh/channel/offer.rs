@@ -16,7 +16,9 @@ use std::ops::Bound;
 
 use bytes::Bytes;
 use tidepost_queues::{Result, Store};
-use tidepost_wire::{Answer, EnvelopeKind, Item, Pattern, Place, RangeSet, Run, ServerName, Subject, decode, limits};
+use tidepost_wire::{
+    Answer, EnvelopeKind, Item, Pattern, Place, RangeSet, Run, ServerName, Subject, decode, limits,
+};
 
 use super::coverage::SentRange;
 use super::neighbour::Channel;
@@ -121,7 +123,9 @@ impl Channel {
 
             let mut has_sent = false;
             for need in &plan.needs {
-                let Some(mut chunk) = self.empty_chunk(&plan, &covered, need, message) else { continue };
+                let Some(mut chunk) = self.empty_chunk(&plan, &covered, need, message) else {
+                    continue;
+                };
                 let request = FetchRequest { subject: &plan.subject, destination: &need.to };
                 fetch_items(state, store, env, out, peers, request, &mut chunk)?;
                 has_sent = self.add_chunk(&state.routing, request, chunk, message);
@@ -160,7 +164,8 @@ impl Channel {
         let from = subject.signer();
         let is_ours = from == env.name();
         let stream = state.stream_of(&subject);
-        let may_relay = stream.is_none_or(|stream| state.routing.may_relay(&self.neighbour, from, stream));
+        let may_relay =
+            stream.is_none_or(|stream| state.routing.may_relay(&self.neighbour, from, stream));
 
         let mut needs = state.needs(store, peers, &subject)?;
         needs.retain(|Need { to, .. }| {
@@ -168,7 +173,13 @@ impl Channel {
             let is_closed = is_ours && peers.get(to).is_none_or(|peer| peer.is_closed());
             (may_relay || *to == self.neighbour)
                 && !is_closed
-                && state.routing.is_next_hop(&env.settings, &self.neighbour, self.medium, &subject, to)
+                && state.routing.is_next_hop(
+                    &env.settings,
+                    &self.neighbour,
+                    self.medium,
+                    &subject,
+                    to,
+                )
         });
         if self.medium == (Medium::Bundle { all: true })
             && let Some(first) = first_available(state, env.name(), peers, &subject)
@@ -183,7 +194,9 @@ impl Channel {
         let exchange = peers.get(&self.neighbour).and_then(Peer::exchange);
         let is_fed_by_link = is_ours
             && self.medium.is_link()
-            && exchange.zip(stream).is_some_and(|(exchange, stream)| Pattern::any_matches(exchange.follow(), stream));
+            && exchange
+                .zip(stream)
+                .is_some_and(|(exchange, stream)| Pattern::any_matches(exchange.follow(), stream));
         let limit = if is_fed_by_link {
             self.holding(&subject).map(|holding| holding.copied).unwrap_or_default()
         } else {
@@ -216,9 +229,9 @@ impl Channel {
     fn window_bytes(&self, subject: &Subject, destination: &ServerName) -> u64 {
         match &self.their_summary {
             _ if !self.medium.is_link() => u64::MAX,
-            Some(summary) if *destination != self.neighbour => {
-                RelayRoom::reported_in(summary).for_kind(ItemKind::of(subject)).min(MAX_IN_FLIGHT_BYTES)
-            }
+            Some(summary) if *destination != self.neighbour => RelayRoom::reported_in(summary)
+                .for_kind(ItemKind::of(subject))
+                .min(MAX_IN_FLIGHT_BYTES),
             _ => MAX_IN_FLIGHT_BYTES,
         }
     }
@@ -241,12 +254,16 @@ impl Channel {
         if let Subject::Envelopes(route) = subject
             && route.kind == EnvelopeKind::Answer
             && *destination != self.neighbour
-            && !chunk.items.iter().all(|item| may_relay_answer(routing, &self.neighbour, &route.to, item))
+            && !chunk
+                .items
+                .iter()
+                .all(|item| may_relay_answer(routing, &self.neighbour, &route.to, item))
         {
             return false;
         }
         let bytes = message.append(subject, chunk.items, chunk.deltas);
-        let sent = SentRange { from: chunk.start, to: chunk.end, bytes, message: self.messages.end() + 1 };
+        let sent =
+            SentRange { from: chunk.start, to: chunk.end, bytes, message: self.messages.end() + 1 };
         self.coverage.record_sent(subject, sent);
         true
     }
@@ -275,12 +292,18 @@ fn first_available(
 
 /// Whether `relay` may be sent an answer for a recovering `host`. History on its way back to its
 /// host is still history, so the relay needs that host's grant for every stream in it.
-fn may_relay_answer(routing: &Routing, relay: &ServerName, host: &ServerName, item: &Bytes) -> bool {
+fn may_relay_answer(
+    routing: &Routing,
+    relay: &ServerName,
+    host: &ServerName,
+    item: &Bytes,
+) -> bool {
     let Ok(Item::Envelope(envelope)) = decode(item) else { return false };
     let Ok(Answer::Runs(streams)) = decode(&envelope.body) else { return true };
     let mut runs = streams.iter().flat_map(|stream| &stream.runs);
     runs.all(|noticed| {
-        Run::from_bytes(&noticed.applied.run).is_ok_and(|run| routing.may_relay(relay, host, &run.stream))
+        Run::from_bytes(&noticed.applied.run)
+            .is_ok_and(|run| routing.may_relay(relay, host, &run.stream))
     })
 }
 

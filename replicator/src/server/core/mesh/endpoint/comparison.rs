@@ -16,7 +16,9 @@ use std::mem;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidepost_queues::{HostTables, MeshPeerState, Result, Store};
-use tidepost_wire::{CopyMark, DeltaId, Era, LaneOffer, Mark, Question, Serial, StreamId, decode, encode};
+use tidepost_wire::{
+    CopyMark, DeltaId, Era, LaneOffer, Mark, Question, Serial, StreamId, decode, encode,
+};
 
 use super::state::Endpoint;
 use crate::server::core::base::{Effects, Env, PeerError};
@@ -152,8 +154,9 @@ impl Endpoint {
         }
         // A lane numbers one origin's deltas between a start and a stop. A claim about a lane that
         // is another server's, or that cannot be read, is ignored.
-        let unknown_delta = last_settled
-            .filter(|id| lane_mark(store, env, &self.name, id.lane).is_ok_and(|admitted| admitted < id.number));
+        let unknown_delta = last_settled.filter(|id| {
+            lane_mark(store, env, &self.name, id.lane).is_ok_and(|admitted| admitted < id.number)
+        });
         let unknown_marks = self.check_pages(store, env, announcements, copies)?;
         if is_pending || unknown_delta.is_some() || !unknown_marks.is_empty() {
             // Only a link's handshake can show that the peer has commit notices which are not on
@@ -232,7 +235,13 @@ impl Endpoint {
 }
 
 /// Whether a follower's mark for a stream hosted here is known not to lie on that stream's history.
-fn is_outside_history(store: &Store, env: &Env, copies: &LocalCopies, id: StreamId, mark: &Mark) -> Result<bool> {
+fn is_outside_history(
+    store: &Store,
+    env: &Env,
+    copies: &LocalCopies,
+    id: StreamId,
+    mark: &Mark,
+) -> Result<bool> {
     if mark.place.index == 0 {
         return Ok(false);
     }

@@ -76,7 +76,12 @@ impl Endpoint {
     /// Notes that a stream hosted here has reached `place`. A new run normally adds to the lag. It
     /// does not if the endpoint's copy is broken, or already has a run that has come back after a
     /// loss, so in those cases the lag is measured again.
-    pub(crate) fn note_hosted_commit(&mut self, announcements: &Announcements, id: StreamId, place: Place) {
+    pub(crate) fn note_hosted_commit(
+        &mut self,
+        announcements: &Announcements,
+        id: StreamId,
+        place: Place,
+    ) {
         let announced = announcements.copy_mark(&self.name, announcements.me(), id);
         if announced.is_some_and(|theirs| theirs.mark.place >= place || theirs.is_broken) {
             self.lag_due = Some(Duration::ZERO);

@@ -85,13 +85,15 @@ impl Endpoint {
         copies: &LocalCopies,
     ) -> Result<ReviewChanges> {
         let inputs = ReviewInputs::read(store, &self.name, peer);
-        let host_progress = HostProgress { fifo_start: store.host_fifo().start, staged: store.staged_count() };
-        let last = mem::replace(&mut self.last_review, LastReview { inputs: Some(inputs), host_progress });
+        let host_progress =
+            HostProgress { fifo_start: store.host_fifo().start, staged: store.staged_count() };
+        let last =
+            mem::replace(&mut self.last_review, LastReview { inputs: Some(inputs), host_progress });
         let changes = ReviewChanges {
             has_applied: last.host_progress != host_progress,
-            has_link_changed: last
-                .inputs
-                .is_some_and(|last| last.is_linked != inputs.is_linked || last.is_closed != inputs.is_closed),
+            has_link_changed: last.inputs.is_some_and(|last| {
+                last.is_linked != inputs.is_linked || last.is_closed != inputs.is_closed
+            }),
             has_exchanged_status: self.needs_review || last.inputs != Some(inputs),
         };
         if changes.has_link_changed {
@@ -118,7 +120,8 @@ impl Endpoint {
         copies: &LocalCopies,
     ) -> Result<()> {
         // A server changes its era when it has lost data, and then old offsets mean nothing.
-        let their_era = announcements.route_card(&self.name).map_or(self.host_era(), |card| card.era);
+        let their_era =
+            announcements.route_card(&self.name).map_or(self.host_era(), |card| card.era);
         let our_era = store.era();
         let has_new_era = self.row.their_era != their_era || self.row.our_era != our_era;
         if self.row.series == Serial::default() || has_new_era {
@@ -138,7 +141,14 @@ impl Endpoint {
             // A link has newer information than any announcement, and compares by itself.
             self.leave_comparison_to_link();
         } else {
-            self.apply_as_follower(&mut store.follower(), out, peer, announcements, copies, &theirs)?;
+            self.apply_as_follower(
+                &mut store.follower(),
+                out,
+                peer,
+                announcements,
+                copies,
+                &theirs,
+            )?;
             self.check_for_loss(store, env, out, announcements, copies, theirs.last_settled)?;
         }
         if self.is_unsaved {
@@ -160,7 +170,13 @@ impl Endpoint {
     /// Treats the host's report of how many of our deltas it has as an ack. If the report does not
     /// match our log of sent deltas, as after a restore of an old copy, the deltas are numbered
     /// again in a new series.
-    fn apply_as_origin(&mut self, store: &mut Store, env: &Env, peer: &mut Peer, theirs: &PairStatus) -> Result<()> {
+    fn apply_as_origin(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        peer: &mut Peer,
+        theirs: &PairStatus,
+    ) -> Result<()> {
         let queues = &mut peer.queues;
         let Some(taken) = theirs.admitted.get(&self.row.series) else { return Ok(()) };
         if taken.through <= queues.outbox.cursors().settled.deltas {

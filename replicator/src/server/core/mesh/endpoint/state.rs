@@ -13,8 +13,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tidepost_queues::{AdmittedSeries, SeriesOffset, MeshPeerState, MeshTables, Result, Store};
-use tidepost_wire::{AnnouncementBody, DeltaId, Era, PairStatus, Serial, ServerName, SeriesProgress, Timestamp};
+use tidepost_queues::{AdmittedSeries, MeshPeerState, MeshTables, Result, SeriesOffset, Store};
+use tidepost_wire::{
+    AnnouncementBody, DeltaId, Era, PairStatus, Serial, SeriesProgress, ServerName, Timestamp,
+};
 
 use super::comparison::StoredComparison;
 use super::reads::RecentReads;
@@ -161,7 +163,13 @@ impl Endpoint {
     }
 
     /// Records how far a series has come, after an envelope of deltas that began at `start`.
-    pub(crate) fn record_taken(&mut self, tables: &mut MeshTables, series: Serial, start: u64, taken: SeriesProgress) {
+    pub(crate) fn record_taken(
+        &mut self,
+        tables: &mut MeshTables,
+        series: Serial,
+        start: u64,
+        taken: SeriesProgress,
+    ) {
         self.series_in_transit.insert(series);
         let first = AdmittedSeries { progress: taken, cleared: start };
         self.row.admitted.entry(series).or_insert(first).progress = taken;
@@ -173,7 +181,11 @@ impl Endpoint {
 
     /// As a host, stops keeping for resends a bounded number of the outcomes that the origin
     /// reports having.
-    pub(super) fn release_outcomes(&mut self, store: &mut Store, theirs: &PairStatus) -> Result<()> {
+    pub(super) fn release_outcomes(
+        &mut self,
+        store: &mut Store,
+        theirs: &PairStatus,
+    ) -> Result<()> {
         let settled = SeriesOffset { series: theirs.series, offset: theirs.settled };
         // A later series has a lower number if the origin lost its data and its clock went back.
         if settled.series < self.released.series {
@@ -182,7 +194,12 @@ impl Endpoint {
         if self.released >= settled {
             return Ok(());
         }
-        let cleared = store.mesh().clear_pending_outcomes(&self.name, self.released, settled, RELEASES_PER_REVIEW)?;
+        let cleared = store.mesh().clear_pending_outcomes(
+            &self.name,
+            self.released,
+            settled,
+            RELEASES_PER_REVIEW,
+        )?;
         for envelope in &cleared {
             store.receipts().mark_retirable(envelope.last, 1);
         }
@@ -208,8 +225,14 @@ impl Endpoint {
     }
 
     /// Composes this server's pair status. `settled` and `last_settled` describe our own series.
-    pub(super) fn own_status(&self, their_series: Serial, settled: u64, last_settled: Option<DeltaId>) -> PairStatus {
-        let is_reported = |series: &Serial| *series >= their_series || self.series_in_transit.contains(series);
+    pub(super) fn own_status(
+        &self,
+        their_series: Serial,
+        settled: u64,
+        last_settled: Option<DeltaId>,
+    ) -> PairStatus {
+        let is_reported =
+            |series: &Serial| *series >= their_series || self.series_in_transit.contains(series);
         let reported = self.row.admitted.iter().filter(|(series, _)| is_reported(series));
         PairStatus {
             series: self.row.series,

@@ -15,7 +15,8 @@ use std::time::Duration;
 
 use tidepost_queues::{MeshTables, Result, Store};
 use tidepost_wire::{
-    Announcement, AnnouncementBody, CopyMark, MarkPage, PairSettings, PairStatus, RouteCard, ServerName, StreamId, Topic, limits,
+    Announcement, AnnouncementBody, CopyMark, MarkPage, PairSettings, PairStatus, RouteCard,
+    ServerName, StreamId, Topic, limits,
 };
 
 use super::pairs::Pairs;
@@ -70,12 +71,18 @@ impl Announcements {
             // again.
             let Ok(body) = announcement.body() else { continue };
             let author = announcement.author.clone();
-            let signing_key = env.keys.of(&author).iter().find(|key| announcement.verify(key).is_ok());
+            let signing_key =
+                env.keys.of(&author).iter().find(|key| announcement.verify(key).is_ok());
             let signer = signing_key.map_or(0, |key| key.fingerprint());
             let key = AnnouncementKey { topic: body.topic(), author };
             entries.insert(key, Entry { body, signed: Some(SignedForm { announcement, signer }) });
         }
-        Ok(Self { me: env.name().clone(), entries, unsigned: BTreeSet::new(), next_signing: Duration::ZERO })
+        Ok(Self {
+            me: env.name().clone(),
+            entries,
+            unsigned: BTreeSet::new(),
+            next_signing: Duration::ZERO,
+        })
     }
 
     /// Removes other servers' announcements whose signing key is no longer trusted.
@@ -85,12 +92,14 @@ impl Announcements {
     pub(crate) fn drop_untrusted(&mut self, tables: &mut MeshTables, env: &Env, out: &mut Effects) {
         let is_trusted = |author: &ServerName, signer: u128| {
             let mut keys = env.keys.of(author).iter().enumerate();
-            keys.any(|(age, key)| key.fingerprint() == signer && (age == 0 || env.keys.is_superseded(author, key)))
+            keys.any(|(age, key)| {
+                key.fingerprint() == signer && (age == 0 || env.keys.is_superseded(author, key))
+            })
         };
         let mut dropped_authors = BTreeSet::new();
         self.entries.retain(|AnnouncementKey { topic, author }, entry| {
-            let is_kept =
-                *author == self.me || entry.signed.as_ref().is_some_and(|signed| is_trusted(author, signed.signer));
+            let is_kept = *author == self.me
+                || entry.signed.as_ref().is_some_and(|signed| is_trusted(author, signed.signer));
             if !is_kept {
                 tables.drop_announcement(topic, author);
                 dropped_authors.insert(author.clone());
@@ -98,7 +107,8 @@ impl Announcements {
             is_kept
         });
         for author in dropped_authors {
-            let detail = format!("the marks on disk from {author}, whose key is no longer a peer's");
+            let detail =
+                format!("the marks on disk from {author}, whose key is no longer a peer's");
             out.report_refusal(Some(&author), "removed_key", detail);
         }
     }
@@ -172,7 +182,11 @@ impl Announcements {
     }
 
     /// What `from` lets `to` read, and which of `to`'s streams it follows.
-    pub(crate) fn pair_settings(&self, from: &ServerName, to: &ServerName) -> Option<&PairSettings> {
+    pub(crate) fn pair_settings(
+        &self,
+        from: &ServerName,
+        to: &ServerName,
+    ) -> Option<&PairSettings> {
         match self.body(Topic::PairSettings(to.clone()), from)? {
             AnnouncementBody::PairSettings(_, settings) => Some(settings),
             _ => None,
@@ -189,15 +203,29 @@ impl Announcements {
 
     /// One of the 256 pages of a follower's marks for a host's streams. A page that the follower's
     /// pair settings do not list is from before it lost its data, and is ignored.
-    pub(crate) fn mark_page(&self, follower: &ServerName, host: &ServerName, page: u8) -> Option<&MarkPage> {
+    pub(crate) fn mark_page(
+        &self,
+        follower: &ServerName,
+        host: &ServerName,
+        page: u8,
+    ) -> Option<&MarkPage> {
         match self.body(Topic::Page(host.clone(), page), follower)? {
-            AnnouncementBody::Page(.., marks) if self.pair_settings(follower, host)?.pages.contains(&page) => Some(marks),
+            AnnouncementBody::Page(.., marks)
+                if self.pair_settings(follower, host)?.pages.contains(&page) =>
+            {
+                Some(marks)
+            }
             _ => None,
         }
     }
 
     /// How far `follower` says that it has committed one of `host`'s streams.
-    pub(crate) fn copy_mark(&self, follower: &ServerName, host: &ServerName, id: StreamId) -> Option<CopyMark> {
+    pub(crate) fn copy_mark(
+        &self,
+        follower: &ServerName,
+        host: &ServerName,
+        id: StreamId,
+    ) -> Option<CopyMark> {
         self.mark_page(follower, host, id.page())?.get(&id).copied()
     }
 }
@@ -225,13 +253,20 @@ impl Announcements {
 
     /// Sets or, with `None`, removes this server's mark for one of `host`'s streams. Returns
     /// whether that began a new page, in which case the pair settings must be posted again.
-    pub(crate) fn post_mark(&mut self, host: &ServerName, id: StreamId, mark: Option<CopyMark>) -> bool {
+    pub(crate) fn post_mark(
+        &mut self,
+        host: &ServerName,
+        id: StreamId,
+        mark: Option<CopyMark>,
+    ) -> bool {
         let key = self.own_key(Topic::Page(host.clone(), id.page()));
         let is_new_page = mark.is_some() && !self.entries.contains_key(&key);
         if is_new_page {
             self.post_always(AnnouncementBody::Page(host.clone(), id.page(), MarkPage::new()));
         }
-        if let Some(Entry { body: AnnouncementBody::Page(.., marks), .. }) = self.entries.get_mut(&key) {
+        if let Some(Entry { body: AnnouncementBody::Page(.., marks), .. }) =
+            self.entries.get_mut(&key)
+        {
             let old = match mark {
                 Some(new) => marks.insert(id, new),
                 None => marks.remove(&id),
@@ -270,7 +305,9 @@ impl Announcements {
 
     /// When to publish next. Routes, settings and heartbeats do not wait for the signing interval.
     pub(crate) fn due(&self) -> Option<Duration> {
-        let is_urgent = |topic: &Topic| matches!(topic, Topic::RouteCard | Topic::PairSettings(_) | Topic::Heartbeat);
+        let is_urgent = |topic: &Topic| {
+            matches!(topic, Topic::RouteCard | Topic::PairSettings(_) | Topic::Heartbeat)
+        };
         if self.unsigned.iter().any(is_urgent) {
             Some(Duration::ZERO)
         } else {
@@ -279,7 +316,12 @@ impl Announcements {
     }
 
     /// Signs this server's changed announcements under one new serial, and returns their keys.
-    pub(crate) fn publish(&mut self, tables: &mut MeshTables, env: &Env, out: &mut Effects) -> Vec<AnnouncementKey> {
+    pub(crate) fn publish(
+        &mut self,
+        tables: &mut MeshTables,
+        env: &Env,
+        out: &mut Effects,
+    ) -> Vec<AnnouncementKey> {
         self.next_signing = env.elapsed() + SIGNING_INTERVAL;
         let serial = tables.next_serial(env.now.wall);
         let signer = env.key.public().fingerprint();

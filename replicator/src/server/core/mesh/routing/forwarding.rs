@@ -9,7 +9,10 @@
 //! announcements.
 
 use tidepost_queues::{MeshTables, Result, Store};
-use tidepost_wire::{AnnouncementBody, EnvelopeKind, Era, Pattern, Route, RouteCard, ServerName, StreamName, Subject, Topic};
+use tidepost_wire::{
+    AnnouncementBody, EnvelopeKind, Era, Pattern, Route, RouteCard, ServerName, StreamName,
+    Subject, Topic,
+};
 
 use super::announcements::{AnnouncementKey, Announcements};
 use super::pairs::Pairs;
@@ -91,7 +94,12 @@ impl Routing {
     }
 
     /// Whether the host's route card lets `relay` be sent the history of `stream`.
-    pub(crate) fn may_relay(&self, relay: &ServerName, host: &ServerName, stream: &StreamName) -> bool {
+    pub(crate) fn may_relay(
+        &self,
+        relay: &ServerName,
+        host: &ServerName,
+        stream: &StreamName,
+    ) -> bool {
         let granted = self.announcements.route_card(host).and_then(|card| card.relays.get(relay));
         granted.is_some_and(|patterns| Pattern::any_matches(patterns, stream))
     }
@@ -103,11 +111,16 @@ impl Routing {
         match &key.topic {
             Topic::RouteCard if author == me => true,
             // Two relays that are each named by one endpoint can find each other in no other way.
-            Topic::RouteCard if self.pairs.relayed_endpoints().contains(author) && !self.names_relay(neighbour, me) => {
+            Topic::RouteCard
+                if self.pairs.relayed_endpoints().contains(author)
+                    && !self.names_relay(neighbour, me) =>
+            {
                 true
             }
             Topic::RouteCard | Topic::Heartbeat => self.pairs.share_a_pair(author, neighbour),
-            topic => topic.addressee().is_some_and(|to| self.pairs.is_member(neighbour, author, to)),
+            topic => {
+                topic.addressee().is_some_and(|to| self.pairs.is_member(neighbour, author, to))
+            }
         }
     }
 
@@ -137,8 +150,13 @@ impl Routing {
             return !medium.is_link();
         }
         // Outcomes and answers may take any of our relays. All else takes only those of `--via`.
-        let is_reply = matches!(subject, Subject::Envelopes(route) if route.kind != EnvelopeKind::Deltas);
-        if is_reply { self.names_relay(me, neighbour) } else { settings.via(to).any(|relay| relay == neighbour) }
+        let is_reply =
+            matches!(subject, Subject::Envelopes(route) if route.kind != EnvelopeKind::Deltas);
+        if is_reply {
+            self.names_relay(me, neighbour)
+        } else {
+            settings.via(to).any(|relay| relay == neighbour)
+        }
     }
 }
 

@@ -65,21 +65,23 @@ impl Heartbeats {
         claimed_age_ms: Option<u64>,
     ) {
         let offset_ms = now.as_millis() as i128 - i128::from(heartbeat.clock_ms);
-        let min_offset_ms = match self.last.get(author).filter(|last| last.clock_id == heartbeat.instance) {
-            Some(last) => {
-                let drift_ms = (now - last.received_at).as_millis() as i128 / DRIFT_DIVISOR;
-                offset_ms.min(last.min_offset_ms + drift_ms)
-            }
-            None => {
-                // The author may have just started, and then knows of nobody that is alive.
-                self.next_at = self.next_at.min(now);
-                offset_ms
-            }
-        };
+        let min_offset_ms =
+            match self.last.get(author).filter(|last| last.clock_id == heartbeat.instance) {
+                Some(last) => {
+                    let drift_ms = (now - last.received_at).as_millis() as i128 / DRIFT_DIVISOR;
+                    offset_ms.min(last.min_offset_ms + drift_ms)
+                }
+                None => {
+                    // The author may have just started, and then knows of nobody that is alive.
+                    self.next_at = self.next_at.min(now);
+                    offset_ms
+                }
+            };
         let delay_ms = u64::try_from(offset_ms - min_offset_ms).unwrap_or(u64::MAX);
         let new_age = claimed_age_ms.map(|claimed| Duration::from_millis(claimed.max(delay_ms)));
         let age = new_age.into_iter().chain(self.age(now, author)).min();
-        let last = LastHeartbeat { clock_id: heartbeat.instance, min_offset_ms, received_at: now, age };
+        let last =
+            LastHeartbeat { clock_id: heartbeat.instance, min_offset_ms, received_at: now, age };
         self.last.insert(author.clone(), last);
     }
 
@@ -92,7 +94,11 @@ impl Heartbeats {
         heartbeat: &Heartbeat,
         claimed_age_ms: Option<u64>,
     ) {
-        if self.last.get(author).is_some_and(|last| last.clock_id == heartbeat.instance && last.age.is_none()) {
+        if self
+            .last
+            .get(author)
+            .is_some_and(|last| last.clock_id == heartbeat.instance && last.age.is_none())
+        {
             self.record(now, author, heartbeat, claimed_age_ms);
         }
     }
@@ -133,7 +139,8 @@ impl Heartbeats {
 
     /// Sets the timer, given the shortest time after which any server takes this one for expired.
     pub(crate) fn schedule(&mut self, now: Duration, shortest_expiry: Duration) {
-        self.next_at = now.saturating_add((shortest_expiry / HEARTBEATS_PER_EXPIRY).max(MIN_INTERVAL));
+        self.next_at =
+            now.saturating_add((shortest_expiry / HEARTBEATS_PER_EXPIRY).max(MIN_INTERVAL));
     }
 }
 

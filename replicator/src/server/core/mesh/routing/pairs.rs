@@ -35,9 +35,11 @@ impl Pairs {
         let mut pairs = Self::default();
         for (&author, card) in cards {
             for other in card.endpoints.iter().filter(|other| *other != author && has_key(other)) {
-                let named_by_other = cards.get(other).into_iter().flat_map(|card| card.relays.keys());
+                let named_by_other =
+                    cards.get(other).into_iter().flat_map(|card| card.relays.keys());
                 let named = card.relays.keys().chain(named_by_other);
-                let relays: BTreeSet<_> = named.filter(|relay| *relay != author && *relay != other).cloned().collect();
+                let relays: BTreeSet<_> =
+                    named.filter(|relay| *relay != author && *relay != other).cloned().collect();
                 if relays.contains(me) {
                     pairs.relayed_endpoints.extend([author.clone(), other.clone()]);
                 } else if me != author && me != other {
@@ -45,18 +47,32 @@ impl Pairs {
                 }
                 // A relay whose key is not known here stays in `relays`, but is left out of
                 // `co_members`.
-                let members: Vec<_> =
-                    relays.iter().chain([author, other]).filter(|name| has_key(name)).cloned().collect();
+                let members: Vec<_> = relays
+                    .iter()
+                    .chain([author, other])
+                    .filter(|name| has_key(name))
+                    .cloned()
+                    .collect();
                 for member in &members {
-                    pairs.co_members.entry(member.clone()).or_default().extend(members.iter().cloned());
+                    pairs
+                        .co_members
+                        .entry(member.clone())
+                        .or_default()
+                        .extend(members.iter().cloned());
                 }
                 for (from, to) in [(author, other), (other, author)] {
-                    pairs.relays.entry(from.clone()).or_default().insert(to.clone(), relays.clone());
+                    pairs
+                        .relays
+                        .entry(from.clone())
+                        .or_default()
+                        .insert(to.clone(), relays.clone());
                 }
             }
         }
         debug_assert!(
-            pairs.endpoints().all(|one| pairs.other_endpoints(one).all(|other| pairs.contains(other, one))),
+            pairs
+                .endpoints()
+                .all(|one| pairs.other_endpoints(one).all(|other| pairs.contains(other, one))),
             "each pair is recorded in both orders"
         );
         pairs
@@ -77,7 +93,10 @@ impl Pairs {
     }
 
     /// The servers that form a pair with `endpoint`.
-    pub(crate) fn other_endpoints(&self, endpoint: &ServerName) -> impl Iterator<Item = &ServerName> {
+    pub(crate) fn other_endpoints(
+        &self,
+        endpoint: &ServerName,
+    ) -> impl Iterator<Item = &ServerName> {
         self.relays.get(endpoint).into_iter().flat_map(BTreeMap::keys)
     }
 
@@ -94,7 +113,12 @@ impl Pairs {
 
     /// Whether `name` is an endpoint or a relay of the pair of `one` and `other`. A relay counts
     /// even if its key is not known here.
-    pub(crate) fn is_member(&self, name: &ServerName, one: &ServerName, other: &ServerName) -> bool {
+    pub(crate) fn is_member(
+        &self,
+        name: &ServerName,
+        one: &ServerName,
+        other: &ServerName,
+    ) -> bool {
         let is_endpoint = (name == one || name == other) && self.contains(one, other);
         is_endpoint || self.is_relay(name, one, other)
     }

@@ -73,11 +73,13 @@ impl ItemChunk {
             return false;
         }
         let budget = &mut self.budget;
-        self.is_over_budget = budget.items == 0 || payload_bytes + MAX_ITEM_OVERHEAD > budget.next_item_bytes;
+        self.is_over_budget =
+            budget.items == 0 || payload_bytes + MAX_ITEM_OVERHEAD > budget.next_item_bytes;
         if self.is_over_budget {
             return false;
         }
-        budget.total_bytes = budget.total_bytes.saturating_sub(payload_bytes + TYPICAL_ITEM_OVERHEAD);
+        budget.total_bytes =
+            budget.total_bytes.saturating_sub(payload_bytes + TYPICAL_ITEM_OVERHEAD);
         budget.next_item_bytes = budget.total_bytes;
         budget.items -= 1;
         true

@@ -14,8 +14,8 @@
 use bytes::Bytes;
 use tidepost_queues::{BatchReceipt, FollowerTables, OriginTables, PendingOutcomes, Result, Store};
 use tidepost_wire::{
-    CommitProof, Envelope, EnvelopeHeader, EnvelopeKind, EnvelopeOutcomes, Era, Item, Place, Question, Route,
-    SealedOutcomes, Statement, Subject, encode,
+    CommitProof, Envelope, EnvelopeHeader, EnvelopeKind, EnvelopeOutcomes, Era, Item, Place,
+    Question, Route, SealedOutcomes, Statement, Subject, encode,
 };
 
 use super::chunk::{ItemChunk, ROWS_PER_CHUNK};
@@ -71,11 +71,19 @@ impl EnvelopeSource<'_> {
             // The deltas of an earlier series that have no outcome go under the present series.
             EnvelopeKind::Deltas => Vec::new(),
             EnvelopeKind::Outcomes => outcome_bodies(store, route, chunk)?,
-            EnvelopeKind::Answer => Vec::from_iter(self.answer_body(&mut store.follower(), env, chunk)?),
+            EnvelopeKind::Answer => {
+                Vec::from_iter(self.answer_body(&mut store.follower(), env, chunk)?)
+            }
         };
-        let header_of =
-            |body: &EnvelopeBody| EnvelopeHeader { route: route.clone(), era, floor, start: body.start, end: body.end };
-        let statements: Vec<_> = bodies.iter().map(|body| Statement::envelope(&header_of(body), &body.bytes)).collect();
+        let header_of = |body: &EnvelopeBody| EnvelopeHeader {
+            route: route.clone(),
+            era,
+            floor,
+            start: body.start,
+            end: body.end,
+        };
+        let statements: Vec<_> =
+            bodies.iter().map(|body| Statement::envelope(&header_of(body), &body.bytes)).collect();
         let proofs = CommitProof::seal(env.name(), &env.key, &statements);
         for (body, proof) in bodies.into_iter().zip(proofs) {
             let header = header_of(&body);
@@ -96,7 +104,14 @@ impl EnvelopeSource<'_> {
     ) -> Result<Vec<EnvelopeBody>> {
         let offset = chunk.end.index;
         let reserve = |end, bytes| chunk.reserve_through(Place::after(end), bytes);
-        let batches = self.peer.queues.outbox.export_batches(tables, env, out, offset, ROWS_PER_CHUNK, reserve)?;
+        let batches = self.peer.queues.outbox.export_batches(
+            tables,
+            env,
+            out,
+            offset,
+            ROWS_PER_CHUNK,
+            reserve,
+        )?;
         Ok(batches
             .into_iter()
             .map(|batch| EnvelopeBody { start: batch.start, end: batch.end, bytes: batch.bytes })
@@ -117,9 +132,14 @@ impl EnvelopeSource<'_> {
             return Ok(None);
         };
         // Through the mesh, a server gets back only the history that it hosts itself.
-        let is_for_other_host = matches!(question, Question::Runs { host, .. } if *host != route.to);
+        let is_for_other_host =
+            matches!(question, Question::Runs { host, .. } if *host != route.to);
         let is_already_sent = chunk.end.index != 0;
-        if is_for_other_host || *serial != route.series || is_already_sent || self.peer.exchange().is_some() {
+        if is_for_other_host
+            || *serial != route.series
+            || is_already_sent
+            || self.peer.exchange().is_some()
+        {
             return Ok(None);
         }
         let asker = self.peer.queues.as_asker();
@@ -134,7 +154,11 @@ impl EnvelopeSource<'_> {
 }
 
 /// The outcomes of the next envelopes whose deltas have all been applied, as far as they fit.
-fn outcome_bodies(store: &Store, route: &Route, chunk: &mut ItemChunk) -> Result<Vec<EnvelopeBody>> {
+fn outcome_bodies(
+    store: &Store,
+    route: &Route,
+    chunk: &mut ItemChunk,
+) -> Result<Vec<EnvelopeBody>> {
     let mut offset = chunk.end.index;
     let mut bodies = Vec::new();
     for owed in store.pending_outcomes_after(&route.to, route.series, offset, ROWS_PER_CHUNK)? {
@@ -161,7 +185,9 @@ fn outcomes_of(store: &Store, owed: &PendingOutcomes) -> Result<Option<Vec<Seale
     let mut batches = Vec::new();
     while next <= last.number {
         match store.batch_receipts_from(last.lane.delta(next), 1)?.pop() {
-            Some((through, BatchReceipt::Settled(sealed))) if BatchReceipt::outcomes(&sealed)?.first <= next => {
+            Some((through, BatchReceipt::Settled(sealed)))
+                if BatchReceipt::outcomes(&sealed)?.first <= next =>
+            {
                 next = through + 1;
                 batches.push(sealed);
             }

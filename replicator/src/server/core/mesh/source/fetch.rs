@@ -52,7 +52,8 @@ pub(crate) fn fetch_items(
             let Some(peer) = peers.get_mut(&route.to) else { return Ok(()) };
             let Some(endpoint) = state.endpoints.get(&route.to) else { return Ok(()) };
             let announcements = &state.routing.announcements;
-            let source = EnvelopeSource { route, peer, endpoint, announcements, dirty: &mut state.dirty };
+            let source =
+                EnvelopeSource { route, peer, endpoint, announcements, dirty: &mut state.dirty };
             source.fetch(store, env, out, chunk)
         }
         // A recovering host may yet learn that its history is incomplete, so it sends none.
@@ -77,7 +78,12 @@ pub(crate) fn fetch_items(
 }
 
 /// Reports damaged data for an endpoint, unless the last report said the same.
-fn report_unsendable(out: &mut Effects, endpoint: &mut Endpoint, to: &ServerName, error: &StoreError) {
+fn report_unsendable(
+    out: &mut Effects,
+    endpoint: &mut Endpoint,
+    to: &ServerName,
+    error: &StoreError,
+) {
     let detail = format!("something for {to} cannot be given to a relay or a bundle: {error}");
     if endpoint.damage.as_ref() != Some(&detail) {
         endpoint.damage = Some(detail.clone());
@@ -97,7 +103,14 @@ fn fetch_relayed(
 ) -> Result<()> {
     let servable_end = state.servable_from_copy(subject).contiguous_end(chunk.end);
     if servable_end == chunk.end {
-        return fetch_from_relay_store(&mut state.relay_store, &mut state.dirty, tables, out, subject, chunk);
+        return fetch_from_relay_store(
+            &mut state.relay_store,
+            &mut state.dirty,
+            tables,
+            out,
+            subject,
+            chunk,
+        );
     }
     chunk.until = chunk.until.min(servable_end);
     match fetch_from_copy(state, tables, env, subject, chunk) {
@@ -130,7 +143,9 @@ fn fetch_from_relay_store(
     subject: &Subject,
     chunk: &mut ItemChunk,
 ) -> Result<()> {
-    let Some(queue) = relay_store.get(subject).filter(|queue| queue.ranges.contiguous_end(chunk.end) > chunk.end) else {
+    let Some(queue) =
+        relay_store.get(subject).filter(|queue| queue.ranges.contiguous_end(chunk.end) > chunk.end)
+    else {
         return Ok(());
     };
     let rows = tables.relay_items_after(queue, queue.serves_from(chunk.end), ROWS_PER_CHUNK)?;
@@ -147,7 +162,8 @@ fn fetch_from_relay_store(
         match tables.payload(&row.payload) {
             Ok(bytes) => chunk.push(bytes, row.from, row.to, row.deltas),
             Err(error @ StoreError::Damaged(_)) => {
-                let detail = format!("an item in the relay store, which is asked for again: {error}");
+                let detail =
+                    format!("an item in the relay store, which is asked for again: {error}");
                 out.report_refusal(None, "unreadable", detail);
                 dirty.insert(subject.clone());
                 return relay_store.remove(tables, subject, &row);
@@ -168,7 +184,8 @@ pub(crate) fn probe_copy(
     place: Place,
 ) -> Result<()> {
     let host = subject.signer();
-    let place = state.relay_store.get(subject).map_or(place, |queue| place.max(queue.unservable_through));
+    let place =
+        state.relay_store.get(subject).map_or(place, |queue| place.max(queue.unservable_through));
     let needs_probe = state.copies.get(subject).is_some_and(|copy| place < copy.verified_from)
         && host != env.name()
         && env.keys.of(host).len() > 1
@@ -188,7 +205,12 @@ pub(crate) fn probe_copy(
 }
 
 /// Stops claiming what this server's copy has so far, so that neighbours send that again.
-fn stop_serving_copy(state: &mut MeshState, tables: &mut MeshTables, env: &Env, subject: &Subject) -> Result<()> {
+fn stop_serving_copy(
+    state: &mut MeshState,
+    tables: &mut MeshTables,
+    env: &Env,
+    subject: &Subject,
+) -> Result<()> {
     let Some(copy) = state.copies.get(subject) else { return Ok(()) };
     let era = state.routing.required_era(subject).unwrap_or_default();
     state.dirty.insert(subject.clone());

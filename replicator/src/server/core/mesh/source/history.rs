@@ -7,7 +7,9 @@
 //! [`StoreError::Damaged`]. Nothing here writes to the store.
 
 use tidepost_queues::{HistoryEntry, Result, Store, StoreError};
-use tidepost_wire::{CarriedRun, CommitProof, Era, Item, Place, Run, Skip, Statement, StreamRef, StreamState, encode};
+use tidepost_wire::{
+    CarriedRun, CommitProof, Era, Item, Place, Run, Skip, Statement, StreamRef, StreamState, encode,
+};
 
 use super::chunk::{ItemChunk, ROWS_PER_CHUNK};
 use crate::server::core::base::Env;
@@ -32,7 +34,9 @@ impl HistorySource<'_> {
         if state.mark.place <= chunk.end {
             return Ok(());
         }
-        for position in store.history_after(&self.stream, missing.skip(chunk.end), ROWS_PER_CHUNK)? {
+        for position in
+            store.history_after(&self.stream, missing.skip(chunk.end), ROWS_PER_CHUNK)?
+        {
             let HistoryEntry { run: stored, notice, .. } =
                 store.history_entry(position)?.ok_or_else(|| self.unservable())?;
             let place = chunk.end;
@@ -42,7 +46,8 @@ impl HistorySource<'_> {
             let is_reset = before.since != after.place.since;
             // A follower whose place lies inside a run is on another branch of the history.
             let is_other_branch = before < place && !is_reset;
-            if missing.hides(&stored) || is_other_branch || !chunk.reserve(stored.payload.length()) {
+            if missing.hides(&stored) || is_other_branch || !chunk.reserve(stored.payload.length())
+            {
                 break;
             }
 
@@ -88,7 +93,9 @@ impl HistorySource<'_> {
         {
             return Ok(());
         }
-        if !self.is_host() || self.env.keys.verifier(host).check(statement, &carried.notice).is_err() {
+        if !self.is_host()
+            || self.env.keys.verifier(host).check(statement, &carried.notice).is_err()
+        {
             return Err(self.unservable());
         }
         carried.notice = self.sign(statement);

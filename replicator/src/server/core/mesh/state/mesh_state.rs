@@ -89,7 +89,12 @@ impl MeshState {
     /// When there is next work to do without any input, apart from heartbeats.
     pub(crate) fn due(&self) -> Option<Duration> {
         let signing = self.routing.announcements.due().filter(|_| !self.is_idle());
-        self.endpoints.values().map(Endpoint::due).chain([self.dirty.due(), signing]).flatten().min()
+        self.endpoints
+            .values()
+            .map(Endpoint::due)
+            .chain([self.dirty.due(), signing])
+            .flatten()
+            .min()
     }
 
     /// Works out again whom this server replicates with and relays for, and drops what no longer
@@ -163,7 +168,14 @@ impl MeshState {
         for name in &names {
             let Some(peer) = peers.get_mut(name) else { continue };
             let Some(endpoint) = self.endpoints.get_mut(name) else { continue };
-            let changes = endpoint.review(store, env, out, peer, &mut self.routing.announcements, &self.copies)?;
+            let changes = endpoint.review(
+                store,
+                env,
+                out,
+                peer,
+                &mut self.routing.announcements,
+                &self.copies,
+            )?;
             self.mark_reviewed(env.name(), name, changes);
         }
         Ok(())
@@ -206,7 +218,8 @@ impl MeshState {
 impl MeshState {
     /// Every subject of which this server holds something, or that its own pairs use.
     pub(crate) fn subjects(&self) -> BTreeSet<Subject> {
-        let held = self.holdings.keys().chain(self.relay_store.subjects()).chain(self.copies.subjects());
+        let held =
+            self.holdings.keys().chain(self.relay_store.subjects()).chain(self.copies.subjects());
         let own = self.endpoints.keys().flat_map(|name| self.routes_with(name));
         held.cloned().chain(own).collect()
     }
@@ -220,7 +233,9 @@ impl MeshState {
         };
         let mut routes = Vec::new();
         for (author, other) in [(me, endpoint), (endpoint, me)] {
-            let Some(status) = self.routing.announcements.pair_status(author, other) else { continue };
+            let Some(status) = self.routing.announcements.pair_status(author, other) else {
+                continue;
+            };
             routes.push(route(author, other, EnvelopeKind::Deltas, status.series));
             routes.push(route(other, author, EnvelopeKind::Outcomes, status.series));
             if let Some((serial, _)) = &status.question {
@@ -235,8 +250,12 @@ impl MeshState {
         if changes.has_applied
             && let Some(theirs) = self.routing.announcements.pair_status(endpoint, me)
         {
-            let route =
-                Route { from: me.clone(), to: endpoint.clone(), kind: EnvelopeKind::Outcomes, series: theirs.series };
+            let route = Route {
+                from: me.clone(),
+                to: endpoint.clone(),
+                kind: EnvelopeKind::Outcomes,
+                series: theirs.series,
+            };
             self.dirty.insert(Subject::Envelopes(route));
         }
         if changes.has_link_changed {
@@ -265,9 +284,11 @@ impl MeshState {
 
     /// Marks every stream of `host` that is in the relay store or has a copy here.
     pub(crate) fn mark_history_dirty(&mut self, host: &ServerName) {
-        let is_of_host = |subject: &&Subject| matches!(subject, Subject::History(of, _) if of == host);
+        let is_of_host =
+            |subject: &&Subject| matches!(subject, Subject::History(of, _) if of == host);
         self.dirty.extend(self.relay_store.subjects().filter(is_of_host).cloned());
-        self.dirty.extend(self.copies.of_host(host).map(|(id, _)| Subject::History(host.clone(), id)));
+        self.dirty
+            .extend(self.copies.of_host(host).map(|(id, _)| Subject::History(host.clone(), id)));
     }
 }
 
@@ -283,7 +304,8 @@ impl MeshState {
         if self.heartbeat_due().is_none_or(|due| due > now) {
             return;
         }
-        let heartbeat = self.heartbeats.next_own(now, env.now.wall, || tables.next_serial(env.now.wall));
+        let heartbeat =
+            self.heartbeats.next_own(now, env.now.wall, || tables.next_serial(env.now.wall));
         self.routing.announcements.post_always(AnnouncementBody::Heartbeat(heartbeat));
         let age_ms = Some(0);
         self.heartbeats.record(now, env.name(), &heartbeat, age_ms);
@@ -292,10 +314,13 @@ impl MeshState {
 
     /// The shortest `link.expire_after` that applies between this server and a member of its pairs.
     fn shortest_expiry(&self, env: &Env) -> Duration {
-        let members = env.settings.peers.iter().filter(|(name, _)| self.routing.pairs.has_member(name));
+        let members =
+            env.settings.peers.iter().filter(|(name, _)| self.routing.pairs.has_member(name));
         let ours = members.map(|(_, peer)| peer.link.expire_after);
-        let announced =
-            self.endpoints.keys().filter_map(|name| self.routing.announcements.pair_settings(name, env.name()));
+        let announced = self
+            .endpoints
+            .keys()
+            .filter_map(|name| self.routing.announcements.pair_settings(name, env.name()));
         let theirs = announced.map(|settings| Duration::from_millis(settings.expire_after_ms));
         ours.chain(theirs).min().unwrap_or(env.settings.link.expire_after)
     }

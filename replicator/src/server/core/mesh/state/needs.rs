@@ -13,7 +13,8 @@ use std::collections::BTreeMap;
 
 use tidepost_queues::{Result, Store};
 use tidepost_wire::{
-    EnvelopeKind, Holding, Pattern, Place, RangeSet, Route, ServerName, StreamId, StreamName, Subject, SeriesProgress,
+    EnvelopeKind, Holding, Pattern, Place, RangeSet, Route, SeriesProgress, ServerName, StreamId,
+    StreamName, Subject,
 };
 
 use super::mesh_state::MeshState;
@@ -67,7 +68,8 @@ impl MeshState {
     ) -> Result<Vec<Need>> {
         match (subject, stream) {
             (Subject::Envelopes(route), _) => {
-                let floor = self.relay_store.get(subject).map_or(floor, |queue| queue.floor.max(floor));
+                let floor =
+                    self.relay_store.get(subject).map_or(floor, |queue| queue.floor.max(floor));
                 match self.offset_needed(peers, route, floor.index) {
                     Some(offset) if offset != SeriesProgress::TOMBSTONE.through => {
                         Ok(vec![Need { to: route.to.clone(), place: Place::after(offset) }])
@@ -75,7 +77,9 @@ impl MeshState {
                     _ => Ok(Vec::new()),
                 }
             }
-            (Subject::History(host, id), Some(stream)) => self.history_needs(store, peers, host, *id, stream),
+            (Subject::History(host, id), Some(stream)) => {
+                self.history_needs(store, peers, host, *id, stream)
+            }
             (Subject::History(..), None) => Ok(Vec::new()),
         }
     }
@@ -83,7 +87,12 @@ impl MeshState {
     /// The offset after which a route's destination lacks its envelopes, or `None` if it wants
     /// none. `floor` is the offset through which, by the envelopes' own headers, the origin has the
     /// outcomes of its deltas.
-    fn offset_needed(&self, peers: &BTreeMap<ServerName, Peer>, route: &Route, floor: u64) -> Option<u64> {
+    fn offset_needed(
+        &self,
+        peers: &BTreeMap<ServerName, Peer>,
+        route: &Route,
+        floor: u64,
+    ) -> Option<u64> {
         let Route { from, to, kind, series } = route;
         if !self.routing.pairs.contains(from, to) {
             return None;
@@ -96,7 +105,9 @@ impl MeshState {
             (EnvelopeKind::Deltas, _) => {
                 let taken = match own_state {
                     Some(endpoint) => endpoint.taken_through(*series),
-                    None => announced.and_then(|status| status.admitted.get(series)).map_or(0, |taken| taken.through),
+                    None => announced
+                        .and_then(|status| status.admitted.get(series))
+                        .map_or(0, |taken| taken.through),
                 };
                 let settled = match announcements.pair_status(from, to) {
                     Some(origin) if origin.series == *series => origin.settled,
@@ -148,7 +159,9 @@ impl MeshState {
                 continue;
             }
             let place = match peers.get(host) {
-                Some(peer) if to == me => peer.queues.inbound.noticed_head(store, stream)?.mark.place,
+                Some(peer) if to == me => {
+                    peer.queues.inbound.noticed_head(store, stream)?.mark.place
+                }
                 _ => announced.map(|copy| copy.mark.place).unwrap_or_default(),
             };
             needs.push(Need { to: to.clone(), place });

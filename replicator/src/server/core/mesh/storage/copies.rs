@@ -10,7 +10,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use tidepost_queues::{Result, Store};
-use tidepost_wire::{CopyMark, Mark, Place, RangeSet, ServerName, StreamId, StreamName, StreamRef, Subject};
+use tidepost_wire::{
+    CopyMark, Mark, Place, RangeSet, ServerName, StreamId, StreamName, StreamRef, Subject,
+};
 
 use crate::server::core::base::Effects;
 
@@ -62,7 +64,12 @@ pub(crate) struct LocalCopies {
 impl LocalCopies {
     /// Indexes the streams of exactly these hosts. Keys may have changed too, so every copy counts
     /// as untested again.
-    pub(crate) fn set_hosts(&mut self, store: &Store, out: &mut Effects, hosts: BTreeSet<ServerName>) -> Result<()> {
+    pub(crate) fn set_hosts(
+        &mut self,
+        store: &Store,
+        out: &mut Effects,
+        hosts: BTreeSet<ServerName>,
+    ) -> Result<()> {
         self.by_subject.retain(|subject, _| hosts.contains(subject.signer()));
         for copy in self.by_subject.values_mut() {
             copy.verified_from = Place::END;
@@ -111,9 +118,14 @@ impl LocalCopies {
                 out.report_refusal(None, "too_many_streams", detail);
             }
         } else if mark.place.index > 0 || is_broken {
-            let stored = if is_broken { RangeSet::default() } else { store.missing(stream)?.servable(mark.place) };
+            let stored = if is_broken {
+                RangeSet::default()
+            } else {
+                store.missing(stream)?.servable(mark.place)
+            };
             let verified_from = old.map_or(Place::END, |old| old.verified_from);
-            let copy = LocalCopy { name: stream.name.clone(), mark, is_broken, stored, verified_from };
+            let copy =
+                LocalCopy { name: stream.name.clone(), mark, is_broken, stored, verified_from };
             update.mark = Some(copy.copy_mark());
             self.by_subject.insert(subject, copy);
         }
@@ -145,7 +157,10 @@ impl LocalCopies {
         self.by_subject.keys()
     }
 
-    pub(crate) fn of_host(&self, host: &ServerName) -> impl Iterator<Item = (StreamId, &LocalCopy)> + use<'_> {
+    pub(crate) fn of_host(
+        &self,
+        host: &ServerName,
+    ) -> impl Iterator<Item = (StreamId, &LocalCopy)> + use<'_> {
         let first = Subject::History(host.clone(), StreamId::FIRST);
         let last = Subject::History(host.clone(), StreamId::LAST);
         self.by_subject.range(first..=last).filter_map(|(subject, copy)| match subject {

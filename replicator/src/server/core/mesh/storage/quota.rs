@@ -8,7 +8,7 @@
 //! never stops.
 
 use tidepost_queues::RelayQueue;
-use tidepost_wire::{Subject, GossipSummary};
+use tidepost_wire::{GossipSummary, Subject};
 
 /// The two kinds of item that compete for the quota.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

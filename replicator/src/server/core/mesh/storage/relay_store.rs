@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use bytes::Bytes;
-use tidepost_queues::{NewRelayItem, MeshTables, RelayItem, RelayQueue, Result, Store};
+use tidepost_queues::{MeshTables, NewRelayItem, RelayItem, RelayQueue, Result, Store};
 use tidepost_wire::{Era, Place, StreamName, Subject, limits};
 
 use super::copies::{LocalCopy, MAX_MESH_STREAMS};
@@ -182,10 +182,13 @@ impl RelayStore {
     ) -> Result<bool> {
         let subject = &item.subject;
         let cost = RelayItem::cost_of(encoded.bytes.len() as u64);
-        let may_have_queue = self.queues.len() < MAX_MESH_STREAMS || self.queues.contains_key(subject);
+        let may_have_queue =
+            self.queues.len() < MAX_MESH_STREAMS || self.queues.contains_key(subject);
         let has_room = match priority {
             _ if !may_have_queue => false,
-            RelayPriority::Deliverable(progress) => evict_for(self, tables, env, item, cost, progress)?,
+            RelayPriority::Deliverable(progress) => {
+                evict_for(self, tables, env, item, cost, progress)?
+            }
             RelayPriority::Waiting => self.has_room_to_wait(env, subject, cost),
         };
         if !has_room {
@@ -243,7 +246,12 @@ impl RelayStore {
 /// Removing.
 impl RelayStore {
     /// Removes one item that may still be needed, so that a neighbour can send it again.
-    pub(crate) fn remove(&mut self, tables: &mut MeshTables, subject: &Subject, item: &RelayItem) -> Result<()> {
+    pub(crate) fn remove(
+        &mut self,
+        tables: &mut MeshTables,
+        subject: &Subject,
+        item: &RelayItem,
+    ) -> Result<()> {
         self.evicted.insert(subject.clone());
         // The room is for another item, so it must not prompt neighbours to resend declined ones.
         let has_declined = mem::take(&mut self.has_declined);
@@ -260,10 +268,16 @@ impl RelayStore {
 
     /// Deletes a bounded number of the items before `passed`, the place that every destination has
     /// reached. Returns whether none are left.
-    pub(crate) fn prune(&mut self, tables: &mut MeshTables, subject: &Subject, passed: Place) -> Result<bool> {
+    pub(crate) fn prune(
+        &mut self,
+        tables: &mut MeshTables,
+        subject: &Subject,
+        passed: Place,
+    ) -> Result<bool> {
         let Some(queue) = self.get(subject) else { return Ok(true) };
         let through = queue.serves_from(passed);
-        let is_past_unservable = Place::default() < queue.unservable_through && queue.unservable_through <= passed;
+        let is_past_unservable =
+            Place::default() < queue.unservable_through && queue.unservable_through <= passed;
         let has_passed_items = match queue.ranges.iter().next() {
             Some((from, _)) => from < passed,
             None => queue.tally.bytes > 0,
@@ -299,7 +313,12 @@ impl RelayStore {
 
     /// Discards the queue of `subject` if its items are from another era of their host than `era`.
     /// A host changes its era when it loses data, which voids such items.
-    pub(crate) fn discard_other_era(&mut self, tables: &mut MeshTables, subject: &Subject, era: Era) {
+    pub(crate) fn discard_other_era(
+        &mut self,
+        tables: &mut MeshTables,
+        subject: &Subject,
+        era: Era,
+    ) {
         if self.get(subject).is_some_and(|queue| queue.era != era) {
             self.discard(tables, subject);
         }
@@ -307,19 +326,28 @@ impl RelayStore {
 
     /// Discards every queue whose items are not under their signer's present key. That is reported
     /// unless the key was rotated, in which case the signer resends them.
-    pub(crate) fn discard_untrusted(&mut self, tables: &mut MeshTables, env: &Env, out: &mut Effects) {
+    pub(crate) fn discard_untrusted(
+        &mut self,
+        tables: &mut MeshTables,
+        env: &Env,
+        out: &mut Effects,
+    ) {
         let is_untrusted = |queue: &&RelayQueue| {
-            env.present_key(queue.subject.signer()).is_none_or(|key| key.fingerprint() != queue.signer)
+            env.present_key(queue.subject.signer())
+                .is_none_or(|key| key.fingerprint() != queue.signer)
         };
         let untrusted: Vec<_> = self.queues().filter(is_untrusted).cloned().collect();
         for queue in untrusted {
             let signer = queue.subject.signer();
             let deltas = queue.tally.deltas;
             let mut keys = env.keys.of(signer).iter();
-            let was_rotated = keys.any(|key| key.fingerprint() == queue.signer && env.keys.is_superseded(signer, key));
+            let was_rotated = keys.any(|key| {
+                key.fingerprint() == queue.signer && env.keys.is_superseded(signer, key)
+            });
             if !was_rotated && deltas > 0 {
-                let detail =
-                    format!("{deltas} deltas in the relay store from {signer}, whose key is no longer a peer's");
+                let detail = format!(
+                    "{deltas} deltas in the relay store from {signer}, whose key is no longer a peer's"
+                );
                 out.report_refusal(Some(signer), "removed_key", detail);
             }
             self.discard(tables, &queue.subject);
@@ -348,7 +376,9 @@ impl RelayStore {
 
 #[cfg(test)]
 mod tests {
-    use tidepost_wire::{CommitProof, Envelope, EnvelopeHeader, EnvelopeKind, Route, Serial, Statement};
+    use tidepost_wire::{
+        CommitProof, Envelope, EnvelopeHeader, EnvelopeKind, Route, Serial, Statement,
+    };
 
     use super::super::verify::ItemContent;
     use super::*;
@@ -386,7 +416,13 @@ mod tests {
         fn offer_with(&mut self, host: &str, start: u64, priority: RelayPriority) -> bool {
             let Fixture { store, env, .. } = &mut self.fixture;
             let bytes = Bytes::from(vec![0; (COST - RelayItem::cost_of(0)) as usize]);
-            let header = EnvelopeHeader { route: route_to(host), era: Era(0), floor: 0, start, end: start + 1 };
+            let header = EnvelopeHeader {
+                route: route_to(host),
+                era: Era(0),
+                floor: 0,
+                start,
+                end: start + 1,
+            };
             let statement = Statement::envelope(&header, &bytes);
             let proof = CommitProof::seal(env.name(), &env.key, &[statement]).swap_remove(0);
             let item = VerifiedItem {
@@ -395,15 +431,19 @@ mod tests {
                 from: Place::after(start),
                 to: Place::after(start + 1),
                 deltas: 1,
-                content: ItemContent::Envelope(Envelope { header, body: bytes.clone(), proof }.into()),
+                content: ItemContent::Envelope(
+                    Envelope { header, body: bytes.clone(), proof }.into(),
+                ),
             };
             let encoded = EncodedItem { bytes: &bytes, message_bytes: bytes.len() };
             self.relay_store.insert(&mut store.mesh(), env, &item, encoded, priority).unwrap()
         }
 
         fn offer(&mut self, host: &str, start: u64) -> bool {
-            let progress =
-                DestinationProgress { needed_at: Place::default(), deliverable_through: Place::after(start) };
+            let progress = DestinationProgress {
+                needed_at: Place::default(),
+                deliverable_through: Place::after(start),
+            };
             self.offer_with(host, start, RelayPriority::Deliverable(progress))
         }
 

@@ -14,8 +14,8 @@ use std::ops::Range;
 use bytes::Bytes;
 use tidepost_queues::Result;
 use tidepost_wire::{
-    AppliedRun, CarriedRun, Envelope, Era, Item, CommittedRun, Place, ProofVerifier, Run, ServerName, Statement,
-    StreamId, StreamName, Subject, decode, limits,
+    AppliedRun, CarriedRun, CommittedRun, Envelope, Era, Item, Place, ProofVerifier, Run,
+    ServerName, Statement, StreamId, StreamName, Subject, decode, limits,
 };
 
 use crate::server::core::base::{Effects, Env, PeerError, ensure};
@@ -95,7 +95,11 @@ impl ItemVerifier {
     }
 
     /// The verifier for the present key of `signer`, which must be this server or a peer.
-    pub(crate) fn for_signer(&mut self, env: &Env, signer: &ServerName) -> Result<&mut ProofVerifier, PeerError> {
+    pub(crate) fn for_signer(
+        &mut self,
+        env: &Env,
+        signer: &ServerName,
+    ) -> Result<&mut ProofVerifier, PeerError> {
         let Some(key) = env.present_key(signer) else {
             let detail = format!("it is from {signer}, which is no peer here");
             return Err(PeerError::Link { reason: "not_carried", detail });
@@ -117,7 +121,8 @@ impl ItemVerifier {
             Err(error) => error,
         };
         let keys = env.keys.of(&signer).iter();
-        let rotated: Vec<_> = keys.filter(|key| env.keys.is_superseded(&signer, key)).copied().collect();
+        let rotated: Vec<_> =
+            keys.filter(|key| env.keys.is_superseded(&signer, key)).copied().collect();
         if rotated.is_empty() {
             return Err(error);
         }
@@ -125,15 +130,20 @@ impl ItemVerifier {
         if verify_item(env, &mut verifier, decode(bytes)?).is_err() {
             return Err(error);
         }
-        let detail =
-            format!("it is under a key that {signer} has rotated away from, and will come again under the new one");
+        let detail = format!(
+            "it is under a key that {signer} has rotated away from, and will come again under the new one"
+        );
         Err(PeerError::Link { reason: "rotated_key", detail })
     }
 }
 
 /// Reports something from `neighbour` that was refused. That does not close the link, since a relay
 /// may carry bad data in good faith. Only an error of the store is returned.
-pub(crate) fn report_refused_input(out: &mut Effects, neighbour: &ServerName, error: PeerError) -> Result<()> {
+pub(crate) fn report_refused_input(
+    out: &mut Effects,
+    neighbour: &ServerName,
+    error: PeerError,
+) -> Result<()> {
     match error {
         PeerError::Store(error) => Err(error),
         PeerError::Link { reason, detail } => {
@@ -144,14 +154,21 @@ pub(crate) fn report_refused_input(out: &mut Effects, neighbour: &ServerName, er
     }
 }
 
-fn verify_item(env: &Env, verifier: &mut ProofVerifier, item: Item) -> Result<VerifiedItem, PeerError> {
+fn verify_item(
+    env: &Env,
+    verifier: &mut ProofVerifier,
+    item: Item,
+) -> Result<VerifiedItem, PeerError> {
     match item {
         Item::Envelope(envelope) => verify_envelope(verifier, envelope),
         Item::Run(run) => verify_run(env, verifier, *run),
     }
 }
 
-fn verify_envelope(verifier: &mut ProofVerifier, envelope: Box<Envelope>) -> Result<VerifiedItem, PeerError> {
+fn verify_envelope(
+    verifier: &mut ProofVerifier,
+    envelope: Box<Envelope>,
+) -> Result<VerifiedItem, PeerError> {
     let header = &envelope.header;
     verifier.check(Statement::envelope(header, &envelope.body), &envelope.proof)?;
     let deltas = header.end.saturating_sub(header.start);
@@ -169,15 +186,21 @@ fn verify_envelope(verifier: &mut ProofVerifier, envelope: Box<Envelope>) -> Res
     })
 }
 
-fn verify_run(env: &Env, verifier: &mut ProofVerifier, carried: CarriedRun) -> Result<VerifiedItem, PeerError> {
+fn verify_run(
+    env: &Env,
+    verifier: &mut ProofVerifier,
+    carried: CarriedRun,
+) -> Result<VerifiedItem, PeerError> {
     let CarriedRun { host, era, placement, run, life, notice, skip } = carried;
     let stream = Run::from_bytes(&run)?.stream.at(&host);
-    let noticed = CommittedRun { applied: AppliedRun { placement, start: None, run }, life, notice };
+    let noticed =
+        CommittedRun { applied: AppliedRun { placement, start: None, run }, life, notice };
     let signed = SignedRun::check(env, verifier, &stream, noticed)?;
     let before = signed.placement.before.place;
     let after = signed.after.mark;
     if let Some(skip) = &skip {
-        verifier.check(Statement::skip(&stream.name, skip.from, &after, skip.floor), &skip.proof)?;
+        verifier
+            .check(Statement::skip(&stream.name, skip.from, &after, skip.floor), &skip.proof)?;
     }
     ensure(before < after.place, "a run's place is impossible")?;
     let from = if before.since != after.place.since {
