@@ -60,7 +60,7 @@ impl Member {
         let old = self.config();
         let last_good_text = self.lock_in_force().config_text.clone();
         // `with_own` takes the own settings from `own_text` and all others from the shared text.
-        // `after` keeps the old value of each setting that needs a restart, and refuses a change
+        // A reload keeps the old value of each setting that needs a restart, and refuses a change
         // that a running server cannot make.
         let merge = |own_text: &str| -> Result<(Config, String)> {
             let text = with_own(&shared.config, own_text)?;

@@ -117,7 +117,7 @@ impl Workload {
             34..46 => {
                 let (epoch, seq) = self.producers.entry(stream.into()).or_default();
                 if self.rng.u8(..4) == 0 {
-                    *epoch = *epoch + 1;
+                    *epoch += 1;
                     *seq = 0;
                 }
                 submission.conditions.push(Condition::Producer(Producer::new(
