@@ -1,7 +1,8 @@
 //! The heartbeat of a connection.
 //!
-//! There is no heartbeat frame: the exchange repeats its last ack when this timer is due. Each end
-//! drops a connection that is silent for its own `dead_after`, so the interval suits the stricter.
+//! There is no heartbeat frame: the connection's `Exchange` repeats its last ack when this timer is
+//! due. Each end drops a connection that is silent for its own `dead_after` setting, so the
+//! interval suits the shorter of the two. This file only keeps the time.
 
 use std::time::Duration;
 

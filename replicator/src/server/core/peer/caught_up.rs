@@ -1,9 +1,11 @@
-//! The time through which this server, as a host, has had all of one peer's writes and reads.
+//! The time through which this server has received all of one peer's writes and reads of the
+//! streams that this server *hosts* (orders the writes of).
 //!
 //! Expiry consults it: a stream is idle only if no peer can still deliver a use of it from before
-//! its deadline. An answered flush request proves such a time. A peer that cannot be asked, because
-//! it runs an older release or is reached by relay, gives only signs of life, from which the time
-//! is inferred. The time never falls, and starts from zero at each start.
+//! its deadline. A *flush request* asks the peer to answer once it has sent all that it had queued,
+//! so an answer proves such a time. A peer that cannot be asked, because it runs an older release
+//! or is reached by relay, gives only signs of life, from which the time is inferred. The time is
+//! only in memory. It never falls, and starts from zero at each start.
 
 use std::time::Duration;
 
@@ -17,8 +19,8 @@ const GRACE: Duration = Duration::from_secs(3);
 pub(crate) struct CaughtUp {
     /// All that the peer did before this time is taken to have arrived.
     pub(crate) through: SteadyTime,
-    /// The oldest sign of life that does not count yet. Newer ones do not replace it, or a peer that
-    /// is heard all the time would never be caught up with.
+    /// The oldest sign of life that does not count yet. Newer ones do not replace it, or a peer
+    /// that is heard all the time would never be caught up with.
     sign_of_life: Option<SignOfLife>,
 }
 

@@ -1,8 +1,8 @@
-//! The reasons for which this server keeps a peer's link closed.
+//! The reasons for which this server keeps its *link*, the one connection to a peer, closed.
 //!
 //! While a link is closed, the peer is not dialled, its connections are turned away, and nothing
-//! passes by relay or bundle either. The reasons are stored, so they survive a restart. This file
-//! only reads them, and gives the text that the peer and the operator are shown.
+//! passes through a relay or in a bundle file either. The reasons are stored, so they survive a
+//! restart. This file only reads them, and gives the text that the peer and the operator are shown.
 
 use tidepost_queues::{Result, Store};
 use tidepost_wire::{Goodbye, ServerName};

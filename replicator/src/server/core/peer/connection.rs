@@ -3,7 +3,7 @@
 //! Either server may dial, so both may do it at once. Each would then replace its own connection
 //! with the other's, and none would be left. The two therefore apply one rule, with no message: of
 //! two simultaneous connections, they keep the one dialled by the server whose name sorts first.
-//! The peer owns the connection and acts on these answers. Nothing here sends or writes.
+//! The `Peer` owns the connection, and closes whichever one loses. Nothing here sends or writes.
 
 use std::time::Duration;
 
@@ -22,9 +22,11 @@ pub(super) struct Connection {
     pub(super) id: ConnectionId,
     /// The other end's network address, which is only shown to operators.
     pub(super) address: String,
-    /// The capabilities that this server has offered, or `None` under `tidepost/1`.
+    /// The capabilities that this server has offered, or `None` under the older protocol
+    /// `tidepost/1`.
     pub(super) offer: Option<Capabilities>,
-    /// The peer's introduction, once it has come. There is none under `tidepost/1`.
+    /// The peer's introduction, the frame that names its process and capabilities, once it has
+    /// come. There is none under `tidepost/1`.
     pub(super) introduction: Option<Introduction>,
     /// Whether it was dialled by the server whose name sorts first.
     is_preferred: bool,

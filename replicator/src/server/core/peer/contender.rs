@@ -3,9 +3,12 @@
 //! Twins are two running copies of one server's directory, with one name and one key. A second
 //! connection usually means that the first is dead, so it must be able to replace the first, but
 //! twins would then displace each other for ever. So a connection from another instance (process)
-//! waits as a *contender* while the linked instance is probed. An answer proves that both run.
+//! waits as a *contender* while a probe is sent to the instance that has the first connection, the
+//! *link*. An answer proves that both run.
 //!
-//! This file only gives the verdict. The peer's handshake sends the frames and acts on it.
+//! This file only gives the verdict, and `handshake` sends the frames and acts on it. An
+//! *introduction* is the frame that names an instance, and a *hello* is the one after it, which
+//! starts the traffic.
 
 use std::time::Duration;
 

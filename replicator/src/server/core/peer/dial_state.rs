@@ -1,9 +1,11 @@
-//! What is under way to get a link to one peer, and whether the peer refused the last attempt.
+//! What is under way to get a *link* (a connection) to one peer, and whether the peer refused the
+//! last attempt.
 //!
-//! The peer reports here how each dial and connection ends, and this picks the time of the next
-//! dial on the link's [`Dialler`]. It also remembers whether a result is expected soon, because
-//! writes and drains wait for such a result, but not for a link that is known to be down. All times
-//! are on the monotonic clock, and nothing here is stored.
+//! This server's `Peer` reports here how each dial and connection ends, and this file picks the
+//! time of the next dial on the link's [`Dialler`]. It also remembers whether a result is expected
+//! soon, because a write, or an operator's wait for the queues to drain, waits for such a result,
+//! but not for a link that is known to be down. All times are on the monotonic clock, and nothing
+//! here is stored.
 
 use std::time::Duration;
 
@@ -108,12 +110,13 @@ impl DialState {
         self.dialler.dial_if_due(now, out, peer, settings);
     }
 
-    /// Notes that the driver has answered the dial, with a connection or a failure.
+    /// Notes that the dial has ended, with a connection or a failure.
     pub(super) fn dial_ended(&mut self) {
         self.dialler.dial_ended();
     }
 
-    /// Notes that a connection has been adopted. The attempt has no result until the handshake ends.
+    /// Notes that a connection has been adopted. The attempt has no result until the handshake
+    /// ends.
     pub(super) fn connected(&mut self) {
         self.dialler.connected();
     }
@@ -140,7 +143,8 @@ impl DialState {
     }
 
     /// Makes a dial due at once. A peer with no address cannot be dialled. If it has not been heard
-    /// since it was loaded at `unheard_since`, it is awaited for one round of its own dials instead.
+    /// since it was loaded at `unheard_since`, it is awaited for one round of its own dials
+    /// instead.
     pub(super) fn retry(
         &mut self,
         now: Duration,

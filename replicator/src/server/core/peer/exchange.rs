@@ -1,9 +1,12 @@
-//! The traffic on a connection once the peer has said hello.
+//! The traffic on a connection once the peer has sent its *hello*, the frame that states its
+//! settings and where to resume.
 //!
-//! On one connection this server is at once an origin (it sends deltas, or writes, for the peer's
-//! streams), a host (it takes the peer's deltas and sends history) and a follower (it takes the
-//! peer's history). An [`Exchange`] owns the state of each part for that connection, hands each
-//! frame to its part, and fills the link's window from all of them. The peer calls it.
+//! On one connection this server plays three parts. As an *origin* it sends writes (*deltas*) for
+//! the peer's streams. As a *host* it takes the peer's deltas for its own streams, once it has sent
+//! a *welcome*, and sends their history. As a *follower* it takes the peer's history. An
+//! [`Exchange`] owns the state of each part for that connection, hands each frame to its part, and
+//! fills the link's window from all of them. Traffic for relays passes through to and from the
+//! `mesh` folder. The `Peer` owns the exchange and calls it.
 //!
 //! Any frame may arrive twice, and the second changes nothing. An error ends the connection, and
 //! the next one resumes from the store and from the peer's [`Queues`].
@@ -54,13 +57,15 @@ pub(crate) struct Exchange {
     began: Duration,
     /// False until our side of the handshake has passed its sync and left. Nothing may overtake it.
     is_open: bool,
-    /// A message of deltas is tagged with the point in the sent log at which it ends.
+    /// A message of deltas is tagged with the point in the sent log (the queue for the peer) at
+    /// which it ends.
     sender: Sender<Option<Tally>>,
     receiver: Receiver,
     scheduler: SendScheduler,
     ack_timer: AckTimer,
     delta_sender: DeltaSender,
-    /// `None` until any comparison with the peer has ended and this server is not recovering.
+    /// The host's part. It is `None` while this server is recovering lost data, or is comparing its
+    /// data with the peer's to find out whether it has lost any.
     hosting: Option<Hosting>,
     history_receiver: HistoryReceiver,
     /// Checks the peer's signatures on its commit notices.
@@ -68,14 +73,16 @@ pub(crate) struct Exchange {
     mark_pages: MarkPages,
     questions: Questions,
     flushes: Flushes,
-    /// Whether the peer is our relay and has not yet acked any gossip. Our acks announce no position
-    /// meanwhile, so that a new relay does not count as drained before it knows that it is one.
+    /// Whether the peer is our relay and has not yet acked any gossip. Our acks announce no
+    /// position meanwhile, so that a new relay does not count as drained before it knows that it is
+    /// one.
     awaits_relay: bool,
 }
 
 /// The start and the end of an exchange.
 impl Exchange {
-    /// Starts on the peer's `hello`. `offers` are the lanes of deltas that our own hello listed.
+    /// Starts on the peer's `hello`. `offers` are the lanes (numbered sequences of deltas) that our
+    /// own hello listed.
     pub(super) fn new(
         store: &mut Store,
         env: &Env,
@@ -148,6 +155,7 @@ impl Exchange {
 
     /// Leaves in `queues` what the next connection needs to resume, and fails any repair.
     pub(super) fn end(self, tables: &mut OriginTables, out: &mut Effects, queues: &mut Queues) {
+        // No link is sending any more, so no further deltas are marked as possibly sent.
         queues.outbox.set_sending(tables, out, None);
         self.questions.end(tables, out, &queues.peer);
         if let Some(deltas_end) = self.sender.oldest() {
@@ -193,6 +201,7 @@ impl Exchange {
                 &mut queues.outbox,
                 &admitted,
             )?,
+            // A link carries the history of every followed stream, hence the `true` for `settle`.
             Frame::Outcomes { number, batches } => {
                 self.delta_sender.take_outcomes(number, || {
                     for sealed in batches {
@@ -494,14 +503,15 @@ impl Exchange {
         }
     }
 
-    /// The credit to grant: what is free of the peer's share of the inbound FIFOs, and of the disk.
+    /// The credit to grant, which is how many more bytes the peer may send: what is free of the
+    /// peer's share of the inbound FIFOs, and of the disk.
     fn room_for_peer(&self, store: &Store, env: &Env, queues: &Queues) -> u64 {
         let space = env.space(store);
         if !space.has_room_for(queues.turned_away_bytes) {
             return 0;
         }
-        // Before our welcome the peer's queued deltas are not counted. They may not be applied until
-        // a recovery ends, and must not keep out the answers that it needs.
+        // Before our welcome the peer's queued deltas are not counted. They may not be applied
+        // until a recovery ends, and must not keep out the answers that it needs.
         let deltas = if self.hosting.is_some() { store.host_fifo_share(&queues.peer) } else { 0 };
         let history = self.history_receiver.cost(store, &queues.inbound);
         SHARE.saturating_sub(deltas + history).min(space.spare_bytes())

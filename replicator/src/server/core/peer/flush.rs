@@ -1,9 +1,10 @@
 //! Flush requests, by which a host learns that it has all that a peer had queued for it.
 //!
-//! Before a host expires an idle stream, it must know that no write or read of that stream is still
-//! waiting at a peer. So it sends a request with a token, and the peer returns the token once its
-//! queued deltas (writes) are acked and its reads are reported. This file keeps both directions for
-//! one connection, and the exchange sends the frames. Any frame may arrive twice.
+//! A stream's *host* is the one server that orders its writes. Before a host expires an idle
+//! stream, it must know that no write or read of that stream is still waiting at a peer. So it
+//! sends a request with a token, and the peer returns the token once its queued deltas (writes) are
+//! acked and its reads are reported. This file keeps both directions for one connection, and the
+//! `Exchange` sends the frames. Any frame may arrive twice.
 
 use tidepost_queues::SteadyTime;
 
@@ -21,7 +22,8 @@ pub(super) struct Flushes {
 /// A request from the peer.
 struct Request {
     token: u64,
-    /// Where the sent log for the peer ended when the request came, in deltas.
+    /// Where the sent log, the queue of deltas for the peer, ended when the request came, in
+    /// deltas.
     end: u64,
 }
 

@@ -1,8 +1,9 @@
 //! Starting a connection to a peer: choosing between it and an older one, and the handshake.
 //!
-//! The core calls this once TLS has proved the peer's key. Each end sends an introduction (under
-//! `tidepost/2`) and then a hello, which states its settings and where to resume. The peer's hello
-//! starts an [`Exchange`]. Ours leaves only after a sync, because it speaks of what is on disk.
+//! The `Core` calls this once TLS has proved the peer's key. Each end sends an *introduction*,
+//! which names its process (only under the protocol `tidepost/2`), and then a *hello*, which states
+//! its settings and where to resume. The peer's hello starts an [`Exchange`], which carries the
+//! traffic. Ours leaves only after a sync, because it speaks of what is on disk.
 //!
 //! A new connection replaces the old one, which may be dead without our knowing. The exceptions are
 //! a simultaneous dial, and a connection that may come from a twin (a second running copy of the

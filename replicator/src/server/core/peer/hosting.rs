@@ -1,9 +1,10 @@
 //! This server's part as a host on one connection.
 //!
 //! A host orders the writes to its streams. Towards a peer, that means admitting the peer's deltas
-//! (writes) to the host's FIFO, returning their outcomes, and sending the history of the streams
-//! that the peer follows. The exchange begins this part with a welcome frame, before which the peer
-//! sends no deltas. It must not begin while this server may have lost data.
+//! (writes) to the host's inbound queue (the *FIFO*), returning their outcomes (committed,
+//! duplicate or rejected), and sending the history of the streams that the peer follows. The
+//! connection's `Exchange` begins this part with a *welcome* frame, before which the peer sends no
+//! deltas. It must not begin while this server may have lost data.
 
 use bytes::Bytes;
 use tidepost_queues::{HostTables, Store};
@@ -22,8 +23,8 @@ pub(super) struct Hosting {
 }
 
 impl Hosting {
-    /// Whether the store allows hosting: no recovery is under way, and all that one has staged has
-    /// been applied again.
+    /// Whether the store allows hosting: no recovery is under way, and all the batches that a
+    /// recovery got back (staged) have been applied again.
     pub(super) fn is_possible(store: &Store) -> bool {
         store.is_ordering() && store.staged_count() == 0
     }

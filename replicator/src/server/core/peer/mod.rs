@@ -1,12 +1,24 @@
 //! One peer: the queues that this server keeps for it, and the life of the link to it.
 //!
-//! A peer is another server that this one replicates with, and its link is the one connection
-//! between the two. The core has a [`Peer`] for each, and passes it that peer's connections, frames
-//! and timers. This file routes frames and ends connections, `handshake` starts them, and `status`
-//! only reads. Once both ends have said hello, the traffic is the business of an [`Exchange`].
+//! A *peer* is another server that this one replicates with, and its *link* is the one connection
+//! between the two. The server's state machine, the *core*, has a [`Peer`] for each, and passes it
+//! that peer's connections, frames and timers. This file routes frames and ends connections. Once
+//! both ends have sent a *hello*, which states their settings, an [`Exchange`] handles the traffic.
 //!
-//! A peer has at most one connection, and none while its link is closed. Whatever a peer sends can
-//! end that connection and nothing more: only an error of the store is passed up to the core.
+//! | Files | Job |
+//! |---|---|
+//! | `peers`, `queues`, `shared` | Hold all peers, each one's queues, and the queues they share |
+//! | `dial_state`, `closed` | Decide when to dial, and when there must be no connection |
+//! | `connection`, `handshake` | Start a connection, and choose between two |
+//! | `contender`, `twins` | Detect and remember a second running copy of a server |
+//! | `exchange`, `hosting`, `scheduler`, `ack_timer` | Carry the traffic of a connection |
+//! | `flush`, `caught_up` | Learn how far the peer's writes and reads have all arrived |
+//! | `status`, `quote` | Answer queries about the link, and make a peer's text safe to show |
+//!
+//! A peer has at most one connection, and none while its link is closed. A frame that breaks the
+//! protocol ends that connection and nothing more: only an error of the store is passed up to the
+//! core. The folder does no I/O, and imports `base`, `link`, `origin`, `host`, `follower` and
+//! `recovery`.
 
 mod ack_timer;
 mod caught_up;
@@ -203,8 +215,8 @@ impl Peer {
         self.connection.as_mut()?.exchange_mut()
     }
 
-    /// Handles frames from the present connection, and returns what they brought for the mesh. If
-    /// one frame ends the connection, the frames after it are ignored.
+    /// Handles frames from the present connection, and returns any relay traffic among them, which
+    /// is for the `mesh` folder. If one frame ends the connection, the frames after it are ignored.
     pub(crate) fn received(
         &mut self,
         store: &mut Store,
@@ -325,7 +337,7 @@ impl Peer {
         Ok(())
     }
 
-    /// Takes the driver's report that the present connection has broken.
+    /// Takes the report that the present connection has broken.
     pub(crate) fn disconnected(
         &mut self,
         tables: &mut OriginTables,
@@ -396,6 +408,8 @@ impl Peer {
             self.last.error = Some(cause.clone());
             out.report(Event::LinkDown { peer: self.queues.peer.clone(), cause });
         }
+        // Writes that wait for this peer's outcomes are answered now, unless a relay may bring
+        // those.
         if !self.queues.is_near_by_relay {
             waiters.host_is_away(tables, out, &self.queues.peer);
         }
@@ -413,7 +427,8 @@ impl Peer {
         shared: &mut Shared,
     ) -> Result<()> {
         let now = env.elapsed();
-        // A recovery must compare with the peer before hosting, which takes a new connection.
+        // A server that has lost data must compare its data with the peer's before it takes more of
+        // the peer's writes, and that needs a new connection.
         if !store.is_ordering() && self.exchange().is_some_and(Exchange::is_hosting) {
             let cause = "this server has found that it lost data";
             self.leave(&mut store.origin(), env, out, shared, Goodbye::Leaving, cause);

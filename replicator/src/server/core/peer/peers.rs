@@ -1,8 +1,12 @@
-//! The set of a server's peers, and the sent logs that former peers have left behind.
+//! The set of a server's peers, and the queued writes that former peers have left behind.
 //!
-//! The core owns one [`Peers`], and changes its members only when settings are put in force. Other
-//! parts use it to find a peer by name or by connection. Every sent log in the store has exactly
-//! one [`Outbox`] here: inside its peer, or in `former` once that peer has been removed.
+//! A *peer* is another server that this one replicates with. The `Core` owns one [`Peers`], and
+//! changes its members only when it applies new settings. Other parts use it to find a peer by name
+//! or by connection. Nothing here writes to the store.
+//!
+//! A *sent log* is the stored queue of writes for one other server's streams. Every sent log in the
+//! store has exactly one [`Outbox`] here: inside its peer, or in `former` once that peer has been
+//! removed.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +21,7 @@ use crate::server::core::origin::Outbox;
 /// All present and former peers.
 #[derive(Default)]
 pub(crate) struct Peers {
-    /// The peers in the settings that are in force. This server is never among them.
+    /// The peers in the present settings. This server is never among them.
     pub(crate) present: BTreeMap<ServerName, Peer>,
     /// The sent logs to servers that are no longer peers. No name is also in `present`.
     pub(crate) former: BTreeMap<ServerName, Outbox>,

@@ -1,9 +1,13 @@
 //! The queues and settings that this server keeps for one peer, which outlive any connection.
 //!
-//! A peer may be reached over a link, through relays or by bundles (files), and by several of them
-//! at once. All those ways work on the same queues, so what one has delivered the others pass over.
-//! The outbox and the follower's FIFO are loaded from the store. What is kept only to resume a
-//! connection is in memory, and a restart may lose it safely.
+//! A peer may be reached over a *link* (a direct connection), through relays or by bundles (files),
+//! and by several of them at once. All those ways work on the same queues, so what one has
+//! delivered the others pass over. The outbox, which has the writes (*deltas*) for the peer's
+//! streams, and the inbound queue of the peer's history are loaded from the store. What is kept
+//! only to resume a connection is in memory, and a restart may lose it safely.
+//!
+//! The only write here is [`Queues::settle`], which verifies and records the peer's *outcomes* for
+//! those deltas: committed, duplicate or rejected.
 
 use tidepost_queues::{OriginTables, Result, Store};
 use tidepost_wire::{
@@ -46,7 +50,8 @@ pub(crate) struct Queues {
     /// The size of the peer's last message if the disk had no room for it, or else 0. The peer gets
     /// no credit until there is that much room.
     pub(super) turned_away_bytes: u64,
-    /// This server's former keys, as the peer last listed them. The list is only shown to operators.
+    /// This server's former keys, as the peer last listed them. The list is only shown to
+    /// operators.
     pub(crate) our_former_keys: Vec<PublicKey>,
     /// Whether the peer is also reached through relays or bundles. The mesh sets this.
     pub(crate) is_meshed: bool,
@@ -103,9 +108,10 @@ impl Queues {
         lists.iter().all(|patterns| Pattern::any_matches(patterns, stream))
     }
 
-    /// Records the peer's signed outcomes for the oldest unsettled deltas in the outbox, and answers
-    /// the requests that wait for them. Outcomes that have already come another way are ignored.
-    /// `may_come` tells whether a stream's history can be expected by the way that these came.
+    /// Records the peer's signed outcomes for the oldest deltas in the outbox that have none, and
+    /// answers the requests that wait for them. Outcomes that have already come another way are
+    /// ignored. `may_come` tells whether a stream's history can be expected by the way that these
+    /// came.
     pub(crate) fn settle(
         &mut self,
         tables: &mut OriginTables,

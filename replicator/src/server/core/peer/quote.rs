@@ -1,7 +1,8 @@
 //! Making text that a peer has sent safe to show.
 //!
-//! A peer chooses the reason in its goodbye and the addresses in its report of twins. Both reach
-//! the log and the operator's terminal, so they must be short and hold no control characters.
+//! A peer chooses the reason in its goodbye and the addresses in its report of twins (two running
+//! copies of one server). Both reach the log and the operator's terminal, so they must be short and
+//! hold no control characters.
 
 /// The most characters that are kept of a peer's text.
 const MOST_CHARACTERS: usize = 400;

@@ -1,9 +1,10 @@
 //! Choosing which kind of message a connection sends next.
 //!
 //! Deltas (writes for the peer's streams), history (committed writes of streams hosted here) and
-//! mesh items (relayed traffic) share one window. They take turns, one message each, so that a
-//! backlog of one kind cannot starve another. The exchange asks whose turn it is, and makes the
-//! message. Only mesh items wait here, because the mesh makes those ahead of their turn.
+//! mesh items (relayed traffic) share one window of unacked bytes. They take turns, one message
+//! each, so that a backlog of one kind cannot starve another. The connection's `Exchange` asks
+//! whose turn it is, and makes the message. Only mesh items wait here, because the `mesh` folder
+//! makes those ahead of their turn.
 
 use std::collections::VecDeque;
 

@@ -1,8 +1,10 @@
-//! The questions that other parts ask about a peer's link. Nothing here changes any state.
+//! Queries about the *link*, the one connection to a peer: whether it is up, why it is not, and
+//! whether more is expected over it soon. Nothing here changes any state.
 //!
-//! The status shows these answers to operators. The write path uses them to choose between waiting
-//! for a peer and answering at once, and a drain uses them to tell whether more may still arrive.
-//! Where the link's state is not known yet, the answers lean towards waiting.
+//! The status shows these answers to operators. A write uses them to choose between waiting for the
+//! peer and answering at once. A *drain*, an operator's wait for the queues to empty, uses them to
+//! tell whether more may still arrive. Where the link's state is not known yet, the answers lean
+//! towards waiting.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -17,8 +19,8 @@ use super::twins::RefusedAsTwin;
 use crate::api::{LinkState, Refusal, TwinStatus};
 use crate::server::core::base::Env;
 
-/// The report on which this server takes no writes at all, if there is one: a peer refuses it as a
-/// twin (a second running copy of one server), and it has no link to any other peer.
+/// A peer's report that makes this server refuse all writes, if there is one: a peer refuses it as
+/// a twin (a second running copy of one server), and it has no link to any other peer.
 pub(crate) fn refused_as_twin(
     peers: &BTreeMap<ServerName, Peer>,
     env: &Env,
@@ -127,8 +129,8 @@ impl Peer {
         self.dial.inbound_wait_ends().is_some() && self.last.heard_at.is_none() && !self.is_closed()
     }
 
-    /// Whether the copies here lack history that the peer has announced, or its next announcement
-    /// is expected soon. `running_for` is the time since this server started.
+    /// Whether the copies here lack history that the peer's acks have said it has, or its next such
+    /// ack is expected soon. `running_for` is the time since this server started.
     pub(crate) fn is_behind(&self, running_for: Duration) -> bool {
         if self.queues.settings.follow.is_empty() {
             return false;
@@ -154,7 +156,8 @@ impl Peer {
         cursor.map(|cursor| cursor.committed.position).unwrap_or_default() < position
     }
 
-    /// Whether a followed peer that cannot be dialled may not have tried to dial in since the start.
+    /// Whether a followed peer that cannot be dialled may not have tried to dial in since the
+    /// start.
     fn is_in_first_round_of_dials(&self, running_for: Duration) -> bool {
         let settings = &self.queues.settings;
         settings.addresses.is_empty()

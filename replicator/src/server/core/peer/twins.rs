@@ -1,8 +1,9 @@
-//! Remembering the twins that have been seen lately on one peer's link.
+//! Remembering the twins that have been seen lately on the *link*, the one connection, to one peer.
 //!
 //! Twins are two running copies of one server's directory, which could commit two histories under
 //! one key. This server may find twins of the peer, and the peer may report a twin of this server.
-//! The status shows both, and the copy that a peer refuses takes no writes.
+//! The status shows both, and the copy that a peer refuses takes no writes for that peer, and none
+//! at all if it has no other link. An *instance* identifies one running copy.
 //!
 //! A peer's report cannot be verified. So it is kept in memory only, lapses unless the peer repeats
 //! it, and is forgotten when the refused copy gets the link.
