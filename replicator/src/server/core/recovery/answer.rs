@@ -1,9 +1,10 @@
 //! Answering the questions of a peer that has lost data, or that repairs a stream.
 //!
-//! The peer is given three things: this server's copies of the streams that the peer hosts, the
-//! deltas (writes) that this server has sent to it and still keeps in its sent log, and those of
-//! this server's own streams that the peer's grants let it read. History goes in runs, which are
-//! consecutive deltas, each with its host's signature that it has committed.
+//! The peer is given three things: this server's copies of the streams that the peer hosts (orders
+//! the writes of), the deltas (writes) that this server has sent to it and still keeps in its sent
+//! log (the stored queue for that peer), and those of this server's own streams that the peer's
+//! grants let it read. History goes in runs, which are consecutive deltas, each with its host's
+//! signature that it has committed.
 //!
 //! Answering only reads, with one exception: before this server says how far its copies go, it
 //! drops the runs that the peer has not confirmed as committed. An answer's size is limited, and
@@ -47,7 +48,8 @@ impl Budget {
         Self { bytes: 0, items: 0, target_bytes }
     }
 
-    /// Counts an item, and tells whether it fits. The first always does, so the asker makes progress.
+    /// Counts an item, and tells whether it fits. The first always does, so the asker makes
+    /// progress.
     fn try_add(&mut self, payload_bytes: u64) -> bool {
         self.bytes += payload_bytes + ITEM_OVERHEAD_BYTES;
         self.items += 1;
@@ -63,7 +65,8 @@ impl Budget {
 /// again in a later turn.
 ///
 /// Marks, which say where the copies here end, wait until nothing from the asker is left in the
-/// inbound queue. The asker may have lost the unconfirmed runs there, and will then never commit them.
+/// inbound queue. The asker may have lost the unconfirmed runs there, and will then never commit
+/// them.
 pub(crate) fn answer_when_ready(
     tables: &mut FollowerTables,
     env: &Env,
@@ -115,8 +118,8 @@ fn answer_runs(
 }
 
 /// One page of the lanes in the sent log, from the offset `from`. A lane is the deltas that were
-/// submitted between one start of this server and the next. Only lanes that still keep a delta which
-/// may have been sent are listed.
+/// submitted between one start of this server and the next. Only lanes that still keep a delta
+/// which may have been sent are listed.
 fn answer_lanes(store: &Store, asker: &AskingPeer<'_>, from: u64) -> Result<Answer> {
     let cursors = asker.outbox.cursors();
     let own_lanes = store.own_lanes(asker.peer, from, limits::HELLO_LANES + 1)?;
@@ -193,7 +196,8 @@ fn runs_after(
         }
         for position in positions {
             let Some(entry) = unless_damaged(store.history_entry(position))?.flatten() else {
-                // The entry's whole section of the archive is unreadable, so the search goes on after it.
+                // The entry's whole section of the archive is unreadable, so the search goes on
+                // after it.
                 let section = store.sections_after(stream, missing.skip(place), 1)?.pop();
                 place = section.map_or(head, |section| section.after.place);
                 follows_damage = true;

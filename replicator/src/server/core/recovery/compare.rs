@@ -7,8 +7,9 @@
 //!    the hash of the history up to there.
 //! 2. For each mark that is not in the history here, the runs (consecutive deltas, or writes) that
 //!    lie beyond ours. They are committed at once, or show that the history has forked.
-//! 3. The peer's lanes, which are the numbered sequences of deltas that it has sent here.
-//! 4. For each lane, the deltas that it has kept and this server lacks. They are staged for later.
+//! 3. The peer's lanes, which are the numbered sequences of deltas that it has sent here. 4. For
+//! each lane, the deltas that it has kept and this server lacks. They are *staged*: stored, to be
+//! applied again when the recovery ends.
 //!
 //! No history or delta is taken back without this server's own signature. A peer whose answer does
 //! not fit the question gets a protocol error.
@@ -58,7 +59,8 @@ pub(crate) struct Comparison {
     marks: MarksCursor,
     /// The marks of the last page that have not been found in the history here.
     unknown_marks: VecDeque<(StreamName, Mark)>,
-    /// The offset in the peer's sent log of the next page of lanes, or `None` after the last page.
+    /// The offset in the peer's sent log (its stored queue of deltas for this server) of the next
+    /// page of lanes, or `None` after the last page.
     lanes_from: Option<u64>,
     /// The ranges of offsets in the peer's sent log that this server lacks.
     wanted_offsets: VecDeque<Range<u64>>,
@@ -68,7 +70,8 @@ pub(crate) struct Comparison {
     has_deferred: bool,
     /// Anything committed after this position may have been written since the loss.
     trusted: Position,
-    /// Whether the peer has had commit notices that are not on record here.
+    /// Whether the peer has had commit notices (this server's signed statements that history is on
+    /// its disk) that are not on record here.
     peer_is_ahead: bool,
     /// The streams whose copies at the peer may be of a lost branch, and can no longer be checked.
     diverged: Vec<StreamName>,
@@ -108,9 +111,10 @@ impl Comparison {
         Ok(self.lanes_from.map(|from| Question::Lanes { from }))
     }
 
-    /// The next streams whose marks are not in the history here, each with the place after which its
-    /// runs are wanted. Their marks are left at the front of `unknown_marks`, in the same order.
-    /// Each mark is checked only now, since another peer may have brought its history meanwhile.
+    /// The next streams whose marks are not in the history here, each with the place after which
+    /// its runs are wanted. Their marks are left at the front of `unknown_marks`, in the same
+    /// order. Each mark is checked only now, since another peer may have brought its history
+    /// meanwhile.
     fn streams_to_ask_for(&mut self, store: &Store, env: &Env) -> Result<Vec<(StreamName, Place)>> {
         let mut streams = Vec::new();
         let mut still_unknown = VecDeque::new();
@@ -121,7 +125,8 @@ impl Comparison {
             match store.passes_through(&stream, &mark)? {
                 Some(true) => {}
                 Some(false) => {
-                    // If the history here is the longer, the peer's last run is what shows the fork.
+                    // If the history here is the longer, the peer's last run is what shows the
+                    // fork.
                     let just_before = Place { index: mark.place.index - 1, ..mark.place };
                     let head = store.stream_state(&stream)?.mark.place;
                     streams.push((name.clone(), head.min(just_before)));
@@ -166,8 +171,9 @@ impl Comparison {
         Ok(head.index == recovered.index || store.position_through(stream, head)? <= self.trusted)
     }
 
-    /// Whether a copy that ends at `copy` may hold history which this server lost and then wrote over.
-    /// A copy of an earlier incarnation does not count, since it is about to be deleted in any case.
+    /// Whether a copy that ends at `copy` may hold history which this server lost and then wrote
+    /// over. A copy of an earlier incarnation does not count, since it is about to be deleted in
+    /// any case.
     fn may_be_of_lost_branch(
         &self,
         store: &Store,
@@ -254,7 +260,8 @@ impl Comparison {
         Ok(())
     }
 
-    /// Stages the kept batches of the first wanted range, which the answer covers through `reached`.
+    /// Stages the kept batches of the first wanted range, which the answer covers through
+    /// `reached`.
     fn take_kept(
         &mut self,
         tables: &mut RecoveryTables,
@@ -348,8 +355,9 @@ impl Comparison {
         Ok(!self.may_skip)
     }
 
-    /// Marks the stream as broken, because `run` has this server's signature and conflicts with the
-    /// history here. The peer's branch ends at `peer_head`.
+    /// Marks the stream as broken, which stops it until the fork is repaired, because `run` has
+    /// this server's signature and conflicts with the history here. The peer's branch ends at
+    /// `peer_head`.
     fn record_fork(
         &self,
         tables: &mut RecoveryTables,
@@ -357,8 +365,8 @@ impl Comparison {
         run: &SignedRun,
         peer_head: Place,
     ) -> Result<()> {
-        // The deltas that origins have kept of the other branch must not be applied again as if they
-        // were lost. A repair either takes that branch whole, or makes dead letters of it.
+        // The deltas that origins have kept of the other branch must not be applied again as if
+        // they were lost. A repair either takes that branch whole, or makes dead letters of it.
         tables.observe_lamport(run.placement.lamport + LAMPORT_LEAP);
         let resumed_at = tables.lamport();
         tables.update_recovered(&run.stream, |recovered| {

@@ -3,8 +3,8 @@
 //! A host, the server that orders a stream's writes (its deltas), may lose data, for example when
 //! it is restored from a backup. It then orders nothing until it has compared with every peer.
 //! Followers return the history that they have copied. Origins, the servers where deltas were
-//! submitted, return the deltas that they have kept, which the host applies again in their old
-//! order when the recovery ends.
+//! submitted, return the deltas that they have kept for this purpose, which the host applies again
+//! in their old order when the recovery ends.
 //!
 //! | File | Its job |
 //! |---|---|
@@ -16,7 +16,8 @@
 //! | `answer` | Answers a peer's questions |
 //!
 //! Data is taken back only if it carries its host's own signature, so a peer cannot invent history.
-//! Nothing here does I/O: the code writes the open transaction and queues frames.
+//! Nothing here does I/O: the code writes the open transaction and queues frames. The folder
+//! imports `base`, `history`, `origin`, `host` and `follower`.
 
 mod answer;
 mod compare;

@@ -1,11 +1,13 @@
 //! Beginning a recovery, and tracking the peers that it has yet to compare with.
 //!
 //! A recovery is the state of a server that has lost data. Until it ends, the server orders no
-//! writes to the streams that it hosts, and it asks each peer for what that peer has of them. This
-//! file writes only the recovery's own rows, so the list of pending peers outlives a restart.
+//! writes to its own streams, and it *compares* with each peer: it asks for all that the peer has
+//! of them. This file writes only the recovery's own rows, so the list of pending peers outlives a
+//! restart.
 //!
 //! A peer whose history begins beyond a gap is deferred. It is asked again only after every other
-//! peer, since one of those may be able to fill the gap.
+//! peer, since one of those may be able to fill the gap. A *late* peer is one that a recovery ended
+//! without. It is not waited for, but is compared with when it connects.
 
 use tidepost_queues::{Loss, PendingPeer, RecoveryTables, Store};
 use tidepost_wire::{Position, ServerName};
@@ -34,6 +36,7 @@ pub(crate) fn begin_recovery(
         tables.set_pending_peer(peer, Some(PendingPeer::Awaited));
     }
     tables.begin_recovery(cause, old_entries);
+    // A new era voids what was valid only before the loss, such as open invites.
     tables.begin_era(env.random.era());
     out.report(Event::Recovering(Some(cause)));
 }

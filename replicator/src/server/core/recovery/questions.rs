@@ -1,9 +1,10 @@
-//! The questions and answers on one connection to a peer.
+//! The requests for lost or damaged data (*questions*), and their answers, on one connection to a
+//! peer.
 //!
-//! A server asks questions to get data back: for a [`Comparison`], which looks for everything that
-//! the peer has and this server has lost, or for a [`Repair`] of one stream. [`Questions`] owns
-//! both for its connection, sends their questions, and hands each answer to the one that asked. It
-//! also keeps the peer's question until that can be answered.
+//! A server asks questions for a [`Comparison`], which looks for everything that the peer has and
+//! this server has lost, or for a [`Repair`] of one stream. [`Questions`] owns both for its
+//! connection, sends their questions, and hands each answer to the one that asked. It also keeps
+//! the peer's question until that can be answered.
 //!
 //! At most one question is open in each direction. Questions are numbered, so a repeated frame
 //! changes nothing, and an answer that nobody asked for ends the connection.
@@ -21,7 +22,8 @@ use crate::api::RepairError;
 use crate::server::core::base::{ConnectionId, Effects, Env, ImmediateFrame, PeerError};
 use crate::server::core::host::lane_mark;
 
-/// A peer that two comparisons in a row have deferred is asked again after this long.
+/// A peer is deferred if its history begins beyond a gap that another peer may fill. One that two
+/// comparisons in a row have deferred is asked again after this long.
 const PAUSE: Duration = Duration::from_secs(1);
 
 /// An answer grows beyond this length only if its first item alone is longer.

@@ -4,7 +4,8 @@
 //! replaced. If the stream is broken, which means that its history has forked from the peer's, the
 //! repair then makes the peer's branch win. It asks for runs from further and further back until it
 //! finds a common mark, which is a place with the same history hash at both servers. It walks
-//! forward from there to the fork, and cuts off the local branch, whose deltas become dead letters.
+//! forward from there to the fork, and cuts off the local branch, whose deltas are kept for an
+//! operator as dead letters.
 //!
 //! The connection to the peer carries the questions, and the operator gets one reply. The stream
 //! stays broken until the two histories agree, so an interrupted repair can simply be run again.
@@ -25,7 +26,8 @@ use crate::server::core::history::{
 
 /// Each search for a common mark goes this many times as far back as the one before.
 const STRIDE: u64 = 16;
-/// The most runs that one step erases, of those that a follower set aside while the stream was broken.
+/// The most runs that one step erases, of those that a follower set aside while the stream was
+/// broken.
 const ERASED_PER_STEP: usize = 2048;
 
 /// The progress of one repair. It is only in memory, and ends with its connection.
@@ -35,7 +37,8 @@ pub(crate) struct Repair {
     stream: StreamRef,
     peer: ServerName,
     /// The end of the host's inbound queue when the repair began. The search for a fork waits until
-    /// all entries before it are applied, since they may have been accepted before the stream broke.
+    /// all entries before it are applied, since they may have been accepted before the stream
+    /// broke.
     fifo_end: u64,
     /// Where the peer's copy ends, by its last answer.
     peer_head: Place,
@@ -162,6 +165,7 @@ impl Repair {
             self.end(store, out, Ok(Place::default()));
             return Ok(None);
         }
+        // Staged batches, which a recovery got back, wait to be applied too.
         let has_unapplied_deltas =
             store.host_fifo().start < self.fifo_end || store.staged_count() > 0;
         if self.is_hosted(env) && has_unapplied_deltas {
@@ -172,7 +176,8 @@ impl Repair {
         Ok(Some(from))
     }
 
-    /// Begins to erase the history after `common`. The core finishes that, and replies to the request.
+    /// Begins to erase the history after `common`. The core finishes that, and replies to the
+    /// request.
     fn cut(
         &mut self,
         tables: &mut RecoveryTables,

@@ -37,8 +37,8 @@ pub(super) fn stage(
     let first = batch.first();
     let last = batch.last();
     let admitted = lane_mark(tables, env, origin, last.lane)?;
-    // An origin that was itself restored may hold other batches than those that it had sent. That is
-    // no fault of the link, so the batch is passed over, and shows later as a gap in its lane.
+    // An origin that was itself restored may hold other batches than those that it had sent. That
+    // is no fault of the link, so the batch is passed over, and shows later as a gap in its lane.
     let Some(outcomes) = verified_outcomes(env, &batch, &sealed) else {
         return Ok(());
     };

@@ -1,4 +1,5 @@
-//! Putting lost history, which a peer has returned, back into a stream that this server hosts.
+//! Putting lost history, which a peer has returned, back into a stream that this server hosts,
+//! which means that it orders its writes.
 //!
 //! History comes back in runs, which are consecutive deltas (writes) from one origin, the server
 //! where they were submitted. The caller has verified this server's own signature on the run, and
@@ -20,7 +21,8 @@ use crate::server::core::host::{note_use, record_conditions};
 struct Replayed {
     /// The stream after the last delta.
     state: StreamState,
-    /// For each slot of the run, the stream's end after its delta, or `None` if the slot is empty.
+    /// For each of the run's slots (one for each delta number), the stream's end after its delta,
+    /// or `None` if the slot is empty.
     tails: Vec<Option<Tail>>,
     /// The number of records in all the deltas.
     records: u64,
