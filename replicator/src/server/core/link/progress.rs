@@ -87,6 +87,14 @@ impl<T> SendProgress<T> {
     }
 }
 
+impl SendProgress<()> {
+    /// Counts one unit as sent, and keeps no item for it. This is for traffic whose acks no window
+    /// waits for, where a peer that never acked would otherwise make the items pile up.
+    pub(crate) fn count_one(&mut self) {
+        self.end += 1;
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

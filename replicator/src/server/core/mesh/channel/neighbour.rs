@@ -199,9 +199,8 @@ impl Channel {
     /// Takes the neighbour's summary, and resends what it may now accept.
     pub(crate) fn take_summary(&mut self, state: &MeshState, new: GossipSummary) {
         // A count of more messages than were sent is read as a count of all of them.
-        if self.messages.ack(new.messages_received.min(self.messages.end())).is_ok() {
-            while self.messages.pop_acked().is_some() {}
-        }
+        let received = new.messages_received.min(self.messages.end());
+        self.messages.ack(received).expect("the count is at most what was sent");
         if let Some(old) = self.their_summary.take() {
             let has_new_routes = new.routes_version != old.routes_version;
             if has_new_routes {
@@ -249,7 +248,7 @@ impl Channel {
 
     /// Counts the message that [`Self::fill`] has just filled as sent.
     pub(crate) fn note_message_sent(&mut self) {
-        self.messages.push(1, ());
+        self.messages.count_one();
     }
 
     fn resend_declined(&mut self) {
@@ -397,7 +396,8 @@ mod tests {
         );
         channel.note_message_sent();
         assert_eq!(channel.messages.acked(), 1);
-        assert_eq!(channel.messages.len(), 1);
+        assert_eq!(channel.messages.end(), 2);
+        assert!(channel.messages.is_empty(), "an unacked message takes no memory");
     }
 
     #[test]
