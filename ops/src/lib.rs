@@ -3,8 +3,9 @@
 //! a server.
 //!
 //! This is a library only so that the tests can build the same program. This file parses the
-//! command line, sets the process's user and umask before any thread starts, runs the command, and
-//! turns its error into an exit status.
+//! command line, runs the command, and turns its error into an exit status. If the command may
+//! write in the server's directory, it first sets a private umask and, when run by root, switches
+//! to the directory's owner.
 //!
 //! A folder may import only the folders above it in this list:
 //!
@@ -15,7 +16,8 @@
 //! - `findings`: the wording of the problems that a status shows, and of their remedies.
 //! - `cluster`: the files and settings of one member of a cluster.
 //! - `http`: the HTTP API.
-//! - `client`: how a command calls that API, whether the server is running or stopped.
+//! - `client`: how a command calls that API: over HTTP if the server is running, and otherwise by
+//!   opening its data and calling the same routes in this process.
 //! - `monitor`: the log, metrics, probes and status page.
 //! - `cli`: the commands, including `serve`.
 
@@ -66,6 +68,8 @@ fn run(cli: Cli) -> anyhow::Result<()> {
     if cli.may_write_in_directory() {
         // The database creates its own files, with whatever mode this allows.
         rustix::process::umask(Mode::RWXG | Mode::RWXO);
+        // Root must leave no file that the server's own user cannot open. The switch affects only
+        // this thread and those that it starts, so it comes before the runtime.
         user::act_as_owner(&Home::new(cli.dir.clone(), None))?;
     }
     let runtime = tokio::runtime::Runtime::new()?;

@@ -1,10 +1,13 @@
 //! The entity tag of an answer to `GET /v1/stream`, written as `"START:OFFSET"` with an optional
-//! suffix. `START` is the number of the record after which the answer begins, and `OFFSET` is the
-//! read position at its end.
+//! suffix. `START` is the version (a record's number in its stream) after which the answer begins,
+//! and `OFFSET` is the read position at its end. The suffix is `:c` if the answer says that the
+//! stream is closed, `:more` if it stops short of the stream's end, and otherwise absent.
 //!
 //! A stream only grows, so the range of records identifies the body, and no hash of it is needed. A
-//! client sends the tag back in `If-None-Match` to spare a read, or in `If-Match` to write only if
-//! the stream still ends where that read did.
+//! stream that is deleted and created again reuses versions, but not tags, because `OFFSET` also
+//! names the incarnation (one lifetime of the stream's name). A client sends the tag back in
+//! `If-None-Match` to spare a read, or in `If-Match` to write only if the stream still ends where
+//! that read did.
 
 use std::fmt;
 

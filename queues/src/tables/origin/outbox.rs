@@ -123,7 +123,8 @@ impl SentBatch {
             .map_or(self.time, |(_, time)| *time)
     }
 
-    /// The batch's lane numbers, in ranges that were each accepted at one time.
+    /// The numbers of the batch's deltas within their lane, in ranges that were each accepted at
+    /// one time.
     pub fn accepted_ranges(&self) -> impl Iterator<Item = (RangeInclusive<u64>, SteadyTime)> {
         let starts = [(self.last.number - self.deltas + 1, self.time)]
             .into_iter()

@@ -18,14 +18,14 @@ use crate::base::table::{Key, Table};
 use crate::engine::handle::ReceiptTables;
 use crate::engine::rows::Rows;
 
-/// The stream and the lane numbers of one run (a batch's consecutive deltas for one stream), so
+/// The stream and the deltas' numbers of one run (a batch's consecutive deltas for one stream), so
 /// that a queue can be listed without reading its payloads.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Span {
     pub stream: StreamName,
     pub first: u64,
     pub last: u64,
-    /// The lane numbers of the deltas that were dropped, in rising order.
+    /// The deltas that were dropped, by the numbers in their ids, in rising order.
     pub dropped: Vec<u64>,
 }
 

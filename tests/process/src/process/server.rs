@@ -4,6 +4,9 @@
 //! The server takes new free ports at every start and writes them to `listening.json`, where
 //! [`listening`] finds them. Its standard error goes to a log that is printed if the test fails. A
 //! `Server` runs at most one `serve` process at a time, and kills it when it is dropped.
+//!
+//! `start` and `start_after` wait until the server is ready, which means that it answers a request
+//! for its status. `launch` and `start_as` wait only until it listens.
 
 use std::fs::{self, OpenOptions};
 use std::io::Write;
@@ -26,7 +29,7 @@ use crate::proxy::Proxy;
 const IDLE: Duration = Duration::from_secs(3);
 
 /// A server's directory, and its process while it runs. Dropping it kills the process and removes
-/// the directory.
+/// the directory, unless that was put in a `parent`, which the caller must clean up.
 pub struct Server {
     pub name: String,
     /// The `tidepost` that runs its commands and its next start.
@@ -162,6 +165,7 @@ impl Server {
 
     /// Starts `serve` with these `--set` values, and waits only until it listens.
     pub fn launch(&mut self, settings: &[&str]) {
+        // The short cap on the dial backoff spares tests a long wait after a peer's restart.
         let mut serve = self.command(&["serve", "--set", "link.redial_max=200ms"]);
         serve.args(settings.iter().flat_map(|setting| ["--set", setting]));
         self.start_as(serve);
@@ -186,7 +190,8 @@ impl Server {
         });
     }
 
-    /// Starts `serve` from a shell that first runs `shell_command`, such as a `ulimit`.
+    /// Starts `serve` from a shell that first runs `shell_command`, such as a `ulimit`, and waits
+    /// until it is ready.
     pub fn start_after(&mut self, shell_command: &str) {
         let mut shell = Command::new("sh");
         shell
@@ -198,7 +203,8 @@ impl Server {
         self.status();
     }
 
-    /// Whether the server was started and has not been waited for. It may have ended meanwhile.
+    /// Whether the server was started and has not been waited for. This does not look at the
+    /// process, so it stays true after a crash. [`Server::assert_alive`] does look.
     pub fn is_running(&self) -> bool {
         self.process.is_some()
     }

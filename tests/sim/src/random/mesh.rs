@@ -34,8 +34,9 @@ pub enum Weather {
     Stormy,
     /// The faults of `Stormy`, and relays that alter, reorder and replay what they have seen.
     Hostile,
-    /// The faults of `Stormy`, except that one server with streams of its own now and then loses
-    /// its data, and no relay is wiped.
+    /// A rehearsal of recovery from data loss, among at most 5 servers. It has the faults of
+    /// `Stormy`, except that `s0`, a friend of all the others, now and then loses its data, and no
+    /// relay is wiped or removed as a peer.
     Rehearsal,
 }
 
@@ -54,6 +55,7 @@ pub(super) struct Layout {
 
 /// Runs one seed to its end, and gives the simulation as it was left.
 pub fn random_mesh(seed: u64, weather: Weather) -> Sim {
+    // The simulator is seeded with `seed` itself, so the complement gives the scenario other draws.
     let mut rng = fastrand::Rng::with_seed(!seed);
     let servers =
         &SERVERS[..rng.usize(3..=if weather == Weather::Rehearsal { 5 } else { SERVERS.len() })];
@@ -63,6 +65,7 @@ pub fn random_mesh(seed: u64, weather: Weather) -> Sim {
     let workload = Workload::new(rng.fork());
     let trims = weather != Weather::Fair && rng.bool();
     let mut scenario = Scenario { sim, workload, rng, servers, trims, victim, layout };
+    // `None` means no sabotage: no server is given a deliberate bug.
     scenario.set_up(None);
     if weather == Weather::Fair {
         scenario.sim.heal_and_settle();
@@ -75,6 +78,7 @@ pub fn random_mesh(seed: u64, weather: Weather) -> Sim {
         scenario.make_moves();
         scenario.restore_relays();
     }
+    // A hostile relay gives servers cause to refuse it, so the final check must allow refusals.
     let is_honest = weather != Weather::Hostile;
     scenario.finish(is_honest)
 }
@@ -178,8 +182,11 @@ impl Scenario {
         let (a, b) = self.link();
         let weather = self.layout().weather;
         let relays = self.layout().relays.clone();
+        // Each arm's weight is its share of the 16 values. A value whose guard fails falls through
+        // to the last arm and passes a bundle, as 15 always does.
         match self.rng.u8(..16) {
             0 | 1 => self.sim.power_cut(a),
+            // This breaks the connections but leaves the path open, so the servers can redial.
             2 | 3 => self.sim.cut(a, b, PathState::Open),
             4 => self.partition(),
             5 | 6 => self.sim.world.network.mend(),
@@ -271,7 +278,9 @@ impl Scenario {
         }
     }
 
-    /// Gives relays back their grants, and ends the recovery of those that were wiped.
+    /// Lets every relay read all streams again, since random moves may have narrowed its grants and
+    /// it forwards only history that it may read. Then restarts the servers that only forward, with
+    /// room on their disks, and ends the recovery of those that were wiped.
     fn restore_relays(&mut self) {
         for server in self.servers {
             self.sim.configure(server, |settings| {

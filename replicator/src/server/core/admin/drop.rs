@@ -1,13 +1,16 @@
-//! Dropping writes (*deltas*) that wait to be sent to their stream's *host*, for an operator.
+//! Dropping writes (*deltas*) that wait to be sent to their stream's *host*, the server that orders
+//! its writes. An operator asks for this.
 //!
 //! The deltas lie in signed batches in the *sent log*, the stored queue for that host. One may be
 //! dropped only if the host cannot have received it. It is replaced by a no-op and its batch is
 //! signed again, because the host accepts no holes in the deltas' numbering. Nothing of a damaged
 //! batch can be sent, so dropping from one turns its other deltas into *dead letters*, which are
-//! kept for an operator.
+//! kept for an operator. Requests that wait for those deltas are also answered `DROPPED`.
 //!
-//! `amend` calls this. It rewrites the batch and its receipt, sets back the sequence numbers of
-//! idempotent producers, and answers the requests that wait for the deltas.
+//! [`BatchDrop::run`], which `amend` calls for each batch, rewrites the batch and its receipt, and
+//! answers the waiting requests. If the batch is intact, it also frees the sequence numbers that
+//! idempotent producers gave the dropped writes. A damaged batch's numbers cannot be read, so they
+//! are not freed.
 
 use std::collections::BTreeMap;
 
@@ -119,7 +122,8 @@ fn with_no_ops(batch: &Batch, ids: &[DeltaId], key: &SecretKey) -> Batch {
     Batch::seal(batch.header().clone(), runs, key)
 }
 
-/// Lets each producer use the sequence number of its dropped write again.
+/// Lets each producer use the sequence number of its dropped write again. The host never saw that
+/// write, so it still expects the number, and would reject a later one as a gap.
 fn free_producer_numbers(
     tables: &mut OriginTables,
     batch: &Batch,
@@ -132,7 +136,8 @@ fn free_producer_numbers(
                 && dropped.iter().any(|id| id.number == number)
             {
                 let known = KnownProducer::load(tables, &stream, *write)?;
-                // The producer may have been answered "queued", and then takes the write for done.
+                // The producer may already have been answered "queued". It then never hears of the
+                // drop, and will not send the write again by itself.
                 let producer_is_not_told = true;
                 known.correct(tables, &DROPPED, producer_is_not_told)?;
             }

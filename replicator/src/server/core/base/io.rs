@@ -1,9 +1,10 @@
-//! The whole interface between a server's protocol, the *core*, and the *driver* that runs it.
+//! The messages between a server's protocol, the *core*, and the *driver* that runs it.
 //!
 //! The driver (the server's runtime, or the simulator) owns the sockets, the disk writer and the
 //! clocks. It gives the core each [`Input`] together with the time, [`Now`], and performs the
-//! [`Action`]s that come back, in order. These types are plain data, so a simulation can be
-//! replayed.
+//! [`Action`]s that come back, in order. Disk writes are not actions: the driver fetches each
+//! commit with `Core::take_commit`, writes it, and answers with [`Input::Synced`]. These types are
+//! plain data, so a simulation can be replayed.
 //!
 //! A request carries a [`Ticket`] and gets one [`Reply`] under that ticket. Every reply except the
 //! refusal of a write waits until all that was written before it is on disk. An input with no
@@ -82,7 +83,8 @@ pub enum Input {
     Configure(Box<Settings>),
     /// Makes the server sign with this key from now on. The key must be in the key file already.
     Rekey(Box<SecretKey>),
-    /// Stores the server's files among its rows, where the other members of its cluster get them.
+    /// Copies the contents of `tidepost.toml`, `server.key` and `admin.token` into the database, so
+    /// that they are replicated to the other members of the server's cluster.
     Share(ServerFiles),
     /// Opens an invite, with which one server may become a peer. The reply is [`Reply::Synced`] or
     /// [`Reply::Declined`].
@@ -108,7 +110,9 @@ pub enum Input {
         /// The limit on the bundle's size. Its first item is included even if it is larger.
         most_bytes: u64,
     },
-    /// Asks, under the first ticket, for the next part of the export that the second one names.
+    /// Asks, under the first ticket, for the next part of the export that the second one names. The
+    /// reply is [`Reply::Exported`], or [`Reply::Unknown`] if that export has ended or the server
+    /// may not write.
     ExportMore(Ticket, Ticket),
     /// Imports one part of a bundle. The label is `None` for the first part, and for later parts is
     /// the one in the first part's [`Reply::Imported`].
@@ -162,7 +166,9 @@ pub enum Input {
         /// The damaged ranges, as a check of the store found them.
         faults: Vec<Fault>,
     },
-    /// Makes the store stop relying on these unreadable items, where it can do without them.
+    /// Writes off damaged data. Each [`Flaw`] names an item that a check of the store could not
+    /// read. Only receipts and kept deltas (settled ones, kept in case their host loses data) are
+    /// written off, and other flaws are ignored.
     GiveUp(Vec<Flaw>),
     /// Makes a recovery from data loss stop waiting for the peers that have no link.
     FinishRecovery,

@@ -1,9 +1,16 @@
-//! What the unit tests of the protocol's parts work on: a store in memory, an [`Env`] with default
-//! settings, and the [`Effects`] that collect what a part sends.
+//! The fixture for unit tests of one *part* (such as an outbox) of the *core*, the server's state
+//! machine. The core does no I/O, and leaves that to a *driver*. The fixture stands in for both the
+//! rest of the core and the driver, with a store in memory, an [`Env`] with default settings, and
+//! the [`Effects`] that collect what a part sends.
 //!
-//! Nothing is synced until a test calls [`Fixture::sync`], and time passes only in
-//! [`Fixture::advance`]. The disk here never fails. Faults are the business of the simulator, in
-//! `tests/sim`.
+//! An effect that says that data is on disk is withheld until its commit is synced, and nothing is
+//! synced until a test calls [`Fixture::sync`]. That returns [`Released`] values, which the core
+//! would still have to handle: assert on those for withheld frames, acks and commits. Assert on
+//! [`Fixture::actions`], the [`Action`]s for the driver, for replies, events and whatever is sent
+//! at once. A withheld reply or event appears there only after the sync.
+//!
+//! Time passes only in [`Fixture::advance`]. The disk here never fails. Faults are the business of
+//! the simulator, in `tests/sim`.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -20,7 +27,7 @@ use super::io::{Action, Now};
 use super::random::Random;
 use crate::api::{Applies, Settings};
 
-/// The three things that a part is given.
+/// The `store`, `env` and `out` that a part is given, and a private writer that syncs the store.
 pub(crate) struct Fixture {
     pub(crate) store: Store,
     pub(crate) env: Env,

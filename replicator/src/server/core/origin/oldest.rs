@@ -1,16 +1,21 @@
 //! Finding the oldest write that a host has not acked, whose age the status and the metrics report.
 //!
-//! The writes (*deltas*) for one host are stored in its *sent log*, and the unacked end of that log
-//! is the *outbound queue*. A delta that an operator drops stays in the log as a no-op, and must
-//! not count for the age. There may be millions of no-ops at the front, so the search passes one
-//! page of them in each step. It only reads the log, and its progress is not stored.
+//! A *host* is the server that orders a stream's writes (*deltas*). The deltas for one host are
+//! stored in batches in its *sent log*, and the unacked end of that log is the *outbound queue*. A
+//! delta that an operator drops stays in the log as a no-op, and a batch of nothing but no-ops is
+//! *void*. Void batches must not count for the age, but a partly dropped batch counts like any
+//! other. There may be millions of void batches at the front, so the search passes one page of them
+//! in each step. It only reads the log, and its progress is not stored.
+//!
+//! An offset in the log is the number of deltas before that point. So `.deltas` is an offset in a
+//! cursor (`acked`, `end`), and a plain count in `outbound()`.
 
 use tidepost_queues::{Result, SteadyTime, Store};
 
 use super::sent_log::{SENT_LOG_PAGE, SentLog};
 use crate::server::core::base::Effects;
 
-/// The progress of the search for the first outbound batch that is not all no-ops.
+/// The progress of the search for the first outbound batch that is not void.
 #[derive(Default)]
 pub(super) struct OldestSearch {
     /// The outbound queue holds only no-ops before this offset.
@@ -20,14 +25,17 @@ pub(super) struct OldestSearch {
 }
 
 impl OldestSearch {
-    /// Makes the search go on, because the delta that it found may have been acked or dropped.
+    /// Makes the search go on. The caller must call this whenever an ack advances or a batch is
+    /// rewritten, because the delta that was found may then have been acked or dropped.
     pub(super) fn resume(&mut self) {
         self.is_done = false;
     }
 
-    /// Passes the next page of no-op batches, and asks for another turn if there may be more.
+    /// Passes the next page of void batches, and asks for another turn if there may be more.
     pub(super) fn step(&mut self, log: &SentLog, store: &Store, out: &mut Effects) -> Result<()> {
         let cursors = &log.cursors;
+        // `dropped` tallies the unsettled no-ops (those with no outcome yet), and `dropped_acked`
+        // the acked ones among them. The difference is in the outbound queue.
         let has_no_ops = cursors.dropped != cursors.dropped_acked;
         if self.is_done || !has_no_ops || cursors.outbound().deltas == 0 {
             return Ok(());
@@ -41,7 +49,7 @@ impl OldestSearch {
         Ok(())
     }
 
-    /// When the oldest outbound delta was accepted, if there is one and it has been found.
+    /// The time of the oldest outbound batch that is not void, if the search has reached one.
     pub(super) fn accepted_at(&self, log: &SentLog, store: &Store) -> Result<Option<SteadyTime>> {
         if log.cursors.outbound().deltas == 0 {
             return Ok(None);

@@ -15,10 +15,10 @@
 //! | `flush`, `caught_up` | Learn how far the peer's writes and reads have all arrived |
 //! | `status`, `quote` | Answer queries about the link, and make a peer's text safe to show |
 //!
-//! A peer has at most one connection, and none while its link is closed. A frame that breaks the
-//! protocol ends that connection and nothing more: only an error of the store is passed up to the
-//! core. The folder does no I/O, and imports `base`, `link`, `origin`, `host`, `follower` and
-//! `recovery`.
+//! A peer has at most one connection, and none while its link is closed. A peer's protocol error
+//! ends only its connection, and only an error of the store is passed up to the core. A valid frame
+//! can do more: `Twins` can stop this server's writes, and `Diverged` marks a stream as broken. The
+//! folder does no I/O, and imports `base`, `link`, `origin`, `host`, `follower` and `recovery`.
 
 mod ack_timer;
 mod caught_up;

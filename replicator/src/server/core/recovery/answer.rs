@@ -7,8 +7,9 @@
 //! signature that it has committed.
 //!
 //! Answering only reads, with one exception: before this server says how far its copies go, it
-//! drops the runs that the peer has not confirmed as committed. An answer's size is limited, and
-//! data that is damaged here is left out and does not fail the answer.
+//! drops the runs that the peer has not confirmed as committed. An answer's size is limited. Runs,
+//! batches and receipts that are damaged here are left out of it. Any other damage fails the
+//! answer, and if the question came over a link, ends that link.
 
 use std::mem;
 

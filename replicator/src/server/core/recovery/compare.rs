@@ -7,12 +7,13 @@
 //!    the hash of the history up to there.
 //! 2. For each mark that is not in the history here, the runs (consecutive deltas, or writes) that
 //!    lie beyond ours. They are committed at once, or show that the history has forked.
-//! 3. The peer's lanes, which are the numbered sequences of deltas that it has sent here. 4. For
-//! each lane, the deltas that it has kept and this server lacks. They are *staged*: stored, to be
-//! applied again when the recovery ends.
+//! 3. The peer's lanes, which are the numbered sequences of deltas that it has sent here.
+//! 4. For each lane, the deltas that it has kept and this server lacks. They are *staged*: stored,
+//!    to be applied again when the recovery ends.
 //!
-//! No history or delta is taken back without this server's own signature. A peer whose answer does
-//! not fit the question gets a protocol error.
+//! No history or delta is taken back without this server's own signature. An answer's kind is not
+//! checked against the question. The peer gets a protocol error for an answer that is out of order,
+//! or that brings runs or batches which are not wanted.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -40,7 +41,7 @@ const STREAMS_PER_QUESTION: usize = 256;
 /// At a fork the Lamport clock moves this far ahead, so that every stamp on the other branch is
 /// below all stamps that come later.
 const LAMPORT_LEAP: u64 = 1 << 32;
-/// The protocol error for an answer that does not fit the open question.
+/// The protocol error for an answer that is out of order or brings what is not wanted.
 pub(super) const WRONG_ANSWER: &str = "an answer is not for its question";
 
 /// How far the peer's marks have been read. The order of the variants is part of the disk format.
