@@ -91,7 +91,9 @@ impl Core {
         self.close_if_contender(connection);
         let Self { store, env, out, peers, shared, .. } = self;
         match peers.on_connection(connection) {
-            Some(peer) => peer.survive(&mut store.origin(), env, out, shared, Err(error.into())),
+            Some(peer) => {
+                peer.end_on_error(&mut store.origin(), env, out, shared, Err(error.into()))
+            }
             None => Ok(()),
         }
     }

@@ -79,7 +79,7 @@ impl Core {
             Input::Hold(name, is_held) => {
                 if let Some(peer) = peers.get_mut(&name) {
                     store.trust().set_held(&name, is_held);
-                    peer.reconsider(&mut store.origin(), env, out, shared)?;
+                    peer.reload_closed(&mut store.origin(), env, out, shared)?;
                 }
             }
             Input::Retry(only) => {

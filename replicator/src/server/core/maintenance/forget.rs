@@ -76,7 +76,7 @@ impl Forgetting {
         out.publish_change(store, &stream);
         if let Some(host) = peers.get_mut(&stream.host) {
             // The store now shows an erasure under way, so this closes the link.
-            host.reconsider(&mut store.origin(), env, out, shared)?;
+            host.reload_closed(&mut store.origin(), env, out, shared)?;
             host.queues.inbound.forget(&mut store.follower(), &stream.name)?;
         } else if stream.host != *env.name() {
             // The host is a former peer, whose inbound queue is only on disk.
@@ -110,7 +110,7 @@ impl Forgetting {
             }
             // The link may open again, unless something else keeps it closed.
             if let Some(host) = peers.get_mut(&stream.host) {
-                host.reconsider(&mut store.origin(), env, out, shared)?;
+                host.reload_closed(&mut store.origin(), env, out, shared)?;
             }
         }
         self.is_step_unsynced = true;

@@ -166,7 +166,7 @@ impl Peer {
     }
 
     /// Closes the link or lets it open again, as the store now says.
-    pub(crate) fn reconsider(
+    pub(crate) fn reload_closed(
         &mut self,
         tables: &mut OriginTables,
         env: &Env,
@@ -232,7 +232,9 @@ impl Peer {
         for frame in frames {
             match self.handle_frame(store, env, out, shared, frame) {
                 Ok(arrival) => arrivals.extend(arrival),
-                Err(error) => self.survive(&mut store.origin(), env, out, shared, Err(error))?,
+                Err(error) => {
+                    self.end_on_error(&mut store.origin(), env, out, shared, Err(error))?
+                }
             }
         }
         if self.exchange().is_some() {
@@ -316,7 +318,7 @@ impl Peer {
     }
 
     /// Ends the connection if the error is the link's. Only an error of the store is returned.
-    pub(crate) fn survive(
+    pub(crate) fn end_on_error(
         &mut self,
         tables: &mut OriginTables,
         env: &Env,
@@ -451,7 +453,7 @@ impl Peer {
         } else if let Some(exchange) = connection.exchange_mut()
             && let Err(error) = exchange.work(store, env, out, &mut self.queues)
         {
-            self.survive(&mut store.origin(), env, out, shared, Err(error))?;
+            self.end_on_error(&mut store.origin(), env, out, shared, Err(error))?;
         }
         Ok(())
     }
