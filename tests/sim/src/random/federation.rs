@@ -9,7 +9,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::StateId;
+use tidepost_queues::{StateId, StreamRow};
 use tidepost_replicator::protocol::{Input, Ticket};
 use tidepost_replicator::{
     Amendment, Applies, DeadCause, Event, QueuedDelta, RetentionRule, Step, Submission,
@@ -143,14 +143,33 @@ impl Scenario {
         if self.layout.is_some() {
             // A host that has no link to some peer spares idle streams for a minute after its
             // start.
-            self.sim.run_for(Duration::from_secs(25));
-            self.sim.run_until("the last expiries", Sim::queues_are_empty);
-            self.sim.run_for(Duration::from_secs(1));
+            self.run_expiries_for(Duration::from_secs(25));
+            // If the stream's users are reached only by relay, two checks follow, and the gap
+            // before each is an eighth of the time for which the stream has been overdue.
+            if servers.iter().any(|server| self.expiring_stream(server).is_some()) {
+                self.run_expiries_for(self.sim.now() / 4);
+            }
         }
         for server in servers {
             self.check_end_state(server, is_honest);
         }
         self.sim
+    }
+
+    /// Lets `time` pass, and then lets the deletes of the streams that have expired replicate.
+    fn run_expiries_for(&mut self, time: Duration) {
+        self.sim.run_for(time);
+        self.sim.run_until("the last expiries", Sim::queues_are_empty);
+        self.sim.run_for(Duration::from_secs(1));
+    }
+
+    /// A stream that the server hosts and that has yet to expire, if there is one.
+    fn expiring_stream(&self, server: &str) -> Option<StreamRow> {
+        let rows = self.sim.core(server).rows();
+        let hosted = rows.streams_of(&server.parse().unwrap(), None, usize::MAX).unwrap();
+        hosted
+            .into_iter()
+            .find(|row| row.state.life.as_ref().is_some_and(|life| life.expiry.is_some()))
     }
 
     /// Requires that no stream at a server lacks records, has outlived its expiry or is marked as
@@ -173,10 +192,7 @@ impl Scenario {
                 "the state of {stream} at {server} stays at {lagging_state:?}"
             );
         }
-        let hosted = rows.streams_of(&server.parse().unwrap(), None, usize::MAX).unwrap();
-        let expiring = hosted
-            .iter()
-            .find(|row| row.state.life.as_ref().is_some_and(|life| life.expiry.is_some()));
+        let expiring = self.expiring_stream(server);
         promise!(7, expiring.is_none(), "{expiring:?} has not expired");
         let broken = self.sim.status(server).broken;
         promise!(3, broken.is_empty(), "{server} was sent two histories of {broken:?}");
