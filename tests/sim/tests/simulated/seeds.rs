@@ -119,6 +119,14 @@ fn random_clusters_never_acknowledge_two_things_and_lose_none() {
     run_every_seed(20, |seed| random_cluster(seed, None));
 }
 
+/// In this scenario an origin loses its data and restarts with an earlier clock, so its new series
+/// has a lower number than its last. A relay brings its deltas before the status that announces it.
+#[test]
+fn deltas_get_their_outcomes_when_their_series_first_seemed_an_earlier_one() {
+    let sim = random_mesh(321, Weather::Rehearsal);
+    assert!(sim.queues_are_empty());
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     let fingerprint = |seed| random_run(seed, None).fingerprint();

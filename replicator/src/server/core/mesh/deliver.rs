@@ -145,6 +145,10 @@ impl EnvelopeDelivery<'_> {
                     Err(_) => SeriesProgress::TOMBSTONE,
                 };
                 self.endpoint.record_taken(&mut store.mesh(), route.series, self.offset, taken);
+                if !self.is_of_announced_series() {
+                    let end = self.envelope.header.end;
+                    self.endpoint.record_unkept_outcomes(&mut store.mesh(), route.series, end);
+                }
                 result?;
                 Ok(())
             }
@@ -157,6 +161,13 @@ impl EnvelopeDelivery<'_> {
             }
             EnvelopeKind::Answer => self.endpoint.take_answer(store, env, out, &self.envelope.body),
         }
+    }
+
+    /// Whether the envelope is of the series that its origin's latest pair status names.
+    fn is_of_announced_series(&self) -> bool {
+        let route = &self.envelope.header.route;
+        let status = self.announcements.pair_status(&route.from, &route.to);
+        status.is_some_and(|status| status.series == route.series)
     }
 
     fn ensure_aligned(&self) -> Result<(), PeerError> {
@@ -181,9 +192,8 @@ impl EnvelopeDelivery<'_> {
         let source =
             BatchSource { origin: &route.from, settings: &self.peer.queues.settings, link: None };
         admit(&mut store.host(), env, out, &mut self.shared.fifo, source, batch)?;
-        // An origin takes outcomes only under its present series, so none are owed for another.
-        let status = self.announcements.pair_status(&route.from, &route.to);
-        if status.is_some_and(|status| status.series == route.series) {
+        // An origin takes outcomes only under its present series, so none are kept for another.
+        if self.is_of_announced_series() {
             store.mesh().add_pending_outcomes(
                 &route.from,
                 &PendingOutcomes { series: route.series, start: *start, end: *end, last },

@@ -179,6 +179,21 @@ impl Endpoint {
         self.save(tables);
     }
 
+    /// As a host, records that no outcomes are kept for a series through the offset `end`, because
+    /// it seemed to be an earlier one. It may yet prove to be the origin's present series, if the
+    /// origin has lost its data and its clock went back. [`Self::record_settled`] then gives it up.
+    pub(crate) fn record_unkept_outcomes(
+        &mut self,
+        tables: &mut MeshTables,
+        series: Serial,
+        end: u64,
+    ) {
+        if let Some(admitted) = self.row.admitted.get_mut(&series) {
+            admitted.cleared = admitted.cleared.max(end);
+            self.save(tables);
+        }
+    }
+
     /// As a host, stops keeping for resends a bounded number of the outcomes that the origin
     /// reports having.
     pub(super) fn release_outcomes(
@@ -211,8 +226,9 @@ impl Endpoint {
         Ok(())
     }
 
-    /// As a host, records how much the origin reports as settled. If that has fallen, the origin
-    /// has lost data and the released outcomes cannot be sent again, so its series is given up.
+    /// As a host, records how much the origin reports as settled. If the origin lacks outcomes that
+    /// are not kept here, as after it has lost data, its series is given up. The origin then sends
+    /// its unsettled deltas again in a new series, and gets their outcomes that way.
     pub(super) fn record_settled(&mut self, theirs: &PairStatus) {
         let Some(admitted) = self.row.admitted.get_mut(&theirs.series) else { return };
         if theirs.settled < admitted.cleared {
