@@ -9,10 +9,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use tidepost_tests::process::{Server, wait_until};
-
-/// The address that has the system choose a free port on loopback.
-const ANY_PORT: &str = "127.0.0.1:0";
+use tidepost_tests::process::{ANY_MEMBER_PORTS, ANY_PORT, Server, wait_until};
 
 /// The processes of a cluster other than its first member. They end when this is dropped.
 pub(crate) struct Cluster {
@@ -49,17 +46,7 @@ impl Cluster {
         let standbys = ["two", "three"].map(|member| {
             let invite = first.ok(&["cluster", "invite", member]);
             let mut standby = Server::vacant(None, program, member);
-            let ports = [
-                "--cluster-listen",
-                ANY_PORT,
-                "--listen",
-                ANY_PORT,
-                "--api",
-                ANY_PORT,
-                "--metrics",
-                ANY_PORT,
-            ];
-            standby.ok(&[&["cluster", "join", invite.trim()][..], &ports].concat());
+            standby.ok(&[&["cluster", "join", invite.trim()][..], &ANY_MEMBER_PORTS].concat());
             standby.launch(settings);
             standby
         });

@@ -31,7 +31,10 @@ pub use self::usage::Usage;
 pub use self::wait::{wait_for, wait_for_ok, wait_until};
 
 /// The address at which a listener gets a free port on loopback.
-const ANY_PORT: &str = "127.0.0.1:0";
+pub const ANY_PORT: &str = "127.0.0.1:0";
+/// The flags with which `cluster join` gives each of a member's listeners a free port.
+pub const ANY_MEMBER_PORTS: [&str; 8] =
+    ["--cluster-listen", ANY_PORT, "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT];
 
 /// Seeded bytes that do not compress.
 pub fn random_bytes(seed: u64, length: usize) -> Vec<u8> {

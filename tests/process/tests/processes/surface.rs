@@ -8,12 +8,11 @@ use std::sync::Mutex;
 
 use reqwest::Method;
 use serde_json::Value;
-use tidepost_tests::process::{Server, wait_until};
+use tidepost_tests::process::{ANY_MEMBER_PORTS, ANY_PORT, Server, wait_until};
 
 use crate::{DRAIN, alone, init, pair, program};
 
 const LIST: &str = include_str!("surface.txt");
-const ANY_PORT: &str = "127.0.0.1:0";
 
 type Entries = BTreeSet<String>;
 
@@ -271,17 +270,11 @@ fn every_command_that_reports_does_so_in_json_and_no_field_or_metric_has_gone() 
     a.start(&[]);
     a.wait_for_state("ready");
     let invited = at(&a, "cluster invite", &["b"]);
-    let ports = [
-        "--cluster-listen",
-        ANY_PORT,
-        "--listen",
-        ANY_PORT,
-        "--api",
-        ANY_PORT,
-        "--metrics",
-        ANY_PORT,
-    ];
-    at(&b, "cluster join", &[&[invited["invite"].as_str().unwrap()], &ports[..]].concat());
+    at(
+        &b,
+        "cluster join",
+        &[&[invited["invite"].as_str().unwrap()], &ANY_MEMBER_PORTS[..]].concat(),
+    );
     b.start(&[]);
     wait_until("b to be in sync", || at(&a, "cluster status", &[])["in_sync"][1] == "b");
     add_metrics(&a, &mut metrics);

@@ -22,13 +22,12 @@ use std::ops::{Index, IndexMut};
 
 use reqwest::Method;
 use serde_json::{Value, json};
-use tidepost_tests::process::{Ran, Server, wait_for, wait_until};
+use tidepost_tests::process::{ANY_MEMBER_PORTS, ANY_PORT, Ran, Server, wait_for, wait_until};
 use tidepost_tests::proxy::Proxy;
 
 use crate::{init, program};
 
 pub(crate) const NAMES: [&str; 4] = ["a", "b", "c", "d"];
-const ANY_PORT: &str = "127.0.0.1:0";
 /// `SHORT` is the lease for tests that wait for one to run out, and `LONG` for tests in which none
 /// should.
 pub(crate) const SHORT: &str = "3s";
@@ -97,17 +96,7 @@ impl Roles {
     }
 
     fn join(&self, server: &Server, invite: &str, flags: &[&str]) -> Ran {
-        let ports = [
-            "--cluster-listen",
-            ANY_PORT,
-            "--listen",
-            ANY_PORT,
-            "--api",
-            ANY_PORT,
-            "--metrics",
-            ANY_PORT,
-        ];
-        self.run(server, &[&["cluster", "join", invite.trim()], &ports, flags])
+        self.run(server, &[&["cluster", "join", invite.trim()], &ANY_MEMBER_PORTS, flags])
     }
 }
 

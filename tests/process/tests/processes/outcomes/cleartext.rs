@@ -4,12 +4,10 @@
 //! `0.0.0.0` stands for an address off loopback. It is never dialled, and if a fault did that, only
 //! a mock would be reached.
 
-use tidepost_tests::process::{Ran, Server};
+use tidepost_tests::process::{ANY_MEMBER_PORTS, ANY_PORT, Ran, Server};
 
 use super::Mock;
 use crate::{alone, init, program};
-
-const ANY_PORT: &str = "127.0.0.1:0";
 
 fn off_loopback(url: &str) -> String {
     url.replace("127.0.0.1", "0.0.0.0")
@@ -65,17 +63,7 @@ fn a_plain_witness_off_loopback_is_refused_unless_each_members_operator_asks_for
     let join = |name: &str, flags: &[&str]| {
         let (member, invite) =
             (Server::vacant(None, &program(), name), a.ok(&["cluster", "invite", name]));
-        let ports = [
-            "--cluster-listen",
-            ANY_PORT,
-            "--listen",
-            ANY_PORT,
-            "--api",
-            ANY_PORT,
-            "--metrics",
-            ANY_PORT,
-        ];
-        member.ok(&[&["cluster", "join", invite.trim()], &ports[..], flags].concat());
+        member.ok(&[&["cluster", "join", invite.trim()], &ANY_MEMBER_PORTS[..], flags].concat());
         member.edit_config(|text| text.replace(&local, &exposed));
         member
     };
