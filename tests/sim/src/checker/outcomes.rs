@@ -383,8 +383,9 @@ impl Outcomes {
         end: &Ending<'_>,
     ) {
         let is_committed = self.committed.contains_key(&id);
+        let host_has_lost = self.has_lost(&accepted.stream.host);
         match outcome {
-            Outcome::Committed(tail) if !is_committed && self.has_lost(&accepted.stream.host) => {
+            Outcome::Committed(tail) if !is_committed && host_has_lost => {
                 let is_accounted_for = self.is_accounted_for(id, accepted, tail.version, end);
                 promise!(
                     2,
@@ -395,6 +396,11 @@ impl Outcomes {
             // This outcome says that the delta may have committed in a part of the history that is
             // gone.
             Outcome::Rejected(Rejection::Overtaken) => {}
+            // A host that has lost the history with this delta in it may still know its key or its
+            // producer's number. It is then right to say that the write has committed before.
+            Outcome::Duplicate(_) if host_has_lost && self.has_committed_as_retry(id, accepted) => {
+            }
+            Outcome::Resent { .. } if host_has_lost && is_committed => {}
             _ => {
                 let should_be_committed = matches!(outcome, Outcome::Committed(_));
                 promise!(
@@ -452,6 +458,18 @@ impl Outcomes {
         self.dropped.contains(&id) || (self.requeued.contains(&id) && has_turned_up())
     }
 
+    /// Whether another delta has committed the same records under the same key.
+    fn has_committed_as_retry(&self, id: DeltaId, accepted: &Accepted) -> bool {
+        let submitted = &self.submitted[&accepted.ticket];
+        submitted.key.is_some()
+            && self.committed.iter().any(|(other_id, other)| {
+                *other_id != id
+                    && other.key == submitted.key
+                    && other.stream == accepted.stream
+                    && other.records == submitted.records
+            })
+    }
+
     /// Whether the promises allow a delta that had committed at `version` to be missing from the
     /// history of a host that has lost data.
     fn is_accounted_for(
@@ -465,13 +483,7 @@ impl Outcomes {
         let submitted = &self.submitted[ticket];
         let has_no_records = submitted.records == Records::none().hash();
         let is_dead_letter = self.is_kept_as_letter(id, accepted, &end.letters[&stream.host]);
-        // A retry took the delta's place if it committed the same records under the same key.
-        let has_committed_as_retry = submitted.key.is_some()
-            && self.committed.values().any(|other| {
-                other.key == submitted.key
-                    && other.stream == *stream
-                    && other.records == submitted.records
-            });
+        let has_committed_as_retry = self.has_committed_as_retry(id, accepted);
         // A repair makes dead letters of the branch that it cuts off, but not of what was trimmed.
         let was_trimmed =
             self.trimmed_before_repair.get(stream).is_some_and(|through| version <= *through);

@@ -6,11 +6,13 @@
 //! A prefix such as `f5_` names a row of the table in `reported_faults.rs`.
 
 use tidepost_replicator::protocol::{Input, Reply};
-use tidepost_replicator::{Health, Progress, Step};
-use tidepost_sim::{append, append_only, change, patterns};
-use tidepost_wire::{Change, Frame, IdempotencyKey, Outcome, Records, Rejection};
+use tidepost_replicator::{Health, Progress, Step, Submission};
+use tidepost_sim::{Sim, append, append_only, change, patterns};
+use tidepost_wire::{
+    Change, Condition, ContentType, Frame, IdempotencyKey, Outcome, Producer, Records, Rejection,
+};
 
-use crate::{SECOND, dead_letters, numbered, one_by_one, outcome, pair, trio};
+use crate::{SECOND, dead_letters, numbered, one_by_one, outcome, pair, progress, trio};
 
 #[test]
 fn f5_a_host_that_was_put_back_takes_its_history_from_a_follower() {
@@ -151,6 +153,94 @@ fn a_delta_that_committed_unknown_to_its_origin_does_not_bring_a_deleted_stream_
     sim.heal_and_settle();
     assert_eq!(sim.committed("north", "a@north"), ["never sent before"]);
     assert_eq!(dead_letters(&sim, "south"), [Rejection::Overtaken]);
+}
+
+/// south's `first` commits at north, but south is cut off before it hears so. `meanwhile` then
+/// removes it from the history, and north is wiped. Returns the outcome that south gets in the end.
+fn outcome_after_its_history_is_gone(
+    sim: &mut Sim,
+    first: Submission,
+    meanwhile: impl FnOnce(&mut Sim),
+) -> Progress {
+    let before = sim.head("north", "a@north").committed.mark;
+    sim.power_cut_after("north", Step::Admitted, "south");
+    let Reply::Receipt(receipt) = sim.submit("south", first) else { panic!("it was refused") };
+    sim.run_until("the commit", |sim| sim.head("north", "a@north").committed.mark != before);
+    meanwhile(sim);
+    sim.run_for(SECOND);
+    sim.wipe("north");
+    sim.heal_and_settle();
+    progress(sim, "south", receipt.id)
+}
+
+fn create(records: Option<&str>) -> Submission {
+    let content_type = ContentType::json();
+    let mut create =
+        change("a@north", Change::Create { content_type, close: false, expiry: None, apply: None });
+    create.records = records.map_or(Records::none(), |text| append("a@north", text).records);
+    create
+}
+
+const OVERTAKEN: Progress = Progress::Settled(Outcome::Rejected(Rejection::Overtaken));
+
+#[test]
+fn a_create_that_may_have_committed_is_not_taken_for_a_later_one_that_is_alike() {
+    for records in [None, Some("committed, and then deleted")] {
+        let mut sim = trio();
+        let end = outcome_after_its_history_is_gone(&mut sim, create(records), |sim| {
+            outcome(sim, "east", change("a@north", Change::Delete));
+            outcome(sim, "east", create(None));
+        });
+        assert_eq!(end, OVERTAKEN);
+        assert_eq!(dead_letters(&sim, "south"), [Rejection::Overtaken]);
+    }
+}
+
+#[test]
+fn a_close_that_may_have_committed_is_not_taken_for_a_later_one() {
+    let mut sim = trio();
+    let close = change("a@north", Change::Close);
+    // The host's answer to this one is not decided by the incarnation that south has seen.
+    sim.configure_peer("south", "north", |peer| peer.follow.clear());
+    outcome(&mut sim, "east", create(None));
+    let end = outcome_after_its_history_is_gone(&mut sim, close, |sim| {
+        outcome(sim, "east", change("a@north", Change::Delete));
+        outcome(sim, "east", create(None));
+        outcome(sim, "east", change("a@north", Change::Close));
+    });
+    assert_eq!(end, OVERTAKEN);
+}
+
+#[test]
+fn a_delta_whose_history_is_gone_is_a_duplicate_if_its_key_has_committed_since() {
+    let mut sim = trio();
+    let mut keyed = append("a@north", "once");
+    keyed.key = Some(IdempotencyKey::new(b"key"));
+    let end = outcome_after_its_history_is_gone(&mut sim, keyed.clone(), |sim| {
+        outcome(sim, "east", change("a@north", Change::Delete));
+        outcome(sim, "east", keyed);
+    });
+    assert!(matches!(end, Progress::Settled(Outcome::Duplicate(_))), "{end:?}");
+    assert_eq!(sim.committed("north", "a@north"), ["once"]);
+    assert_eq!(dead_letters(&sim, "south"), []);
+}
+
+#[test]
+fn a_delta_whose_history_is_gone_is_a_repeat_if_its_producer_has_gone_on() {
+    let mut sim = trio();
+    let write = |seq: u64| {
+        let mut write = append("a@north", &seq.to_string());
+        write.conditions.push(Condition::Producer(Producer::new(b"sensor", 0, seq)));
+        write
+    };
+    let end = outcome_after_its_history_is_gone(&mut sim, write(0), |sim| {
+        outcome(sim, "north", write(1));
+        sim.run_for(SECOND);
+        sim.trim("east", "a@north", 1, false);
+    });
+    assert!(matches!(end, Progress::Settled(Outcome::Resent { last_seq: 1, .. })), "{end:?}");
+    assert_eq!(sim.committed("north", "a@north"), ["1"]);
+    assert_eq!(dead_letters(&sim, "south"), []);
 }
 
 #[test]

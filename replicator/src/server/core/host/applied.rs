@@ -193,8 +193,8 @@ impl RunApplier<'_> {
         delta: &Delta,
         prior: &PriorOutcome,
     ) -> Result<Option<Outcome>> {
-        let mut outcome =
-            prior.resolve(self.is_broken, || self.check_as_new(tables, number, delta))?;
+        let mut outcome = prior
+            .resolve(Some(delta), self.is_broken, || self.check_as_new(tables, number, delta))?;
         if outcome.is_none() {
             let candidate = Candidate {
                 dequeued: self.dequeued,

@@ -91,7 +91,8 @@ fn reject_run(
         let rejected = refusal.unwrap_or(Outcome::Rejected(Rejection::Damaged));
         // The reason to give is the damage, even if a fork has also stopped the stream.
         let is_broken = false;
-        let outcome = prior.resolve(is_broken, || Ok(Some(rejected.clone())))?.unwrap_or(rejected);
+        let outcome =
+            prior.resolve(None, is_broken, || Ok(Some(rejected.clone())))?.unwrap_or(rejected);
         if let Some(reason) = prior.dead_letter_reason(None, Some(&outcome)) {
             let cause = DeadCause::Rejected(reason.clone());
             tables.dead().add_damaged_letter(

@@ -45,9 +45,10 @@ pub(super) enum PriorOutcome {
 impl PriorOutcome {
     /// Returns the outcome of the delta if it must not commit, or `None` if it may. `check_as_new`
     /// gives that same answer for a delta that has no past. `is_broken` says that the stream has
-    /// conflicting histories, and so takes nothing new.
+    /// conflicting histories, and so takes nothing new. `delta` is `None` if it is damaged.
     pub(super) fn resolve(
         &self,
+        delta: Option<&Delta>,
         is_broken: bool,
         check_as_new: impl FnOnce() -> Result<Option<Outcome>>,
     ) -> Result<Option<Outcome>> {
@@ -56,9 +57,11 @@ impl PriorOutcome {
             _ if is_broken => Some(Outcome::Rejected(Rejection::Broken)),
             Self::None => check_as_new()?,
             Self::Lost => check_as_new()?.filter(|outcome| !is_waived(outcome)),
-            // The delta may have committed, so it gets no rejection that says it cannot have.
+            // The delta may have committed, so it gets no outcome that says it cannot have.
             Self::Overtaken => match check_as_new()? {
-                Some(outcome) if outcome.is_duplicate() => Some(outcome),
+                Some(outcome) if outcome.is_duplicate() && !delta.is_some_and(sets_state) => {
+                    Some(outcome)
+                }
                 _ => Some(Outcome::Rejected(Rejection::Overtaken)),
             },
         })
@@ -80,6 +83,12 @@ impl PriorOutcome {
             _ => None,
         }
     }
+}
+
+/// Whether the delta is a create or a close. Such a delta is a duplicate whenever the stream is in
+/// the state that it asks for, and its origin takes that to mean that it changed nothing.
+fn sets_state(delta: &Delta) -> bool {
+    matches!(delta.change(), Change::Create { .. } | Change::Close)
 }
 
 /// Whether a rejection is waived for a delta that had committed. These conditions held the first
@@ -445,12 +454,12 @@ mod tests {
             (PriorOutcome::Overtaken, duplicate.clone(), duplicate, None),
         ];
         for (prior, checked, expected, dead_letter) in cases {
-            let outcome = prior.resolve(false, || Ok(checked)).unwrap();
+            let outcome = prior.resolve(None, false, || Ok(checked)).unwrap();
             assert_eq!(outcome, expected, "{prior:?}");
             assert_eq!(prior.dead_letter_reason(None, outcome.as_ref()), dead_letter, "{prior:?}");
         }
         assert_eq!(
-            PriorOutcome::Lost.resolve(true, || Ok(None)).unwrap(),
+            PriorOutcome::Lost.resolve(None, true, || Ok(None)).unwrap(),
             rejected(Rejection::Broken)
         );
     }
