@@ -144,11 +144,15 @@ impl EnvelopeDelivery<'_> {
                     }
                     Err(_) => SeriesProgress::TOMBSTONE,
                 };
-                self.endpoint.record_taken(&mut store.mesh(), route.series, self.offset, taken);
-                if !self.is_of_announced_series() {
-                    let end = self.envelope.header.end;
-                    self.endpoint.record_unkept_outcomes(&mut store.mesh(), route.series, end);
-                }
+                let unkept_through =
+                    (!self.is_of_announced_series()).then_some(self.envelope.header.end);
+                self.endpoint.record_taken(
+                    &mut store.mesh(),
+                    route.series,
+                    self.offset,
+                    taken,
+                    unkept_through,
+                );
                 result?;
                 Ok(())
             }

@@ -327,9 +327,8 @@ impl Comparison {
         }
         // The next question starts from the stream's end here. If that lies before the end of this
         // answer, asking again would only bring the same runs.
-        let has_reached =
-            |end| tables.stream_state(stream).is_ok_and(|state| state.mark.place >= end);
-        Ok(more && answer_end.is_none_or(has_reached))
+        let head = tables.stream_state(stream)?.mark.place;
+        Ok(more && answer_end.is_none_or(|end| head >= end))
     }
 
     /// Tells whether a run beyond a gap has to wait, since another peer may have some of what lies

@@ -17,7 +17,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidepost_queues::{HostTables, MeshPeerState, Result, Store};
 use tidepost_wire::{
-    CopyMark, DeltaId, Era, LaneOffer, Mark, Question, Serial, StreamId, decode, encode,
+    CopyMark, DeltaId, Era, LaneOffer, Mark, Question, Serial, ServerName, StreamId, decode, encode,
 };
 
 use super::state::Endpoint;
@@ -152,11 +152,10 @@ impl Endpoint {
         if is_pending && !is_due_to_compare(store, env, &self.name) {
             return Ok(());
         }
-        // A lane numbers one origin's deltas between a start and a stop. A claim about a lane that
-        // is another server's, or that cannot be read, is ignored.
-        let unknown_delta = last_settled.filter(|id| {
-            lane_mark(store, env, &self.name, id.lane).is_ok_and(|admitted| admitted < id.number)
-        });
+        let unknown_delta = match last_settled {
+            Some(id) if lacks_delta(store, env, &self.name, id)? => Some(id),
+            _ => None,
+        };
         let unknown_marks = self.check_pages(store, env, announcements, copies)?;
         if is_pending || unknown_delta.is_some() || !unknown_marks.is_empty() {
             // Only a link's handshake can show that the peer has commit notices which are not on
@@ -231,6 +230,16 @@ impl Endpoint {
             }
         }
         Ok(())
+    }
+}
+
+/// Whether this host has yet to admit the delta `id` of `origin`. A claim about another server's
+/// lane (the numbered deltas from one start of an origin) is ignored.
+fn lacks_delta(store: &Store, env: &Env, origin: &ServerName, id: DeltaId) -> Result<bool> {
+    match lane_mark(store, env, origin, id.lane) {
+        Ok(admitted) => Ok(admitted < id.number),
+        Err(PeerError::Store(error)) => Err(error),
+        Err(_) => Ok(false),
     }
 }
 

@@ -163,35 +163,29 @@ impl Endpoint {
     }
 
     /// Records how far a series has come, after an envelope of deltas that began at `start`.
+    ///
+    /// `unkept_through` is the envelope's end if no outcomes are kept for it, because its series
+    /// seemed to be an earlier one. That may yet prove to be the origin's present series, if the
+    /// origin has lost its data and its clock went back. [`Self::record_settled`] then gives it up.
     pub(crate) fn record_taken(
         &mut self,
         tables: &mut MeshTables,
         series: Serial,
         start: u64,
         taken: SeriesProgress,
+        unkept_through: Option<u64>,
     ) {
         self.series_in_transit.insert(series);
         let first = AdmittedSeries { progress: taken, cleared: start };
-        self.row.admitted.entry(series).or_insert(first).progress = taken;
+        let admitted = self.row.admitted.entry(series).or_insert(first);
+        admitted.progress = taken;
+        if let Some(end) = unkept_through {
+            admitted.cleared = admitted.cleared.max(end);
+        }
         if self.row.admitted.len() > MAX_SERIES {
             self.row.admitted.pop_first();
         }
         self.save(tables);
-    }
-
-    /// As a host, records that no outcomes are kept for a series through the offset `end`, because
-    /// it seemed to be an earlier one. It may yet prove to be the origin's present series, if the
-    /// origin has lost its data and its clock went back. [`Self::record_settled`] then gives it up.
-    pub(crate) fn record_unkept_outcomes(
-        &mut self,
-        tables: &mut MeshTables,
-        series: Serial,
-        end: u64,
-    ) {
-        if let Some(admitted) = self.row.admitted.get_mut(&series) {
-            admitted.cleared = admitted.cleared.max(end);
-            self.save(tables);
-        }
     }
 
     /// As a host, stops keeping for resends a bounded number of the outcomes that the origin
