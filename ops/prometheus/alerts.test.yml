@@ -153,6 +153,17 @@ tests:
         exp_samples:
           - {labels: '{alertname="TidepostStreamBroken", instance="a"}', value: 1}
 
+  - name: damage that is not mended
+    interval: 1m
+    input_series:
+      - {series: 'tidepost_damaged_places{instance="a"}', values: 0 1}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 0m, exp_samples: []}
+      - expr: *firing
+        eval_time: 1m
+        exp_samples:
+          - {labels: '{alertname="TidepostDamage", instance="a"}', value: 1}
+
   - name: a backlog in each queue, also for a peer that is held and for a former one
     interval: 1m
     input_series:

@@ -147,6 +147,16 @@ groups:
             `tidepost verify STREAM` there and at the host.
           runbook_url: docs/runbook.md#a-broken-stream
 
+      - alert: TidepostDamage
+        expr: tidepost_damaged_places > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has damage on its disk that is not mended"
+          description: >-
+            The scrub cannot read some records. Run `tidepost verify` there, which names them and what to do.
+          runbook_url: docs/runbook.md#a-damaged-file
+
   # The `unless` with tidepost_expect_offline_seconds keeps each of these quiet within the peer's
   # expect_offline. A former peer has no such series, so its backlog is not excused.
   - name: tidepost-peers

@@ -14,6 +14,7 @@
 //! - `role_log`: clients for the external store in which a cluster elects its coordinator.
 //! - `config`: reading and editing `tidepost.toml`.
 //! - `findings`: the wording of the problems that a status shows, and of their remedies.
+//! - `migration`: converts the data of an earlier release, with a progress bar.
 //! - `cluster`: the files and settings of one member of a cluster.
 //! - `http`: the HTTP API.
 //! - `client`: how a command calls that API: over HTTP if the server is running, and otherwise by
@@ -28,6 +29,7 @@ mod cluster;
 mod config;
 mod findings;
 mod http;
+mod migration;
 mod monitor;
 #[doc(hidden)]
 pub mod role_log;

@@ -1,6 +1,6 @@
 //! What a Tidepost server keeps on disk: its queues of writes on their way to or from other
 //! servers, and the committed history of its streams. Both are *rows* in a sorted key-value store,
-//! with bulk bytes (*payloads*) in append-only files called *segments*.
+//! with bulk bytes (*payloads*) apart from them. All of it is written to one append-only log.
 //!
 //! Changes gather in a [`Store`], which reads its own writes. They leave it as a [`Commit`], one
 //! transaction, which a [`Writer`] puts on a [`Disk`] whole or not at all. Only a synced write
@@ -10,31 +10,41 @@
 //!
 //! | Folder | Holds |
 //! |---|---|
-//! | `base` | The disk traits, keys, errors and format numbers |
-//! | `local`, `journal` | The real disk, and a cluster member's journal |
+//! | `base` | The traits, keys, errors and format numbers |
+//! | `log` | The log's records, and how they are written and read |
+//! | `storage` | Rows and payloads on that log: recovery, the index, cleaning, a cluster's journal |
+//! | `system`, `local` | Real files and fjall, and the data directory that they make up |
 //! | `engine` | The open transaction, commits and payloads |
 //! | `tables` | The rows of each part of the protocol |
 //! | `check` | Finding and mending damage |
-//! | `backup`, `standby` | Copies of a whole store, in a file or at another member |
+//! | `backup` | A copy of a whole store in a file |
+//! | `migrate` | Converting a directory or a backup of format 1 |
 
 mod backup;
 mod base;
 mod check;
 mod engine;
-mod journal;
 mod local;
-mod standby;
+mod log;
+mod migrate;
+mod storage;
+mod system;
 mod tables;
 
 pub use backup::{
     Backup, BackupError, BackupOutline, BackupReader, BackupRest, BackupSummary, ServerFiles,
 };
-pub use base::disk::{Disk, Files, RowChanges, SegmentId};
-pub use base::error::{Result, StoreError};
+pub use base::address::{Address, Arena, Purpose};
+pub use base::disk::Disk;
+pub use base::error::{Result, StoreError, unless_damaged};
+pub use base::files::{File, FileName, FileSize, Files, PAGE_BYTES};
 pub use base::filesystem;
+pub use base::index::{Index, RowIter};
 pub use base::loss::Loss;
 pub use base::snapshot::SnapshotChunk;
 pub use base::tally::Tally;
+pub use base::transaction::{Payload, Released, RowChanges, Transaction};
+pub use check::references::referenced_payloads;
 pub use check::scrub::{Flaw, ScrubCursor};
 pub use check::verify::{Fault, Verified};
 pub use engine::clock::{ClockReading, SteadyTime, Uptime};
@@ -47,9 +57,12 @@ pub use engine::meta::{LastShutdown, PendingPeer};
 pub use engine::payload::{Extent, PayloadOwner};
 pub use engine::rows::Rows;
 pub use engine::store::Store;
-pub use journal::{Journal, JournalState};
-pub use local::{JournalFiles, LocalDisk, Opening, Parts};
-pub use standby::StandbyStore;
+pub use local::{LocalDisk, Opening, member_mark};
+pub use log::entry::check_entry;
+pub use storage::{
+    Account, CheckCursor, Effort, Journal, JournalState, Needed, Parts, Rollback, Sizes, Snapshot,
+    Storage, StorageReport,
+};
 pub use tables::dead_letters::{DeadCause, DeadLetter, DeadQueue};
 pub use tables::follower::fifo::{Following, InboundRun};
 pub use tables::history::apply_state::{LaggingState, StateId};

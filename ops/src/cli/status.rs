@@ -16,7 +16,7 @@ use crate::base::listing::Listing;
 use crate::base::output::{self, tell};
 use crate::base::wording::{age, count, listed, size};
 use crate::client::Client;
-use crate::schema::{PeerStatusBody, Route, State, StatusBody};
+use crate::schema::{DiskBody, PeerStatusBody, Route, State, StatusBody};
 
 /// The time between two reports of `status --watch`.
 const WATCH_EVERY: Duration = Duration::from_secs(1);
@@ -130,7 +130,26 @@ fn print_totals(status: &StatusBody) -> Result<()> {
         ),
     };
     let free = status.free_bytes.map_or(String::new(), |bytes| format!(", {} free", size(bytes)));
-    output::line(format_args!("{inbound} inbound, {dead}{relay}{free}\n"))
+    output::line(format_args!("{inbound} inbound, {dead}{relay}{free}"))?;
+    if let Some(disk) = &status.disk {
+        output::line(describe_disk(disk))?;
+    }
+    output::line("")
+}
+
+/// Says what the data directory holds. A purpose that takes no space is left out.
+fn describe_disk(disk: &DiskBody) -> String {
+    let parts = [
+        (disk.queued_bytes, "queued"),
+        (disk.kept_bytes, "kept"),
+        (disk.relayed_bytes, "relayed"),
+        (disk.history_bytes, "history"),
+        (disk.index_bytes + disk.reserve_file_bytes, "index and reserve"),
+        (disk.cleanable_bytes, "free to clean"),
+    ];
+    let used = parts.iter().filter(|(bytes, _)| *bytes > 0);
+    let used: Vec<_> = used.map(|(bytes, purpose)| format!("{} {purpose}", size(*bytes))).collect();
+    format!("{} on disk: {}", size(disk.used_bytes), used.join(", "))
 }
 
 fn print_peers(status: &StatusBody) -> Result<()> {

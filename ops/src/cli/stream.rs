@@ -18,7 +18,7 @@ use super::common::writes::{StreamChange, change_stream};
 use crate::base::listing::Listing;
 use crate::base::output::{self, tell};
 use crate::base::url::escaped;
-use crate::base::wording::count;
+use crate::base::wording::{count, size};
 use crate::client::{Call, Client, parse_json};
 use crate::schema::{Forgotten, Page, StreamEntry};
 
@@ -126,7 +126,7 @@ fn describe_copy(copy: &Forgotten) -> String {
 
 /// Prints a row for each stream that is hosted or copied here, for `tidepost streams`.
 pub(super) async fn list(client: &mut Client, json: bool) -> Result<()> {
-    let mut listing = Listing::new(["STREAM", "VERSION", "STATE", "TYPE", "HASH"], json);
+    let mut listing = Listing::new(["STREAM", "VERSION", "STATE", "TYPE", "HASH", "SIZE"], json);
     let row = |entry: &StreamEntry| {
         [
             entry.stream.clone(),
@@ -134,6 +134,7 @@ pub(super) async fn list(client: &mut Client, json: bool) -> Result<()> {
             entry.state.clone(),
             list_cell(entry.content_type.as_slice()),
             short_hash(&entry.hash),
+            size(entry.bytes),
         ]
     };
     client.pages("/v1/admin/streams?", |page| listing.page(&page, row)).await?;

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use tidepost_queues::filesystem::{self, PRIVATE};
-use tidepost_queues::{JournalFiles, LocalDisk, StandbyStore};
+use tidepost_queues::{Journal, LocalDisk, member_mark};
 use tidepost_replicator::ServerFiles;
 use tidepost_wire::SecretKey;
 
@@ -264,9 +264,9 @@ pub(crate) fn kept_aside(home: &Home) -> KeptAside {
     KeptAside { edited, diverged: backups.iter().map(|name| format!("data/{name}")).collect() }
 }
 
-/// Whether the data has a member's journal, the log of what the coordinator has replicated.
+/// Whether the data is marked as a member's, by the directory `journal`.
 pub(crate) fn has_journal(home: &Home) -> bool {
-    JournalFiles::exist(&home.data())
+    member_mark::exists(&home.data())
 }
 
 /// A stopped member has no whole copy of the data for a command to report on.
@@ -281,7 +281,8 @@ pub(crate) struct NoCopy;
 /// a snapshot would otherwise pass for a server with less history. The data must be locked.
 pub(crate) fn check_has_copy(home: &Home) -> Result<()> {
     ensure!(
-        has_journal(home) && StandbyStore(&LocalDisk::open(&home.data())?).applied()?.is_some(),
+        has_journal(home)
+            && Journal::applied_in(LocalDisk::open(&home.data())?.storage()).is_some(),
         NoCopy
     );
     Ok(())

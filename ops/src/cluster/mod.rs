@@ -33,6 +33,7 @@ pub(crate) use self::options::{NOT_A_MEMBER, open_role_log, options, roster_entr
 use crate::base::home::{Home, Lock};
 use crate::config::{Config, Override, RolesHint, token};
 use crate::findings;
+use crate::migration::migrate;
 use crate::schema::{ClusterBody, State, StatusBody, time_text};
 
 /// One member of a cluster, from the start of its process to the end.
@@ -98,6 +99,7 @@ impl Member {
             Some(own) => Some(BoundAddresses { members: own.members.local_addr()?, api: own.api }),
             None => None,
         };
+        migrate(&home, tidepost_queues::Opening::default())?;
         let (mut options, roles) = options(&home, &config, bound)?;
         let now =
             Timestamp(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64);

@@ -47,6 +47,9 @@ const SERVER: Keys<Config> = &[
     ("limits.relay_bytes", |c, v| set(&mut c.node.relay_bytes, size(v, 0..=u64::MAX))),
     ("limits.min_free_disk", |c, v| set(&mut c.node.min_free_disk, size(v, 0..=u64::MAX))),
     ("limits.streams", |c, v| set(&mut c.node.max_streams, number(v, 0..=u64::MAX))),
+    ("storage.scrub_every", |c, v| {
+        set(&mut c.node.scrub_every, duration(v, Duration::from_secs(1)..=LONGEST))
+    }),
     ("retention.keep_recent", |c, v| set(&mut c.node.keep_recent, number(v, 0..=u64::MAX))),
     ("retention.keep_sent", |c, v| {
         set(&mut c.node.keep_sent, duration(v, Duration::ZERO..=LONGEST))

@@ -128,6 +128,21 @@ pub(super) fn describe(cause: &Cause) -> String {
                 first_few(streams)
             )
         }
+        Cause::DamageFound { streams, others } => {
+            let in_streams = (!streams.is_empty()).then(|| first_few(streams));
+            let in_others = (*others > 0)
+                .then(|| format!("{} of the queues or receipts", count(*others, "part")));
+            let places: Vec<_> = in_streams.into_iter().chain(in_others).collect();
+            format!("the disk here has damage that is not mended, in {}", places.join(" and "))
+        }
+        Cause::DamageMended { times, last } => {
+            format!("damage on the disk here was mended {}: {last}", count(*times, "time"))
+        }
+        Cause::CleaningFails { error } => {
+            format!(
+                "no space is freed, and no deleted record erased, because cleaning fails: {error}"
+            )
+        }
         Cause::TrimBlockedByDamage { streams } => {
             format!(
                 "a retention rule cannot trim {}, because the oldest records are damaged",

@@ -34,6 +34,10 @@ fn clause(remedy: &Remedy, cause: &Cause) -> Clause {
             }
             _ => step("free some space"),
         },
+        Remedy::CheckDisk if matches!(cause, Cause::DamageMended { .. }) => step(
+            "nothing is lost, but the disk may be failing: look at the kernel's log; a restart \
+             clears this finding",
+        ),
         Remedy::CheckDisk => step(
             "look at the kernel's log; the server goes on by itself once writes work, or once \
              files that were moved are back",

@@ -1,5 +1,5 @@
 //! Turns the server's status into Prometheus metrics: its state, its queues, and its link to each
-//! peer (another server that it replicates with). Most are gauges, and three are counters whose
+//! peer (another server that it replicates with). Most are gauges, and a few are counters whose
 //! totals are in the status. Nothing here changes the server.
 //!
 //! The metrics are made anew at each scrape, so none is stale, and one whose value is not known is
@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use metrics::{counter, describe_counter, describe_gauge, gauge, with_local_recorder};
 use metrics_exporter_prometheus::PrometheusBuilder;
-use tidepost_replicator::{Depth, LinkState, PeerStatus, Settings, Status};
+use tidepost_replicator::{Depth, DiskStatus, LinkState, PeerStatus, Settings, Status};
 use tidepost_wire::ServerName;
 
 use super::metrics::peer_label;
@@ -71,6 +71,7 @@ pub(super) fn render(state: State, seen: Option<(&Status, &Settings)>) -> String
         // were known, or empty. They would pass for present values, so they are left out.
         if let Some((status, settings)) = seen.filter(|(status, _)| status.is_current) {
             set_server(status);
+            set_disk(&status.disk);
             for peer in &status.peers {
                 set_peer(peer, Route::of(peer, settings));
             }
@@ -154,6 +155,34 @@ fn set_server(status: &Status) {
     for former in &status.former_peers {
         set_queue("outbound", &former.name, former.outbound);
         set_queue("unsettled", &former.name, former.unsettled);
+    }
+}
+
+/// Sets the metrics of the data directory.
+fn set_disk(disk: &DiskStatus) {
+    for (purpose, bytes) in disk.used.parts() {
+        let help = "Bytes that the data directory takes, by what they are there for.";
+        set("tidepost_disk_used_bytes", help, &[("purpose", purpose.into())], bytes as f64);
+    }
+    count(
+        "tidepost_cleaned_bytes_total",
+        "Bytes that cleaning has written again.",
+        disk.cleaned_bytes,
+    );
+    count("tidepost_damage_mended_total", "Times that damage was found and mended.", disk.mended);
+    set(
+        "tidepost_damaged_places",
+        "Streams, up to 100, and other stored items in which the scrub has found damage.",
+        &[],
+        (disk.damaged_streams.len() as u64 + disk.damaged_others) as f64,
+    );
+    if let Some(time) = disk.scrubbed_at {
+        set(
+            "tidepost_scrubbed_timestamp_seconds",
+            "When a scrub last read everything.",
+            &[],
+            time.0 as f64 / 1000.0,
+        );
     }
 }
 

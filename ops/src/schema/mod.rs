@@ -13,6 +13,7 @@
 
 mod cluster;
 pub(crate) mod contract;
+mod disk;
 mod finding;
 mod mesh;
 pub(crate) mod offset;
@@ -34,6 +35,7 @@ mod upkeep;
 pub(crate) use self::cluster::{
     ClusterBody, Coordinator, ForcedRecovery, HandedOver, MemberInvited, MemberRemoval, holds_role,
 };
+pub(crate) use self::disk::DiskBody;
 pub(crate) use self::finding::{Finding, Level};
 pub(crate) use self::mesh::{
     ExportReport, Exported, Imported, Invitation, Invited, JoinRequest, Rotated,

@@ -12,7 +12,7 @@ use tidepost_replicator::{Exit, Health, Loss, Recovering, Settings, Status};
 use tidepost_wire::ServerName;
 use utoipa::ToSchema;
 
-use super::{ClusterBody, Finding, PeerStatusBody, time_text};
+use super::{ClusterBody, DiskBody, Finding, PeerStatusBody, time_text};
 
 /// The state of a server, its queues and its links.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -46,6 +46,9 @@ pub(crate) struct StatusBody {
     pub(crate) dead_letters_made: u64,
     /// The free space on the data's disk, if it has been measured.
     pub(crate) free_bytes: Option<u64>,
+    /// What the data directory holds. Null while the data is not open.
+    #[serde(default)]
+    pub(crate) disk: Option<DiskBody>,
     /// The records, of all streams, whose history has not been retired.
     pub(crate) recent_records: u64,
     /// Deltas that this server stores as a relay, for other servers.
@@ -186,6 +189,7 @@ impl StatusBody {
             dead_letters: 0,
             dead_letters_made: 0,
             free_bytes: None,
+            disk: None,
             recent_records: 0,
             relay_deltas: 0,
             relay_bytes: 0,
@@ -248,6 +252,7 @@ impl StatusBody {
             dead_letters: status.dead.iter().map(|dead| dead.depth.deltas).sum(),
             dead_letters_made: status.dead_letters_made,
             free_bytes: status.free_bytes,
+            disk: status.is_current.then(|| (&status.disk).into()),
             broken_streams: status.broken.iter().map(ToString::to_string).collect(),
             peers: status
                 .peers

@@ -49,6 +49,9 @@ pub(crate) struct StreamEntry {
     pub(crate) reason: Option<String>,
     /// The first record that is kept here comes after this version.
     pub(crate) floor: u64,
+    /// The size of the stream's history here, before compression.
+    #[serde(default)]
+    pub(crate) bytes: u64,
     /// The ranges of versions that this server lacks for good.
     pub(crate) gaps: Vec<Gap>,
 }
@@ -73,6 +76,7 @@ impl StreamEntry {
             content_type: life.map(|life| life.content_type.clone()),
             reason: head.broken.clone(),
             floor: head.floor(),
+            bytes: head.bytes,
             gaps,
         })
     }

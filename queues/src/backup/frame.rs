@@ -16,7 +16,9 @@ use crate::base::format::{FORMAT, OLDEST_FORMAT};
 const MAGIC: &[u8; 16] = b"tidepost backup\n";
 /// The version of the framing. In the header it is followed by the data format, which says what the
 /// rows mean.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
+/// The oldest version of the framing that this release reads.
+const OLDEST_VERSION: u32 = 1;
 /// The most bytes in a frame's body, which bounds what a reader allocates.
 pub(super) const MOST_BODY_BYTES: usize = 32 << 20;
 /// The size of the kind and the length that start each frame.
@@ -29,12 +31,15 @@ pub(super) enum Kind {
     File = 1,
     /// For each row, the lengths of its key and its value in two and four bytes, and then both.
     Rows = 2,
-    /// A segment's number and an offset in it, in eight bytes each, and its bytes from there.
+    /// A part of a segment file. Only a backup of format 1 has these.
     Piece = 3,
     /// The empty last frame of a whole backup.
     End = 4,
     /// The last frame of a backup that failed: the text of the server's error.
     Failure = 5,
+    /// For each range of payload, its arena and offset in eight bytes each, its purpose in one, its
+    /// length in four, and then its bytes.
+    Payloads = 6,
 }
 
 /// Encodes a backup's header and frames, and keeps the hash of all that it has returned.
@@ -76,25 +81,27 @@ pub(super) struct FrameReader<R> {
     hasher: blake3::Hasher,
     /// The offset at which the latest frame began.
     frame_at: u64,
+    /// The data format that the header states.
+    format: u32,
 }
 
 impl<R: Read> FrameReader<R> {
     /// Reads the header, and refuses a file that is no backup or has a newer format.
     pub(super) fn start(input: R) -> Result<Self, BackupError> {
-        let mut reader = Self { input, hasher: blake3::Hasher::new(), frame_at: 0 };
+        let mut reader = Self { input, hasher: blake3::Hasher::new(), frame_at: 0, format: 0 };
         let magic = reader.up_to(MAGIC.len())?;
         if magic.is_empty() || !MAGIC.starts_with(&magic) {
             return Err(BackupError::Foreign);
         }
         for (what, oldest, known) in
-            [("backup format", VERSION, VERSION), ("data format", OLDEST_FORMAT, FORMAT)]
+            [("backup format", OLDEST_VERSION, VERSION), ("data format", OLDEST_FORMAT, FORMAT)]
         {
             match u32::from_be_bytes(reader.array()?) {
                 found if found > known => return Err(BackupError::Newer { what, found, known }),
                 found if found < oldest => {
                     return Err(reader.altered("has a version that never was"));
                 }
-                _ => {}
+                found => reader.format = found,
             }
         }
         Ok(reader)
@@ -104,7 +111,7 @@ impl<R: Read> FrameReader<R> {
     pub(super) fn frame(&mut self) -> Result<(Kind, Bytes), BackupError> {
         self.frame_at = self.bytes_read();
         let [kind, length @ ..] = self.array::<HEAD_BYTES>()?;
-        let kinds = [Kind::File, Kind::Rows, Kind::Piece, Kind::End, Kind::Failure];
+        let kinds = [Kind::File, Kind::Rows, Kind::Piece, Kind::End, Kind::Failure, Kind::Payloads];
         let kind = kinds.into_iter().find(|known| *known as u8 == kind);
         let length = u32::from_be_bytes(length) as usize;
         let Some(kind) = kind.filter(|_| length <= MOST_BODY_BYTES) else {
@@ -121,6 +128,10 @@ impl<R: Read> FrameReader<R> {
     pub(super) fn finish(&mut self) -> Result<(), BackupError> {
         let end = self.bytes_read();
         if self.up_to(1)?.is_empty() { Ok(()) } else { Err(BackupError::Trailing(end)) }
+    }
+
+    pub(super) fn format(&self) -> u32 {
+        self.format
     }
 
     pub(super) fn bytes_read(&self) -> u64 {

@@ -2,13 +2,14 @@
 //! stores it.
 //!
 //! A header is followed by frames: the server's configuration, key and token, the rows of its
-//! database by rising key, the pieces of its segments (append-only data files) in order, and an
-//! end.
+//! database by rising key, its live payloads (the bulk bytes to which rows refer) by rising
+//! address, and an end.
 //!
 //! - `frame` encodes the header and the frames, and chains their hashes.
 //! - `write` produces the stream from a running server, and only reads its disk.
 //! - `read` validates a stream, and `restore` makes a new data directory from one.
 //! - `outline` tells whether one backup continues the history of another.
+//! - `shared_files` keeps the same three files in a row, for a cluster's members.
 //!
 //! Nothing in a frame is used before its hash has been checked. A backup holds the server's secret
 //! key.
@@ -17,6 +18,7 @@ mod frame;
 mod outline;
 mod read;
 mod restore;
+mod shared_files;
 mod write;
 
 use std::{fmt, io};

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 
 use tidepost_wire::Position;
 
-use crate::base::disk::RowChanges;
+use crate::base::transaction::RowChanges;
 use crate::engine::meta::position_in_row;
 use crate::tables::history::commit_index::branch_in_row;
 

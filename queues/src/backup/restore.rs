@@ -12,13 +12,17 @@ use std::sync::Arc;
 use tidepost_wire::{PublicKey, ServerName};
 
 use super::BackupError;
-use super::read::{BackupReader, BackupSummary};
-use crate::base::disk::{Disk, Files};
+use super::read::{BackupReader, BackupSummary, Part};
+use crate::base::disk::Disk;
 use crate::base::error::{Result, StoreError};
+use crate::base::format::FORMAT;
 use crate::base::loss::Loss;
 use crate::base::snapshot::SnapshotChunk;
+use crate::base::transaction::Transaction;
 use crate::engine::store::Store;
 use crate::local::LocalDisk;
+use crate::migrate::OldBackup;
+use crate::storage::Effort;
 
 impl<R: Read> BackupReader<R> {
     /// Creates the directory `data`, which must not exist, for the server with this name and key.
@@ -33,29 +37,36 @@ impl<R: Read> BackupReader<R> {
     ) -> Result<BackupSummary, BackupError> {
         std::fs::create_dir(data)
             .map_err(|error| StoreError::io(format_args!("create {}", data.display()), error))?;
+        if self.format() < FORMAT {
+            self.restore_older(data)?;
+        }
         let disk = Arc::new(LocalDisk::open(data)?);
-        let mut unsynced = None;
-        while let Some(chunk) = self.next_chunk()? {
-            match chunk {
-                SnapshotChunk::Rows(rows) => disk.commit(&rows)?,
-                SnapshotChunk::Piece { segment, at, bytes } => {
-                    // Each segment is synced once, when the next one begins.
-                    if let Some(last) = unsynced
-                        && last != segment
-                    {
-                        disk.sync(last)?;
-                    }
-                    unsynced = Some(segment);
-                    disk.append(segment, at, &bytes)?;
+        while let Some(Part::Chunk(chunk)) = self.next_part()? {
+            disk.commit(&chunk.into())?;
+            // A backup is not compressed, so it may only fit if it is compressed as it comes.
+            if disk.storage().is_short_of_space()? {
+                disk.storage().settle(Effort::Compress)?;
+            }
+        }
+        disk.commit(&Transaction::of_rows(Loss::Restored.as_rows()))?;
+        Store::open(disk.clone(), name)?.check_own_key(name, key)?;
+        disk.storage().close()?;
+        Ok(self.summary)
+    }
+
+    /// Writes all of a backup of format 1 to `data`.
+    fn restore_older(&mut self, data: &Path) -> Result<(), BackupError> {
+        let disk = LocalDisk::open(data)?;
+        let mut old = OldBackup::new(disk.storage(), data);
+        while let Some(part) = self.next_part()? {
+            match part {
+                Part::Chunk(SnapshotChunk::Rows(rows)) => old.add_rows(rows)?,
+                Part::OfSegment(piece) => old.add_piece(piece)?,
+                Part::Chunk(SnapshotChunk::Payloads(_)) => {
+                    unreachable!("format 1 has no such frame")
                 }
             }
         }
-        if let Some(last) = unsynced {
-            disk.sync(last)?;
-        }
-        disk.commit(&Loss::Restored.as_rows())?;
-        Store::open(disk.clone(), name)?.check_own_key(name, key)?;
-        disk.close()?;
-        Ok(self.summary)
+        Ok(old.finish()?)
     }
 }

@@ -13,10 +13,10 @@ use super::ServerFiles;
 use super::frame::{FrameWriter, Kind, MOST_BODY_BYTES};
 use crate::base::error::{Result, StoreError};
 use crate::base::snapshot::SnapshotChunk;
-use crate::local::{LocalDisk, Parts};
+use crate::local::LocalDisk;
+use crate::storage::Snapshot;
 
-/// An iterator over the bytes of a backup. Each step reads the disk, and so does dropping the
-/// iterator.
+/// An iterator over the bytes of a backup. Each step reads the disk.
 ///
 /// If the disk cannot be read, the last item says why, and no reader accepts the backup.
 pub struct Backup {
@@ -24,20 +24,23 @@ pub struct Backup {
     /// The header and the frames of the files, until they have been returned.
     first: VecDeque<Bytes>,
     /// The snapshot that is being read. `None` after the last frame.
-    parts: Option<Parts>,
+    snapshot: Option<Snapshot>,
     is_whole: bool,
+    /// Keeps the directory locked. It is the last field, and so is dropped last.
+    _disk: Arc<LocalDisk>,
 }
 
 impl Backup {
-    /// Starts a backup of all that is committed now. The writer goes on, and the segments that it
-    /// frees stay on disk until the backup is dropped.
+    /// Starts a backup of all that is committed now. The writer goes on, and the files that there
+    /// are now stay as they are until the backup is dropped.
     pub fn start(disk: Arc<LocalDisk>, files: &ServerFiles) -> Result<Self> {
         let mut frames = FrameWriter::default();
         let mut first = VecDeque::from([frames.header()]);
         for file in [&files.config, &files.key, &files.token] {
             first.push_back(frames.frame(Kind::File, &[within_bounds("a file", file)?]));
         }
-        Ok(Self { frames, first, parts: Some(Parts::of(disk)?), is_whole: false })
+        let snapshot = Some(Snapshot::of(disk.storage().clone())?);
+        Ok(Self { frames, first, snapshot, is_whole: false, _disk: disk })
     }
 
     /// Whether the whole backup has been returned, with no failure.
@@ -45,9 +48,9 @@ impl Backup {
         self.is_whole
     }
 
-    /// The frame for the next chunk of `parts`, or `None` after the last.
-    fn next_frame(&mut self, parts: &mut Parts) -> Result<Option<Bytes>> {
-        let Some(chunk) = parts.next_part()? else { return Ok(None) };
+    /// The frame for the next chunk of `snapshot`, or `None` after the last.
+    fn next_frame(&mut self, snapshot: &mut Snapshot) -> Result<Option<Bytes>> {
+        let Some(chunk) = snapshot.next_chunk()? else { return Ok(None) };
         Ok(Some(self.frame(chunk)?))
     }
 
@@ -66,9 +69,17 @@ impl Backup {
                 }
                 Ok(self.frames.frame(Kind::Rows, &[within_bounds("a row", &body)?]))
             }
-            SnapshotChunk::Piece { segment, at, bytes } => Ok(self
-                .frames
-                .frame(Kind::Piece, &[&segment.0.to_be_bytes(), &at.to_be_bytes(), &bytes])),
+            SnapshotChunk::Payloads(payloads) => {
+                let mut body = Vec::new();
+                for (start, payload) in &payloads {
+                    body.extend_from_slice(&start.arena.0.to_be_bytes());
+                    body.extend_from_slice(&start.offset.to_be_bytes());
+                    body.push(payload.purpose as u8);
+                    body.extend_from_slice(&(payload.bytes.len() as u32).to_be_bytes());
+                    body.extend_from_slice(&payload.bytes);
+                }
+                Ok(self.frames.frame(Kind::Payloads, &[&body]))
+            }
         }
     }
 }
@@ -88,10 +99,10 @@ impl Iterator for Backup {
         if let Some(first) = self.first.pop_front() {
             return Some(first);
         }
-        let mut parts = self.parts.take()?;
-        Some(match self.next_frame(&mut parts) {
+        let mut snapshot = self.snapshot.take()?;
+        Some(match self.next_frame(&mut snapshot) {
             Ok(Some(frame)) => {
-                self.parts = Some(parts);
+                self.snapshot = Some(snapshot);
                 frame
             }
             Ok(None) => {

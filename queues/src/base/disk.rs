@@ -1,70 +1,42 @@
-//! The storage interface on which the whole crate runs: sorted rows that change atomically, and
-//! append-only files called segments.
+//! The storage interface on which a server's store runs: sorted *rows*, and *payloads* (bulk bytes)
+//! at addresses, which change together in synced transactions.
 //!
-//! `LocalDisk` implements it on a real directory, and the simulator on a disk that loses and tears
-//! unsynced writes. One thread writes while any number read. Callers may rely on nothing beyond
-//! what these traits promise.
+//! `Storage` implements it with a log, on real files or on the simulator's. One thread writes while
+//! any number read. Callers may rely on nothing beyond what this trait promises.
 
-use std::collections::BTreeMap;
-use std::fmt;
 use std::ops::Range;
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
 
+use super::address::Address;
 use super::error::Result;
+use super::transaction::Transaction;
 
-/// The number of one segment file. It displays as the file's name.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct SegmentId(pub u64);
-
-impl fmt::Display for SegmentId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:012}.seg", self.0)
-    }
-}
-
-/// New values by key. `None` deletes the row.
-pub type RowChanges = BTreeMap<Vec<u8>, Option<Bytes>>;
-
-/// A set of append-only segment files. One thread writes to it while any number read.
-pub trait Files: Send + Sync {
-    /// Writes at offset `at`, which must be the end of the segment. The segment is created if `at`
-    /// is 0. A power cut may lose or tear the bytes until [`Files::sync`] returns.
-    fn append(&self, segment: SegmentId, at: u64, bytes: &[u8]) -> Result<()>;
-
-    /// Syncs a segment's bytes, and its directory entry if the segment is new.
-    fn sync(&self, segment: SegmentId) -> Result<()>;
-
-    /// Reads exactly `length` bytes from offset `start`.
-    fn read(&self, segment: SegmentId, start: u64, length: usize) -> Result<Bytes>;
-
-    /// Truncates a segment to `length`. A length of 0 removes the file.
-    fn cut(&self, segment: SegmentId, length: u64) -> Result<()>;
-
-    /// Every segment, with its length.
-    fn segments(&self) -> Result<Vec<(SegmentId, u64)>>;
-}
-
-/// Segment files together with a sorted key-value store, whose entries are called rows.
-pub trait Disk: Files {
+/// Rows and payloads. All that a reader sees is synced.
+pub trait Disk: Send + Sync {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>>;
 
-    /// The first `limit` rows in `keys`, in order. The range lies within one table.
+    /// The first `limit` rows in `keys`, in order.
     fn scan(&self, keys: Range<&[u8]>, limit: usize) -> Result<Vec<(Vec<u8>, Bytes)>>;
 
-    /// Applies all of `changes` or none, and syncs them. Until this returns, a concurrent reader
-    /// may see only some of them.
-    fn commit(&self, changes: &RowChanges) -> Result<()>;
+    /// Reads `length` bytes of payload. The caller must check them against a checksum of its own,
+    /// and must not rely on bytes that have been released.
+    fn read(&self, start: Address, length: u64) -> Result<Bytes>;
 
-    /// Fails if a file that the next opening needs has been removed or replaced. Every commit ends
-    /// with this check.
-    fn check_in_place(&self) -> Result<()> {
-        Ok(())
-    }
+    /// The file and the offset at which a payload is stored, in words for an operator.
+    fn describe(&self, start: Address) -> String;
 
-    /// The number of syncs that writes have made since the disk was opened.
-    fn syncs(&self) -> u64 {
-        0
-    }
+    /// Stores and syncs all of a transaction or none of it. After an error no other may be written.
+    fn commit(&self, transaction: &Transaction) -> Result<()>;
+
+    /// At a member of a cluster, shows readers the log's entries through this number. The log must
+    /// have synced them, and they can never be undone.
+    fn apply_entries(&self, through: u64) -> Result<()>;
+
+    /// Fails if a file that the next opening needs has been removed or replaced. Every commit
+    /// includes this check.
+    fn check_in_place(&self) -> Result<()>;
+
+    /// The number of syncs that transactions have waited for since the disk was opened.
+    fn syncs(&self) -> u64;
 }

@@ -55,6 +55,11 @@ pub enum StoreError {
         "{0} is that of a cluster's member, and may be changed only by the cluster; run the command while that is running (see docs/clusters.md)"
     )]
     Clustered(PathBuf),
+    #[error(
+        "{} has format 1, and converting it takes {} MiB of free space, of which the disk has {} MiB; it was left as it is; free that much, or run the earlier release",
+        data.display(), needed.div_ceil(1 << 20), free >> 20
+    )]
+    NoRoomToMigrate { data: PathBuf, needed: u64, free: u64 },
     #[error("the server stopped, or its disk failed, while its data was being read; try again")]
     Closed,
     #[error(
@@ -85,5 +90,14 @@ impl StoreError {
     /// An error for corrupt or missing data. `what` completes the sentence "... is damaged".
     pub(crate) fn damaged(what: impl Display) -> Self {
         Self::Damaged(what.to_string())
+    }
+}
+
+/// The value of `result`, or `None` if what it was to read is damaged. Other errors are passed on.
+pub fn unless_damaged<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(StoreError::Damaged(_)) => Ok(None),
+        Err(error) => Err(error),
     }
 }

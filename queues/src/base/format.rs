@@ -1,7 +1,7 @@
 //! The format number that versions everything stored, and the encoding of values that carry it.
 //!
 //! Data of a newer format must be refused by name before anything is changed. The data directory,
-//! backups and a cluster's journal all use this one number. `docs/disk-format.md` describes each
+//! backups and the log's entries all use this one number. `docs/disk-format.md` describes each
 //! format, and says when the number must rise.
 
 use std::fmt::Display;
@@ -14,8 +14,8 @@ use super::error::{Result, StoreError};
 
 /// The format that this release writes.
 pub(crate) const FORMAT: u32 = 2;
-/// The oldest format that this release reads. Format 2 only adds tables, enum variants and one
-/// trailing field.
+/// The oldest format that this release reads. A directory or a backup of format 1 is migrated, and
+/// keeps the archive's sections and receipts in their old encoding.
 pub(crate) const OLDEST_FORMAT: u32 = 1;
 
 /// Checks that this release can read `what`, which claims the format `found`. A missing or

@@ -9,8 +9,8 @@
 use serde::{Deserialize, Serialize};
 use tidepost_wire::encode;
 
-use super::disk::RowChanges;
 use super::table::{Key, Table};
+use super::transaction::RowChanges;
 
 /// Why a server may lack what it once acknowledged.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,7 +1,8 @@
 //! The types that every other folder of this crate builds on. Stored data is *rows* in a sorted
-//! key-value store, and append-only files called *segments*.
+//! key-value store, and *payloads*, the bulk bytes to which rows refer.
 //!
-//! - `disk`: the traits for that storage, which the real and the simulated disk implement.
+//! - `disk`, `transaction`, `address`: what the storage offers to a server's store.
+//! - `files`, `index`: what the storage runs on, which the simulator replaces.
 //! - `table`: the number of each table, and how keys are built.
 //! - `format`: the version number of stored data.
 //! - `loss`: the row that records a loss of acknowledged data.
@@ -12,12 +13,16 @@
 //! Nothing here imports from the rest of the crate. Table numbers and encodings are the disk
 //! format, so later releases must still read what they describe.
 
+pub(crate) mod address;
 pub(crate) mod disk;
 pub(crate) mod error;
+pub(crate) mod files;
 pub mod filesystem;
 pub(crate) mod format;
+pub(crate) mod index;
 pub(crate) mod loss;
 pub(crate) mod overlay;
 pub(crate) mod snapshot;
 pub(crate) mod table;
 pub(crate) mod tally;
+pub(crate) mod transaction;

@@ -10,14 +10,13 @@ use std::ops::Range;
 
 use tidepost_wire::{DeltaId, Place, ServerName, StreamRef};
 
-/// The first byte of a key. Its high bits choose the [`Space`].
+/// The first byte of a key. Tables whose rows change alike have numbers that are close.
 ///
 /// These numbers, the keys and the types of the values are frozen: see `docs/disk-format.md` before
-/// changing any.
+/// changing any. It also lists the numbers that earlier formats used, which are not free.
 #[derive(Clone, Copy)]
 pub(crate) enum Table {
     Meta = 0x01,
-    Segments = 0x02,
     Streams = 0x03,
     Broken = 0x04,
     Lanes = 0x05,
@@ -46,10 +45,6 @@ pub(crate) enum Table {
     Missing = 0x1c,
     Erasing = 0x1d,
     Trims = 0x1e,
-    Moved = 0x1f,
-    Freed = 0x20,
-    Sparse = 0x21,
-    RowShares = 0x22,
     RetirableReceipts = 0x23,
     RetiredLanes = 0x24,
     LiveSections = 0x25,
@@ -65,7 +60,6 @@ pub(crate) enum Table {
     Invites = 0x2f,
     Guests = 0x30,
     SharedFiles = 0x31,
-    Applied = 0x32,
     KeptFloors = 0x33,
     Clock = 0x38,
     StreamUsers = 0x39,
@@ -87,44 +81,11 @@ pub(crate) enum Table {
     RecoveredRuns = 0x66,
     UsedInvites = 0x67,
 
-    Payloads = 0x81,
-
     Sent = 0xc1,
-    SentPayloads = 0xc2,
     Dead = 0xc3,
     DeadIds = 0xc4,
     RelayItems = 0xc5,
     PendingOutcomes = 0xc6,
-}
-
-/// The keyspace of the database that holds a table. Rows that change alike are kept together, so
-/// that compacting one kind does not rewrite another.
-#[derive(Clone, Copy)]
-pub(crate) enum Space {
-    /// Small rows that are overwritten or soon deleted.
-    State,
-    /// Rows that are written once, and later moved to the archive.
-    Log,
-    /// The small payloads of history and of the inbound queues.
-    Payload,
-    /// The queues of outgoing writes, of writes that did not commit, and of relayed traffic. All of
-    /// these are deleted in time.
-    Sent,
-    /// Rows that are written once and kept.
-    Index,
-}
-
-impl Space {
-    /// The keyspace of the row with this key.
-    pub(crate) fn of(key: &[u8]) -> Self {
-        match key.first() {
-            Some(0xc0..) => Self::Sent,
-            Some(0x80..) => Self::Payload,
-            Some(0x60..) => Self::Index,
-            Some(0x40..) => Self::Log,
-            _ => Self::State,
-        }
-    }
 }
 
 /// The key of a row that holds a `V`, or a prefix of such keys. Each method appends one part.

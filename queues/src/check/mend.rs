@@ -49,7 +49,7 @@ impl HistoryTables<'_> {
     ) -> Result<()> {
         let mut archived = Vec::new();
         for (position, entry) in self.positions_of(section)?.into_iter().zip(entries) {
-            let payload = self.store.take_from_row(&entry.run.payload)?;
+            let payload = self.store.take_if_small(&entry.run.payload)?;
             archived.push(ArchivedRun {
                 position,
                 entry: HistoryEntry { time: section.time, ..entry },

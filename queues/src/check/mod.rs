@@ -2,6 +2,7 @@
 //!
 //! - `verify` checks one stream's committed history against its checksums, hashes and signatures.
 //! - `scrub` reads all other rows, and the bulk bytes of queues and receipts that they refer to.
+//! - `references` lists the bulk bytes to which a row refers.
 //! - `mend` replaces damaged history with a copy that the caller has fetched from another server.
 //!
 //! The checks only read, and work in bounded steps so that they can run beside a live server. They
@@ -9,5 +10,6 @@
 //! both do so in the store's open transaction.
 
 pub(crate) mod mend;
+pub(crate) mod references;
 pub(crate) mod scrub;
 pub(crate) mod verify;

@@ -1,55 +1,36 @@
 //! The path from a transaction to the proof that it is on disk.
 //!
 //! The [`Store`] hands over each transaction as a [`Commit`]. A [`Writer`], usually on another
-//! thread, syncs the bulk bytes that it appends to *segment* files and then its database rows, and
-//! returns a [`Durable`]. Once the store has been given that, the [`Gate`] releases the acks and
-//! replies that waited for the commit. Only this module can construct a `Durable`, which is how the
-//! compiler enforces that acknowledged means synced.
+//! thread, syncs it and returns a [`Durable`]. Once the store has been given that, the [`Gate`]
+//! releases the acks and replies that waited for the commit. Only this module can construct a
+//! `Durable`, which is how the compiler enforces that acknowledged means synced.
 
-use std::collections::{BTreeSet, VecDeque};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::collections::VecDeque;
+use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{LogId, encode};
+use tidepost_wire::LogId;
 
 use super::rows::Rows;
 use super::store::Store;
-use crate::base::disk::{Disk, RowChanges, SegmentId};
+use crate::base::disk::Disk;
 use crate::base::error::Result;
-use crate::base::table::{Key, Table};
+use crate::base::transaction::Transaction;
 
 /// The number of a commit. A store counts its commits from 1, across restarts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct CommitNumber(pub(crate) u64);
 
-/// Bytes to add at the end of a segment file.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Append {
-    pub(crate) segment: SegmentId,
-    /// The offset of the first byte, which is the segment's length before this append.
-    pub(crate) at: u64,
-    pub(crate) bytes: Bytes,
-}
-
-/// One transaction, as plain data. The serialised fields are a stored format: they are an entry of
-/// a cluster's journal.
-#[derive(Debug, Default, Serialize, Deserialize)]
+/// One transaction of a store, on its way to the disk.
+#[derive(Debug, Default)]
 pub struct Commit {
     /// The commit's number, or 0 until the store hands it over.
-    #[serde(skip)]
     pub(crate) number: CommitNumber,
-    /// The segment writes, which are synced before any row that refers to them.
-    pub(crate) appends: Vec<Append>,
-    pub(crate) rows: RowChanges,
-    /// The segments to remove, because no row refers to them once `rows` are written.
-    pub(crate) unused: Vec<SegmentId>,
+    pub(crate) transaction: Transaction,
     /// Whether the commit moves or removes history or receipts, so that the writer must exclude
     /// readers on other threads.
-    #[serde(skip)]
     pub(crate) rearranges: bool,
     /// Roughly the bytes that the commit writes.
-    #[serde(skip)]
     pub(crate) bytes: u64,
 }
 
@@ -59,29 +40,8 @@ impl Commit {
         self.bytes
     }
 
-    /// Appends and syncs the segment bytes, which is the first half of writing a commit. Nothing
-    /// refers to them until the rows are written.
-    pub(crate) fn write_segments(&self, disk: &dyn Disk) -> Result<()> {
-        for Append { segment, at, bytes } in &self.appends {
-            disk.append(*segment, *at, bytes)?;
-        }
-        let segments: BTreeSet<_> = self.appends.iter().map(|append| append.segment).collect();
-        for segment in segments {
-            disk.sync(segment)?;
-        }
-        Ok(())
-    }
-
-    /// Commits `rows` and removes the unused segments, which is the second half of writing a
-    /// commit. `rows` are the commit's own, with any that the caller has added.
-    pub(crate) fn write_rows(&self, disk: &dyn Disk, rows: &RowChanges) -> Result<()> {
-        // A crash here leaves segment tails that no row refers to. The next start cuts them.
-        disk.commit(rows)?;
-        // A crash here leaves whole segments that no row refers to. The next start removes them.
-        for segment in &self.unused {
-            disk.cut(*segment, 0)?;
-        }
-        Ok(())
+    pub fn transaction(&self) -> &Transaction {
+        &self.transaction
     }
 }
 
@@ -120,24 +80,24 @@ impl Writer {
     /// Writes and syncs one commit. After an error the commit may or may not be on disk, and no
     /// later one may be written.
     pub fn write(&mut self, commit: &Commit) -> Result<Durable<CommitNumber>> {
-        commit.write_segments(&*self.disk)?;
-        self.write_rows(commit, &commit.rows)
+        let _latch = self.latch_for(commit);
+        self.disk.commit(&commit.transaction)?;
+        Ok(Durable(commit.number))
     }
 
-    /// Writes and syncs one commit at a cluster's coordinator.
+    /// Completes a commit at a cluster's coordinator, which has given it to the members' logs.
     ///
-    /// `cleared` must wait until every in-sync member has the commit in its journal, and return the
-    /// entry's log id. The segments are written before that wait, but no row is written unless it
-    /// succeeds.
-    pub fn write_entry(
+    /// `cleared` must wait until this member and every in-sync one have synced the entry, and
+    /// return its log id. Readers see the commit only if that succeeds.
+    pub fn apply_entry(
         &mut self,
         commit: &Commit,
         cleared: impl FnOnce() -> Result<LogId>,
     ) -> Result<Durable<CommitNumber>> {
-        commit.write_segments(&*self.disk)?;
-        let mut rows = commit.rows.clone();
-        rows.extend(log_id_row(cleared()?));
-        self.write_rows(commit, &rows)
+        let log_id = cleared()?;
+        let _latch = self.latch_for(commit);
+        self.disk.apply_entries(log_id.number)?;
+        Ok(Durable(commit.number))
     }
 
     /// Fails, without writing, if the next commit is bound to fail because the disk's files are
@@ -146,14 +106,9 @@ impl Writer {
         self.disk.check_in_place()
     }
 
-    fn write_rows(&mut self, commit: &Commit, rows: &RowChanges) -> Result<Durable<CommitNumber>> {
-        let _latch = if commit.rearranges {
-            Some(self.latch.write().unwrap_or_else(PoisonError::into_inner))
-        } else {
-            None
-        };
-        commit.write_rows(&*self.disk, rows)?;
-        Ok(Durable(commit.number))
+    /// Keeps other threads from reading, if the commit moves what they may be looking for.
+    fn latch_for(&self, commit: &Commit) -> Option<RwLockWriteGuard<'_, ()>> {
+        commit.rearranges.then(|| self.latch.write().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
@@ -187,21 +142,12 @@ impl<T> Gate<T> {
     }
 }
 
-/// The key of the row that names the last journal entry in a cluster member's store.
-pub(crate) fn applied_key() -> Vec<u8> {
-    Key::<LogId>::new(Table::Applied).into_bytes()
-}
-
-/// The change that records the store as standing at the journal entry `id`.
-pub(crate) fn log_id_row(id: LogId) -> RowChanges {
-    [(applied_key(), Some(encode(&id)))].into()
-}
-
 #[cfg(test)]
 mod tests {
     use tempfile::TempDir;
 
     use super::*;
+    use crate::base::table::{Key, Table};
     use crate::local::LocalDisk;
 
     /// A store on a fresh directory, with its writer and a gate.

@@ -44,17 +44,7 @@ impl<G> Tables<'_, G> {
         self.store.observe_lamport(stamp);
     }
 
-    /// Stores one of several payloads that arrived together and take `total` bytes in all.
-    pub fn put_payload_among(
-        &mut self,
-        owner: PayloadOwner,
-        bytes: &Bytes,
-        total: usize,
-    ) -> Result<Extent> {
-        self.store.put_payload_among(owner, bytes, total)
-    }
-
-    /// Stores a payload that arrived by itself.
+    /// Stores a payload.
     pub fn put_payload(&mut self, owner: PayloadOwner, bytes: &Bytes) -> Result<Extent> {
         self.store.put_payload(owner, bytes)
     }
@@ -65,8 +55,14 @@ impl<G> Tables<'_, G> {
     }
 
     /// Keeps `parts` of a payload, each to be released by itself, and frees the rest.
-    pub fn divide_payload(&mut self, whole: &Extent, parts: &[Extent]) -> Result<()> {
-        self.store.divide_payload(whole, parts)
+    /// `drops_records` says whether the rest has any, or is only framing.
+    pub fn divide_payload(&mut self, whole: &Extent, parts: &[Extent], drops_records: bool) {
+        self.store.divide_payload(whole, parts, drops_records);
+    }
+
+    /// Has all released payloads wiped from the files. See [`Store::request_erasure`].
+    pub fn request_erasure(&mut self) {
+        self.store.request_erasure();
     }
 
     pub(crate) fn put<V: Serialize>(&mut self, key: Key<V>, value: &V) {

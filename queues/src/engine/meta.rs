@@ -63,10 +63,10 @@ pub(crate) struct Meta {
     pub(crate) broken: u64,
     /// The number that the next dead letter gets.
     pub(crate) dead_letters_made: u64,
-    /// The number of the newest payload row. Numbers are not reused.
-    pub(crate) last_payload: u64,
-    /// The number of the newest segment file. Numbers are not reused.
-    pub(crate) last_segment: u64,
+    /// A number that nothing uses. It only keeps the later fields in their places.
+    unused: u64,
+    /// The number of the newest arena of payload addresses. Numbers are not reused.
+    pub(crate) last_arena: u64,
     /// The id of the newest queue of the relay store. Ids are not reused.
     pub(crate) last_relay_queue: u64,
     /// The highest serial that the server is known to have issued. Serials order the signed

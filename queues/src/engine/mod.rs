@@ -4,16 +4,15 @@
 //! - `store` holds the open transaction, and `rows` reads through that to the disk.
 //! - `handle` limits each caller to writing one group of tables.
 //! - `commit` writes and syncs a finished transaction, and holds replies back until then.
-//! - `payload` stores bulk bytes apart from the rows, and `compaction` reclaims their space.
+//! - `payload` stores bulk bytes apart from the rows.
 //! - `meta` and `clock` are the rows with the store's counters and its time.
 //!
-//! A transaction reaches the disk whole or not at all, and a payload is synced no later than the
-//! row that refers to it. Outside its tests, this folder imports only `base`. `tables` builds on
+//! A transaction reaches the disk whole or not at all, with its rows and its payloads.
+//! Outside its tests, this folder imports only `base`. `tables` builds on
 //! it, and adds the methods for each kind of row.
 
 pub(crate) mod clock;
 pub(crate) mod commit;
-pub(crate) mod compaction;
 pub(crate) mod handle;
 pub(crate) mod meta;
 pub(crate) mod payload;

@@ -105,7 +105,7 @@ impl Rows {
     }
 
     pub(crate) fn get_bytes(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        match self.pending().rev().find_map(|commit| commit.rows.get(key)) {
+        match self.pending().rev().find_map(|commit| commit.transaction.rows.get(key)) {
             Some(value) => Ok(value.clone()),
             None => self.disk.get(key),
         }
@@ -141,6 +141,7 @@ impl Rows {
         for commit in self.pending() {
             changes.extend(
                 commit
+                    .transaction
                     .rows
                     .range::<Vec<u8>, _>(&keys.start..&keys.end)
                     .map(|(key, value)| (key, value.as_ref())),

@@ -4,8 +4,7 @@
 //! One thread at a time uses it, and reads see all earlier writes at once. [`Store::take_commit`]
 //! ends the transaction, and [`Store::confirm`] reports that it is on disk; commits are numbered,
 //! and are confirmed in order. An ordinary write makes a commit due, while a *lazy* write only
-//! waits for the next one, and a crash may lose it. The store itself writes to the disk only when
-//! it opens, to truncate what a crash left.
+//! waits for the next one, and a crash may lose it. The store itself never writes to the disk.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -19,9 +18,10 @@ use tidepost_wire::{Position, ServerName, StreamRef, encode, limits};
 use super::clock::SteadyTime;
 use super::commit::{Commit, CommitNumber, Durable};
 use super::meta::{LastShutdown, Meta, PendingPeer, meta_key};
-use super::payload::{PayloadOwner, cut_unused_segments};
+use super::payload::PayloadOwner;
 use super::rows::Rows;
-use crate::base::disk::{Disk, SegmentId};
+use crate::base::address::Address;
+use crate::base::disk::Disk;
 use crate::base::error::{Result, StoreError};
 use crate::base::table::Key;
 
@@ -39,13 +39,13 @@ pub struct Store {
     pub(crate) rows: Rows,
     /// The counters, which are written out with every commit.
     pub(crate) meta: Meta,
-    /// The segment to which each owner's payloads are being appended. Every start begins new ones.
-    pub(crate) open_segments: BTreeMap<PayloadOwner, SegmentId>,
+    /// The address of each owner's next payload. Every start begins new arenas.
+    pub(crate) next_addresses: BTreeMap<PayloadOwner, Address>,
     /// No expiry alarm is set for before this time. `None` means that there is no alarm.
     pub(crate) first_alarm: Option<SteadyTime>,
     /// What this start has added to the commit index.
     pub(crate) branch: Branch,
-    /// Whether there may be history to erase or a segment to compact.
+    /// Whether there may be history to erase.
     pub(crate) may_have_garbage: bool,
     /// The stream at which the search for history to erase resumes. `None` is the first.
     pub(crate) erasing_from: Option<StreamRef>,
@@ -56,8 +56,6 @@ pub struct Store {
     pub(crate) is_ordering: bool,
     /// The work that `Apply` rules have done on received history in the open transaction.
     pub(crate) apply_cost: u64,
-    /// The segments that were truncated at the opening, each with the number of bytes cut.
-    cut_tails: Vec<(SegmentId, u64)>,
     /// Whether the open transaction holds something that an ack or a reply may depend on.
     is_commit_due: bool,
     /// Whether writes stay in memory for good, so that nothing may wait for them.
@@ -75,7 +73,7 @@ impl Deref for Store {
 }
 
 impl Store {
-    /// Opens the store of the server with this name, and clears away what a crash left half done.
+    /// Opens the store of the server with this name.
     pub fn open(disk: Arc<dyn Disk>, name: &ServerName) -> Result<Self> {
         let rows = Rows::new(disk);
         let mut meta = rows.get(meta_key())?.unwrap_or_default();
@@ -83,7 +81,6 @@ impl Store {
         if found != name {
             return Err(StoreError::OtherServer { found: found.clone(), wanted: name.clone() });
         }
-        let cut_tails = cut_unused_segments(&*rows.disk)?;
         Ok(Self {
             pending_peers: rows.stored_pending_peers()?,
             is_ordering: meta.recovery.cause.is_none(),
@@ -93,19 +90,12 @@ impl Store {
             branch: Branch { id: 0, opened_at: meta.position },
             may_have_garbage: true,
             erasing_from: None,
-            cut_tails,
             meta,
-            open_segments: BTreeMap::new(),
+            next_addresses: BTreeMap::new(),
             first_alarm: Some(SteadyTime(0)),
             is_commit_due: false,
             never_commits: false,
         })
-    }
-
-    /// The segments that the opening truncated, each with the number of bytes cut. No row referred
-    /// to those bytes, so they had not been acknowledged.
-    pub fn cut_tails(&self) -> &[(SegmentId, u64)] {
-        &self.cut_tails
     }
 
     /// Writes a row, and makes a commit due.
@@ -116,21 +106,21 @@ impl Store {
     /// Writes a row that is already encoded, and makes a commit due.
     pub(crate) fn put_bytes(&mut self, key: Vec<u8>, value: Bytes) {
         self.rows.open.bytes += (key.len() + value.len()) as u64;
-        self.rows.open.rows.insert(key, Some(value));
+        self.rows.open.transaction.rows.insert(key, Some(value));
         self.is_commit_due = true;
     }
 
     /// Writes a row without making a commit due. A crash may lose the write, so it must be
     /// something that can be learned again.
     pub(crate) fn put_lazily<V: Serialize>(&mut self, key: Key<V>, value: &V) {
-        self.rows.open.rows.insert(key.into_bytes(), Some(encode(value)));
+        self.rows.open.transaction.rows.insert(key.into_bytes(), Some(encode(value)));
     }
 
     /// Deletes a row, and makes a commit due.
     pub(crate) fn delete<V>(&mut self, key: Key<V>) {
         let key = key.into_bytes();
         self.rows.open.bytes += key.len() as u64;
-        self.rows.open.rows.insert(key, None);
+        self.rows.open.transaction.rows.insert(key, None);
         self.is_commit_due = true;
     }
 
@@ -147,7 +137,7 @@ impl Store {
 
     /// Whether the open transaction has any rows, lazy ones included.
     pub fn has_uncommitted_rows(&self) -> bool {
-        !self.rows.open.rows.is_empty()
+        !self.rows.open.transaction.rows.is_empty()
     }
 
     /// About how many bytes are still to reach the disk.
@@ -165,7 +155,7 @@ impl Store {
         self.meta.commit.0 += 1;
         let mut commit = mem::take(&mut self.rows.open);
         commit.number = self.meta.commit;
-        commit.rows.insert(meta_key().into_bytes(), Some(encode(&self.meta)));
+        commit.transaction.rows.insert(meta_key().into_bytes(), Some(encode(&self.meta)));
         let commit = Arc::new(commit);
         self.rows.in_flight.push_back(commit.clone());
         Some(commit)

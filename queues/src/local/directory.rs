@@ -1,93 +1,81 @@
-//! Making a data directory, and knowing one of a newer release before anything in it is touched.
+//! Makes a data directory, and reads and raises the format that its file `format` states. A newer
+//! format is refused before anything else in the directory is touched.
 
 use std::fs::{self, File};
-use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use super::transactions::Transactions;
-use super::{JournalFiles, Opening, database, missing, segments, sync};
-use crate::base::error::{Result, StoreError};
-use crate::base::format::FORMAT;
-use crate::base::loss::Loss;
-use crate::base::{filesystem, format};
+use crate::base::error::Result;
+use crate::base::filesystem::{self, sync};
+use crate::base::format::{self, FORMAT};
+use crate::system::files::{DIRECTORIES, failed, missing};
+use crate::system::index;
 
-pub(super) const FORMAT_FILE: &str = "format";
 const FORMAT_PREFIX: &str = "tidepost data ";
+/// The name that the format's file has while the directory is being made.
+const UNFINISHED: &str = "format.new";
 
-/// Makes the directory unless it has been made, with `loss` on record.
-///
-/// The format file is written last, and marks the directory as made. Until then a crash leaves only
-/// a marker and files that hold nothing, so the next start begins again. (A fjall database whose
-/// creation was cut short never opens.)
-pub(super) fn ensure_made(path: &Path, loss: Option<Loss>) -> Result<()> {
-    let failed = |error| StoreError::io(format_args!("create {}", path.display()), error);
-    let (format, marker) = (path.join(FORMAT_FILE), path.join("format.new"));
-    if format.exists() {
-        return Ok(());
-    }
-    // Another opening must not take this one's marker for a crash's, and remove what this one has made.
-    let lock =
-        filesystem::create_private_dir(path).and_then(|()| File::open(path)).map_err(failed)?;
-    if lock.lock().and_then(|()| format.try_exists()).map_err(failed)? {
-        return Ok(());
-    }
-    let parts = [path.join(database::DIRECTORY), path.join(segments::DIRECTORY)];
-    if parts.iter().any(|part| part.exists()) && !marker.exists() {
-        return Err(missing(&format));
-    }
-    fs::write(&marker, format!("{FORMAT_PREFIX}{FORMAT}\n"))
-        .and_then(|()| sync(path))
-        .map_err(failed)?;
-    for part in parts.iter().filter(|part| part.exists()) {
-        fs::remove_dir_all(part).map_err(failed)?;
-    }
-    fs::create_dir(path.join(segments::DIRECTORY)).map_err(failed)?;
-    Transactions::create(path)?;
-    if let Some(loss) = loss {
-        Transactions::open(path, Opening::default())?.commit(&loss.as_rows())?;
-    }
-    // fjall does not sync all the directories that it makes.
-    sync_tree(path).map_err(failed)?;
-    fs::rename(&marker, format).map_err(failed)?;
-    sync(path).and_then(|()| sync(&path.join(".."))).map_err(failed)
+pub(super) fn format_file(data: &Path) -> PathBuf {
+    data.join("format")
 }
 
-/// Refuses a newer format, and tells whether the directory has an older one. A later format may say more after its number.
-pub(super) fn check_format(path: &Path) -> Result<bool> {
-    let file = path.join(FORMAT_FILE);
-    let text = fs::read(&file)
-        .map_err(|error| StoreError::io(format_args!("read {}", file.display()), error))?;
+pub(super) fn is_made(data: &Path) -> bool {
+    format_file(data).exists()
+}
+
+fn format_text() -> String {
+    format!("{FORMAT_PREFIX}{FORMAT}\n")
+}
+
+/// Makes the directory unless it has been made, with `fill` to write an empty storage there.
+///
+/// The format's file comes last, and marks the directory as made. Until then a crash leaves only
+/// files that hold nothing, so the next start begins again.
+pub(super) fn ensure_made(data: &Path, fill: impl FnOnce() -> Result<()>) -> Result<()> {
+    if is_made(data) {
+        return Ok(());
+    }
+    let failed = failed("create", data);
+    // Another opening must not take this one's files for a crash's, and remove them.
+    let lock =
+        filesystem::create_private_dir(data).and_then(|()| File::open(data)).map_err(&failed)?;
+    if lock.lock().and_then(|()| format_file(data).try_exists()).map_err(&failed)? {
+        return Ok(());
+    }
+    let unfinished = data.join(UNFINISHED);
+    let parts = DIRECTORIES.into_iter().chain([index::DIRECTORY]).map(|part| data.join(part));
+    let parts: Vec<_> = parts.filter(|part| part.exists()).collect();
+    if !parts.is_empty() && !unfinished.exists() {
+        return Err(missing(&format_file(data)));
+    }
+    fs::write(&unfinished, format_text())
+        .and_then(|()| sync(&unfinished))
+        .and_then(|()| sync(data))
+        .map_err(&failed)?;
+    for part in parts {
+        fs::remove_dir_all(part).map_err(&failed)?;
+    }
+    fill()?;
+    fs::rename(&unfinished, format_file(data)).map_err(&failed)?;
+    sync(data).and_then(|()| sync(&data.join(".."))).map_err(failed)
+}
+
+/// Whether the directory has an older format. A newer one is refused, and may say more after its
+/// number.
+pub(super) fn is_older(data: &Path) -> Result<bool> {
+    let file = format_file(data);
+    let text = fs::read(&file).map_err(failed("read", &file))?;
     let text = String::from_utf8_lossy(&text);
     let found = text
         .strip_prefix(FORMAT_PREFIX)
         .and_then(|rest| rest.split_whitespace().next()?.parse().ok());
     format::check(found, file.display())?;
-    JournalFiles::refuse_newer(path)?;
     Ok(found != Some(FORMAT))
 }
 
-/// Gives the directory this release's format, so that older releases refuse it. A crash leaves the old number or the new.
-pub(super) fn raise_format(path: &Path) -> Result<()> {
-    let file = path.join(FORMAT_FILE);
-    let raised = filesystem::replace(
-        &file,
-        format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes(),
-        filesystem::PRIVATE,
-    );
-    raised.map_err(|error| StoreError::io(format_args!("write {}", file.display()), error))
-}
-
-fn sync_tree(directory: &Path) -> io::Result<()> {
-    for entry in fs::read_dir(directory)? {
-        let entry = entry?;
-        // A file system mounted here has a directory that only root may open.
-        if entry.file_name() != "lost+found" {
-            if entry.file_type()?.is_dir() {
-                sync_tree(&entry.path())?
-            } else {
-                sync(&entry.path())?
-            }
-        }
-    }
-    sync(directory)
+/// Gives the directory this release's format, so that older releases refuse it. A crash leaves the
+/// old number or the new.
+pub(super) fn raise_format(data: &Path) -> Result<()> {
+    let file = format_file(data);
+    filesystem::replace(&file, format_text().as_bytes(), filesystem::PRIVATE)
+        .map_err(failed("write", &file))
 }

@@ -8,15 +8,15 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tempfile::TempDir;
 use tidepost_queues::{
-    Backup, BackupError, BackupReader, Disk, Files, LocalDisk, Loss, Rows, SegmentId, ServerFiles,
-    Store, StoreError, Writer,
+    Backup, BackupError, BackupReader, Disk, Effort, LocalDisk, Loss, Rows, ServerFiles, Store,
+    StoreError, Transaction, Writer,
 };
 use tidepost_wire::{PublicKey, SecretKey};
 
-/// A table of each keyspace.
-const TABLES: [u8; 5] = [0x03, 0x41, 0x61, 0x81, 0xc1];
-/// The first of the segments' rows.
-const SEGMENT_ROWS: u8 = 0x02;
+use crate::{FIRST_LOG, address, erasure, noise, payload};
+
+/// Some tables, of which the last is unknown to this release.
+const TABLES: [u8; 3] = [0x03, 0x61, 0xfe];
 
 fn files() -> ServerFiles {
     ServerFiles { config: "config".into(), key: "key".into(), token: "token".into() }
@@ -34,16 +34,11 @@ fn open() -> (TempDir, Arc<LocalDisk>) {
 
 fn put(disk: &LocalDisk, number: u8, length: Option<usize>) {
     let row = |table| (vec![table, number], length.map(|length| vec![number; length].into()));
-    disk.commit(&TABLES.map(row).into()).unwrap();
+    disk.commit(&Transaction::of_rows(TABLES.map(row).into())).unwrap();
 }
 
-fn put_segment(disk: &LocalDisk, number: u64, length: usize) -> Vec<u8> {
-    let bytes: Vec<_> = (0..length).map(|n| (n % 251) as u8).collect();
-    disk.append(SegmentId(number), 0, &bytes).and_then(|()| disk.sync(SegmentId(number))).unwrap();
-    let row = tidepost_wire::encode(&(length as u64, length as u64, None::<u64>));
-    disk.commit(&[([&[SEGMENT_ROWS][..], &number.to_be_bytes()].concat(), Some(row))].into())
-        .unwrap();
-    bytes
+fn put_payload(disk: &LocalDisk, number: u8, length: usize) {
+    disk.commit(&payload(number, noise(number, length))).unwrap();
 }
 
 fn rows(disk: &LocalDisk) -> Vec<(Vec<u8>, Bytes)> {
@@ -60,7 +55,7 @@ fn whole(backup: Backup) -> Vec<u8> {
 fn small_backup() -> Vec<u8> {
     let (_dir, disk) = open();
     put(&disk, 1, Some(10));
-    put_segment(&disk, 1, 50);
+    put_payload(&disk, 1, 50);
     whole(Backup::start(disk, &files()).unwrap())
 }
 
@@ -74,22 +69,27 @@ fn restore(bytes: &[u8], data: &Path, name: &str, key: PublicKey) -> Result<(), 
 
 #[test]
 fn a_backup_is_of_its_first_moment_whatever_is_written_flushed_or_removed_meanwhile() {
-    let (_dir, disk) = open();
+    let (dir, disk) = open();
     (1..=40).for_each(|number| put(&disk, number, Some(20_000)));
-    let segment = put_segment(&disk, 7, 2_500_000);
-    // These wait in the front log, over rows of the database.
+    put_payload(&disk, 7, 2_500_000);
+    put_payload(&disk, 8, 100);
+    disk.storage().flush().unwrap();
+    // These wait in memory, over rows and payloads that the index has.
+    disk.commit(&erasure(8, 100)).unwrap();
     put(&disk, 2, Some(5));
-    disk.commit(&[(vec![TABLES[1], 3], None), (vec![TABLES[2], 200], Some(Bytes::new()))].into())
-        .unwrap();
+    let changes = [(vec![TABLES[1], 3], None), (vec![TABLES[2], 200], Some(Bytes::new()))];
+    disk.commit(&Transaction::of_rows(changes.into())).unwrap();
     let then = rows(&disk);
     let backup = Backup::start(disk.clone(), &files()).unwrap();
 
     (1..=250).for_each(|number| put(&disk, number, Some(20_001)));
     (1..=250).for_each(|number| put(&disk, number, None));
-    (0..8).for_each(|_| disk.tidy().unwrap());
-    disk.cut(SegmentId(7), 0).unwrap();
+    disk.commit(&erasure(7, 2_500_000)).unwrap();
+    disk.storage().settle(Effort::Compress).unwrap();
     let bytes = whole(backup);
-    assert_eq!(disk.segments().unwrap(), []);
+    assert!(memchr::memmem::find(&bytes, &noise(8, 100)).is_none(), "a released payload is in it");
+    disk.storage().settle(Effort::Compress).unwrap();
+    assert!(!dir.path().join(FIRST_LOG).exists());
 
     let target = TempDir::new().unwrap();
     let data = target.path().join("data");
@@ -97,7 +97,7 @@ fn a_backup_is_of_its_first_moment_whatever_is_written_flushed_or_removed_meanwh
     restore(&bytes, &data, "north", key(1)).unwrap();
     let restored = Arc::new(LocalDisk::open(&data).unwrap());
     assert!(rows(&restored) == then);
-    assert!(restored.read(SegmentId(7), 0, segment.len()).unwrap() == segment);
+    assert!(restored.read(address(7), 2_500_000).unwrap() == noise(7, 2_500_000));
     assert_eq!(Rows::new(restored).new_loss().unwrap(), Some(Loss::Restored));
 }
 
@@ -128,8 +128,8 @@ fn other_files_and_trailing_bytes_are_each_named() {
 
 #[test]
 fn frames_with_good_hashes_must_still_make_sense() {
-    let forged = |frames: &[(u8, Vec<u8>)]| {
-        let mut bytes = small_header();
+    let forged = |format: u8, frames: &[(u8, Vec<u8>)]| {
+        let mut bytes = [&b"tidepost backup\n"[..], &[0, 0, 0, format, 0, 0, 0, format]].concat();
         for (kind, body) in
             [(1, vec![]), (1, vec![]), (1, vec![])].iter().chain(frames).chain(&[(4, vec![])])
         {
@@ -141,8 +141,27 @@ fn frames_with_good_hashes_must_still_make_sense() {
     let row = |key: &[u8]| (2, [&[0, key.len() as u8, 0, 0, 0, 0], key].concat());
     let piece =
         |number: u64, at: u64| (3, [&number.to_be_bytes()[..], &at.to_be_bytes(), b"x"].concat());
-    forged(&[row(&[3]), row(&[4]), piece(1, 0), piece(1, 1), piece(2, 0)]).unwrap();
+    let range = |arena: u64, offset: u64, purpose: u8| {
+        (
+            6,
+            [&arena.to_be_bytes()[..], &offset.to_be_bytes(), &[purpose, 0, 0, 0, 1], b"x"]
+                .concat(),
+        )
+    };
+    forged(1, &[row(&[3]), row(&[4]), piece(1, 0), piece(1, 1), piece(2, 0)]).unwrap();
+    forged(2, &[row(&[3]), range(1, 5, 0), range(1, 6, 3), range(2, 0, 0)]).unwrap();
     for frames in [
+        vec![piece(1, 0)],
+        vec![range(1, u64::MAX, 0)],
+        vec![range(1, 5, 0), range(1, 5, 0)],
+        vec![range(1, 0, 4)],
+        vec![range(1, 0, 0), row(&[3])],
+        vec![(6, vec![1])],
+    ] {
+        assert!(matches!(forged(2, &frames), Err(BackupError::Altered { .. })), "{frames:?}");
+    }
+    for frames in [
+        vec![range(1, 0, 0)],
         vec![row(&[])],
         vec![row(&[0, 0])],
         vec![row(&[4]), row(&[3])],
@@ -153,27 +172,32 @@ fn frames_with_good_hashes_must_still_make_sense() {
         vec![(3, vec![1])],
         vec![(1, b"a fourth file".into())],
     ] {
-        assert!(matches!(forged(&frames), Err(BackupError::Altered { .. })), "{frames:?}");
+        assert!(matches!(forged(1, &frames), Err(BackupError::Altered { .. })), "{frames:?}");
     }
 }
 
-fn small_header() -> Vec<u8> {
-    b"tidepost backup\n\0\0\0\x01\0\0\0\x01".into()
+#[test]
+fn a_payload_that_cannot_be_read_is_left_out_and_the_rest_is_saved() {
+    let (dir, disk) = open();
+    put_payload(&disk, 1, 20 << 20);
+    put_payload(&disk, 2, 50);
+    disk.storage().flush().unwrap();
+    std::fs::write(dir.path().join(FIRST_LOG), "short").unwrap();
+    let bytes = whole(Backup::start(disk, &files()).unwrap());
+    let data = dir.path().join("restored");
+    restore(&bytes, &data, "north", key(1)).unwrap();
+    let restored = LocalDisk::open(&data).unwrap();
+    assert!(matches!(restored.read(address(1), 1), Err(StoreError::Damaged(_))));
+    assert_eq!(restored.read(address(2), 50).unwrap(), noise(2, 50));
 }
 
 #[test]
-fn a_source_that_cannot_be_read_or_has_closed_ends_the_backup_with_the_reason() {
-    let (dir, disk) = open();
-    put_segment(&disk, 1, 50);
-    let [unreadable, ended] = [(); 2].map(|()| Backup::start(disk.clone(), &files()).unwrap());
-    std::fs::write(dir.path().join("segments").join(SegmentId(1).to_string()), "short").unwrap();
-    assert!(
-        matches!(refusal(&whole(unreadable)), BackupError::Unfinished(why) if why.contains("1.seg"))
-    );
-    disk.end_backups();
-    assert!(
-        matches!(refusal(&whole(ended)), BackupError::Unfinished(why) if why.contains("stopped"))
-    );
+fn a_source_that_has_closed_ends_the_backup_with_the_reason() {
+    let (_dir, disk) = open();
+    let backup = Backup::start(disk.clone(), &files()).unwrap();
+    disk.storage().end();
+    let refusal = refusal(&whole(backup));
+    assert!(matches!(refusal, BackupError::Unfinished(why) if why.contains("stopped")));
 }
 
 #[test]

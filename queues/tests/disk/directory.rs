@@ -1,7 +1,6 @@
 //! Tests of a `Store` on a real temporary directory, with no server.
 //!
-//! An opening must refuse a directory that is locked, incomplete or another server's, and must cut
-//! the bytes that a crash left at the end of a segment (an append-only data file). The `Gate`, at
+//! An opening must refuse a directory that is locked, incomplete or another server's. The `Gate`, at
 //! which acks wait, must release nothing before its commit is on disk.
 
 use std::fs;
@@ -10,9 +9,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tempfile::TempDir;
-use tidepost_queues::{
-    Extent, Files, Gate, LocalDisk, PayloadOwner, Result, SegmentId, Store, StoreError, Writer,
-};
+use tidepost_queues::{Extent, Gate, LocalDisk, PayloadOwner, Result, Store, StoreError, Writer};
 
 struct Opened {
     store: Store,
@@ -32,7 +29,8 @@ impl Opened {
 
     fn put(&mut self, length: usize) -> Extent {
         self.store
-            .put_payload_among(PayloadOwner::History, &Bytes::from(vec![7; length]), length)
+            .history()
+            .put_payload(PayloadOwner::History, &Bytes::from(vec![7; length]))
             .unwrap()
     }
 }
@@ -56,36 +54,32 @@ fn the_gate_opens_only_for_the_commit_that_holds_the_write() {
 }
 
 #[test]
-fn segment_bytes_that_no_row_refers_to_are_cut_at_the_start() {
+fn a_payload_reads_alike_before_its_commit_after_it_and_after_a_restart() {
     let dir = TempDir::new().unwrap();
     let mut opened = Opened::at(dir.path()).unwrap();
-    let extent = opened.put(100_000);
+    let extents = [10, 100_000].map(|length| opened.put(length));
+    let lengths =
+        |opened: &Opened| extents.map(|extent| opened.store.payload(&extent).unwrap().len());
+    assert_eq!(lengths(&opened), [10, 100_000]);
     opened.commit();
-    opened.disk.append(SegmentId(1), 100_000, b"torn").unwrap();
-    opened.disk.append(SegmentId(2), 0, b"orphan").unwrap();
+    assert_eq!(lengths(&opened), [10, 100_000]);
     drop(opened);
-
     let mut opened = Opened::at(dir.path()).unwrap();
-    assert_eq!(opened.disk.segments().unwrap(), [(SegmentId(1), 100_000)]);
-    assert_eq!(opened.store.payload(&extent).unwrap().len(), 100_000);
-    opened.store.release_payload(&extent).unwrap();
-    opened.commit();
-    assert_eq!(opened.disk.segments().unwrap(), []);
+    assert_ne!(opened.put(10), extents[0], "no address is given out twice");
+    assert_eq!(lengths(&opened), [10, 100_000]);
 }
 
 #[test]
 fn a_creation_that_was_cut_short_starts_again_but_lost_files_are_named() {
     let dir = TempDir::new().unwrap();
     fs::write(dir.path().join("format.new"), "").unwrap();
-    fs::create_dir_all(dir.path().join("rows/keyspaces")).unwrap();
+    fs::create_dir_all(dir.path().join("index/rows/keyspaces")).unwrap();
     drop(Opened::at(dir.path()).unwrap());
-    for file in ["format", "front", "rows/0.jnl", "rows/version", "rows/keyspaces/1/current"]
-        .map(|file| dir.path().join(file))
-    {
+    for file in ["format", crate::FIRST_LOG].map(|file| dir.path().join(file)) {
         let aside = dir.path().join("aside");
         fs::rename(&file, &aside).unwrap();
         assert!(
-            matches!(Opened::at(dir.path()), Err(error) if error.to_string().contains("it is missing"))
+            matches!(Opened::at(dir.path()), Err(error) if error.to_string().contains("is missing"))
         );
         fs::rename(&aside, &file).unwrap();
     }
@@ -110,7 +104,7 @@ fn of_two_that_make_a_directory_at_once_one_gets_it_whole() {
     let dir = TempDir::new().unwrap();
     let both = std::thread::scope(|scope| {
         let first = scope.spawn(|| Opened::at(dir.path()).map(|opened| opened.disk));
-        while !dir.path().join("rows").exists() && !first.is_finished() {
+        while !dir.path().join("log").exists() && !first.is_finished() {
             std::thread::yield_now();
         }
         [Opened::at(dir.path()).map(|opened| opened.disk), first.join().unwrap()]

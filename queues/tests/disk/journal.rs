@@ -1,152 +1,164 @@
-//! Tests of a cluster member's journal, the replicated log of transactions, in real files: what it
-//! reads back, and what it makes of torn, damaged and missing segments.
+//! Tests of the log as a cluster's member uses it, in a real temporary directory. Entries must read
+//! back as they were given, wait until they are applied, and stay for as long as another member
+//! needs them. A log that may have lost something must take a new disk id.
 
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::ops::RangeInclusive;
 
 use bytes::Bytes;
-use tempfile::tempdir;
-use tidepost_queues::{Journal, JournalFiles, StoreError};
+use tempfile::TempDir;
+use tidepost_queues::{Disk, Effort, Journal, LocalDisk, Needed, Transaction, member_mark};
 use tidepost_wire::{DiskId, Entries, LogId, Tenure};
 
-const FIRST: DiskId = DiskId(1);
-const FRESH: DiskId = DiskId(2);
+use crate::{FIRST_LOG, address, erasure, noise, numbers, overwrite, payload, place_of, row, tree};
 
-fn open(data: &Path, fresh: DiskId) -> Journal {
-    Journal::open(Arc::new(JournalFiles::open(data).unwrap()), fresh).unwrap()
+const DISK: DiskId = DiskId(7);
+const NO_CAP: u64 = u64::MAX;
+
+/// An open member. The journal comes first, so that it is dropped first.
+struct Member {
+    journal: Journal,
+    disk: LocalDisk,
 }
 
 fn tenure(epoch: u64) -> Tenure {
-    Tenure { epoch, run: 77 * epoch }
+    Tenure { epoch, run: 9 }
 }
 
-fn body(epoch: u64, number: u64, bytes: usize) -> Bytes {
-    format!("{epoch}.{number} ").bytes().cycle().take(bytes).collect()
+/// The entry with this number: a row, and a payload of this size.
+fn body(number: u8, bytes: usize) -> Bytes {
+    Transaction { rows: row(number, 100).rows, ..payload(number, noise(number, bytes)) }.to_entry()
 }
 
-/// Syncs these entries together.
-fn add(journal: &Journal, epoch: u64, numbers: std::ops::RangeInclusive<u64>, bytes: usize) {
-    let after = journal.state().outline.log_id(numbers.start() - 1).unwrap();
-    let bodies = numbers.map(|number| body(epoch, number, bytes)).collect();
-    journal.append(&[Entries { after, tenure: tenure(epoch), bodies }]).unwrap();
-}
-
-fn all(journal: &Journal) -> Vec<Bytes> {
-    let outline = journal.state().outline;
-    let mut bodies = Vec::new();
-    while let after = outline.base().number + bodies.len() as u64
-        && after < outline.head().number
-    {
-        bodies.extend(journal.read(after, u64::MAX, 100_000).unwrap().bodies);
+impl Member {
+    fn open(dir: &TempDir) -> Self {
+        let disk = LocalDisk::open(dir.path()).unwrap();
+        let journal = Journal::open(disk.storage().clone(), DISK, Some(LogId::default())).unwrap();
+        member_mark::create(dir.path()).unwrap();
+        Self { journal, disk }
     }
-    bodies
-}
 
-fn files(data: &Path) -> Vec<PathBuf> {
-    let mut files: Vec<_> =
-        fs::read_dir(data.join("journal")).unwrap().map(|entry| entry.unwrap().path()).collect();
-    files.sort();
-    files
-}
-
-fn head(journal: &Journal) -> (DiskId, u64) {
-    (journal.state().disk, journal.state().outline.head().number)
-}
-
-#[test]
-fn any_entry_is_found_in_segments_of_about_ten_megabytes_also_after_a_restart() {
-    let dir = tempdir().unwrap();
-    let journal = open(dir.path(), FIRST);
-    (0..25).for_each(|n| add(&journal, 1, 100 * n + 1..=100 * n + 100, 10_000));
-    let lengths =
-        files(dir.path()).into_iter().map(|file| fs::metadata(file).unwrap().len() / 1_000_000);
-    assert_eq!(lengths.collect::<Vec<_>>(), [0, 10, 10, 5]);
-    for journal in [journal, open(dir.path(), FRESH)] {
-        assert_eq!(head(&journal), (FIRST, 2500));
-        for after in [0, 6, 7, 999, 1000, 1717, 2499] {
-            assert_eq!(
-                journal.read(after, after + 1, 1).unwrap().bodies,
-                [body(1, after + 1, 10_000)]
-            );
+    /// Appends the entries with these numbers, each with a sync of its own.
+    fn add(&self, epoch: u64, numbers: RangeInclusive<u8>, bytes: usize) {
+        for number in numbers {
+            self.add_body(epoch, number, body(number, bytes));
         }
-        assert_eq!(all(&journal).len(), 2500);
+    }
+
+    fn add_body(&self, epoch: u64, number: u8, body: Bytes) {
+        let after = self.journal.state().outline.log_id(u64::from(number) - 1).unwrap();
+        self.journal
+            .append(&[Entries { after, tenure: tenure(epoch), bodies: vec![body] }])
+            .unwrap();
+    }
+
+    fn base(&self) -> u64 {
+        self.journal.state().outline.base().number
+    }
+
+    fn first_after(&self, number: u64) -> Bytes {
+        self.journal.read(number, 1).unwrap().unwrap().bodies.remove(0)
     }
 }
 
-#[test]
-fn a_rewind_and_a_promise_outlast_a_restart_and_a_trim() {
-    let dir = tempdir().unwrap();
-    let journal = open(dir.path(), FIRST);
-    add(&journal, 1, 1..=10, 20);
-    add(&journal, 2, 11..=12, 20);
-    journal.promise(tenure(5)).unwrap();
-    add(&journal, 3, 8..=15, 20);
-    let wanted: Vec<_> =
-        (1..=15).map(|number| body(if number < 8 { 1 } else { 3 }, number, 20)).collect();
-    assert_eq!((all(&journal), all(&open(dir.path(), FRESH))), (wanted.clone(), wanted.clone()));
+fn needed(by_any: u64, by_connected: u64) -> Needed {
+    Needed { by_any, by_connected }
+}
 
-    journal.trim(6, 15, u64::MAX).unwrap();
-    assert_eq!(all(&journal), wanted);
-    journal.trim(7, 15, u64::MAX).unwrap();
-    let again = open(dir.path(), FRESH);
-    assert_eq!(
-        (all(&again), again.state(), files(dir.path()).len()),
-        (wanted[7..].to_vec(), journal.state(), 1)
-    );
-    assert_eq!(again.state().promised, tenure(5));
+#[test]
+fn any_entry_reads_back_across_files_flushes_and_restarts() {
+    let dir = TempDir::new().unwrap();
+    let member = Member::open(&dir);
+    member.add(1, 1..=40, 1 << 20);
+    member.journal.apply(35).unwrap();
+    member.disk.storage().settle(Effort::Compress).unwrap();
+    drop(member);
+    let member = Member::open(&dir);
+    assert_eq!((member.base(), member.journal.applied().unwrap().number), (0, 35));
+    for number in 1..=40 {
+        assert!(member.first_after(u64::from(number) - 1) == body(number, 1 << 20), "{number}");
+    }
+    assert!(numbers(&member.disk).into_iter().eq(1..=35));
+}
+
+#[test]
+fn a_rewind_and_a_promise_outlast_a_restart_and_leaving_applies_the_rest() {
+    let dir = TempDir::new().unwrap();
+    let member = Member::open(&dir);
+    member.add(1, 1..=5, 10);
+    member.journal.apply(2).unwrap();
+    member.journal.promise(tenure(2)).unwrap();
+    member.add_body(2, 4, body(44, 10));
+    let before = member.journal.state();
+    assert_eq!(before.outline.head(), LogId { tenure: tenure(2), number: 4 });
+    drop(member);
+    let member = Member::open(&dir);
+    assert_eq!((member.journal.state(), numbers(&member.disk)), (before, vec![1, 2]));
+    assert!(member.disk.commit(&row(9, 1)).is_err(), "only the cluster changes a member");
+    drop(member);
+    member_mark::remove(dir.path()).unwrap();
+    assert_eq!(numbers(&LocalDisk::open(dir.path()).unwrap()), [1, 2, 3, 44]);
 }
 
 #[test]
 fn the_cap_gives_up_what_a_member_needs_and_never_what_is_not_applied() {
-    let dir = tempdir().unwrap();
-    let journal = open(dir.path(), FIRST);
-    (1..=4).for_each(|epoch| add(&journal, epoch, epoch..=epoch, 20));
-    journal.trim(0, 2, 0).unwrap();
-    assert_eq!(journal.state().outline.base(), LogId { tenure: tenure(2), number: 2 });
-}
-
-#[test]
-fn a_tear_in_the_last_write_keeps_the_disk_and_damage_before_it_does_not() {
-    // The last write has the entries 4 to 6, and each record takes 121 bytes.
-    for (record, wanted) in [(6, (FIRST, 5)), (4, (FIRST, 3)), (3, (FRESH, 0)), (1, (FRESH, 0))] {
-        for at in [0, 10, 19, 120] {
-            let dir = tempdir().unwrap();
-            let journal = open(dir.path(), FIRST);
-            [1..=3, 4..=6].into_iter().for_each(|numbers| add(&journal, 1, numbers, 100));
-            let file = files(dir.path()).pop().unwrap();
-            let mut bytes = fs::read(&file).unwrap();
-            bytes[4096 + 121 * (record - 1) + at] ^= 1;
-            fs::write(file, bytes).unwrap();
-            if record < 4 {
-                assert!(matches!(journal.read(0, 6, 1000), Err(StoreError::Damaged(_))));
-            }
-
-            let journal = open(dir.path(), FRESH);
-            assert_eq!(head(&journal), wanted, "byte {at} of record {record}");
-            add(&journal, 1, wanted.1 + 1..=wanted.1 + 1, 50);
-            assert_eq!(all(&open(dir.path(), DiskId(3))).len() as u64, wanted.1 + 1);
-        }
+    let dir = TempDir::new().unwrap();
+    let member = Member::open(&dir);
+    for number in 1..=4 {
+        member.add(number.into(), number..=number, 10_000);
     }
+    member.journal.apply(3).unwrap();
+    member.journal.trim(needed(1, 1), NO_CAP);
+    assert_eq!(member.base(), 1);
+    member.journal.trim(needed(1, 1), 25_000);
+    assert_eq!(member.base(), 2);
+    member.journal.trim(needed(1, 1), 0);
+    assert_eq!(member.base(), 3);
 }
 
 #[test]
-fn a_torn_header_is_dropped_and_a_damaged_or_missing_segment_shows() {
-    let spoil = |index: usize, change: fn(&Path)| {
-        let dir = tempdir().unwrap();
-        let journal = open(dir.path(), FIRST);
-        (1..=3).for_each(|epoch| add(&journal, epoch, epoch..=epoch, 20));
-        change(&files(dir.path())[index]);
-        let journal = open(dir.path(), FRESH);
-        (journal.state().outline.base().number, head(&journal))
+fn an_erasure_waits_for_a_connected_member_and_not_for_an_absent_one() {
+    let dir = TempDir::new().unwrap();
+    let member = Member::open(&dir);
+    member.add(1, 1..=2, 100);
+    member.add_body(1, 3, erasure(1, 100).to_entry());
+    member.journal.apply(3).unwrap();
+    let is_erased_after = |needed| {
+        member.disk.storage().settle(Effort::Erase).unwrap();
+        member.journal.trim(needed, NO_CAP);
+        member.disk.storage().settle(Effort::Erase).unwrap();
+        !tree(dir.path())
+            .values()
+            .any(|bytes| memchr::memmem::find(bytes, &noise(1, 100)).is_some())
     };
-    let flip =
-        |file: &Path| fs::write(file, [b"x", &fs::read(file).unwrap()[1..]].concat()).unwrap();
-    assert_eq!(
-        spoil(3, |file| fs::write(file.with_file_name("000000000099.seg"), "tpj").unwrap()),
-        (0, (FIRST, 3))
-    );
-    assert_eq!(spoil(3, flip), (0, (FRESH, 0)));
-    assert_eq!(spoil(2, flip), (2, (FIRST, 3)));
-    assert_eq!(spoil(2, |file| fs::remove_file(file).unwrap()), (2, (FIRST, 3)));
+    assert!(!is_erased_after(needed(0, 0)));
+    assert!(is_erased_after(needed(0, 3)));
+    assert_eq!((member.base(), member.disk.read(address(2), 100).unwrap()), (3, noise(2, 100)));
+}
+
+#[test]
+fn a_hole_costs_the_disk_id_and_keeps_what_came_before() {
+    let dir = TempDir::new().unwrap();
+    let member = Member::open(&dir);
+    member.add(1, 1..=9, 10);
+    member.journal.apply(9).unwrap();
+    drop(member);
+    let log = dir.path().join(FIRST_LOG);
+    overwrite(&log, place_of(&log, 6), &[0; 50]);
+    let state = Member::open(&dir).journal.state();
+    assert!(state.disk != DISK && state.outline.head().number == 5, "{state:?}");
+    assert_eq!(Member::open(&dir).journal.state(), state);
+}
+
+#[test]
+fn a_damaged_entry_is_never_sent_and_is_given_up_once_it_is_applied() {
+    let dir = TempDir::new().unwrap();
+    let member = Member::open(&dir);
+    member.add(1, 1..=3, 1000);
+    let log = dir.path().join(FIRST_LOG);
+    overwrite(&log, place_of(&log, 2) + 500, b"rot");
+    assert_eq!(member.journal.read(0, NO_CAP).unwrap().unwrap().bodies, [body(1, 1000)]);
+    assert!(member.journal.read(1, NO_CAP).is_err());
+    member.journal.apply(2).unwrap();
+    assert_eq!((member.journal.read(1, NO_CAP).unwrap(), member.base()), (None, 2));
+    assert_eq!(member.first_after(2), body(3, 1000));
 }

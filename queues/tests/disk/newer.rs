@@ -1,35 +1,25 @@
 //! Tests that data written by a later release is refused with an error that names its format, and
 //! that not a byte of it is changed.
 //!
-//! Each test writes a real directory, backup or cluster journal, raises the format number in its
+//! Each test writes a real directory, backup or entry of a cluster's log, raises the format number in its
 //! bytes, and compares all files before and after the attempt to open it.
 
 use std::fmt::Display;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use tempfile::TempDir;
-use tidepost_queues::{
-    Backup, BackupReader, Commit, Disk, Files, Journal, JournalFiles, LocalDisk, Opening,
-    SegmentId, ServerFiles, StandbyStore,
-};
+use tidepost_queues::{Backup, BackupReader, Journal, LocalDisk, Opening, ServerFiles};
 use tidepost_wire::{DiskId, Entries, LogId, SecretKey, Tenure};
-use xxhash_rust::xxh3::xxh3_64;
 
-use crate::tree;
+use crate::{numbers, put, row, tree};
 
-/// A directory that a start would change: it has a torn write in fjall's journal, and a consent to
-/// remove.
+/// A directory that a start would change: it lacks its index, and has a consent to remove.
 fn untidy_directory() -> TempDir {
     let dir = TempDir::new().unwrap();
-    LocalDisk::open(dir.path())
-        .unwrap()
-        .commit(&[(vec![3, 1], Some(vec![1; 20_000].into()))].into())
-        .unwrap();
-    let journal = dir.path().join("rows/0.jnl");
-    fs::write(&journal, [&fs::read(&journal).unwrap()[..], b"torn"].concat()).unwrap();
+    put(&LocalDisk::open(dir.path()).unwrap(), 1, 100).unwrap();
+    fs::remove_dir_all(dir.path().join("index")).unwrap();
     fs::write(dir.path().join("accept-loss"), "").unwrap();
     dir
 }
@@ -49,10 +39,6 @@ fn assert_refused_untouched<T, E: Display>(
 
 fn openings() -> [Opening; 2] {
     [Opening::default(), Opening { was_made: true, serves: true, has_peers: true }]
-}
-
-fn entries(bodies: Vec<Bytes>) -> Entries {
-    Entries { after: LogId::default(), tenure: Tenure { epoch: 1, run: 7 }, bodies }
 }
 
 #[test]
@@ -92,70 +78,20 @@ fn a_newer_backup_is_refused() {
     }
 }
 
-/// A member's directory, whose journal has a segment with only a header, one with an entry, and
-/// another header.
-fn member() -> (TempDir, [PathBuf; 3]) {
-    let dir = untidy_directory();
-    let journal = open_journal(dir.path()).unwrap();
-    journal.append(&[entries(vec!["entry".into()])]).unwrap();
-    journal.promise(Tenure { epoch: 2, run: 8 }).unwrap();
-    let files =
-        [1, 2, 3].map(|number| dir.path().join("journal").join(SegmentId(number).to_string()));
-    (dir, files)
-}
-
-fn open_journal(data: &Path) -> tidepost_queues::Result<Journal> {
-    Journal::open(Arc::new(JournalFiles::open(data)?), DiskId(1))
-}
-
-#[test]
-fn any_newer_segment_of_a_members_journal_is_refused() {
-    for index in 0..3 {
-        let (dir, files) = member();
-        let mut bytes = fs::read(&files[index]).unwrap();
-        bytes[..8].copy_from_slice(b"tpjrnl03");
-        let checksum = xxh3_64(&bytes[..72]);
-        bytes[72..80].copy_from_slice(&checksum.to_be_bytes());
-        fs::write(&files[index], bytes).unwrap();
-        let name = format!("journal/{}", SegmentId(index as u64 + 1));
-        assert_refused_untouched(dir.path(), &name, || open_journal(dir.path()));
-        for opening in openings() {
-            assert_refused_untouched(dir.path(), &name, || LocalDisk::open_as(dir.path(), opening));
-        }
-    }
-}
-
-#[test]
-fn a_torn_header_that_only_looks_newer_is_not_refused() {
-    let (dir, files) = member();
-    fs::write(&files[2], [&b"tpjrnl"[..], &[b'5'; 4090]].concat()).unwrap();
-    assert_eq!(open_journal(dir.path()).unwrap().state().outline.head().number, 1);
-}
-
 #[test]
 fn an_entry_from_a_newer_coordinator_is_refused_with_those_that_came_with_it() {
     let dir = TempDir::new().unwrap();
     let disk = LocalDisk::open(dir.path()).unwrap();
-    let ours = Commit::of_rows([(vec![3, 1], Some("x".into()))].into()).to_entry();
-    assert_eq!(ours[..], [2, 0, 1, 2, 3, 1, 1, 1, b'x', 0]);
-    let newer = [&[3], &ours[1..]].concat().into();
-    assert_refused_untouched(dir.path(), "journal", || {
-        StandbyStore(&disk).apply(&entries(vec![ours.clone(), newer]))
-    });
+    let journal = Journal::open(disk.storage().clone(), DiskId(1), Some(LogId::default())).unwrap();
+    let append = |bodies| {
+        journal.append(&[Entries { after: LogId::default(), tenure: Tenure::default(), bodies }])
+    };
+    let ours = row(1, 1).to_entry();
+    assert_eq!(ours[..], [15, 0, 0, 0, 2, 0, 1, 2, 3, 1, 1, 1, 1, 0, 0]);
+    let newer = [&ours[..4], &[3], &ours[5..]].concat().into();
+    assert_refused_untouched(dir.path(), "an entry", || append(vec![ours.clone(), newer]));
 
-    StandbyStore(&disk).apply(&entries(vec![ours])).unwrap();
-    assert_eq!((disk.get(&[3, 1]).unwrap(), disk.segments().unwrap()), (Some("x".into()), vec![]));
-}
-
-#[test]
-fn an_older_directory_keeps_its_format_until_the_first_commit() {
-    let dir = untidy_directory();
-    let file = dir.path().join("format");
-    fs::write(&file, "tidepost data 1\n").unwrap();
-    let disk = LocalDisk::open(dir.path()).unwrap();
-    assert!(disk.get(&[3, 1]).unwrap().is_some());
-    assert_eq!(fs::read_to_string(&file).unwrap(), "tidepost data 1\n");
-
-    disk.commit(&[(vec![3, 2], Some("x".into()))].into()).unwrap();
-    assert_eq!(fs::read_to_string(&file).unwrap(), "tidepost data 2\n");
+    append(vec![ours]).unwrap();
+    journal.apply(1).unwrap();
+    assert_eq!(numbers(&disk), [1]);
 }

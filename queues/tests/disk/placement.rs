@@ -2,26 +2,27 @@
 //! or replaced. Otherwise the server would acknowledge writes that a restart cannot find.
 //!
 //! The tests rename, replace and overwrite the files of a real temporary directory while a
-//! `LocalDisk` has it open. `front` and `rows/0.jnl` are its two write-ahead logs, and `high-water`
-//! records how many commits were acknowledged.
+//! `LocalDisk` has it open. `high-water` records how many commits were acknowledged.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
-use tidepost_queues::{Disk, Files, JournalFiles, LocalDisk, Result, SegmentId, StoreError};
+use tidepost_queues::{Disk, Effort, LocalDisk, Result, StoreError};
+
+use crate::{FIRST_LOG, TABLE, noise, payload, put};
 
 fn commit(disk: &LocalDisk, value_bytes: usize) -> Result<()> {
-    disk.commit(&[(vec![1, 1], Some(vec![7; value_bytes].into()))].into())
+    put(disk, 1, value_bytes)
 }
 
-/// A directory whose database has tables. It is closed.
+/// A directory whose index has tables. It is closed.
 fn with_tables() -> (TempDir, PathBuf) {
     let dir = TempDir::new().unwrap();
     let data = dir.path().join("data");
     let disk = LocalDisk::open(&data).unwrap();
     commit(&disk, 100_000).unwrap();
-    disk.close().unwrap();
+    disk.storage().close().unwrap();
     (dir, data)
 }
 
@@ -45,20 +46,19 @@ fn no_commit_succeeds_without_a_file_that_the_next_opening_needs() {
         let mut paths = tree(data.clone());
         paths.sort();
         let Some(path) = paths.get(nth) else { break };
-        // A compaction may have removed it already.
-        let _ = fs::rename(path, dir.path().join("aside"));
+        fs::rename(path, dir.path().join("aside")).unwrap();
         match commit(&disk, 2) {
             Ok(()) => {
                 drop(disk);
                 let reopened = LocalDisk::open(&data)
                     .unwrap_or_else(|error| panic!("{}: {error}", path.display()));
-                assert_eq!(reopened.get(&[1, 1]).unwrap().unwrap().len(), 2);
+                assert_eq!(reopened.get(&[TABLE, 1]).unwrap().unwrap().len(), 2);
             }
             Err(StoreError::Removed(_)) => refusals += 1,
             Err(error) => panic!("without {}: {error}", path.display()),
         }
     }
-    assert!(refusals > 30, "only {refusals} paths were needed");
+    assert!(refusals >= 6, "only {refusals} paths were needed");
 }
 
 fn replace_with_a_copy(path: &Path) {
@@ -68,7 +68,7 @@ fn replace_with_a_copy(path: &Path) {
 
 #[test]
 fn no_commit_goes_to_a_log_that_has_been_replaced() {
-    let logs = [("front", 1), ("rows/0.jnl", 100_000)];
+    let logs = [(FIRST_LOG, 1), (FIRST_LOG, 100_000)];
     for ((log, value_bytes), is_watched) in
         logs.into_iter().flat_map(|log| [(log, false), (log, true)])
     {
@@ -89,9 +89,7 @@ fn no_commit_goes_to_a_log_that_has_been_replaced() {
 
 #[test]
 fn no_commit_follows_a_file_that_was_emptied_or_overwritten_with_an_older_copy() {
-    for (file, value_bytes) in
-        [("front", 1), ("high-water", 1), ("high-water", 100_000), ("rows/0.jnl", 100_000)]
-    {
+    for (file, value_bytes) in [(FIRST_LOG, 1), ("high-water", 1), (FIRST_LOG, 100_000)] {
         for (is_emptied, next_bytes) in [(false, 1), (true, 1), (false, 400_000), (true, 400_000)] {
             let (_dir, data) = with_tables();
             let disk = LocalDisk::open(&data).unwrap();
@@ -105,7 +103,7 @@ fn no_commit_follows_a_file_that_was_emptied_or_overwritten_with_an_older_copy()
                 commit(&disk, next_bytes),
                 disk.check_in_place(),
                 commit(&disk, next_bytes),
-                disk.close(),
+                disk.storage().flush(),
             ] {
                 assert!(
                     matches!(&result, Err(StoreError::Removed(named)) if *named == path),
@@ -118,51 +116,35 @@ fn no_commit_follows_a_file_that_was_emptied_or_overwritten_with_an_older_copy()
 }
 
 #[test]
-fn the_journal_that_closing_empties_is_no_overwritten_file() {
-    let (_dir, data) = with_tables();
-    let disk = LocalDisk::open(&data).unwrap();
-    commit(&disk, 100_000).unwrap();
-    disk.close().unwrap();
-    disk.check_in_place().unwrap();
-}
-
-#[test]
 fn a_directory_that_has_taken_the_open_ones_place_is_not_touched() {
     let (dir, data) = with_tables();
     let (_other_dir, other) = with_tables();
     let disk = LocalDisk::open(&data).unwrap();
+    commit(&disk, 1).unwrap();
     fs::rename(&data, dir.path().join("aside")).and_then(|()| fs::rename(&other, &data)).unwrap();
-    for result in [
-        disk.append(SegmentId(1), 0, b"bytes"),
-        disk.cut(SegmentId(1), 0),
-        commit(&disk, 1),
-        disk.close(),
-    ] {
+    let before = crate::tree(&data);
+    let storage = disk.storage();
+    for result in [storage.settle(Effort::Compress), storage.flush(), commit(&disk, 1)] {
         assert!(matches!(result, Err(StoreError::Removed(_))), "{result:?}");
     }
-    assert_eq!(LocalDisk::open(&data).unwrap().segments().unwrap(), []);
+    assert!(crate::tree(&data) == before);
 }
 
 #[test]
-fn a_members_journal_takes_no_entry_in_a_file_that_was_removed_or_rolled_back() {
-    let dir = TempDir::new().unwrap();
-    let journal = JournalFiles::open(dir.path()).unwrap();
-    let segment = SegmentId(1);
-    let path = dir.path().join("journal").join(segment.to_string());
-    journal.append(segment, 0, b"first").unwrap();
-    replace_with_a_copy(&path);
-    assert!(matches!(journal.sync(segment), Err(StoreError::Removed(_))));
-    fs::write(&path, "fir").unwrap();
-    assert!(matches!(journal.append(segment, 5, b"second"), Err(StoreError::Removed(_))));
-}
-
-#[test]
-fn the_databases_own_flushes_and_new_journals_are_no_removal() {
+fn the_storages_own_cleaning_is_no_removal() {
     let (_dir, data) = with_tables();
     let disk = LocalDisk::open(&data).unwrap();
-    for _ in 0..200 {
-        commit(&disk, 500_000).unwrap();
-        disk.tidy().unwrap();
-    }
-    assert!(tree(data).iter().any(|path| path.ends_with("1.jnl") || path.ends_with("2.jnl")));
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            for number in 1..=200 {
+                disk.commit(&payload(number, noise(number, 100))).unwrap();
+            }
+        });
+        while !writer.is_finished() {
+            disk.commit(&crate::erasure(0, 0)).unwrap();
+            disk.storage().settle(Effort::Reclaim).unwrap();
+        }
+    });
+    disk.storage().settle(Effort::Reclaim).unwrap();
+    assert!(!data.join(FIRST_LOG).exists());
 }

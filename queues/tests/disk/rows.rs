@@ -1,225 +1,156 @@
-//! Tests that rows (key-value entries) in a real temporary directory read back the same wherever
-//! they are stored: in the front log (the small write-ahead log before the database), in the
-//! write-ahead log of the database, fjall, or in its tables. The tests commit, reopen the directory
-//! with or without a clean stop, and compare. A torn last write must vanish whole, and a hole in a
-//! log must be reported.
+//! Tests that rows and payloads in a real temporary directory read back the same wherever they are:
+//! in memory, in fjall's tables, in the log or in a segment. The tests commit, flush, clean, reopen
+//! the directory with or without a clean stop, and compare.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::Duration;
 
 use bytes::Bytes;
 use tempfile::TempDir;
-use tidepost_queues::{Disk, LocalDisk, RowChanges, StoreError};
+use tidepost_queues::{Disk, Effort, LocalDisk, RowChanges, StoreError, Transaction};
 
-/// A table of each keyspace.
-const TABLES: [u8; 4] = [0x03, 0x41, 0x81, 0xc1];
-/// Lengths of values that go to the front log, and that are too long for it.
-const SHORT: usize = 100;
-const LONG: usize = 20_000;
+use crate::{TABLE, address, erasure, noise, numbers, payload, put, tree};
 
-fn put(disk: &LocalDisk, number: u8, length: usize) {
-    disk.commit(&[(vec![TABLES[0], number], Some(vec![number; length].into()))].into()).unwrap();
-}
+const TABLES: [u8; 3] = [TABLE, 0x41, 0xc1];
 
-fn numbers(disk: &LocalDisk) -> Vec<u8> {
-    disk.scan(&[TABLES[0]][..]..&[TABLES[0] + 1], usize::MAX)
-        .unwrap()
-        .iter()
-        .map(|(key, _)| key[1])
-        .collect()
-}
-
-/// A directory with the rows 1 to 100, each from a transaction of its own.
-fn hundred_rows(length: usize) -> TempDir {
-    let dir = TempDir::new().unwrap();
-    let disk = LocalDisk::open(dir.path()).unwrap();
-    (1..=100).for_each(|number| put(&disk, number, length));
-    dir
-}
-
-fn journal(data: &Path) -> PathBuf {
-    let files = fs::read_dir(data.join("rows")).unwrap().map(|entry| entry.unwrap().path());
-    files
-        .into_iter()
-        .find(|path| path.extension().is_some_and(|extension| extension == "jnl"))
-        .unwrap()
-}
-
-fn overwrite(file: &Path, at: usize, bytes: &[u8]) {
-    File::options().write(true).open(file).unwrap().write_all_at(bytes, at as u64).unwrap();
+/// The disk space that all under `dir` takes.
+fn allocated(dir: &Path) -> u64 {
+    tree(dir).keys().map(|path| path.metadata().unwrap().blocks() * 512).sum()
 }
 
 #[test]
-fn reads_agree_with_a_map_through_full_logs_crashes_and_clean_stops() {
+fn reads_agree_with_a_map_through_flushes_compactions_crashes_and_clean_stops() {
     let dir = TempDir::new().unwrap();
     let mut rng = fastrand::Rng::with_seed(1);
     let mut disk = LocalDisk::open(dir.path()).unwrap();
     let mut model = BTreeMap::new();
     for step in 0..1500_u32 {
-        // In every other stretch nothing goes to the database but for want of room in the log.
-        let (tables, longest) = if step / 300 % 2 == 0 { (3, 4000) } else { (4, 9000) };
         let mut changes = RowChanges::new();
         for _ in 0..rng.usize(1..=4) {
-            let value = rng
-                .bool()
-                .then(|| Bytes::from(step.to_be_bytes().repeat(rng.usize(..=longest / 4))));
-            let value = value.or_else(|| rng.bool().then(|| vec![0; longest].into()));
-            changes.insert(vec![TABLES[rng.usize(..tables)], rng.u8(..24)], value);
+            let value = (rng.u8(..3) > 0).then(|| step.to_be_bytes().repeat(rng.usize(..1000)));
+            changes.insert(vec![TABLES[rng.usize(..3)], rng.u8(..24)], value.map(Bytes::from));
         }
-        disk.commit(&changes).unwrap();
+        disk.commit(&Transaction::of_rows(changes.clone())).unwrap();
         for (key, value) in changes {
             assert_eq!(disk.get(&key).unwrap(), value);
             model.remove(&key);
             model.extend(value.map(|value| (key, value)));
         }
-        if rng.u8(..60) == 0 {
-            if step >= 300 && rng.bool() {
-                disk.close().unwrap();
+        match rng.u8(..120) {
+            0..4 => disk.storage().flush().unwrap(),
+            4 => disk.storage().settle(Effort::Reclaim).unwrap(),
+            5 | 6 => {
+                if rng.bool() {
+                    disk.storage().close().unwrap();
+                }
+                drop(disk);
+                disk = LocalDisk::open(dir.path()).unwrap();
+                assert_eq!(disk.storage().report().last_mended, None);
             }
-            drop(disk);
-            disk = LocalDisk::open(dir.path()).unwrap();
+            _ => {}
         }
         for table in TABLES {
             let start = vec![table, rng.u8(..8)];
             let end = vec![table, rng.u8(8..30)];
             let limit = rng.usize(..20);
-            let expected = model
-                .range(start.clone()..end.clone())
-                .take(limit)
-                .map(|(k, v)| (k.clone(), v.clone()));
-            assert!(
-                disk.scan(&start[..]..&end, limit).unwrap() == expected.collect::<Vec<_>>(),
-                "at step {step}"
-            );
+            let expected = model.range(start.clone()..end.clone()).take(limit);
+            let found = disk.scan(&start[..]..&end, limit).unwrap();
+            assert!(found.iter().map(|(key, value)| (key, value)).eq(expected), "at step {step}");
         }
     }
 }
 
 #[test]
-fn a_hole_in_either_log_is_not_taken_for_its_end() {
-    for length in [SHORT, LONG] {
-        let dir = hundred_rows(length);
-        let log = if length == SHORT { dir.path().join("front") } else { journal(dir.path()) };
-        overwrite(&log, 4096, &vec![0; length + 512]);
-        let opened = LocalDisk::open(dir.path()).map(drop);
-        assert!(matches!(opened, Err(StoreError::RolledBack { reached: 100, .. })), "{opened:?}");
+fn a_transaction_of_any_size_takes_one_sync() {
+    let dir = TempDir::new().unwrap();
+    let disk = LocalDisk::open(dir.path()).unwrap();
+    for (number, length) in (1..).zip([1, 20_000, 5 << 20]) {
+        let rows = crate::row(number, length).rows;
+        disk.commit(&Transaction { rows, ..payload(number, noise(number, length)) }).unwrap();
+        assert_eq!(disk.syncs(), u64::from(number));
     }
 }
 
 #[test]
-fn a_transaction_that_a_power_cut_tore_is_not_there_and_is_written_over() {
-    for torn_byte in [0, 3, 4, 8, 60, 110] {
-        let dir = hundred_rows(SHORT);
-        let [front, high_water] = ["front", "high-water"].map(|name| dir.path().join(name));
-        let before = fs::read(&front).unwrap();
-        let mark = fs::read(&high_water).unwrap();
-        put(&LocalDisk::open(dir.path()).unwrap(), 101, SHORT);
-        let end = before[..100_000].iter().rposition(|byte| *byte != 0).unwrap() + 1;
-        overwrite(&front, end + torn_byte, &[!fs::read(&front).unwrap()[end + torn_byte]]);
-        fs::write(&high_water, mark).unwrap();
-
-        put(&LocalDisk::open(dir.path()).unwrap(), 102, 1);
-        assert_eq!(
-            numbers(&LocalDisk::open(dir.path()).unwrap()),
-            (1..=100).chain([102]).collect::<Vec<_>>()
-        );
+fn a_key_that_fjall_cannot_take_or_that_is_the_storages_own_is_refused() {
+    let dir = TempDir::new().unwrap();
+    let disk = LocalDisk::open(dir.path()).unwrap();
+    let commit = |key| disk.commit(&Transaction::of_rows([(key, Some(Bytes::new()))].into()));
+    for key in [vec![], vec![0, 1], vec![255], vec![TABLES[1]; 65_536]] {
+        assert!(matches!(commit(key), Err(StoreError::Damaged(_))));
     }
-}
-
-#[test]
-fn what_an_earlier_pass_left_in_the_front_log_does_not_come_back() {
-    let dir = hundred_rows(SHORT);
-    let disk = LocalDisk::open(dir.path()).unwrap();
-    let mut changes: RowChanges = (1..=100).map(|number| (vec![TABLES[0], number], None)).collect();
-    changes.insert(vec![TABLES[1]], Some(vec![0; LONG].into()));
-    disk.commit(&changes).unwrap();
-    drop(disk);
-    let disk = LocalDisk::open(dir.path()).unwrap();
-    assert!(numbers(&disk).is_empty());
-    // The very bytes that began the earlier pass.
-    put(&disk, 1, SHORT);
+    commit(vec![TABLES[1]; 65_535]).unwrap();
+    put(&disk, 1, 1).unwrap();
+    disk.storage().close().unwrap();
+    assert!(put(&disk, 2, 1).is_err(), "a closed storage takes no commit");
     drop(disk);
     assert_eq!(numbers(&LocalDisk::open(dir.path()).unwrap()), [1]);
 }
 
 #[test]
-fn a_front_log_that_was_cut_is_named() {
-    let dir = hundred_rows(SHORT);
-    File::options().write(true).open(dir.path().join("front")).unwrap().set_len(4096).unwrap();
-    assert!(matches!(
-        LocalDisk::open(dir.path()),
-        Err(StoreError::Wiped { how: "is too short", .. })
-    ));
-}
-
-#[test]
-fn a_clean_stop_leaves_no_journal_to_read_and_takes_no_more_commits() {
-    let dir = hundred_rows(LONG);
-    // The flush is waited for only so long, and on a busy machine the journal may be left as it is.
-    let is_emptied = (0..10).any(|_| {
-        let disk = LocalDisk::open(dir.path()).unwrap();
-        put(&disk, 101, SHORT);
-        disk.close().unwrap();
-        assert!(disk.commit(&[(vec![TABLES[0], 0], Some(Bytes::new()))].into()).is_err());
-        fs::metadata(journal(dir.path())).unwrap().len() == 0
-    });
-    assert!(is_emptied);
-    let disk = LocalDisk::open(dir.path()).unwrap();
-    assert_eq!(numbers(&disk), (1..=101).collect::<Vec<_>>());
-    put(&disk, 1, LONG + 1);
-    drop(disk);
-    assert_eq!(
-        LocalDisk::open(dir.path()).unwrap().get(&[TABLES[0], 1]).unwrap().unwrap().len(),
-        LONG + 1
-    );
-}
-
-#[test]
-fn a_key_that_fjall_cannot_take_or_that_is_the_databases_own_is_refused() {
-    let dir = hundred_rows(SHORT);
-    let disk = LocalDisk::open(dir.path()).unwrap();
-    let commit = |key: Vec<u8>| disk.commit(&[(key, Some(Bytes::new()))].into());
-    for key in [vec![], vec![0], vec![TABLES[1]; 65_536]] {
-        assert!(matches!(commit(key), Err(StoreError::Damaged(_))));
-    }
-    commit(vec![TABLES[1]; 65_535]).unwrap();
-    drop(disk);
-    assert_eq!(numbers(&LocalDisk::open(dir.path()).unwrap()).len(), 100);
-}
-
-fn bytes_in(dir: &Path) -> u64 {
-    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    let size = |entry: fs::DirEntry| entry.metadata().map_or(0, |file| file.len());
-    entries
-        .map(|entry| if entry.path().is_dir() { bytes_in(&entry.path()) } else { size(entry) })
-        .sum()
-}
-
-#[test]
-fn deleted_rows_give_their_space_back_in_every_keyspace_once_it_is_quiet() {
+fn deleted_rows_and_released_payloads_give_their_space_back_once_it_is_quiet() {
     let dir = TempDir::new().unwrap();
     let disk = LocalDisk::open(dir.path()).unwrap();
-    let tables = dir.path().join("rows/keyspaces");
-    let wait_until = |holds: &dyn Fn(u64) -> bool| {
-        let is_reached = (0..6000).any(|_| {
-            disk.tidy().unwrap();
-            std::thread::sleep(std::time::Duration::from_millis(20));
-            holds(bytes_in(&tables))
-        });
-        assert!(is_reached, "{} bytes", bytes_in(&tables));
+    let keys = |table: u8| (0..2000_u16).map(move |n| [&[table][..], &n.to_be_bytes()].concat());
+    let mut seconds = 0..;
+    let mut wait = || {
+        for second in seconds.by_ref().take(5) {
+            while disk.storage().maintain(Duration::from_secs(second)).unwrap() {}
+        }
+        let account = disk.storage().account().unwrap();
+        let sum = account.history + account.index + account.reserve + account.cleanable;
+        assert!(sum.abs_diff(allocated(dir.path())) < sum / 10, "{account:?}");
+        sum - account.reserve
     };
-    let all = |tables: &[u8], value: Option<Bytes>| {
-        let keys = tables.iter().flat_map(|table| (0..100).map(|number| vec![*table, number]));
-        disk.commit(&keys.map(|key| (key, value.clone())).collect()).unwrap();
+    for (number, table) in (1..).zip(TABLES) {
+        let rows = keys(table).zip(0..).map(|(key, n)| (key, Some(noise(n as u8, 2000)))).collect();
+        disk.commit(&Transaction { rows, ..payload(number, noise(number, 4 << 20)) }).unwrap();
+    }
+    assert!(wait() > 24_000_000);
+    for (number, table) in (1..).zip(TABLES) {
+        let rows = keys(table).map(|key| (key, None)).collect();
+        disk.commit(&Transaction { rows, erases: false, ..erasure(number, 4 << 20) }).unwrap();
+    }
+    let left = wait();
+    assert!(left < 1_500_000, "{left} bytes are left");
+}
+
+#[test]
+fn an_erasure_wipes_a_payload_and_copies_none_of_its_large_neighbours() {
+    let dir = TempDir::new().unwrap();
+    let disk = LocalDisk::open(dir.path()).unwrap();
+    let lengths = [1 << 20, 100, 1 << 20];
+    for (number, length) in (1..).zip(lengths) {
+        disk.commit(&payload(number, noise(number, length))).unwrap();
+    }
+    let is_in_a_file = || {
+        let holds = |bytes: &Vec<u8>| memchr::memmem::find(bytes, &noise(2, 100)).is_some();
+        tree(dir.path()).values().any(holds)
     };
-    // More than any memtable holds.
-    all(&[0x03, 0x41, 0x61, 0x81], Some(vec![1; 170_000].into()));
-    wait_until(&|bytes| bytes >= 68_000_000);
-    // These would wait in the front log, but for the payloads that follow.
-    all(&[0x03, 0x41, 0x61], None);
-    all(&[0x81], None);
-    // The first journal was replaced when it was full, and no emptied keyspace may keep it.
-    wait_until(&|bytes| bytes < 1_000_000 && !dir.path().join("rows/0.jnl").exists());
+    assert!(is_in_a_file());
+    disk.commit(&erasure(2, 100)).unwrap();
+    assert!(disk.storage().report().is_erasing);
+    disk.storage().settle(Effort::Erase).unwrap();
+    let report = disk.storage().report();
+    assert_eq!((is_in_a_file(), report.is_erasing, report.moved_bytes), (false, false, 0));
+    for number in [1, 3] {
+        assert!(disk.read(address(number), 1 << 20).unwrap() == noise(number, 1 << 20));
+    }
+}
+
+#[test]
+fn text_is_compressed_and_reads_back_while_noise_stays_where_it_is() {
+    let text = Bytes::from("{\"sensor\":\"tide\",\"level\":1.25}\n".repeat(100_000));
+    for (bytes, is_moved) in [(text, true), (noise(1, 3_000_000), false)] {
+        let dir = TempDir::new().unwrap();
+        let disk = LocalDisk::open(dir.path()).unwrap();
+        disk.commit(&payload(1, bytes.clone())).unwrap();
+        disk.storage().settle(Effort::Compress).unwrap();
+        let account = disk.storage().account().unwrap();
+        assert_eq!(account.history + account.cleanable < 500_000, is_moved, "{account:?}");
+        assert_eq!(disk.storage().report().moved_bytes > 0, is_moved);
+        assert!(disk.read(address(1).plus(70_000), 200_000).unwrap() == bytes[70_000..270_000]);
+    }
 }

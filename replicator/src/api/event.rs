@@ -99,8 +99,8 @@ pub enum Event {
     Gap { stream: StreamRef, after: u64, through: u64 },
     /// A stream that was broken goes on.
     Mended { stream: StreamRef },
-    /// A crash had left this many bytes at the end of a segment file. They had not been
-    /// acknowledged, and were cut off.
+    /// A crash had left this many bytes at the end of the log, in the file `segment`. They had not
+    /// been acknowledged, and are cut off.
     TailCut { segment: String, bytes: u64 },
     /// Something happened to this member of a cluster.
     Cluster(ClusterEvent),

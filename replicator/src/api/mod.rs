@@ -4,7 +4,7 @@
 //! - `settings`, `submission`, `error`: a node's configuration, a write, and why a call failed.
 //! - `reading`, `feed`: reading the records of one stream, and of all streams together.
 //! - `apply`: the program's own validation and key-value state for a stream.
-//! - `status`, `event`, `membership`: what a node, or a member of a cluster, reports of itself.
+//! - `status`, `disk`, `event`, `membership`: what a node, or a cluster's member, reports of itself.
 //! - `queued`, `upkeep`, `bundle`: an operator's work on queues, history and replication by file.
 //!
 //! These doc comments are the embedder's reference, and the names must stay the same in later
@@ -13,6 +13,7 @@
 
 pub(crate) mod apply;
 mod bundle;
+mod disk;
 mod error;
 mod event;
 pub(crate) mod feed;
@@ -27,6 +28,8 @@ mod upkeep;
 pub(crate) use self::apply::Objection;
 pub use self::apply::{Applies, Apply, State, StatePage};
 pub use self::bundle::{Exported, Imported};
+pub(crate) use self::disk::QueueBytes;
+pub use self::disk::{DiskStatus, DiskUse};
 pub use self::error::Error;
 pub use self::event::{Event, Observer, Step};
 pub use self::feed::{BadCursor, FeedCursor, FeedPage, FeedRecord, FeedRun, LamportPage};

@@ -44,6 +44,9 @@ pub struct Head {
     pub max_delta: Option<u64>,
     /// Whether this server follows the stream, and its host last said that this server may read it.
     pub is_copied: bool,
+    /// The size of the stream's history here, before compression. A retention rule's `max_bytes`
+    /// limits this.
+    pub bytes: u64,
     /// The versions that are trimmed or lost here.
     pub(crate) missing: Missing,
     /// The runs that lead from `committed` to `state`.
@@ -62,6 +65,7 @@ impl Head {
             broken: None,
             max_delta: None,
             is_copied: false,
+            bytes: 0,
             missing: Missing::default(),
             tentative: Vec::new(),
             newest: Arc::default(),

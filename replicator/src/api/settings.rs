@@ -38,6 +38,8 @@ pub struct Settings {
     pub keep_sent: Duration,
     /// How many of the newest records, of all streams together, are not retired to the archive.
     pub keep_recent: u64,
+    /// The time between two scrubs, each of which reads and checks all that is stored.
+    pub scrub_every: Duration,
     /// The limits on history. The first rule that matches a stream applies. With none, its history
     /// is kept for ever.
     pub retention: Vec<RetentionRule>,
@@ -59,6 +61,7 @@ impl Settings {
             min_free_disk: 256 << 20,
             keep_sent: Duration::from_secs(7 * 24 * 60 * 60),
             keep_recent: 10_000,
+            scrub_every: Duration::from_secs(7 * 24 * 60 * 60),
             retention: Vec::new(),
             link: LinkSettings::default(),
         }

@@ -16,6 +16,7 @@ use std::time::Duration;
 use tidepost_queues::{DeadCause, Loss};
 use tidepost_wire::{DeltaId, PublicKey, ServerName, StreamName, StreamRef, Timestamp};
 
+use super::disk::DiskStatus;
 use super::upkeep::HeldTrim;
 
 /// A node's health, queues and links at one moment.
@@ -59,6 +60,8 @@ pub struct Status {
     pub former_peers: Vec<FormerPeer>,
     /// The disk's free space when it was last measured.
     pub free_bytes: Option<u64>,
+    /// The space that the data takes, and the damage that has been found in it.
+    pub disk: DiskStatus,
     /// The free space that new data may not use.
     pub reserve_bytes: u64,
     /// The most bytes that may wait for one host, dead letters included.
@@ -350,6 +353,7 @@ impl Status {
             peers: Vec::new(),
             former_peers: Vec::new(),
             free_bytes: None,
+            disk: DiskStatus::default(),
             reserve_bytes: 0,
             outbound_limit_bytes: 0,
             signatures: 0,

@@ -27,6 +27,12 @@ pub enum Cause {
     DiskFailed { error: String, is_current: bool },
     /// Free space is less than twice the reserve.
     DiskLow { free_bytes: u64, reserve_bytes: u64 },
+    /// The scrub cannot read parts of these streams, nor this many other stored items.
+    DamageFound { streams: Vec<StreamRef>, others: u64 },
+    /// Damage has been found and mended this many times since the data was opened.
+    DamageMended { times: u64, last: String },
+    /// The background work that frees space and erases deleted records has failed.
+    CleaningFails { error: String },
     /// The data is being opened again after a failure.
     Reopening,
     /// The server may have lost data, and orders nothing until it has compared with the `awaited`

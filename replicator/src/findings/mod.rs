@@ -2,7 +2,7 @@
 //! down or a full disk, with its cause and the *remedies* that an operator can try.
 //!
 //! - `finding`, `cause` and `remedy` are the types of a server's findings.
-//! - `server` gathers them, by its own rules and those in `links`, `mesh` (relays) and `history`.
+//! - `server` gathers them, by its own rules and those in `links`, `mesh`, `history` and `files`.
 //! - `route` decides whether a peer is expected to have a direct link.
 //! - `cluster` has the types and the rules for a member of a cluster.
 //!
@@ -15,6 +15,7 @@
 
 mod cause;
 mod cluster;
+mod files;
 mod finding;
 mod history;
 mod links;

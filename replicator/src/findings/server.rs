@@ -12,7 +12,7 @@ use super::cause::Cause;
 use super::finding::{Finding, Severity};
 use super::remedy::Remedy;
 use super::route::Route;
-use super::{history, links, mesh};
+use super::{files, history, links, mesh};
 use crate::api::{DeadLetters, Depth, FormerPeer, Health, LinkState, PeerStatus, Settings, Status};
 
 /// All findings about a server, worst first.
@@ -44,6 +44,7 @@ pub fn of_server(status: &Status, settings: &Settings, is_running: bool) -> Vec<
     found.extend(mesh::of_relay_store(status));
     found.extend(status.dead.iter().map(of_dead_letters));
     found.extend(history::of_streams(status));
+    found.extend(files::of_files(&status.disk));
     found.sort_by_key(|finding| finding.severity);
     found
 }

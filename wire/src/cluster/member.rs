@@ -18,10 +18,9 @@ use crate::base::name::MemberName;
 
 /// The versions of the protocol between members, newest first, as TLS negotiates them (ALPN).
 ///
-/// All versions have the same frames. The number is the newest format of entries and snapshots that
-/// both ends read. So a member follows a coordinator of any of these versions, and a coordinator
-/// sends entries only to members of the newest.
-pub const MEMBER_PROTOCOLS: &[&[u8]] = &[b"tidepost-member/2", b"tidepost-member/1"];
+/// The number is the format of the entries and snapshots that the frames carry. Members keep
+/// entries as they come, so all members of a cluster must have the same format.
+pub const MEMBER_PROTOCOLS: &[&[u8]] = &[b"tidepost-member/2"];
 
 /// Consecutive journal entries, all numbered in one tenure.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

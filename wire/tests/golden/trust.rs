@@ -12,7 +12,7 @@ use crate::samples::Samples;
 use crate::values::*;
 
 pub(crate) fn check(samples: &mut Samples) {
-    samples.bytes("alpn", [PROTOCOLS[1], JOIN_PROTOCOL, MEMBER_PROTOCOLS[1]].join(&b','));
+    samples.bytes("alpn", [PROTOCOLS[1], JOIN_PROTOCOL].join(&b','));
     samples.bytes("alpn/2", PROTOCOLS[0]);
     samples.bytes("alpn/member-2", MEMBER_PROTOCOLS[0]);
     samples.text("word/south", south_key().public());

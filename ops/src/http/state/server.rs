@@ -25,6 +25,7 @@ use crate::base::user::as_invoker;
 use crate::cluster::{Member, files};
 use crate::config::{self, Config, Listen, Override};
 use crate::findings;
+use crate::migration::migrate;
 use crate::schema::{PeerChange, StatusBody};
 
 /// An open server, shared by all requests.
@@ -92,9 +93,15 @@ impl Server {
     pub(crate) async fn open(opening: Opening) -> Result<Arc<Self>> {
         let Opening { home, lock, config, overrides, mode, listener, observer, term } = opening;
         let (member, term) = term.unzip();
-        if config.cluster.is_some() && term.is_none() {
-            ensure!(mode == Mode::Inspect, STOPPED_MEMBER);
-            block_in_place(|| files::check_has_copy(&home))?;
+        if term.is_none() {
+            let is_member = config.cluster.is_some();
+            ensure!(!is_member || mode == Mode::Inspect, STOPPED_MEMBER);
+            let serves = mode == Mode::Serve;
+            let has_peers = !config.node.peers.is_empty();
+            migrate(&home, tidepost_queues::Opening { serves, has_peers, was_made: true })?;
+            if is_member {
+                block_in_place(|| files::check_has_copy(&home))?;
+            }
         }
         let key = home.key()?;
         let mut options = Options::new(home.data(), key.clone(), config.node.clone());

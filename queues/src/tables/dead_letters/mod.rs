@@ -84,6 +84,11 @@ pub struct DeadLetter {
 }
 
 impl DeadLetter {
+    /// The location of the letter's run, or of the damaged batch that held it.
+    pub(crate) fn extent(&self) -> Extent {
+        self.payload
+    }
+
     /// The letter's own copy of its delta, or `None` if the delta was damaged.
     pub(crate) fn payload(&self) -> Option<Extent> {
         (!self.is_damaged).then_some(self.payload)
@@ -285,6 +290,7 @@ impl DeadLetterTables<'_> {
         }
         self.delete(letters(host).number(letter.number));
         self.delete(id_key(letter.id));
+        self.store.request_erasure();
         if letter.is_damaged { Ok(()) } else { self.release_payload(&letter.payload) }
     }
 

@@ -1,13 +1,13 @@
 //! The archive: old history that has been *retired*, which means moved out of the database's rows
-//! and into append-only *segment* files.
+//! and into *payloads* (bulk bytes, stored apart from the rows), which the storage compresses.
 //!
 //! History is stored in *runs*, each of consecutive writes to one stream, and the *commit index*
 //! gives each run a position. An archive *batch* is a range of those positions. Each stream's
-//! consecutive runs in it form one checksummed *section* of a segment, which also holds those of
-//! their payloads (encoded writes) that had been in rows.
+//! consecutive runs in it form one checksummed *section*, which also holds the encoded writes of
+//! those runs that are small.
 //!
 //! Two kinds of row index a batch: one directory, with a few bytes for each position, and one row
-//! for each section. Counting and seeking therefore read no segment. A section's bytes never
+//! for each section. Counting and seeking therefore read no section. A section's bytes never
 //! change: erasing or mending a run replaces the section.
 
 use std::ops::Range;
@@ -19,7 +19,7 @@ use tidepost_wire::{Mark, Place, Position, StreamRef};
 
 use super::archive_cache::Cache;
 use super::commit_index::{HistoryEntry, RunSummary};
-use crate::base::disk::SegmentId;
+use crate::base::address::{Address, Arena};
 use crate::base::error::{Result, StoreError};
 use crate::base::format::{decode_versioned, encode_versioned};
 use crate::base::table::{Key, Table};
@@ -94,9 +94,18 @@ pub struct Section {
     pub(crate) bytes: u64,
     /// When the first run committed here.
     pub(crate) time: SteadyTime,
-    /// The ranges of the payloads that are in other segments, so that they can be released even if
-    /// the section cannot be read.
-    outside: Vec<(SegmentId, Range<u64>)>,
+    /// The addresses of the payloads that are not in the section, so that they can be released even
+    /// if it cannot be read.
+    outside: Vec<(Arena, Range<u64>)>,
+}
+
+impl Section {
+    /// The addresses of those payloads of the section's runs that it does not hold itself.
+    pub(crate) fn outside(&self) -> impl Iterator<Item = Range<Address>> {
+        self.outside.iter().map(|&(arena, Range { start, end })| {
+            Address { arena, offset: start }..Address { arena, offset: end }
+        })
+    }
 }
 
 /// One run as it is encoded in a section.
@@ -104,7 +113,7 @@ pub struct Section {
 pub(crate) struct ArchivedRun {
     pub(crate) position: Position,
     pub(crate) entry: HistoryEntry,
-    /// The run's bytes, if they were moved out of a row. Otherwise the entry's extent still locates
+    /// The run's bytes, if they were small enough to be moved here. Otherwise the entry's extent still locates
     /// them.
     pub(crate) payload: Option<Bytes>,
 }
@@ -175,7 +184,7 @@ impl Rows {
         Ok(found.map(|at| runs[at].entry.clone().with_payload(runs[at].payload.clone())))
     }
 
-    /// The runs of a section, from this view's cache or from the segment.
+    /// The runs of a section, from this view's cache or from the disk.
     pub(crate) fn read_section(&self, section: &Section) -> Result<Arc<Vec<ArchivedRun>>> {
         self.cache::<Cache>().section(
             section,
@@ -197,13 +206,13 @@ impl Rows {
             .collect())
     }
 
-    /// The number of archive batches that this view has read from segments.
+    /// The number of archive batches that this view has read from the disk.
     pub fn batches_read(&self) -> u64 {
         self.cache::<Cache>().reads()
     }
 
     /// The number of archive batches and ranges of receipts that the store and all its views have
-    /// read from segments.
+    /// read from the disk.
     pub fn all_batches_read(&self) -> u64 {
         self.archive_reads()
     }
@@ -216,7 +225,7 @@ impl HistoryTables<'_> {
         assert!(!runs.is_empty(), "a section has at least one run");
         let first = &runs[0];
         let last = &runs[runs.len() - 1];
-        let outside = segment_ranges(runs);
+        let outside = outside_ranges(runs);
         let copied: usize =
             runs.iter().filter_map(|run| run.payload.as_ref()).map(Bytes::len).sum();
         let section = Section {
@@ -267,22 +276,23 @@ impl HistoryTables<'_> {
         old: &Section,
         runs: &[ArchivedRun],
     ) -> Result<()> {
-        for (segment, range) in &old.outside {
-            self.store.release_range(*segment, range.clone())?;
+        for range in old.outside() {
+            self.store.release_records(range);
         }
         self.replace_section(stream, old, runs)
     }
 }
 
-/// The byte ranges of the runs' payloads that are in segments, with adjacent ones joined.
-fn segment_ranges(runs: &[ArchivedRun]) -> Vec<(SegmentId, Range<u64>)> {
-    let mut ranges: Vec<(SegmentId, Range<u64>)> = Vec::new();
-    for (segment, range) in runs.iter().filter_map(|run| run.entry.run.payload.in_segment()) {
+/// The addresses of the payloads that `runs` do not hold themselves, with adjacent ones joined.
+fn outside_ranges(runs: &[ArchivedRun]) -> Vec<(Arena, Range<u64>)> {
+    let mut ranges: Vec<(Arena, Range<u64>)> = Vec::new();
+    for run in runs.iter().filter(|run| run.payload.is_none()) {
+        let Range { start, end } = run.entry.run.payload.range();
         match ranges.last_mut() {
-            Some((last_segment, last)) if *last_segment == segment && last.end == range.start => {
-                last.end = range.end
+            Some((arena, last)) if *arena == start.arena && last.end == start.offset => {
+                last.end = end.offset
             }
-            _ => ranges.push((segment, range)),
+            _ => ranges.push((start.arena, start.offset..end.offset)),
         }
     }
     ranges

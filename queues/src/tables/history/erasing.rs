@@ -80,12 +80,12 @@ impl Rows {
 }
 
 impl Store {
-    /// Whether there may be history to erase or a segment to compact.
+    /// Whether there may be history to erase.
     pub fn may_have_garbage(&self) -> bool {
         self.may_have_garbage
     }
 
-    /// Records that nothing is left to erase or to compact, until a later write makes more.
+    /// Records that nothing is left to erase, until a later write makes more.
     pub fn mark_garbage_collected(&mut self) {
         self.may_have_garbage = false;
     }
@@ -159,6 +159,7 @@ impl HistoryTables<'_> {
         mut each: impl FnMut(&mut Self, &HistoryEntry) -> Result<()>,
     ) -> Result<bool> {
         self.store.rows.open.rearranges = true;
+        self.store.request_erasure();
         while let Some(section) = self.sections_after(stream, *place, 1)?.pop() {
             if section.before >= through || budget.left() == 0 {
                 return Ok(section.before >= through);

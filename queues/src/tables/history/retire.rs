@@ -1,5 +1,5 @@
 //! Retirement: moves the oldest history out of the database's rows and into the *archive*, which is
-//! in append-only segment files. That keeps the database small.
+//! in payloads (bulk bytes, stored apart). That keeps the database small.
 //!
 //! History is stored in *runs*, each of consecutive writes to one stream, which the *commit index*
 //! lists in order. Each step takes the next range of that list as one archive *batch*, and groups
@@ -19,7 +19,7 @@ use crate::engine::store::Store;
 
 /// The most positions in one archive batch.
 const POSITIONS: usize = 2048;
-/// A batch takes no more runs once it has copied this many bytes of payload out of rows.
+/// A batch takes no more runs once it has copied this many bytes of small payloads.
 const COPIED_BYTES: u64 = 2 << 20;
 /// A batch takes no more runs once its payloads, copied or not, total this many bytes.
 const PAYLOAD_BYTES: u64 = 16 << 20;
@@ -31,7 +31,7 @@ struct NewBatch {
     sections: Vec<Vec<ArchivedRun>>,
     /// The index in `sections` of each stream's latest section.
     latest: BTreeMap<StreamRef, usize>,
-    /// The payload bytes that were copied out of rows.
+    /// The payload bytes that were copied into the sections.
     copied_bytes: u64,
     /// The payload bytes of all the runs.
     payload_bytes: u64,
@@ -101,9 +101,6 @@ impl Store {
 impl HistoryTables<'_> {
     /// Retires one batch of the runs that lie at or before `through`, but not those with the newest
     /// `keep` records. Returns the number of records retired.
-    ///
-    /// The writer syncs the batch's segment before the rows change. So a crash leaves the rows, and
-    /// a segment tail that the next start cuts.
     pub fn retire_history(&mut self, through: Position, keep: u64) -> Result<u64> {
         let first = Position(self.retired().0 + 1);
         let most_records = self.store.meta.records.saturating_sub(keep);
@@ -120,7 +117,7 @@ impl HistoryTables<'_> {
                 batch.directory.runs.push(None);
                 continue;
             };
-            let payload = self.store.take_from_row(&entry.run.payload)?;
+            let payload = self.store.take_if_small(&entry.run.payload)?;
             self.delete(index_of(&entry.run.stream).place(entry.run.after.place));
             batch.push(ArchivedRun { position, entry, payload });
         }

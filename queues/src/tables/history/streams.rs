@@ -56,9 +56,14 @@ fn broken() -> Key<Broken> {
 impl Rows {
     /// A stream's committed state, which for an unknown name is the state before any history.
     pub fn stream_state(&self, stream: &StreamRef) -> Result<StreamState> {
+        Ok(self.stream_state_and_bytes(stream)?.0)
+    }
+
+    /// A stream's committed state, and the total size of its payloads here.
+    pub fn stream_state_and_bytes(&self, stream: &StreamRef) -> Result<(StreamState, u64)> {
         Ok(self
             .get(streams().stream(stream))?
-            .map_or_else(|| StreamState::start(stream), |row| row.state))
+            .map_or_else(|| (StreamState::start(stream), 0), |row| (row.state, row.bytes)))
     }
 
     /// The first `limit` streams after `after`, of any host and including deleted ones.

@@ -84,8 +84,6 @@ pub struct NewRelayItem<'a> {
     pub deltas: u64,
     /// The encoded item.
     pub bytes: &'a Bytes,
-    /// The total size of the items that arrived together, which decides where this one is stored.
-    pub group_bytes: usize,
     /// Whether the item arrived ahead of a gap.
     pub is_waiting: bool,
     /// When the item arrived.
@@ -199,11 +197,11 @@ impl MeshTables<'_> {
         relay_queue: &mut RelayQueue,
         new: NewRelayItem,
     ) -> Result<()> {
-        let NewRelayItem { from, to, deltas, bytes, group_bytes, is_waiting, time } = new;
+        let NewRelayItem { from, to, deltas, bytes, is_waiting, time } = new;
         if let Some(old) = self.relay_item_ending(relay_queue, to)? {
             self.remove_relay_item(relay_queue, &old)?;
         }
-        let payload = self.put_payload_among(PayloadOwner::Relay, bytes, group_bytes)?;
+        let payload = self.put_payload(PayloadOwner::Relay, bytes)?;
         let item = RelayItem { from, to, deltas, is_waiting, time, payload };
         if relay_queue.tally.bytes == 0 {
             relay_queue.oldest = time;

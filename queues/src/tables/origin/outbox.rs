@@ -316,6 +316,7 @@ impl OriginTables<'_> {
     ) -> Result<()> {
         let host = &batch.header().host;
         self.release_sent(old)?;
+        self.store.request_erasure();
         let payload = self.put_payload(PayloadOwner::Sent(host.clone()), batch.bytes())?;
         let dropped_deltas = batch.runs().iter().flat_map(Run::empty_slots).count() as u64;
         let new = SentBatch { dropped_deltas, payload, keeps_payload: false, ..old.clone() };

@@ -7,16 +7,15 @@
 //! directory a *journal*, the log of replicated entries, and so makes it a member's.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
-use tidepost_queues::{JournalFiles, LocalDisk, ServerFiles, StandbyStore, StoreError};
+use tidepost_queues::{Disk, Journal, LocalDisk, ServerFiles, StoreError, member_mark};
 use tidepost_wire::{MemberName, RoleName};
 
 use super::shared::{lock, random};
 use super::{Cluster, ClusterOptions};
 use crate::api::{Error, Forced};
-use crate::cluster::core::{MemberStorage, StorageState, first_log_id, forced_role, founding_role};
+use crate::cluster::core::{MemberStorage, StorageState, forced_role, founding_role};
 use crate::cluster::lease::{LogTail, Role, RoleLogError};
 use crate::server::runtime::blocking;
 
@@ -46,11 +45,7 @@ impl Cluster {
         }
         let path = data.clone();
         // The open disk keeps the directory locked until the role log is written.
-        let Some((storage, _disk)) = blocking(move || start_journal(&path, files)).await? else {
-            return Err(declined(
-                "data/journal holds entries that the store lacks; start it as a member of its old cluster first",
-            ));
-        };
+        let (storage, _disk) = blocking(move || start_journal(&path, files)).await?;
         let page = founding_role(&role, settings, &key.public(), &storage).page();
         let error = match with_founding_timeout(log.append(&tail, &page)).await {
             Ok(Some(_)) => return Ok(()),
@@ -59,8 +54,8 @@ impl Cluster {
             }
             Err(error) => error,
         };
-        // Without its journal, the directory is a single server's again.
-        let _ = JournalFiles::remove(data);
+        // Without its mark, the directory is a single server's again.
+        let _ = member_mark::remove(data);
         Err(error)
     }
 
@@ -142,28 +137,16 @@ impl Cluster {
     }
 }
 
-/// Gives a single server's store a new, empty journal, and stores `files` in it. Returns `None`,
-/// and removes nothing, if the journal of an earlier cluster holds entries that the store lacks.
-fn start_journal(
-    data: &Path,
-    files: ServerFiles,
-) -> Result<Option<(StorageState, Arc<LocalDisk>)>, StoreError> {
-    let disk = Arc::new(LocalDisk::open(data)?);
+/// Stores `files` in a server's data, and makes it the first member's of a new cluster. All entries
+/// that it had from an earlier cluster are applied.
+fn start_journal(data: &Path, files: ServerFiles) -> Result<(StorageState, LocalDisk), StoreError> {
+    let disk = LocalDisk::open(data)?;
+    Journal::leave(disk.storage())?;
+    disk.commit(&files.to_transaction())?;
     let id = u64::from_be_bytes(random()?);
-    let open = || -> Result<StorageState, StoreError> {
-        let (_, state) =
-            MemberStorage::open(disk.clone(), Arc::new(JournalFiles::open(data)?), id, false)?;
-        Ok(state)
-    };
-    if JournalFiles::exist(data) {
-        let old = open()?;
-        if old.applied != Some(old.journal.outline.head()) {
-            return Ok(None);
-        }
-        JournalFiles::remove(data)?;
-    }
-    StandbyStore(&*disk).bootstrap(first_log_id(id), files)?;
-    Ok(Some((open()?, disk)))
+    let (_, state) = MemberStorage::open(disk.storage().clone(), id, false)?;
+    member_mark::create(data)?;
+    Ok((state, disk))
 }
 
 async fn with_founding_timeout<T>(

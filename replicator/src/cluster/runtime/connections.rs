@@ -22,7 +22,7 @@ use super::shared::Shared;
 use crate::api::Event;
 use crate::cluster::core::Input;
 use crate::transport::{
-    Incoming, Mismatch, PendingHandshakes, Stream, run_both, speaks, within, write_frames,
+    Incoming, Mismatch, PendingHandshakes, Stream, run_both, within, write_frames,
 };
 
 /// The time limit for making a connection, with its TLS handshake.
@@ -102,8 +102,7 @@ async fn carry(instance: &Arc<MemberInstance>, stream: Stream, dialled: Option<M
     let (frames, outgoing) = mpsc::unbounded_channel();
     let (open, closed) = oneshot::channel();
     let Some(connection) = instance.attach(FrameSender { frames, _open: open }) else { return };
-    let is_outdated = !speaks(&stream, MEMBER_PROTOCOLS[0]);
-    instance.handle(Input::Connected { connection, dialled, is_outdated });
+    instance.handle(Input::Connected { connection, dialled });
     let (mut reader, writer) = tokio::io::split(stream);
     let reading = async {
         let mut buffer = BytesMut::new();

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use std::io;
 use std::time::{Duration, Instant};
 
-use tidepost_queues::{ServerFiles, StandbyStore};
+use tidepost_queues::ServerFiles;
 use tidepost_wire::{
     Hash, MEMBER_PROTOCOLS, MemberFrame, MemberInvite, MemberName, RosterEntry, SecretKey,
 };
@@ -119,7 +119,7 @@ async fn admit(
     }
     let instance = shared.instance()?;
     let disk = instance.disk()?;
-    let files = blocking(move || StandbyStore(&*disk).files()).await?.ok_or(Error::Stopped)?;
+    let files = blocking(move || ServerFiles::shared_in(&*disk)).await?.ok_or(Error::Stopped)?;
     instance.request(Request::Admit(member, entry)).await?;
     Ok(MemberFrame::Welcome {
         key: shared.key.to_pem(),

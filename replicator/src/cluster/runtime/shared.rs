@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use tidepost_queues::{LocalDisk, ServerFiles, StandbyStore, StoreError};
+use tidepost_queues::{Journal, LocalDisk, ServerFiles, StoreError};
 use tidepost_wire::{MEMBER_PROTOCOLS, RolePage, SecretKey};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
@@ -113,9 +113,8 @@ impl Shared {
 
     /// Tells the watchers of the server's files if a whole store now has different ones.
     pub(super) fn publish_files(&self, disk: &LocalDisk) -> Result<(), StoreError> {
-        let store = StandbyStore(disk);
-        let is_whole = store.applied()?.is_some();
-        if let Some(files) = store.files()?
+        let is_whole = Journal::applied_in(disk.storage()).is_some();
+        if let Some(files) = ServerFiles::shared_in(disk)?
             && is_whole
         {
             self.files.send_if_modified(|known| {

@@ -3,13 +3,13 @@
 //! Each time that the member ceases to be the leader (the coordinator) or its disk fails, all that
 //! is in memory is dropped, and a new instance starts from the disk, as it would after a crash. The
 //! next instance never starts before the last one's disk threads and server have let go of the
-//! disk. This file opens and closes the member's *store* (the server's database) and its *journal*
-//! of replicated entries.
+//! disk. This file opens and closes the member's data, whose log is its *journal* of replicated
+//! entries.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidepost_queues::{JournalFiles, LocalDisk, Result};
+use tidepost_queues::{LocalDisk, Result, member_mark};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
@@ -18,7 +18,7 @@ use super::shared::{Shared, lock, random};
 use super::workers::{DiskWorkers, ShutdownGuard, ShutdownWaiter};
 use crate::api::{ClusterEvent, ClusterStatus, Error, MemberState};
 use crate::cluster::core::{Candidacy, EndReason, Input, Member, MemberStorage};
-use crate::server::runtime::{blocking, start_tidying};
+use crate::server::runtime::{blocking, start_maintenance};
 
 /// The wait before a disk that has failed is opened again.
 const REOPEN_AFTER: Duration = Duration::from_secs(1);
@@ -59,11 +59,11 @@ impl MemberSupervisor {
                 Some(disk) => disk,
                 None => open_store(&shared)?,
             };
-            let journal_files = Arc::new(JournalFiles::open(&shared.data)?);
             let disk_id = u64::from_be_bytes(random()?);
             let seed = u64::from_be_bytes(random()?);
             let (storage, state) =
-                MemberStorage::open(disk.clone(), journal_files, disk_id, needs_new_disk_id)?;
+                MemberStorage::open(disk.storage().clone(), disk_id, needs_new_disk_id)?;
+            member_mark::create(&shared.data)?;
             shared.publish_files(&disk)?;
             let settings = lock(&shared.settings).clone();
             let member =
@@ -102,9 +102,8 @@ impl MemberSupervisor {
             let _ = listening.await;
         }
         if let Some(disk) = self.disk.take() {
-            disk.end_backups();
             // If this fails, the next start only has more to read.
-            let _ = blocking(move || disk.close()).await;
+            let _ = blocking(move || disk.storage().close()).await;
         }
         self.shared.has_stopped.send_replace(true);
     }
@@ -162,7 +161,7 @@ impl MemberSupervisor {
             }
             Ending::DiskFailed(error) => {
                 if let Some(disk) = self.disk.take() {
-                    disk.end_backups();
+                    disk.storage().end();
                 }
                 self.shared.show_failure(error.to_string());
             }
@@ -172,10 +171,7 @@ impl MemberSupervisor {
 
 fn open_store(shared: &Shared) -> Result<Arc<LocalDisk>> {
     let disk = Arc::new(LocalDisk::open(&shared.data)?);
-    // The journal is written before any row is, so raising the format cannot wait for the first
-    // commit.
-    disk.raise_format()?;
-    start_tidying(Arc::downgrade(&disk))?;
+    start_maintenance(&disk)?;
     Ok(disk)
 }
 

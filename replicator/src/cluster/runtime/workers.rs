@@ -13,8 +13,8 @@ use std::sync::{Arc, mpsc};
 use std::time::SystemTime;
 
 use tidepost_queues::filesystem::Replacement;
-use tidepost_queues::{Backup, Parts, Result, StandbyStore, StoreError};
-use tidepost_wire::{LogId, encode};
+use tidepost_queues::{Backup, LocalDisk, Result, ServerFiles, Snapshot, StoreError};
+use tidepost_wire::encode;
 
 use super::instance::MemberInstance;
 use crate::api::ClusterEvent;
@@ -47,14 +47,14 @@ impl ShutdownWaiter {
 }
 
 /// A snapshot that is being read for one standby.
-struct Snapshot {
-    chunks: Parts,
-    /// The last journal entry that the snapshot includes. It is found in one of the chunks.
-    log_id: Option<LogId>,
+struct OutgoingSnapshot {
+    chunks: Snapshot,
+    /// Keeps the directory locked. It is the last field, and so is dropped last.
+    _disk: Arc<LocalDisk>,
 }
 
 /// The snapshots that are being read, by the connection that each is sent on.
-type Snapshots = HashMap<ConnectionId, Snapshot>;
+type Snapshots = HashMap<ConnectionId, OutgoingSnapshot>;
 /// A job for a thread that owns the state `S`.
 type Job<S> = Box<dyn FnOnce(&mut S) + Send>;
 
@@ -140,12 +140,8 @@ fn store_job(
     storage: &MemberStorage,
     job: StoreJob,
 ) -> Result<JobResult> {
-    // A backup that is being read must not go on over a store that is being erased.
-    if let StoreJob::Erase { has_diverged, .. } = job {
-        instance.disk()?.interrupt_backups();
-        if has_diverged {
-            back_up_diverged_store(instance)?;
-        }
+    if let StoreJob::Erase { has_diverged: true, .. } = job {
+        back_up_diverged_store(instance)?;
     }
     let result = storage.store_job(job)?;
     if !matches!(result, JobResult::Installed) {
@@ -157,7 +153,7 @@ fn store_job(
 /// Writes the store to `diverged-TIME.backup`, because it may hold acknowledged data that no other
 /// member has. If this fails, nothing is erased.
 fn back_up_diverged_store(instance: &MemberInstance) -> Result<()> {
-    let Some(files) = StandbyStore(&*instance.disk()?).files()? else { return Ok(()) };
+    let Some(files) = ServerFiles::shared_in(&*instance.disk()?)? else { return Ok(()) };
     let data = &instance.shared.data;
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let path = data.join(format!("diverged-{}.backup", now.as_millis()));
@@ -188,17 +184,13 @@ fn next_chunk(
     let snapshot = match snapshots.entry(connection) {
         Entry::Occupied(begun) => begun.into_mut(),
         Entry::Vacant(vacant) => {
-            vacant.insert(Snapshot { chunks: Parts::of(instance.disk()?)?, log_id: None })
+            let disk = instance.disk()?;
+            let chunks = Snapshot::of(disk.storage().clone())?;
+            vacant.insert(OutgoingSnapshot { chunks, _disk: disk })
         }
     };
-    match snapshot.chunks.next_part()? {
-        Some(mut chunk) => {
-            // The log id is sent last, by itself, so that a store that is cut short never looks
-            // whole.
-            let log_id = chunk.take_log_id();
-            snapshot.log_id = snapshot.log_id.or(log_id);
-            Ok(SnapshotRead::Chunk(encode(&chunk)))
-        }
-        None => snapshot.log_id.map(SnapshotRead::End).ok_or(StoreError::Closed),
+    match snapshot.chunks.next_chunk()? {
+        Some(chunk) => Ok(SnapshotRead::Chunk(encode(&chunk))),
+        None => snapshot.chunks.applied().map(SnapshotRead::End).ok_or(StoreError::Closed),
     }
 }

@@ -135,13 +135,13 @@ impl Core {
                 )?;
             }
             Input::Repair { ticket, stream, from, faults } => {
-                start_repair(
-                    &mut store.host(),
-                    env,
-                    out,
-                    peers,
-                    RepairRequest { ticket, stream, from, faults },
-                )?;
+                let request = RepairRequest { ticket, stream, from, faults, resolves_fork: true };
+                start_repair(&mut store.host(), env, out, peers, request)?;
+            }
+            Input::Mend { ticket, stream, from, faults } => {
+                let from = Some(from);
+                let request = RepairRequest { ticket, stream, from, faults, resolves_fork: false };
+                start_repair(&mut store.host(), env, out, peers, request)?;
             }
             Input::GiveUp(flaws) => {
                 for flaw in &flaws {

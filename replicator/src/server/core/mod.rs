@@ -91,7 +91,7 @@ use self::origin::{Lanes, Waiters};
 use self::peer::{Peers, Shared};
 pub use self::writes::read_receipt;
 use self::writes::{ParkedWrites, WriteGroup, WritePath, submit_group};
-use crate::api::{Applies, Event, Exit, Settings};
+use crate::api::{Applies, Exit, Settings};
 
 /// How far the serial numbers of this server's announcements, the signed statements that it spreads
 /// through relays, jump at a start. That is far more than a server gives out between two commits,
@@ -185,9 +185,6 @@ impl Core {
         core.configure()?;
         recover_if_data_was_lost(&mut core.store.recovery(), &core.env, &mut core.out)?;
         core.run_deferred_tasks()?;
-        for (segment, bytes) in core.store.cut_tails() {
-            core.out.report(Event::TailCut { segment: segment.to_string(), bytes: *bytes });
-        }
         // A server finds some of its counts in the background. An inspection reports only once, so
         // it waits for them here.
         while mode == Mode::Inspect && core.out.has_more_work() {

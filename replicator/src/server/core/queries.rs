@@ -17,7 +17,7 @@ use tidepost_queues::{KnownKeys, Result, Rows};
 use tidepost_wire::{DeltaId, Lineage, Position, Producer, StreamRef};
 
 use super::Core;
-use crate::api::{Head, OpenedDelta, QueuedDelta, Selection, Settings, Status};
+use crate::api::{Head, OpenedDelta, QueueBytes, QueuedDelta, Selection, Settings, Status};
 use crate::server::core::admin::{
     QueueCursor, StatusSources, committed_head, head_after_change, list_queue_page, open_delta,
     tentative_head,
@@ -85,6 +85,17 @@ impl Core {
             last_exit: self.last_exit,
         };
         sources.status()
+    }
+
+    /// The sizes of the queues, of which `status` is this server's status.
+    pub(crate) fn queue_bytes(&self, status: &Status) -> QueueBytes {
+        let present = self.peers.present.values().map(|peer| &peer.queues.outbox);
+        let mut bytes = QueueBytes { inbound: status.inbound.bytes, ..QueueBytes::default() };
+        for cursors in present.chain(self.peers.former.values()).map(|outbox| outbox.cursors()) {
+            bytes.waiting += cursors.waiting().bytes;
+            bytes.kept += (cursors.settled - cursors.floor).bytes;
+        }
+        bytes
     }
 
     /// One page of the selected deltas in the queues, from `cursor` on or from the start. Also

@@ -82,7 +82,7 @@ async fn send(mut backup: Backup, disk: &LocalDisk, pieces: &mpsc::Sender<Piece>
                     break room.send(Piece { bytes, completes_backup: backup.is_whole() });
                 }
                 // The wait goes on unless the disk is being closed, or the caller has gone.
-                Err(_paused) if !disk.has_ended_backups() => {}
+                Err(_paused) if !disk.storage().has_ended() => {}
                 _ => return,
             }
         }

@@ -49,7 +49,7 @@ impl Clock {
     }
 }
 
-fn wall_time() -> Timestamp {
+pub(super) fn wall_time() -> Timestamp {
     Timestamp(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64)
 }
 

@@ -20,8 +20,8 @@ use super::mailbox::{Barrier, Message, ReplyTo};
 use super::supervisor::Supervisor;
 use super::term::Term;
 use super::writer::WriterThread;
-use crate::api::{Event, Health};
-use crate::server::core::{Action, ConnectionId, Core, Input, LEAST_RESERVE, Now, Reply, Ticket};
+use crate::api::{DiskStatus, Event, Health};
+use crate::server::core::{Action, ConnectionId, Core, Input, Now, Reply, Ticket};
 
 /// The most messages that one step takes in before it lets the core work.
 const MESSAGES_PER_STEP: usize = 1024;
@@ -235,6 +235,8 @@ impl Engine {
             Message::Status(reply_to, barrier) => {
                 core.work(now)?;
                 let mut status = core.status()?;
+                let queue_bytes = core.queue_bytes(&status);
+                status.disk = DiskStatus::new(self.data.disk.storage().report(), queue_bytes);
                 if self.commit_has_taken(SLOW_COMMIT) {
                     status.health = Health::Failed(format!(
                         "the disk has not finished a write in {SLOW_COMMIT:?}"
@@ -257,7 +259,8 @@ impl Engine {
                     self.supervisor.commit_synced(written.took);
                 }
                 if let Some(bytes) = free_bytes {
-                    self.has_space = bytes >= LEAST_RESERVE;
+                    self.has_space =
+                        self.data.awaits_space && self.data.disk.storage().can_write()?;
                     core.handle(now, Input::DiskFree(bytes))?;
                 }
             }

@@ -10,6 +10,7 @@
 //! - `operations`, `upkeep`, `bundles`, `joining`: the methods for an operator.
 //! - `mailbox`, `engine`, `writer`, `wakeups`: run the protocol, and sync its transactions.
 //! - `supervisor`: opens the data directory, and opens it again after a failure of the disk.
+//! - `scrub`: reads everything in the background, and mends damage from a peer.
 //! - `network`, `connection`, `clock`, `threads`: sockets, time, and work that blocks.
 //! - `options`, `term`: what a node is opened with, and its hook for running in a cluster.
 
@@ -26,6 +27,7 @@ mod network;
 mod operations;
 mod options;
 mod queries;
+mod scrub;
 mod state;
 mod supervisor;
 mod term;
@@ -52,12 +54,13 @@ pub use self::lamport::LamportMerge;
 use self::mailbox::{Mailbox, Message};
 use self::network::Network;
 pub use self::options::Options;
+use self::scrub::{Scrub, ScrubResults};
 use self::supervisor::Supervisor;
 pub use self::term::Term;
 pub(crate) use self::term::{Coordinator, TermStage};
-pub(crate) use self::threads::{blocking, catch_database_panic, spawn, start_tidying};
+pub(crate) use self::threads::{blocking, catch_database_panic, spawn, start_maintenance};
 use crate::api::{Error, Receipt, Refusal, Settings, Status, Submission};
-use crate::server::core::{Input, Reply, Ticket, read_receipt};
+use crate::server::core::{Input, Mode, Reply, Ticket, read_receipt};
 use crate::transport::Tls;
 
 /// A handle to a running server. Clones share the server, which stops when the last is dropped.
@@ -70,6 +73,7 @@ struct Inner {
     /// The next ticket. A ticket pairs a request with its reply, and is never used twice.
     next_ticket: AtomicU64,
     watchers: Watchers,
+    scrub: Arc<ScrubResults>,
     /// The cluster member that runs this server, if it is in a cluster.
     coordinator: Option<Arc<dyn Coordinator>>,
     /// The status just after the data was first opened, if it could be.
@@ -107,6 +111,8 @@ impl Node {
             let mailbox = mailbox.clone();
             tokio::spawn(term.on_ending(move || mailbox.post_input(Input::Stop)));
         }
+        let scrubbed = (options.mode == Mode::Serve)
+            .then(|| (options.data.clone(), options.settings.scrub_every));
         let mut supervisor = Supervisor::new(options, network.clone(), mailbox.clone(), inbox);
         let (opened, supervisor) =
             blocking(move || Ok((supervisor.open_first()?, supervisor))).await?;
@@ -124,15 +130,20 @@ impl Node {
             end.send_replace(Some(result));
         })?;
         let next_ticket = AtomicU64::new(0);
-        Ok(Self(Arc::new(Inner {
+        let node = Self(Arc::new(Inner {
             mailbox,
             next_ticket,
             watchers,
+            scrub: Arc::default(),
             coordinator,
             first_status,
             reopening,
             ended,
-        })))
+        }));
+        if let Some((data, every)) = scrubbed {
+            Scrub::start(&node, data, every).await;
+        }
+        Ok(node)
     }
 
     /// Submits a delta. Once it has a receipt, it is on disk and will get exactly one outcome.

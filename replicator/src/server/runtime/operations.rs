@@ -7,6 +7,7 @@
 //! is on disk when the method returns, and is refused while the disk is too full for any write.
 //! `retry` and a dry run store nothing, and so are not refused for that.
 
+use tidepost_queues::Effort;
 use tidepost_wire::{DeltaId, ServerName, StreamRef};
 
 use super::Node;
@@ -72,7 +73,7 @@ impl Node {
     pub async fn forget(&self, stream: StreamRef) -> Result<(), Error> {
         self.check_writable().await?;
         self.request(|ticket| Input::Forget(ticket, stream)).await?;
-        Ok(())
+        self.settle_storage(Effort::Reclaim).await
     }
 
     /// Gives up on a server that is no longer a peer. The deltas for it that have no outcome become

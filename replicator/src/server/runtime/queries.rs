@@ -54,6 +54,7 @@ impl Node {
         {
             status.is_current = false;
         }
+        self.0.scrub.add_to(&mut status.disk);
         Ok(status)
     }
 

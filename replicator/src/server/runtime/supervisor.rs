@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use tidepost_queues::{JournalFiles, LocalDisk, Opening, Result, StoreError, Writer};
+use tidepost_queues::{LocalDisk, Opening, Result, StoreError, Writer, member_mark};
 use tidepost_wire::SecretKey;
 use tokio::sync::watch;
 
@@ -24,7 +24,7 @@ use super::mailbox::{Mailbox, Message};
 use super::network::Network;
 use super::options::Options;
 use super::term::Term;
-use super::threads::start_tidying;
+use super::threads::start_maintenance;
 use super::writer::{WriterState, WriterThread};
 use crate::api::{Applies, Error, Event, Health, LinkState, Observer, Refusals, Settings, Status};
 use crate::server::core::{Core, Input, LEAST_RESERVE, Mode};
@@ -123,7 +123,6 @@ impl Supervisor {
     }
 
     fn open(&mut self) -> Result<OpenData> {
-        let awaits_space = self.mode == Mode::Serve && self.is_full();
         let mut seed = [0; 32];
         getrandom::fill(&mut seed).map_err(|error| StoreError::io("get random bytes", error))?;
         let disk = match &self.term {
@@ -131,6 +130,12 @@ impl Supervisor {
             None => self.open_disk()?,
         };
         self.data_was_made = true;
+        let storage = disk.storage();
+        let awaits_space = self.mode == Mode::Serve && !storage.can_write()?;
+        storage.account()?;
+        if let Some((file, bytes)) = storage.report().torn.filter(|_| self.term.is_none()) {
+            self.report(&Event::TailCut { segment: file.to_string(), bytes });
+        }
         // A disk that is too full for any write is opened only for reading, until it has space.
         let mode = if awaits_space { Mode::Inspect } else { self.mode };
         let settings = self.settings.clone();
@@ -145,20 +150,20 @@ impl Supervisor {
             self.clock.now(),
         )?;
         core.set_epoch(self.term.as_ref().map_or(0, Term::epoch));
-        core.handle(self.clock.now(), Input::DiskFree(self.free_bytes()))?;
+        core.handle(self.clock.now(), Input::DiskFree(storage.free_bytes()?))?;
         if self.first_status.is_none() {
             self.first_status = Some(core.status()?);
         }
-        if mode == Mode::Serve && self.term.is_none() {
-            start_tidying(Arc::downgrade(&disk))?;
+        if self.mode == Mode::Serve && self.term.is_none() {
+            start_maintenance(&disk)?;
         }
         Ok(OpenData { core, disk, awaits_space })
     }
 
     /// Opens the disk of a single server. A cluster member's may only be inspected, because a write
-    /// that bypassed its journal would reach no other member.
+    /// that bypassed its cluster would reach no other member.
     fn open_disk(&self) -> Result<Arc<LocalDisk>> {
-        if self.mode != Mode::Inspect && JournalFiles::exist(&self.data) {
+        if self.mode != Mode::Inspect && member_mark::exists(&self.data) {
             return Err(StoreError::Clustered(self.data.clone()));
         }
         let opening = Opening {
@@ -253,7 +258,7 @@ impl Supervisor {
         let writer = WriterThread::start(WriterState {
             writer: Writer::sharing_latch_with(data.core.rows()),
             coordinator: self.term.as_ref().map(Term::coordinator),
-            data: self.data.clone(),
+            disk: data.disk.clone(),
             opening: self.openings,
             mailbox: self.mailbox.clone(),
             engine: Arc::downgrade(&shared),
@@ -268,7 +273,7 @@ impl Supervisor {
         let Engine { data, writer, waiting, mut supervisor, .. } = { engine };
         let owns_disk = supervisor.term.is_none();
         if owns_disk {
-            data.disk.end_backups();
+            data.disk.storage().end();
         }
         let interruption = match &ending {
             Err(error) => Some(Error::Interrupted(error.to_string())),
@@ -290,7 +295,7 @@ impl Supervisor {
         }
         if matches!(ending, Ok(Ending::Stopped)) && supervisor.mode != Mode::Inspect && owns_disk {
             // If this fails, the next start only has more to read.
-            let _ = data.disk.close();
+            let _ = data.disk.storage().close();
         }
         (supervisor, ending)
     }

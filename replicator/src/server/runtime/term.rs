@@ -3,8 +3,8 @@
 //!
 //! A cluster member that becomes the leader, called the coordinator, hands out a [`Term`], and the
 //! server is opened with it. The server then knows the cluster only as a [`Coordinator`], through
-//! which its writer thread passes every commit (one database transaction). A commit is written to
-//! the database only once it is *cleared*: synced to the journal of every member that could take
+//! which its writer thread passes every commit (one database transaction). A commit is applied
+//! only once it is *cleared*: synced to the journal of every member that could take
 //! over. So a commit that is reported as durable survives a failover, and the protocol need not
 //! know about clusters.
 
@@ -114,7 +114,7 @@ impl Drop for Term {
     }
 }
 
-/// Replicates a commit, and writes it to the store once it is cleared. It fails with
+/// Replicates a commit, and applies it to the store once it is cleared. It fails with
 /// [`StoreError::Closed`] if the term ends first. The next coordinator may then still keep the
 /// commit.
 pub(super) fn write_replicated(
@@ -122,13 +122,13 @@ pub(super) fn write_replicated(
     writer: &mut Writer,
     commit: &Commit,
 ) -> Result<Durable<CommitNumber>> {
-    let entry = commit.to_entry();
+    let entry = commit.transaction().to_entry();
     if entry.len() > ENTRY_BYTES {
         return Err(StoreError::io("add to the journal", "a transaction is larger than 512 MiB"));
     }
     coordinator.propose(entry);
     let mut number = 0;
-    let written = writer.write_entry(commit, || {
+    let written = writer.apply_entry(commit, || {
         let log_id = coordinator.wait_until_cleared()?;
         number = log_id.number;
         Ok(log_id)

@@ -1,21 +1,23 @@
 //! Helpers that run blocking disk work away from tokio's workers, for a server and for a cluster
-//! member alike: on tokio's blocking pool, on a named thread, or on the thread that compacts the
-//! database.
+//! member alike: on tokio's blocking pool, on a named thread, or on the thread that does the
+//! storage's background work.
 //!
 //! `blocking` and `catch_database_panic` turn a panic into an ordinary `StoreError`, so that no
-//! caller waits for ever. `spawn` catches no panic, and the compacting thread ignores its errors.
+//! caller waits for ever. `spawn` catches no panic, and the storage reports its own errors.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Weak;
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use tidepost_queues::{LocalDisk, Result, StoreError};
+use tidepost_queues::{Disk, LocalDisk, Result, Storage, StoreError};
 
 use crate::api::Error;
 
-/// The pause between two rounds of flushing and compacting the database.
-const TIDY_EVERY: Duration = Duration::from_millis(500);
+/// The longest pause in the storage's background work.
+const MAINTAIN_EVERY: Duration = Duration::from_millis(500);
+/// Measuring the disk space takes at most one part in this many of the time.
+const MEASURING_SHARE: u32 = 100;
 
 /// Runs `work` on tokio's blocking pool, and waits for it.
 pub(crate) async fn blocking<T: Send + 'static>(
@@ -40,15 +42,49 @@ pub(crate) fn catch_database_panic<T>(work: impl FnOnce() -> Result<T>) -> Resul
         .unwrap_or_else(|_| Err(StoreError::io("write", "the database failed")))
 }
 
-/// Starts the thread that flushes and compacts the database. It ends when the disk is closed.
-pub(crate) fn start_tidying(disk: Weak<LocalDisk>) -> Result<()> {
-    spawn("tidier", move || {
-        while let Some(disk) = disk.upgrade() {
-            // A failure that matters fails the next commit too. Any other only leaves space in use.
-            let _ = disk.tidy();
+/// Decides when the storage's disk space is measured, which takes a look at every file.
+#[derive(Default)]
+struct Measuring {
+    /// The time before which no measurement is made.
+    not_before: Duration,
+    /// The storage's count of syncs at the last measurement, unless it has done other work since.
+    measured_at: Option<u64>,
+}
+
+impl Measuring {
+    fn measure_if_due(&mut self, storage: &Storage, now: Duration, has_worked: bool) {
+        if has_worked {
+            self.measured_at = None;
+        }
+        let syncs = storage.syncs();
+        if now >= self.not_before && self.measured_at != Some(syncs) {
+            let began = Instant::now();
+            // After a failure the last figures stay.
+            self.measured_at = storage.account().ok().map(|_| syncs);
+            self.not_before = now + MAINTAIN_EVERY.max(began.elapsed() * MEASURING_SHARE);
+        }
+    }
+}
+
+/// Starts the thread that flushes, cleans and erases. It ends when the disk is closed.
+pub(crate) fn start_maintenance(disk: &Arc<LocalDisk>) -> Result<()> {
+    let weak = Arc::downgrade(disk);
+    let thread = spawn("cleaner", move || {
+        let began = Instant::now();
+        let mut measuring = Measuring::default();
+        while let Some(disk) = weak.upgrade().filter(|disk| !disk.storage().has_ended()) {
+            // The step is tried again after a failure. One that lasts fails the commits too, once
+            // too much waits for a flush.
+            let stepped = catch_database_panic(|| disk.storage().maintain(began.elapsed()));
+            measuring.measure_if_due(disk.storage(), began.elapsed(), matches!(stepped, Ok(true)));
             drop(disk);
-            thread::sleep(TIDY_EVERY);
+            match stepped {
+                Ok(true) => {}
+                Ok(false) => thread::park_timeout(MAINTAIN_EVERY),
+                Err(_) => thread::sleep(MAINTAIN_EVERY),
+            }
         }
     })?;
+    disk.storage().wake_with(move || thread.thread().unpark());
     Ok(())
 }

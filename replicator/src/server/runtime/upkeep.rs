@@ -1,5 +1,5 @@
 //! The node's calls with which an operator looks after a server's stored records: *retiring* old
-//! ones from the database to archive files, *trimming* (deleting) the oldest, repairing them from
+//! ones from the index to the archive, *trimming* (deleting) the oldest, repairing them from
 //! another server, and ending a *recovery*, in which a server that lost data waits for its peers.
 //!
 //! Each method passes requests to the protocol's state machine, which does the work. A change is on
@@ -8,10 +8,11 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{Fault, Flaw};
+use tidepost_queues::{Effort, Fault, Flaw};
 use tidepost_wire::{Place, ServerName, StreamRef};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::threads::blocking;
 use super::{Node, disk_full};
 use crate::api::{Error, RepairError, Retired, Trimmed};
 use crate::server::core::{Input, Reply};
@@ -28,7 +29,9 @@ impl Node {
     pub async fn retire(&self) -> Result<Retired, Error> {
         self.check_writable().await?;
         match self.request(Input::Retire).await? {
-            Reply::Retired(retired) => Ok(retired),
+            Reply::Retired(retired) => {
+                self.settle_storage(Effort::Compress).await.map(|()| retired)
+            }
             Reply::Refused(full) => Err(disk_full(full)),
             _ => Err(Error::Stopped),
         }
@@ -50,9 +53,19 @@ impl Node {
         let through = before.saturating_sub(1);
         match self.request(|ticket| Input::Trim { ticket, stream, through, force, dry_run }).await?
         {
-            Reply::Trimmed(trimmed) => Ok(trimmed),
+            Reply::Trimmed(trimmed) if dry_run => Ok(trimmed),
+            Reply::Trimmed(trimmed) => self.settle_storage(Effort::Reclaim).await.map(|()| trimmed),
             _ => Err(Error::Stopped),
         }
+    }
+
+    /// Waits until the storage has done all the cleaning that this effort finds.
+    pub(super) async fn settle_storage(&self, effort: Effort) -> Result<(), Error> {
+        let disk = self.read_unsynced(|data| Ok(data.disk.clone())).await?;
+        blocking(move || disk.storage().settle(effort).and_then(|()| disk.storage().account()))
+            .await?;
+        self.0.scrub.look_again();
+        Ok(())
     }
 
     /// Mends the `faults` that [`Node::verify`] found, with the records of the peer `from`, as far
@@ -102,13 +115,16 @@ impl Node {
             let Ok(changed) = timeout(LINK_TIMEOUT, changes.next()).await else { break };
             changed?;
         }
+        self.0.scrub.look_again();
         Ok(())
     }
 
     /// Writes off the receipts and kept deltas among `flaws`, which [`Node::scrub`] could not read.
     pub async fn give_up(&self, flaws: Vec<Flaw>) -> Result<(), Error> {
         self.check_writable().await?;
-        self.apply(Input::GiveUp(flaws)).await
+        self.apply(Input::GiveUp(flaws)).await?;
+        self.0.scrub.look_again();
+        Ok(())
     }
 
     /// Ends a recovery's wait for the peers that have no link. A peer that connects later is still

@@ -158,7 +158,7 @@ mod tests {
     use super::*;
 
     fn commit() -> Arc<Commit> {
-        Arc::new(Commit::of_rows(Default::default()))
+        Arc::default()
     }
 
     #[test]

@@ -4,10 +4,9 @@
 //! The engine, which runs the protocol's state machine, hands this thread a commit, and the thread
 //! posts back the proof that the commit is durable. Nothing is acknowledged without that proof.
 //! Between commits the thread runs the engine itself, which saves a switch of threads for each. It
-//! also measures the disk's free space. In a cluster each commit is replicated before it is written
-//! to the store.
+//! also measures the disk's free space. In a cluster each commit is replicated before readers
+//! see it.
 
-use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -31,7 +30,7 @@ pub(super) struct WriterState {
     /// The cluster member that replicates each commit, if the server is in a cluster.
     pub(super) coordinator: Option<Arc<dyn Coordinator>>,
     /// The data directory, whose free space is measured.
-    pub(super) data: PathBuf,
+    pub(super) disk: Arc<LocalDisk>,
     /// Which opening of the data this writer belongs to. Its messages carry the number.
     pub(super) opening: u64,
     pub(super) mailbox: Mailbox,
@@ -59,7 +58,7 @@ impl WriterState {
             };
             let mut free_bytes = None;
             if unmeasured_bytes >= MEASURE_BYTES || measured_at.elapsed() >= MEASURE_EVERY {
-                free_bytes = LocalDisk::free_bytes(&self.data).ok();
+                free_bytes = self.disk.storage().free_bytes().ok();
                 measured_at = Instant::now();
                 unmeasured_bytes = 0;
             }

@@ -1,14 +1,39 @@
-//! Access to a server's files from outside the server: finding records in its segments (the
-//! append-only files of large payloads), copying its directory, and putting a copy back. Tests use
-//! these to measure disk use, and to stage damage or a rollback. The caller must stop the server
-//! before it copies or replaces the directory.
+//! Access to a server's files from outside the server: finding records in them, measuring them,
+//! copying its directory, and putting a copy back. Tests use these to stage damage or a rollback.
+//! The caller must stop the server before it copies or replaces the directory.
 
 use std::fs;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
 use super::Server;
+
+/// The bytes with which every block that zstd has compressed begins.
+const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
+
+/// The paths of all files within a directory, at any depth, in order.
+fn files_within(dir: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut paths: Vec<_> = entries
+        .flat_map(|path| if path.is_dir() { files_within(&path) } else { vec![path] })
+        .collect();
+    paths.sort();
+    paths
+}
+
+/// Where these bytes of a file hold the text: the text itself, or else a compressed block of it.
+fn place_of(text: &[u8], bytes: &[u8]) -> Option<Range<usize>> {
+    let find = |within: &[u8]| within.windows(text.len()).position(|part| part == text);
+    let block_at = |at: usize| {
+        let block = at..at + zstd::zstd_safe::find_frame_compressed_size(&bytes[at..]).ok()?;
+        find(&zstd::decode_all(&bytes[block.clone()]).ok()?).map(|_| block)
+    };
+    let starts = (0..bytes.len()).filter(|at| bytes[*at..].starts_with(&ZSTD_MAGIC));
+    find(bytes).map(|at| at..at + text.len()).or_else(|| starts.filter_map(block_at).next())
+}
 
 fn copy_tree(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
@@ -32,30 +57,40 @@ impl Server {
         self.program = program.into();
     }
 
-    /// The paths of the segment files, oldest first.
-    pub fn segments(&self) -> Vec<PathBuf> {
-        let mut paths: Vec<_> = fs::read_dir(self.dir.join("data/segments"))
-            .unwrap()
-            .map(|entry| entry.unwrap().path())
-            .collect();
-        paths.sort();
-        paths
+    /// The paths of the files within this part of the data directory, such as `log`, in order.
+    pub fn files(&self, part: &str) -> Vec<PathBuf> {
+        files_within(&self.dir.join("data").join(part))
     }
 
-    pub fn segment_bytes(&self) -> u64 {
-        self.segments()
-            .iter()
-            .filter_map(|path| fs::metadata(path).ok())
-            .map(|file| file.len())
-            .sum()
+    /// The log file that is written next.
+    pub fn last_log(&self) -> PathBuf {
+        let is_numbered = |path: &PathBuf| path.extension().is_some();
+        self.files("log").into_iter().rfind(is_numbered).expect("a log has a file")
     }
 
-    /// The oldest segment that holds this text, and the text's byte offset in it.
-    pub fn find_in_segments(&self, text: &str) -> Option<(PathBuf, usize)> {
-        let place = |path: &Path| {
-            fs::read(path).ok()?.windows(text.len()).position(|part| part == text.as_bytes())
-        };
-        self.segments().into_iter().find_map(|path| place(&path).map(|at| (path, at)))
+    /// The disk space that this part of the data directory takes, as `du` counts it.
+    pub fn disk_use(&self, part: &str) -> u64 {
+        let files = self.files(part).into_iter().filter_map(|path| fs::metadata(path).ok());
+        files.map(|file| file.blocks() * 512).sum()
+    }
+
+    /// Every file of the data directory that holds this text, even compressed, with the place.
+    pub fn find_in_files(&self, text: &str) -> Vec<(PathBuf, Range<usize>)> {
+        let place = |path: &Path| place_of(text.as_bytes(), &fs::read(path).ok()?);
+        self.files("").into_iter().filter_map(|path| place(&path).map(|at| (path, at))).collect()
+    }
+
+    /// Flips a bit in each stored copy of this text, and returns the last file that it has changed.
+    pub fn flip_a_bit_in(&self, text: &str) -> PathBuf {
+        let mut places = self.find_in_files(text);
+        for (path, place) in &places {
+            let file = fs::File::options().read(true).write(true).open(path).unwrap();
+            let middle = place.start.midpoint(place.end) as u64;
+            let mut byte = [0];
+            file.read_exact_at(&mut byte, middle).unwrap();
+            file.write_all_at(&[byte[0] ^ 1], middle).unwrap();
+        }
+        places.pop().expect("some file holds the text").0
     }
 
     /// A copy of a stopped server's directory, as a snapshot of its machine would hold it.

@@ -213,12 +213,10 @@ fn a_check_touches_nothing_and_names_damage_that_does_not_stop_a_restore() {
     assert_eq!(names(north.dir()), before);
 
     north.stop();
-    let segments = north.dir().join("data/segments");
-    for name in names(&segments) {
-        let mut bytes = fs::read(segments.join(&name)).unwrap();
-        bytes[150_000] ^= 1;
-        fs::write(segments.join(name), bytes).unwrap();
-    }
+    let largest = north.files("log").into_iter().max_by_key(|log| log.metadata().unwrap().len());
+    let mut bytes = fs::read(largest.as_ref().unwrap()).unwrap();
+    bytes[150_000] ^= 1;
+    fs::write(largest.unwrap(), bytes).unwrap();
     fs::remove_file(&file).unwrap();
     north.run(&["backup", &file]).expect(1, "blob@north");
     let copy = vacant("north");
@@ -240,12 +238,9 @@ fn a_backup_that_fails_leaves_the_older_one_and_nothing_else() {
             (vec!["backup".into()], b"older".into())
         );
     };
-    for own in ["server.key", "data/front"] {
+    for own in ["server.key", "data/high-water"] {
         north.run(&["backup", north.dir().join(own).to_str().unwrap()]).expect(2, "own files");
     }
-    // A directory in a segment's place has a length, and cannot be read.
-    fs::create_dir_all(north.dir().join("data/segments/000000000099.seg/inside")).unwrap();
-    fails("000000000099.seg");
     fs::copy(init("other").dir().join("server.key"), north.dir().join("server.key")).unwrap();
     fails("put its own key back");
     north.edit_config(|text| text + "\n[nonsense]\n");

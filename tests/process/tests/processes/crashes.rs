@@ -103,16 +103,8 @@ fn f4_a_remote_that_lost_its_data_directory_goes_on() {
 fn a_flipped_bit_is_named_by_verify_and_never_served() {
     let north = crate::init("north");
     north.ok(&["append", "doc", "--create", "\"first\""]);
-    north.ok(&["append", "doc", &format!("\"{}\"", "x".repeat(100_000))]);
-    let segment = std::fs::read_dir(north.dir().join("data/segments"))
-        .unwrap()
-        .next()
-        .unwrap()
-        .unwrap()
-        .path();
-    let mut bytes = std::fs::read(&segment).unwrap();
-    bytes[50_000] ^= 1;
-    std::fs::write(&segment, bytes).unwrap();
-    north.run(&["verify"]).expect(1, "segments/000000000001.seg");
+    north.ok(&["append", "doc", "\"second\""]);
+    let file = north.flip_a_bit_in("second");
+    north.run(&["verify"]).expect(1, file.file_name().unwrap().to_str().unwrap());
     assert_eq!(north.run(&["read", "doc"]).expect(1, "is damaged").text(), "\"first\"\n");
 }

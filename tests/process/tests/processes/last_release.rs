@@ -11,7 +11,7 @@ use serde_json::json;
 use tidepost_tests::process::{Server, wait_until};
 use tidepost_tests::trace::Trace;
 
-use crate::clusters::{Cluster, LONG, NAMES, Witness, view};
+use crate::clusters::{Cluster, NAMES, SHORT, Witness, view};
 use crate::{DRAIN, assert_holds, lines, numbers, peered, program, relays};
 
 const NOTES: &str = "notes@north";
@@ -114,7 +114,7 @@ fn at_either_end_of_a_bundle() {
 
 #[test]
 #[ignore = "needs the program of 0.1.0"]
-fn it_opens_a_directory_that_was_only_checked_and_refuses_one_that_was_written() {
+fn it_opens_a_directory_that_was_only_checked_and_refuses_one_that_was_opened() {
     let mut north = init("north", "north");
     let (old_backup, new_backup) = (north.file("old", ""), north.file("new", ""));
     north.ok(&["append", NOTES, "--create", "0"]);
@@ -137,21 +137,24 @@ fn it_opens_a_directory_that_was_only_checked_and_refuses_one_that_was_written()
 
 #[test]
 #[ignore = "needs the program of 0.1.0"]
-fn a_cluster_is_upgraded_one_member_at_a_time() {
-    for size in [2, 3] {
+fn a_cluster_is_upgraded_with_all_its_members_stopped() {
+    for (size, is_killed) in [(2, false), (3, false), (3, true)] {
         let witness = Witness::start();
-        let mut cluster = Cluster::from(init("north", "north"), size, &witness.roles, LONG);
+        let mut cluster = Cluster::from(init("north", "north"), size, &witness.roles, SHORT);
         cluster.append("0");
-        // The coordinator, which is member 0, goes last.
-        for (upgraded, member) in (0..size).rev().enumerate() {
-            cluster[member].stop();
+        for member in (0..size).rev() {
+            if is_killed {
+                cluster[member].kill()
+            } else {
+                cluster[member].stop()
+            }
             cluster[member].set_program(&program());
-            cluster[member].start(&[]);
-            cluster.wait_for_in_sync(&NAMES[..size]);
-            cluster.append(&(upgraded + 1).to_string());
         }
+        (0..size).for_each(|member| cluster[member].start(&[]));
+        cluster.wait_for_in_sync(&NAMES[..size]);
+        cluster.append("1");
         for member in 0..size {
-            assert_eq!(cluster.read_at(member), numbers(0..size as u64 + 1));
+            assert_eq!(cluster.read_at(member), numbers(0..2));
             assert!(!cluster[member].log().contains("has diverged"));
         }
     }
@@ -159,18 +162,20 @@ fn a_cluster_is_upgraded_one_member_at_a_time() {
 
 #[test]
 #[ignore = "needs the program of 0.1.0"]
-fn an_upgraded_coordinator_names_the_member_to_upgrade() {
+fn a_member_that_is_upgraded_alone_says_so_and_loses_nothing() {
     let witness = Witness::start();
-    let mut cluster = Cluster::from(init("north", "north"), 3, &witness.roles, LONG);
-    for member in [1, 2] {
-        cluster[member].stop();
-        cluster[member].set_program(&program());
-        cluster[member].start(&[]);
-        cluster.wait_for_in_sync(&NAMES[..3]);
-    }
-    crate::clusters::hand_over(&cluster[0], "b");
+    let mut cluster = Cluster::from(init("north", "north"), 3, &witness.roles, SHORT);
     cluster.append("0");
-    wait_until("the old member to be named", || {
-        view(&cluster[1]).to_string().contains("upgrade tidepost there")
-    });
+    let upgrade = |member: &mut Server| {
+        member.stop();
+        member.set_program(&program());
+        member.start(&[]);
+    };
+    upgrade(&mut cluster[2]);
+    cluster.append("1");
+    wait_until("the old members to be named", || view(&cluster[2]).to_string().contains("upgrade"));
+    upgrade(&mut cluster[1]);
+    upgrade(&mut cluster[0]);
+    cluster.wait_for_in_sync(&NAMES[..3]);
+    (0..3).for_each(|member| assert_eq!(cluster.read_at(member), numbers(0..2)));
 }

@@ -3,8 +3,6 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::process::Stdio;
 
 use reqwest::Method;
@@ -225,29 +223,17 @@ fn other_input_under_a_used_id_appends_nothing_and_a_part_that_is_rejected_is_na
         .expect(3, "rejected records: 2-3; others in the request: 1 committed");
 }
 
-/// The blocks in use, which for fjall's sparse journals is less than their length.
-fn bytes_in(dir: &Path) -> u64 {
-    let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
-    entries
-        .filter_map(|entry| Some((entry.metadata().ok()?, entry.path())))
-        .map(|(about, path)| if about.is_dir() { bytes_in(&path) } else { about.blocks() * 512 })
-        .sum()
-}
-
 #[test]
 fn with_keep_sent_at_zero_the_space_comes_back_after_a_drain() {
     let (mut north, mut south, _proxy) = stopped_pair();
     south.start(&["retention.keep_sent=0", "peers.north.follow=[]"]);
-    // 20 MB in segments, and 24 MB in rows that are too long to be gathered.
     for (n, length) in (0..).zip([[1_000_000; 20].as_slice(), &[50_000; 480]].concat()) {
         assert_eq!(south.post_bytes("a@north", random_bytes(n, length), false), 202);
     }
-    let used = |part| bytes_in(&south.dir().join("data").join(part));
-    assert!(used("segments") >= 20_000_000);
-    wait_until("rows to be flushed", || used("rows/keyspaces") > 15_000_000);
+    assert!(south.disk_use("") >= 44_000_000);
     north.start(&[]);
     south.ok(DRAIN);
-    wait_until("the space", || used("segments") == 0 && used("rows/keyspaces") < 2_000_000);
-    assert!(used("") < 30_000_000, "all that stays is fjall's present journal");
+    // The reserve file takes 4 MiB.
+    wait_until("the space", || south.disk_use("") < 6_000_000);
     assert_eq!(north.version("a"), 500);
 }

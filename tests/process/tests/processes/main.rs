@@ -15,6 +15,7 @@ mod commands;
 mod configuration;
 mod crashes;
 mod damage;
+mod disk_use;
 mod etcd;
 mod expiry;
 mod following;

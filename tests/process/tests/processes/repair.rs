@@ -1,4 +1,4 @@
-//! Tests of damage to the segment files that hold a real server's records, and of `repair`. Damage
+//! Tests of damage to the records in a real server's files, and of `repair`. Damage
 //! must be named, and never served, skipped or deleted. A peer mends it, or the operator accepts
 //! the loss.
 //!
@@ -17,8 +17,7 @@ use crate::{DRAIN, assert_agree, init, stopped_pair};
 
 const STREAM: &str = "log@north";
 const SETTINGS: &[&str] = &["retention.keep_recent=2", "api.wait=100s"];
-const SECTOR: usize = 512;
-/// The record that has a history segment to itself. The archive has the others, in three batches.
+/// A record that takes more than one compressed block. The archive has the others in three batches.
 const LARGE: u64 = 15;
 const ARCHIVED: u64 = 12;
 const RECORDS: u64 = 30;
@@ -56,15 +55,17 @@ fn change(path: &Path, change: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     bytes
 }
 
-/// Flips a bit or zeroes a sector within a record, and gives the file.
+/// Flips a bit in a record, or zeroes it or the block that holds it, and gives the file.
 fn damage(server: &Server, n: u64, flips: bool) -> PathBuf {
-    let (path, at) =
-        server.find_in_segments(&format!("<record {n}>")).expect("the record is in a segment");
-    change(
-        &path,
-        |bytes| if flips { bytes[at + 100] ^= 4 } else { bytes[at + 100..][..SECTOR].fill(0) },
-    );
-    path
+    let text = format!("<record {n}>");
+    if flips {
+        return server.flip_a_bit_in(&text);
+    }
+    let mut places = server.find_in_files(&text);
+    for (path, place) in &places {
+        change(path, |bytes| bytes[place.clone()].fill(0));
+    }
+    places.pop().expect("some file holds the record").0
 }
 
 fn name(path: &Path) -> &str {
@@ -86,7 +87,7 @@ fn assert_named(server: &Server, file: &Path) -> u64 {
 }
 
 #[test]
-fn f18_damage_to_a_segment_is_named_while_new_data_replicates_and_a_peer_mends_it() {
+fn f18_damage_to_a_record_is_named_while_new_data_replicates_and_a_peer_mends_it() {
     let (mut north, mut south, _proxy) = with_archives();
     let snapshots = [north.snapshot(), south.snapshot()];
     for (n, flips, at_host) in [
@@ -162,7 +163,7 @@ fn f18_damaged_receipts_and_a_damaged_outbound_batch_are_named_with_their_remedi
         north.json(&["retire"])["receipts"].as_u64() > Some(0)
     });
     north.stop();
-    change(&north.segments()[0], |bytes| *bytes.last_mut().unwrap() ^= 1);
+    change(&north.files("segments")[0], |bytes| *bytes.last_mut().unwrap() ^= 1);
     north.run(&["receipt", &id]).expect(1, "is damaged");
     north
         .run(&["verify"])
@@ -189,16 +190,15 @@ fn f18_what_a_damaged_log_has_lost_comes_back_from_a_peer_and_the_evidence_is_a_
     (0..RECORDS).for_each(|n| assert!(north.post_json(STREAM, &record(n)) < 300));
     north.ok(DRAIN);
     north.kill();
-    let damaged = change(&north.dir().join("data/front"), |bytes| {
-        let at = bytes.windows(11).rposition(|part| part == b"<record 25>").unwrap();
-        bytes[at] ^= 1;
-    });
+    let (log, place) = north.find_in_files("<record 25>").pop().unwrap();
+    // The page also holds the header of the record's entry in the log.
+    let damaged = change(&log, |bytes| bytes[place.start / 4096 * 4096..][..4096].fill(0));
     north.start(&[]);
     north.wait_for_finding("warning", &["data/damaged/1"]);
     assert_agree(&[&north, &south]);
     assert!(north.ok(&["read", STREAM]) == lines(0..RECORDS));
     north.wait_for_log("a damaged log lost");
-    assert!(fs::read(north.dir().join("data/damaged/1/front")).unwrap() == damaged);
+    assert!(fs::read(north.dir().join("data/damaged/1").join(name(&log))).unwrap() == damaged);
     fs::remove_dir_all(north.dir().join("data/damaged")).unwrap();
     assert_eq!(north.status()["findings"], json!([]));
 }
@@ -206,15 +206,11 @@ fn f18_what_a_damaged_log_has_lost_comes_back_from_a_peer_and_the_evidence_is_a_
 #[test]
 fn f19_a_torn_tail_of_a_segment_just_starts_and_a_zeroed_segment_is_named_kept_and_mended() {
     let (mut north, mut south, _proxy) = with_archives();
-    let (archive, _) = north.find_in_segments(&format!("<record {ARCHIVED}>")).unwrap();
+    let (archive, _) = north.find_in_files(&format!("<record {ARCHIVED}>")).pop().unwrap();
     fs::File::options().append(true).open(&archive).unwrap().write_all(b"half of a batch").unwrap();
     north.start(SETTINGS);
     north.ok(&["verify"]);
-    assert!(
-        north.ok(&["read", STREAM]) == lines(0..RECORDS) && north.log().contains("cut 15 bytes"),
-        "{}",
-        north.log()
-    );
+    assert!(north.ok(&["read", STREAM]) == lines(0..RECORDS));
     north.stop();
 
     let snapshot = north.snapshot();
@@ -233,4 +229,35 @@ fn f19_a_torn_tail_of_a_segment_just_starts_and_a_zeroed_segment_is_named_kept_a
         north.ok(&["verify"]);
         north.stop();
     }
+}
+
+#[test]
+fn the_scrub_mends_damage_from_a_peer_and_names_what_none_can_mend() {
+    const SCRUBBING: &[&str] = &["retention.keep_recent=2", "storage.scrub_every=1s"];
+    let (mut north, mut south, _proxy) = with_archives();
+    let sound = [north.snapshot(), south.snapshot()];
+    for (n, at_host) in [(LARGE, true), (ARCHIVED, false)] {
+        north.roll_back(&sound[0]);
+        south.roll_back(&sound[1]);
+        damage(if at_host { &north } else { &south }, n, true);
+        north.start(SCRUBBING);
+        south.start(SCRUBBING);
+        let (victim, peer) = if at_host { (&north, &south) } else { (&south, &north) };
+        victim.wait_for_finding("warning", &[&format!("{STREAM} was mended from {}", peer.name)]);
+        assert_eq!(victim.metric("tidepost_damage_mended_total"), Some(1.0));
+        assert!(victim.ok(&["read", STREAM]) == lines(0..RECORDS));
+        [&mut north, &mut south].into_iter().for_each(Server::stop);
+    }
+
+    north.roll_back(&sound[0]);
+    damage(&north, LARGE, true);
+    north.start(SCRUBBING);
+    north.wait_for_finding("error", &["damage that is not mended", STREAM]);
+    assert_eq!(north.metric("tidepost_damaged_places"), Some(1.0));
+    wait_until("the pass to be saved", || north.dir().join("data/scrub").exists());
+    north.kill();
+    north.start(&[]);
+    assert_eq!(north.status()["disk"]["damaged_streams"], json!([STREAM]));
+    north.ok(&["repair", STREAM, "--accept-loss"]);
+    wait_until("the finding to go", || north.metric("tidepost_damaged_places") == Some(0.0));
 }

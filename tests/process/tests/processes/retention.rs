@@ -175,27 +175,23 @@ fn what_was_trimmed_or_deleted_does_not_come_back_from_a_peer() {
 }
 
 #[test]
-fn a_trim_and_a_delete_give_back_the_space_in_shared_segments() {
+fn a_trim_and_a_delete_give_back_the_space_in_shared_files() {
     const RECORD: usize = 100_000;
     let mut north = init("north");
     north.start(&["retention.keep_recent=0"]);
-    // The small records reach segment files only when they are retired to the archive.
+    let used = |server: &Server| server.disk_use("log") + server.disk_use("segments");
     let record = |n: u64| random_bytes(n, if n % 4 < 2 { RECORD } else { RECORD / 4 });
     for n in 0..160 {
         assert!(north.post_bytes(["kept", "doomed"][n as usize % 2], record(n), true) < 300);
     }
     north.ok(&["retire"]);
-    let whole = north.segment_bytes();
+    let whole = used(&north);
     assert!(whole >= 100 * RECORD as u64);
 
     north.ok(&["delete", "doomed"]);
-    wait_until("the deleted stream's space", || north.segment_bytes() < whole * 55 / 100);
+    wait_until("the deleted stream's space", || used(&north) < whole * 55 / 100);
     north.ok(&["trim", "kept", "--before", "61"]);
-    assert!(
-        north.segment_bytes() < whole * 16 / 100,
-        "{} of {whole} are left",
-        north.segment_bytes()
-    );
+    assert!(used(&north) < whole * 16 / 100, "{} of {whole} are left", used(&north));
     north.kill();
     assert!(
         north.run(&["read", "kept"]).expect(0, "").stdout

@@ -5,6 +5,8 @@
 //! A prefix such as `f11_` names a row of the table in
 //! `tests/sim/tests/simulated/reported_faults.rs`.
 
+mod log;
+
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -169,7 +171,7 @@ fn write_on(server: (String, String), acknowledged: &AtomicU64, stop: &AtomicBoo
     }
 }
 
-/// The record with this number. Every eighth is large enough for a segment file.
+/// The record with this number. Every eighth takes many pages.
 fn numbered(n: u64) -> Vec<u8> {
     random_bytes(n, if n.is_multiple_of(8) { 70_000 } else { 100 })
 }

@@ -183,7 +183,7 @@ fn a_backup_that_fails_on_its_way_is_cut() {
     (0..64).for_each(|n| assert_eq!(north.post_bytes("a", random_bytes(n, 1 << 20), true), 204));
     let answers = ["", "?report=true"]
         .map(|query| expect(north.request(Method::GET, &format!("/v1/admin/backup{query}")), 200));
-    north.segments().iter().for_each(|segment| drop(File::create(segment).unwrap()));
+    north.files("log").iter().for_each(|file| drop(File::create(file).unwrap()));
     assert_eq!(answers.map(|answer| answer.bytes().is_ok()), [false, true]);
 }
 

@@ -7,12 +7,11 @@
 //! So a coordinator that has been replaced goes on running, as a real one would. Once the faults
 //! end, every member's store must equal the coordinator's, or [`Sim::heal_cluster`] panics.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use tidepost_queues::{ServerFiles, StandbyStore};
+use tidepost_queues::{Disk, ServerFiles};
 use tidepost_replicator::member::{
-    EndReason, ForcedRole, Input, MemberStorage, Request, first_log_id, forced_role, founding_role,
+    EndReason, ForcedRole, Input, MemberStorage, Request, forced_role, founding_role,
 };
 use tidepost_replicator::protocol::Ticket;
 use tidepost_replicator::{ClusterStatus, LinkState, MemberSettings, Role};
@@ -20,16 +19,14 @@ use tidepost_wire::{MemberName, RoleChange, RolePage, RosterEntry};
 
 use super::{Sim, Snapshot};
 use crate::base::clocks::Clocks;
-use crate::base::disk::{Sabotage, SimDisk};
+use crate::base::disk::SimDisk;
+use crate::base::sabotage::Sabotage;
 use crate::base::submissions::name;
 use crate::checker::promise;
 use crate::world::{Machine, Server};
 
-/// A member's two disks, its store and its journal's files, as they were at one moment.
-pub struct MachineImage {
-    store: SimDisk,
-    files: SimDisk,
-}
+/// A member's disk as it was at one moment.
+pub struct MachineImage(SimDisk);
 
 impl Sim {
     /// Stops `server`, and makes it a cluster. The first member has its data, and the others have
@@ -62,16 +59,12 @@ impl Sim {
         }
         let first = name(members[0]);
         let store = self.world.servers[&name(server)].disk.copy();
-        StandbyStore(&store)
-            .bootstrap(first_log_id(1), ServerFiles::from(<[_; 3]>::default()))
-            .unwrap();
+        store.commit(&ServerFiles::from(<[_; 3]>::default()).to_transaction()).unwrap();
+        store.set_member(true);
         self.world.server(&first).disk = store.clone();
-        let files = self.world.machine(&first).files.clone();
         let settings = self.world.machine(&first).settings.clone();
         let (random, needs_new_disk_id) = (1, false);
-        let (_, opened) =
-            MemberStorage::open(Arc::new(store), Arc::new(files), random, needs_new_disk_id)
-                .unwrap();
+        let (_, opened) = MemberStorage::open(store.storage(), random, needs_new_disk_id).unwrap();
         let cluster = &mut self.world.cluster;
         cluster.witness.put(
             founding_role(&cluster.role().unwrap(), &settings, &cluster.key.public(), &opened)
@@ -195,38 +188,37 @@ impl Sim {
         self.world.machine(&name(member)).clock.set_pace(now, pace);
     }
 
-    /// Copies the member's two disks, for [`Sim::put_image_back`].
+    /// Copies the member's disk, for [`Sim::put_image_back`].
     pub fn image(&mut self, member: &str) -> MachineImage {
-        MachineImage {
-            store: self.world.servers[&name(member)].disk.copy(),
-            files: self.world.machine(&name(member)).files.copy(),
-        }
+        MachineImage(self.world.servers[&name(member)].disk.copy())
     }
 
     /// The machine loses its power, and an old copy of its disk is put back. Nothing tells it so.
-    pub fn put_image_back(&mut self, member: &str, MachineImage { store, files }: &MachineImage) {
+    pub fn put_image_back(&mut self, member: &str, MachineImage(disk): &MachineImage) {
         self.power_cut(member);
         self.world.cluster.has_old_disks = true;
-        self.world.server(&name(member)).disk = store.copy();
-        self.world.machine(&name(member)).files = files.copy();
+        self.world.server(&name(member)).disk = disk.copy();
     }
 
     /// The machine loses its power, and the last record of its journal goes bad.
     pub fn damage_journal(&mut self, member: &str) {
         self.power_cut(member);
         self.world.cluster.has_old_disks = true;
-        self.world.machine(&name(member)).files.damage_the_end();
+        self.world.server(&name(member)).disk.damage_the_end();
     }
 
-    /// The machine loses its power, and its store, its journal or both.
-    pub fn wipe_member(&mut self, member: &str, store: bool, journal: bool) {
+    /// The machine loses its power, and all its data.
+    pub fn wipe_member(&mut self, member: &str) {
         self.power_cut(member);
-        if store {
-            self.world.server(&name(member)).disk = SimDisk::default();
-        }
-        if journal {
-            self.world.machine(&name(member)).files = SimDisk::default();
-        }
+        self.world.server(&name(member)).disk = SimDisk::default();
+    }
+
+    /// The machine loses its power, and the mark that its directory is a member's.
+    pub fn unmark_member(&mut self, member: &str) {
+        self.power_cut(member);
+        let disk = &self.world.servers[&name(member)].disk;
+        disk.set_member(false);
+        disk.reopen();
     }
 
     /// Sets the chance that a call to the role log comes late, or that its answer is lost.
@@ -251,7 +243,7 @@ impl Sim {
     pub(crate) fn sabotage_cluster(&mut self, sabotage: Sabotage) {
         self.world.cluster.witness.ignores_the_tail = sabotage == Sabotage::LogIgnoresTail;
         for member in self.members().iter() {
-            self.world.machine(&name(member)).files.sabotage(sabotage);
+            self.world.server(&name(member)).disk.files().set_sabotage(Some(sabotage));
         }
     }
 
@@ -346,6 +338,8 @@ impl Sim {
         let server = self.world.cluster.server.take().unwrap();
         let last = &self.world.servers[&holder];
         let disk = last.disk.clone();
+        disk.set_member(false);
+        disk.reopen();
         let clocks = last.clocks;
         self.world.server(&server).disk = disk;
         self.world.server(&server).clocks = clocks;

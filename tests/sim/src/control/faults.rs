@@ -7,13 +7,14 @@
 
 use std::sync::Arc;
 
-use tidepost_queues::{Disk, Loss, Store, Writer};
+use tidepost_queues::{Disk, Loss, Store, Transaction, Writer};
 use tidepost_replicator::Step;
 use tidepost_wire::{Ack, Capabilities, Frame, SecretKey};
 
 use super::Sim;
-use crate::base::disk::{Sabotage, SimDisk};
+use crate::base::disk::SimDisk;
 use crate::base::network::PathState;
+use crate::base::sabotage::Sabotage;
 use crate::base::submissions::name;
 use crate::checker::Seen;
 use crate::world::{Crash, Server, Trap, Writing};
@@ -56,7 +57,7 @@ impl Sim {
 
     /// Cuts the power when the server has made this many more writes and syncs.
     pub fn power_cut_after_writes(&mut self, server: &str, writes: Option<u32>) {
-        self.world.server(&name(server)).disk.fail_after_writes(writes);
+        self.world.server(&name(server)).disk.files().fail_after_writes(writes);
     }
 
     /// The server loses its data and keeps its key, and its next start finds that out.
@@ -86,7 +87,7 @@ impl Sim {
         self.kill(server);
         let disk = disk.copy();
         if let Some(loss) = loss {
-            disk.commit(&loss.as_rows()).unwrap();
+            disk.commit(&Transaction::of_rows(loss.as_rows())).unwrap();
         }
         let old = &self.world.servers[&name(server)].disk;
         if old.has_sabotage(Sabotage::UsedKeysOutliveLoss) {
@@ -139,7 +140,7 @@ impl Sim {
     /// Leaves this many bytes free on the disk, as if another program had filled it. `None` lifts
     /// the limit.
     pub fn fill_disk(&mut self, server: &str, free_bytes: Option<u64>) {
-        self.world.server(&name(server)).disk.set_free_bytes(free_bytes);
+        self.world.server(&name(server)).disk.files().set_free_bytes(free_bytes);
         self.world.measure(&name(server));
     }
 
@@ -147,9 +148,23 @@ impl Sim {
         self.world.server(&name(server)).disk_bytes_per_s = bytes_per_s;
     }
 
-    /// Flips a bit in the server's copy of a record that holds `text` and is in a segment.
+    /// Flips a bit in the server's copy of a record that holds `text`.
     pub fn damage(&mut self, server: &str, text: &str) {
         self.world.server(&name(server)).disk.damage(text.as_bytes());
+    }
+
+    /// Makes some rows of the server's index unreadable, which its storage must mend unnoticed.
+    /// The next read of them may come at any time, so this is done only on a disk with room.
+    pub fn rot_index(&mut self, server: &str) {
+        let disk = &self.world.servers[&name(server)].disk;
+        if disk.files().capacity().is_none() {
+            disk.random(|rng| disk.files().rot_index(rng));
+        }
+    }
+
+    /// Whether any file of the server holds these bytes as they are.
+    pub fn has_in_a_file(&self, server: &str, bytes: &[u8]) -> bool {
+        self.world.servers[&name(server)].disk.files().find(bytes).is_some()
     }
 
     /// From now on the server sends, in place of each frame, those that `meddle` gives.

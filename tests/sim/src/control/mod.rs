@@ -34,8 +34,8 @@ pub use self::cluster::MachineImage;
 pub use self::faults::Snapshot;
 pub use self::puppet::Puppet;
 use crate::base::clocks::Clocks;
-use crate::base::disk::Sabotage;
 use crate::base::network::Path;
+use crate::base::sabotage::Sabotage;
 use crate::base::submissions::{append, name, patterns};
 use crate::checker::promise;
 use crate::world::{Server, World};
@@ -115,7 +115,7 @@ impl Sim {
 
     /// Plants a bug at a server. A bug in the settings takes effect at its next start or reload.
     pub fn sabotage(&mut self, server: &str, sabotage: Sabotage) {
-        self.world.server(&name(server)).disk.sabotage(sabotage);
+        self.world.server(&name(server)).disk.files().set_sabotage(Some(sabotage));
     }
 
     /// Hands a running server some submissions at one moment.

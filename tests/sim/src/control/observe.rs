@@ -118,8 +118,9 @@ impl Sim {
         self.world.network.queueing(&name(server), self.now())
     }
 
+    /// The size of the server's rows and live payloads, before compression and with no garbage.
     pub fn disk_bytes(&self, server: &str) -> u64 {
-        self.world.servers[&name(server)].disk.used_bytes()
+        self.world.servers[&name(server)].disk.contents().bytes()
     }
 
     /// The number of committed records in a server's copy of a stream.

@@ -8,6 +8,7 @@
 
 use std::time::Duration;
 
+use tidepost_queues::{Released, Transaction, referenced_payloads};
 use tidepost_replicator::ScrubCursor;
 use tidepost_replicator::protocol::Input;
 use tidepost_wire::{Pattern, ServerName, StreamRef};
@@ -21,7 +22,7 @@ impl Sim {
         self.world.trap = None;
         self.world.network.mend();
         for server in self.world.servers.values() {
-            server.disk.set_free_bytes(None);
+            server.disk.files().set_free_bytes(None);
         }
         // A server that was told to stop has stopped after this, and can be started again.
         self.run_for(Duration::from_secs(1));
@@ -48,6 +49,7 @@ impl Sim {
             .settled(self.world.servers.iter().map(|(name, server)| (name, &server.disk)));
         for name in &names {
             self.check_copies(name);
+            self.check_references(name);
             self.check_caught_up(name);
         }
     }
@@ -81,6 +83,24 @@ impl Sim {
             promise!(4, flaws.is_empty(), "{server} cannot read {flaws:?}");
             next = after;
         }
+    }
+
+    /// Requires that every live payload byte has a row that refers to it, since no other would ever
+    /// be freed or erased. A damaged payload may be left on purpose.
+    fn check_references(&self, server: &ServerName) {
+        let disk = &self.world.servers[server].disk;
+        let mut contents = disk.contents();
+        let mut referenced = Transaction::default();
+        for (key, value) in &contents.rows {
+            for (range, _) in referenced_payloads(key, value).unwrap() {
+                let length = range.end.offset - range.start.offset;
+                referenced.release(Released { start: range.start, length, has_records: true });
+            }
+        }
+        contents.apply(&referenced);
+        let leaked: Vec<_> =
+            contents.payloads.iter().map(|(at, bytes)| (at, bytes.len())).collect();
+        promise!(4, leaked.is_empty() || disk.is_damaged(), "{server} has leaked {leaked:?}");
     }
 
     /// Requires that each copy which the server follows and may read has caught up with its host. A

@@ -12,8 +12,8 @@ use std::time::Duration;
 use tidepost_replicator::member::Request;
 
 use super::workload::{STREAMS, Workload};
-use crate::base::disk::Sabotage;
 use crate::base::network::PathState;
+use crate::base::sabotage::Sabotage;
 use crate::control::Sim;
 use crate::world::WITNESS;
 
@@ -203,15 +203,18 @@ impl Scenario {
                 let pace = self.pick(&[0.1, 0.5, 0.99, 1.01, 2.0, 10.0]);
                 self.sim.set_clock_pace(member, pace);
                 self.sim.step_wall_clock(member);
+                self.sim.rot_index(member);
             }
             17 => {
                 let chance = self.pick(&[0.0, 0.05, 0.3]);
                 self.sim.set_log_mishaps(chance);
             }
             18 if self.can_lose(member) => {
-                let (store, journal) =
-                    self.pick(&[(true, true), (true, true), (true, false), (false, true)]);
-                self.sim.wipe_member(member, store, journal);
+                if self.pick(&[true, true, true, false]) {
+                    self.sim.wipe_member(member);
+                } else {
+                    self.sim.unmark_member(member);
+                }
             }
             // The remaining moves are requests to the member, which it cannot take while frozen.
             _ if self.sim.is_frozen(member) => {}

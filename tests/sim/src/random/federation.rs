@@ -19,9 +19,9 @@ use tidepost_wire::Capabilities;
 use super::mesh::Layout;
 use super::workload::{STREAMS, Workload};
 use crate::base::clocks::YEAR;
-use crate::base::disk::Sabotage;
 use crate::base::ledger::with_stock;
 use crate::base::network::PathState;
+use crate::base::sabotage::Sabotage;
 use crate::base::submissions::{name, patterns};
 use crate::checker::promise;
 use crate::control::{Sim, Snapshot};
@@ -465,7 +465,8 @@ impl Scenario {
                 self.sim.configure_peer(a, b, |peer| peer.follow = follow);
             }
             14 => {
-                // These lie around the least reserve of 2 MiB. With nothing free, a write fails.
+                // These lie around the least reserve of 2 MiB. With nothing free, the storage's
+                // own reserve is soon used up, and a write fails.
                 let free = self.pick(&[
                     None,
                     None,
@@ -479,7 +480,10 @@ impl Scenario {
             15 if self.rng.u8(..3) == 0 => self.sim.withhold_acks(a),
             // This passes every frame unchanged, which ends any withholding of acks.
             15 => self.sim.meddle(a, |frame| vec![frame]),
-            16 => self.sim.input(a, Input::Retry(None)),
+            16 => {
+                self.sim.input(a, Input::Retry(None));
+                self.sim.rot_index(a);
+            }
             17 => {
                 let keep_ms = self.pick(&[0, 500, 1_000_000]);
                 let streams = self.pick(&[2, 1000]);

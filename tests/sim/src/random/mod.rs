@@ -5,6 +5,7 @@
 //! - `mesh` runs servers of which most reach each other only through other servers, or by files.
 //! - `cluster` runs one server on several machines, with two peers.
 //! - `workload` generates the writes for all three.
+//! - `storage` runs one storage by itself, against a model.
 //!
 //! A seed must replay exactly, so all choices come from seeded generators. Changing the order of
 //! their draws changes what every seed does, and so its fingerprint, the hash of its frames and
@@ -13,8 +14,10 @@
 mod cluster;
 mod federation;
 mod mesh;
+mod storage;
 mod workload;
 
 pub use self::cluster::random_cluster;
 pub use self::federation::{random_rehearsal, random_run};
 pub use self::mesh::{Weather, random_mesh};
+pub use self::storage::random_storage;

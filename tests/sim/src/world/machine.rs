@@ -1,29 +1,27 @@
 //! Drives one member of a cluster, which is one server that runs on several machines. The member is
-//! the real `Member` state machine over two simulated disks: its journal (the replicated log) and
-//! its store (the database to which the log's entries are applied).
+//! the real `Member` state machine over one simulated disk, which has its journal (the replicated
+//! log) and its store (the data to which the log's entries are applied).
 //!
 //! This file stands in for the member's runtime. It performs the member's actions, and opens the
 //! server's core (its protocol state machine) when the member becomes the coordinator (the leader).
 //! An instance is one life of the member, from a start until it ends or crashes. No task for one
-//! instance may reach the next, and each disk has at most one job under way.
+//! instance may reach the next, and the journal and the store each have at most one job under way.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::hash::Hash as _;
-use std::sync::Arc;
 use std::time::Duration;
 
-use tidepost_queues::{JournalState, SnapshotChunk};
+use tidepost_queues::{JournalState, Snapshot, StoreError};
 use tidepost_replicator::member::{
     Action, Candidacy, EndReason, Input, JobResult, JournalJob, Member, MemberStorage,
     SnapshotRead, StoreJob,
 };
 use tidepost_replicator::protocol::{self, ConnectionId};
 use tidepost_replicator::{Event, MemberSettings};
-use tidepost_wire::{LogId, MemberFrame, MemberName, ServerName, encode};
+use tidepost_wire::{MemberFrame, MemberName, ServerName, encode};
 
 use super::witness::LogCall;
 use super::{Crash, Task, World, Writing, expect_sound};
-use crate::base::disk::SimDisk;
 use crate::base::network::{PathState, other};
 
 /// How long a dial that is swallowed takes to fail.
@@ -62,25 +60,14 @@ pub(crate) struct MemberInstance {
     journal_job: Option<JournalJob>,
     /// The job on the store that is under way. It is done when its task comes due.
     store_job: Option<StoreJob>,
-    snapshots: BTreeMap<ConnectionId, OutgoingSnapshot>,
+    snapshots: BTreeMap<ConnectionId, Snapshot>,
     /// The epoch (like a term in Raft) under which its server is open, or 0 if it has not served.
     pub(crate) epoch: u64,
 }
 
-/// A copy of the store that is being sent to another member.
-struct OutgoingSnapshot {
-    /// The chunks that have yet to be read.
-    chunks: VecDeque<SnapshotChunk>,
-    /// The entry at which the copy stands, once the chunk that names it has been read.
-    log_id: Option<LogId>,
-}
-
-/// A member's settings, journal disk and clock, which outlive its instances. Its store is the disk
-/// of its `Server`.
+/// A member's settings and clock, which outlive its instances. Its disk is that of its `Server`.
 pub(crate) struct Machine {
     pub(crate) settings: MemberSettings,
-    /// The disk that holds the journal.
-    pub(crate) files: SimDisk,
     /// The state of the journal after the last job, or `None` while no instance runs.
     pub(crate) journal: Option<JournalState>,
     pub(crate) clock: Clock,
@@ -109,11 +96,9 @@ pub(crate) enum MemberTask {
 
 impl Machine {
     pub(crate) fn new(settings: MemberSettings) -> Self {
-        let files = SimDisk::default();
         let clock = Clock { set_at: Duration::ZERO, reading: Duration::ZERO, pace: 1.0 };
         Self {
             settings,
-            files,
             journal: None,
             clock,
             instance: None,
@@ -142,17 +127,16 @@ impl World {
         candidacy: Candidacy,
         needs_new_disk_id: bool,
     ) {
-        let store = Arc::new(self.servers[name].disk.clone());
+        let disk = self.servers[name].disk.clone();
         let id = self.rng.u64(..);
         let seed = self.rng.u64(..);
         let now = self.now;
         let key = self.cluster.key.public();
         let machine = self.machine(name);
         if machine.instance.is_none() {
-            let (storage, opened) = expect_sound(
-                name,
-                MemberStorage::open(store, Arc::new(machine.files.clone()), id, needs_new_disk_id),
-            );
+            let (storage, opened) =
+                expect_sound(name, MemberStorage::open(disk.storage(), id, needs_new_disk_id));
+            disk.set_member(true);
             machine.journal = Some(opened.journal.clone());
             machine.is_stopping = false;
             let member = Member::new(
@@ -172,6 +156,7 @@ impl World {
                 snapshots: BTreeMap::new(),
                 epoch: 0,
             });
+            self.wake_storage(name);
             self.member_input(name, None);
         }
     }
@@ -179,7 +164,7 @@ impl World {
     /// Ends the running instance. The jobs that are under way get this many more writes, or with
     /// `None` finish.
     pub(crate) fn end_member(&mut self, name: &ServerName, writes: Option<u32>) {
-        let store = self.servers[name].disk.clone();
+        let files = self.servers[name].disk.files().clone();
         let machine = self.machine(name);
         let Some(MemberInstance { storage, journal_job, store_job, .. }) = machine.instance.take()
         else {
@@ -187,9 +172,7 @@ impl World {
         };
         machine.instances_ended += 1;
         machine.journal = None;
-        for disk in [&store, &machine.files] {
-            disk.fail_after_writes(writes);
-        }
+        files.fail_after_writes(writes);
         // The jobs may fail part of the way, as in a real crash, and nobody awaits their results.
         if let Some(job) = journal_job {
             let _ = storage.journal_job(job);
@@ -197,9 +180,7 @@ impl World {
         if let Some(job) = store_job {
             let _ = storage.store_job(job);
         }
-        for disk in [&store, &machine.files] {
-            disk.fail_after_writes(None);
-        }
+        files.fail_after_writes(None);
     }
 
     /// Schedules a task for the present instance.
@@ -269,7 +250,10 @@ impl World {
                 frame.write_to(&mut bytes);
                 self.send(end, &bytes);
             }
-            Action::Close(end) => self.close(end),
+            Action::Close(end) => {
+                self.drop_snapshot(name, end);
+                self.close(end);
+            }
             Action::ReadLog => self.call_log(name, LogCall::Read),
             Action::AppendLog(tail, page) => self.call_log(name, LogCall::Append(tail, page)),
             Action::Journal(job) => {
@@ -322,17 +306,29 @@ impl World {
 
     /// Reads the next chunk of the snapshot for this connection, which is taken at the first read.
     fn next_chunk(&mut self, name: &ServerName, end: ConnectionId) -> SnapshotRead {
-        let disk = self.servers[name].disk.clone();
+        let storage = self.servers[name].disk.storage();
         let snapshots = &mut self.instance(name).snapshots;
-        let snapshot = snapshots
-            .entry(end)
-            .or_insert_with(|| OutgoingSnapshot { chunks: disk.snapshot_chunks(), log_id: None });
-        let Some(mut chunk) = snapshot.chunks.pop_front() else {
-            let log_id = snapshots.remove(&end).unwrap().log_id;
-            return SnapshotRead::End(log_id.expect("a coordinator's store is whole"));
-        };
-        snapshot.log_id = snapshot.log_id.or(chunk.take_log_id());
-        SnapshotRead::Chunk(encode(&chunk))
+        let mut snapshot =
+            snapshots.remove(&end).unwrap_or_else(|| expect_sound(name, Snapshot::of(storage)));
+        match snapshot.next_chunk() {
+            Ok(Some(chunk)) => {
+                snapshots.insert(end, snapshot);
+                SnapshotRead::Chunk(encode(&chunk))
+            }
+            Ok(None) => {
+                SnapshotRead::End(snapshot.applied().expect("a coordinator's store is whole"))
+            }
+            // A rebuild of the index interrupts a snapshot.
+            Err(error @ StoreError::Closed) => SnapshotRead::Unreadable(error.to_string()),
+            Err(error) => expect_sound(name, Err(error)),
+        }
+    }
+
+    /// Drops the snapshot of a connection that has ended, if it has one.
+    pub(super) fn drop_snapshot(&mut self, name: &ServerName, end: ConnectionId) {
+        if let Some(instance) = &mut self.machine(name).instance {
+            instance.snapshots.remove(&end);
+        }
     }
 
     /// Runs a task that has come due, unless the instance for which it was meant has ended.
@@ -357,8 +353,11 @@ impl World {
                 expect_sound(name, self.instance(name).storage.store_job(job))
             }
         };
+        self.wake_storage(name);
         match &done {
-            JobResult::Journal(state) => self.machine(name).journal = Some(state.clone()),
+            JobResult::Journal(state) | JobResult::Unreadable(_, state) => {
+                self.machine(name).journal = Some(state.clone())
+            }
             JobResult::Reset(opened) => self.machine(name).journal = Some(opened.journal.clone()),
             JobResult::Applied { log_id, .. } => self.check_applied(name, *log_id),
             _ => {}
@@ -382,19 +381,11 @@ impl World {
             self.cluster.connections.extend([end, other(end)]);
             self.member_input(
                 &peer,
-                Some(Input::Connected {
-                    connection: other(end),
-                    dialled: None,
-                    is_outdated: false,
-                }),
+                Some(Input::Connected { connection: other(end), dialled: None }),
             );
             self.member_input(
                 name,
-                Some(Input::Connected {
-                    connection: end,
-                    dialled: Some(member),
-                    is_outdated: false,
-                }),
+                Some(Input::Connected { connection: end, dialled: Some(member) }),
             );
         }
     }

@@ -15,6 +15,7 @@
 mod cluster;
 mod cluster_checks;
 mod dialling;
+mod disks;
 mod machine;
 mod server;
 mod witness;
@@ -51,6 +52,8 @@ pub(crate) enum Task {
     Write,
     /// The core learns that its commit is synced.
     Written(Durable<CommitNumber>),
+    /// The storage takes the step of background work that was scheduled for this time.
+    Maintain(Duration),
     /// A dial reaches the peer, which must hold `key`. If the path discards it, it fails after
     /// `timeout`.
     Dial { peer: ServerName, key: Box<PublicKey>, timeout: Duration },
@@ -212,6 +215,7 @@ impl World {
                 .and_then(|machine| machine.instance.as_ref())
                 .map_or(0, |instance| instance.epoch);
             server.core.insert(expect_sound(name, opened)).set_epoch(epoch);
+            self.wake_storage(name);
             self.measure(name);
         }
     }
@@ -221,7 +225,7 @@ impl World {
     pub(crate) fn note_retention(&mut self, name: &ServerName) {
         let server = &self.servers[name];
         let keeps_for =
-            if server.disk.is_limited() { Duration::ZERO } else { server.settings.keep_sent };
+            if server.is_limited() { Duration::ZERO } else { server.settings.keep_sent };
         self.checker.set_retention(&server.settings.name, self.now, keeps_for);
     }
 
@@ -240,12 +244,10 @@ impl World {
         }
         if self.servers[name].machine.is_some() {
             let writes = self.rng.u32(0..5);
-            let mut rng = self.rng.fork();
+            let seed = self.rng.u64(..);
+            self.server(name).disk.seed(seed);
             self.end_member(name, Some(writes));
-            if crash == Crash::Power {
-                self.server(name).disk.cut_power(&mut rng);
-                self.machine(name).files.cut_power(&mut rng);
-            }
+            self.restart_storage(name, crash, None, None);
             self.server(name).frozen_until = Duration::ZERO;
             for end in self.network.open_ends(name) {
                 self.abandon(end, crash);
@@ -257,22 +259,29 @@ impl World {
     /// on.
     pub(crate) fn end_server(&mut self, name: &ServerName, crash: Crash) {
         let writes = self.rng.u32(0..5);
-        let mut rng = self.rng.fork();
+        let seed = self.rng.u64(..);
         let server = self.server(name);
+        server.disk.seed(seed);
+        let has_failed = matches!(server.writing, Writing::Failed(_));
+        let is_single = server.machine.is_none();
+        let before =
+            (is_single && disks::is_compared(server.instance)).then(|| server.disk.contents());
         let unfinished = match std::mem::replace(&mut server.writing, Writing::Idle) {
-            Writing::Proposed(commit) => Some((commit, None)),
+            Writing::Proposed(commit) | Writing::Failed(commit) => Some((commit, None)),
             Writing::Due(commit, log_id) => Some((commit, log_id)),
             Writing::Idle | Writing::Done => None,
         };
-        if let Some((commit, log_id)) = unfinished {
-            server.disk.fail_after_writes(Some(writes));
+        if let Some((commit, log_id)) = unfinished.as_ref().filter(|_| !has_failed) {
+            server.disk.files().fail_after_writes(Some(writes));
             // The write may fail at any point, which is what the crash is meant to cause.
-            let _ = server.write(&commit, log_id);
-            server.disk.fail_after_writes(None);
+            let _ = server.write(commit, *log_id);
+            server.disk.files().fail_after_writes(None);
         }
-        if crash == Crash::Power {
-            server.disk.cut_power(&mut rng);
+        if is_single {
+            let unfinished = unfinished.as_ref().map(|(commit, _)| commit.transaction());
+            self.restart_storage(name, crash, before, unfinished);
         }
+        let server = self.server(name);
         server.core = None;
         server.instance += 1;
         self.audit(name);
@@ -339,7 +348,7 @@ impl World {
                 Duration::from_secs_f64(commit.bytes() as f64 / server.disk_bytes_per_s as f64);
             let at = now.elapsed + server.sync_time.mul_f64(sync_share) + writing;
             if server.machine.is_some() {
-                let propose = member::Input::Propose(commit.to_entry());
+                let propose = member::Input::Propose(commit.transaction().to_entry());
                 server.writing = Writing::Proposed(commit);
                 self.member_input(name, Some(propose));
             } else {
@@ -515,6 +524,7 @@ impl World {
                 let connection = end;
                 let cause = "the connection was closed".into();
                 if self.cluster.connections.contains(&end) {
+                    self.drop_snapshot(name, end);
                     self.member_input(
                         name,
                         Some(member::Input::Disconnected { connection, cause }),
@@ -526,6 +536,7 @@ impl World {
             Task::Closed(_) => {}
             Task::Member(instance, task) => self.run_member_task(name, instance, task),
             Task::AtWitness(instance, call) => self.reach_witness(name, instance, call),
+            Task::Maintain(at) => self.maintain(name, at),
             // The tasks below were meant for one instance of the core.
             _ if self.servers[name].instance != instance => {}
             Task::Write => self.write(name),
@@ -547,17 +558,19 @@ impl World {
         let server = self.server(name);
         if let Writing::Due(commit, log_id) = std::mem::replace(&mut server.writing, Writing::Done)
         {
-            // On a full disk the write fails part of the way. As the real runtime then does, the
-            // server drops all that it had in memory.
-            if commit.bytes() > server.disk.free_bytes() {
-                server.writing = Writing::Due(commit, log_id);
-                return self.crash(name, Crash::Process);
-            }
             let written = server.write(&commit, log_id);
-            if server.disk.is_out_of_writes() {
-                server.disk.fail_after_writes(None);
-                return self.crash(name, Crash::Power);
+            let is_power_cut = server.disk.files().writes_left() == Some(0);
+            let is_full = server.is_limited() && matches!(written, Err(StoreError::Io { .. }));
+            // As the real runtime does after a failed write, the server drops all that it had in
+            // memory.
+            if is_power_cut || is_full {
+                server.disk.files().fail_after_writes(None);
+                if written.is_err() {
+                    server.writing = Writing::Failed(commit);
+                }
+                return self.crash(name, if is_power_cut { Crash::Power } else { Crash::Process });
             }
+            self.wake_storage(name);
             let durable = expect_sound(name, written);
             self.audit(name);
             let at = self.now + Duration::from_micros(self.rng.u64(0..200));

@@ -12,8 +12,9 @@ use tidepost_wire::{Capabilities, Frame, LogId, SecretKey};
 
 use super::machine::Machine;
 use crate::base::clocks::Clocks;
-use crate::base::disk::{Sabotage, SimDisk};
+use crate::base::disk::SimDisk;
 use crate::base::ledger::with_stock;
+use crate::base::sabotage::Sabotage;
 
 /// A filter on what a server sends, which returns the frames to send in place of each one.
 pub(crate) type Meddler = Box<dyn FnMut(Frame) -> Vec<Frame>>;
@@ -43,6 +44,8 @@ pub(crate) struct Server {
     pub(crate) data_bytes_sent: u64,
     pub(crate) clocks: Clocks,
     pub(crate) writing: Writing,
+    /// When the storage's next step of background work is scheduled, if one is.
+    pub(super) maintain_at: Option<Duration>,
     /// The cluster member on this machine, if there is one. The core then runs only while that
     /// member is the coordinator (the leader).
     pub(crate) machine: Option<Machine>,
@@ -58,6 +61,8 @@ pub(crate) enum Writing {
     Proposed(Arc<Commit>),
     /// The commit is on its way to the disk. In a cluster it has its id in the members' journal.
     Due(Arc<Commit>, Option<LogId>),
+    /// The write of the commit has failed, so it may or may not be on disk.
+    Failed(Arc<Commit>),
     /// The commit is on disk, and the core has not heard yet.
     Done,
 }
@@ -80,6 +85,7 @@ impl Server {
             data_bytes_sent: 0,
             clocks,
             writing: Writing::Idle,
+            maintain_at: None,
             machine: None,
             frozen_until: Duration::ZERO,
         }
@@ -96,8 +102,7 @@ impl Server {
     }
 
     /// Writes a commit to the disk with the real writer. In a cluster, a `log_id` of `None` means
-    /// that the in-sync members do not all have the commit yet, so the write fails before any row
-    /// is written.
+    /// that the in-sync members do not all have the commit yet, so readers never see it.
     pub(super) fn write(
         &self,
         commit: &Commit,
@@ -105,9 +110,14 @@ impl Server {
     ) -> tidepost_queues::Result<Durable<CommitNumber>> {
         let mut writer = Writer::new(Arc::new(self.disk.clone()));
         match self.machine {
-            Some(_) => writer.write_entry(commit, || log_id.ok_or(StoreError::Closed)),
+            Some(_) => writer.apply_entry(commit, || log_id.ok_or(StoreError::Closed)),
             None => writer.write(commit),
         }
+    }
+
+    /// Whether a test has limited the disk's space.
+    pub(super) fn is_limited(&self) -> bool {
+        self.disk.files().capacity().is_some()
     }
 
     /// Whether any process runs on the machine.

@@ -60,7 +60,7 @@ fn the_first_standby_takes_over_within_a_second_of_the_lease_and_the_peer_goes_o
     let first = sim.role().roster()[1].to_string();
     sim.append("south", NOTES, numbered(1..50));
     sim.run_for(12 * MS);
-    sim.wipe_member("m1", true, true);
+    sim.wipe_member("m1");
     let lost_at = sim.now();
     assert_eq!(sim.next_coordinator("m1"), first);
     sim.append("south", NOTES, numbered(50..60));
@@ -155,7 +155,7 @@ fn writes_wait_when_the_set_cannot_shrink_and_go_on_when_a_wiped_member_has_been
     sim.kill("m3");
     sim.append("m1", NOTES, ["1"]);
     assert_eq!(sim.in_sync(), ["m1", "m2"]);
-    sim.wipe_member("m2", true, true);
+    sim.wipe_member("m2");
     let ticket = sim.submit_all("m1", [append(NOTES, "2")])[0];
     sim.run_for(120 * SECOND);
     assert!(sim.reply(ticket).is_none());
@@ -171,7 +171,7 @@ fn neither_a_wiped_member_nor_one_that_was_left_behind_takes_over() {
     sim.kill("m3");
     sim.append("m1", NOTES, ["1"]);
     sim.kill("m1");
-    sim.wipe_member("m2", true, true);
+    sim.wipe_member("m2");
     ["m2", "m3"].into_iter().for_each(|member| sim.start(member));
     sim.run_for(10 * LEASE);
     assert_eq!(sim.role().holder().unwrap().as_str(), "m1");

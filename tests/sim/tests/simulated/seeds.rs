@@ -9,13 +9,14 @@
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::ops::Range;
-use std::panic::{UnwindSafe, catch_unwind};
+use std::panic::{RefUnwindSafe, UnwindSafe, catch_unwind};
 use std::sync::Mutex;
 
 use std::thread;
 
 use tidepost_sim::{
     Sabotage, Sim, Weather, append, random_cluster, random_mesh, random_rehearsal, random_run,
+    random_storage,
 };
 use tidepost_wire::IdempotencyKey;
 
@@ -39,22 +40,27 @@ fn seeds(test: &str, count: u64) -> Range<u64> {
 }
 
 /// The message with which the scenario panicked, if it did.
-fn failure(run: impl FnOnce() -> Sim + UnwindSafe) -> Option<String> {
+fn failure<T>(run: impl FnOnce() -> T + UnwindSafe) -> Option<String> {
     let panic = catch_unwind(|| drop(run())).err()?;
-    Some(panic.downcast_ref::<String>().cloned().unwrap_or_default())
+    let constant = || panic.downcast_ref::<&str>().map(|message| message.to_string());
+    Some(panic.downcast_ref::<String>().cloned().or_else(constant).unwrap_or_default())
 }
 
-/// Runs a scenario with each of its [`seeds`], on every core, and lists all the seeds that fail.
+/// Runs a scenario of servers with each of its seeds.
 fn run_every_seed(count: u64, run: fn(u64) -> Sim) {
     let test = thread::current().name().unwrap_or_default().to_owned();
-    let run = |seed| {
+    for_every_seed(count, |seed| {
         let sim = run(seed);
         // Two builds that print the same fingerprints behaved alike in these scenarios.
         if std::env::var_os("TIDEPOST_FINGERPRINTS").is_some() {
             println!("\nfingerprint {test} {seed} {:016x}", sim.fingerprint());
         }
-        sim
-    };
+    });
+}
+
+/// Calls `run` with each of a scenario's [`seeds`], on every core, and lists all the seeds that fail.
+fn for_every_seed(count: u64, run: impl Fn(u64) + Sync + RefUnwindSafe) {
+    let test = thread::current().name().unwrap_or_default().to_owned();
     let seeds = Mutex::new(seeds(&test, count));
     let next_seed = || seeds.lock().unwrap().next();
     let failures = Mutex::new(Vec::new());
@@ -117,6 +123,28 @@ fn random_meshes_with_no_faults_send_nothing_twice_and_then_only_beats() {
 #[test]
 fn random_clusters_never_acknowledge_two_things_and_lose_none() {
     run_every_seed(20, |seed| random_cluster(seed, None));
+}
+
+#[test]
+fn random_storages_keep_all_that_is_synced_and_nothing_that_is_erased() {
+    for_every_seed(60, |seed| random_storage(seed, None));
+}
+
+#[test]
+fn the_checks_catch_bugs_in_replay_and_in_cleaning() {
+    let bugs = [
+        (Sabotage::AckBeforeSync, "promise 1"),
+        (Sabotage::SegmentUnsynced, "other data than was synced"),
+        (Sabotage::CheckpointUnsynced, "checkpoint/, as well as"),
+        (Sabotage::ReplayFromTooLate, "promise 1"),
+        (Sabotage::WipeTooMuch, "promise"),
+        (Sabotage::WipeNothing, "an erased record is still in"),
+    ];
+    for (sabotage, symptom) in bugs {
+        let mut failures =
+            (0..200).filter_map(|seed| failure(|| random_storage(seed, Some(sabotage))));
+        assert!(failures.any(|why| why.contains(symptom)), "{sabotage:?} went unnoticed");
+    }
 }
 
 /// In this scenario an origin loses its data and restarts with an earlier clock, so its new series

@@ -9,7 +9,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::JournalState;
+use tidepost_queues::{JournalState, Needed};
 use tidepost_wire::{DiskId, EpochIndex, LogId, Tenure};
 
 use super::effects::Effects;
@@ -19,13 +19,6 @@ use super::storage::{JobResult, JournalJob, StorageState, StoreJob};
 
 /// The least time between two trims of the journal.
 const TRIM_EVERY: Duration = Duration::from_millis(250);
-
-/// When the journal was last trimmed, and with which bounds. The same bounds would free no more.
-struct LastTrim {
-    at: Duration,
-    spare: u64,
-    applied: u64,
-}
 
 /// The member's disk, as of the last job that finished.
 pub(crate) struct DiskState {
@@ -41,7 +34,8 @@ pub(crate) struct DiskState {
     /// When the journal job that is under way began.
     journal_busy_since: Option<Duration>,
     is_store_busy: bool,
-    last_trim: LastTrim,
+    /// When the journal was last trimmed.
+    trimmed_at: Duration,
 }
 
 impl DiskState {
@@ -54,7 +48,7 @@ impl DiskState {
             unapplied_bytes: 0,
             journal_busy_since: None,
             is_store_busy: false,
-            last_trim: LastTrim { at: now, spare: 0, applied: 0 },
+            trimmed_at: now,
         }
     }
 
@@ -176,29 +170,25 @@ impl DiskState {
             && applied.number < self.cleared
             && !self.is_store_busy
         {
-            self.start_store_job(
-                out,
-                StoreJob::Apply { after: applied.number, through: self.cleared },
-            );
+            self.start_store_job(out, StoreJob::Apply { through: self.cleared });
         }
     }
 
-    /// Starts a trim of the journal, if one is due. No other member needs the entries through
-    /// `spare`.
-    pub(crate) fn trim(&mut self, env: Env<'_>, out: &mut Effects, spare: u64) {
-        let Some(LogId { number: applied, .. }) = self.applied else { return };
-        let has_moved = spare != self.last_trim.spare || applied != self.last_trim.applied;
-        if has_moved && !self.is_journal_busy() && env.now >= self.last_trim.at + TRIM_EVERY {
-            self.last_trim = LastTrim { at: env.now, spare, applied };
+    /// Starts a trim of the journal, if one is due. Trims go on while the same entries are `needed`,
+    /// because the storage may come to want the space of those that are kept.
+    pub(crate) fn trim(&mut self, env: Env<'_>, out: &mut Effects, needed: Needed) {
+        let is_due = self.applied.is_some() && env.now >= self.trimmed_at + TRIM_EVERY;
+        if is_due && !self.is_journal_busy() {
+            self.trimmed_at = env.now;
             let cap_bytes = env.settings.journal_bytes;
-            self.start_journal_job(env.now, out, JournalJob::Trim { spare, applied, cap_bytes });
+            self.start_journal_job(env.now, out, JournalJob::Trim { needed, cap_bytes });
         }
     }
 
     /// Takes in the result of a job, which frees the journal or the store for the next.
     pub(crate) fn finish_job(&mut self, result: &JobResult) {
         match result {
-            JobResult::Journal(journal) => {
+            JobResult::Journal(journal) | JobResult::Unreadable(_, journal) => {
                 assert!(journal.promised >= self.promised(), "a promise is never taken back");
                 self.journal = journal.clone();
                 self.journal_busy_since = None;

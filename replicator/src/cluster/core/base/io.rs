@@ -35,8 +35,6 @@ pub enum Input {
         connection: ConnectionId,
         /// The member that was dialled, or `None` if the other end dialled.
         dialled: Option<MemberName>,
-        /// Whether the other end runs an older release, which cannot read this one's entries.
-        is_outdated: bool,
     },
     /// An [`Action::Dial`] gave no connection.
     DialFailed {

@@ -1,6 +1,6 @@
 //! The jobs that a cluster member runs on its disk, and the code that runs them.
 //!
-//! A member has a *journal* of replicated entries, and a *store*, which is the server's database
+//! A member's log is its *journal* of replicated entries, and its *store* is the server's data
 //! with the entries applied. Its *disk id* is a random number for one unbroken journal. The
 //! cluster's *in-sync set* lists, by disk id, the disks that have every acknowledged write and so
 //! may take over. The id must therefore change before the disk can lose anything.
@@ -11,12 +11,12 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tidepost_queues::{Disk, Files, Journal, JournalState, Result, StandbyStore, StoreError};
+use tidepost_queues::{Journal, JournalState, Needed, Result, ServerFiles, Storage, StoreError};
 use tidepost_wire::{DiskId, Entries, LogId, Tenure, decode};
 
 use crate::server::core::ConnectionId;
 
-/// About how much of the journal one job reads, and so how much one store transaction applies.
+/// About how much of the journal one job reads.
 pub(crate) const READ_BYTES: u64 = 4 << 20;
 
 /// A job that touches only the journal.
@@ -29,13 +29,10 @@ pub enum JournalJob {
     Append(Vec<Entries>),
     /// Reads some of the entries after number `after`, for the standby on `connection`.
     Read { connection: ConnectionId, after: u64 },
-    /// Removes old segments.
+    /// Lets cleaning have old entries. One that has not been applied always stays.
     Trim {
-        /// No other member needs the entries through this number.
-        spare: u64,
-        /// The store has the entries through this number. No later one is ever removed.
-        applied: u64,
-        /// Beyond this size, applied entries are removed even if another member needs them.
+        needed: Needed,
+        /// Beyond this size, applied entries go even if another member needs them.
         cap_bytes: u64,
     },
 }
@@ -43,8 +40,8 @@ pub enum JournalJob {
 /// A job that writes to the store, or starts the journal again.
 #[derive(Debug)]
 pub enum StoreJob {
-    /// Applies a prefix of the entries after number `after` and through number `through`.
-    Apply { after: u64, through: u64 },
+    /// Applies the entries through this number.
+    Apply { through: u64 },
     /// Empties the journal and the store, to make way for a snapshot. If the member has diverged
     /// (it may hold acknowledged entries that the coordinator lacks), the runtime first writes a
     /// backup of the store.
@@ -53,9 +50,8 @@ pub enum StoreJob {
     Install(Bytes),
     /// Marks the snapshot as whole and standing at `log_id`, and starts the journal from there.
     FinishSnapshot { disk: DiskId, log_id: LogId },
-    /// Starts the journal again under a new disk id, and keeps the entries that the store lacks. No
-    /// other job may run beside it.
-    RenewId { disk: DiskId, applied: LogId },
+    /// Takes a new disk id, and keeps the journal's entries. No other job may run beside it.
+    RenewId { disk: DiskId },
 }
 
 /// The result of a job that succeeded.
@@ -65,6 +61,8 @@ pub enum JobResult {
     Journal(JournalState),
     /// The entries that [`JournalJob::Read`] asked for.
     Read(ConnectionId, Entries),
+    /// Those entries are damaged, and have been given up. This is the journal's state without them.
+    Unreadable(ConnectionId, JournalState),
     /// The store now stands at `log_id`, after entries of this many bytes were applied.
     Applied { log_id: LogId, bytes: u64 },
     /// A chunk of a snapshot is in the store.
@@ -97,39 +95,33 @@ pub struct StorageState {
 
 /// A member's store and journal. One journal job and one store job may run on it at once.
 pub struct MemberStorage {
-    store: Arc<dyn Disk>,
     journal: Journal,
 }
 
 impl MemberStorage {
-    /// Opens the journal, and clears away what a crash left.
+    /// Opens the journal of a storage, and makes that a member's if it is not.
     ///
-    /// The disk gets a new id, and so is in no in-sync set, if the journal does not go on from
-    /// where the store stands, or if `needs_new_disk_id` is set. `random` must differ at each call.
+    /// The disk gets a new id, and so is in no in-sync set, if it was not a member's or if
+    /// `needs_new_disk_id` is set. `random` must differ at each call.
     pub fn open(
-        store: Arc<dyn Disk>,
-        files: Arc<dyn Files>,
+        storage: Arc<Storage>,
         random: u64,
         needs_new_disk_id: bool,
     ) -> Result<(Self, StorageState)> {
-        let standby_store = StandbyStore(&*store);
-        let mut applied = standby_store.applied()?;
-        if applied.is_some() && files.segments()?.is_empty() {
-            // With no journal it may have run as a single server since, so its log id proves
-            // nothing.
-            let unrelated = first_log_id(random);
-            standby_store.mark_applied(unrelated)?;
-            applied = Some(unrelated);
+        // Data that was once a cluster's may have run as a single server since, so it is whole but
+        // shares no entry with any other member. Any other data waits for a snapshot.
+        let whole_at = ServerFiles::shared_in(&*storage)?.map(|_| first_log_id(random));
+        let journal = Journal::open(storage, DiskId(random), whole_at)?;
+        if needs_new_disk_id {
+            journal.renew(DiskId(random))?;
         }
-        let journal = Journal::open(files, DiskId(random))?;
-        let continues_store =
-            applied.is_some_and(|applied| journal.state().outline.contains(applied));
-        if needs_new_disk_id || !continues_store {
-            journal.reset(DiskId(random), applied.unwrap_or_default())?;
-        }
-        standby_store.cut_tails()?;
-        let state = StorageState { journal: journal.state(), applied };
-        Ok((Self { store, journal }, state))
+        let member = Self { journal };
+        let state = member.state();
+        Ok((member, state))
+    }
+
+    fn state(&self) -> StorageState {
+        StorageState { journal: self.journal.state(), applied: self.journal.applied() }
     }
 
     /// Runs a journal job. After an error the storage must be opened again.
@@ -138,67 +130,36 @@ impl MemberStorage {
             JournalJob::Promise(tenure) => self.journal.promise(tenure)?,
             JournalJob::Append(batches) => self.journal.append(&batches)?,
             JournalJob::Read { connection, after } => {
-                let entries = self.journal.read(after, u64::MAX, READ_BYTES)?;
-                return Ok(JobResult::Read(connection, entries));
+                return Ok(match self.journal.read(after, READ_BYTES)? {
+                    Some(entries) => JobResult::Read(connection, entries),
+                    None => JobResult::Unreadable(connection, self.journal.state()),
+                });
             }
-            JournalJob::Trim { spare, applied, cap_bytes } => {
-                self.journal.trim(spare, applied, cap_bytes)?
-            }
+            JournalJob::Trim { needed, cap_bytes } => self.journal.trim(needed, cap_bytes),
         }
         Ok(JobResult::Journal(self.journal.state()))
     }
 
     /// Runs a store job. After an error the storage must be opened again.
     pub fn store_job(&self, job: StoreJob) -> Result<JobResult> {
-        let store = StandbyStore(&*self.store);
         match job {
-            StoreJob::Apply { after, through } => {
-                let entries = self.journal.read(after, through, READ_BYTES)?;
-                store.apply(&entries)?;
-                Ok(JobResult::Applied { log_id: entries.last(), bytes: entries.bytes() })
-            }
-            StoreJob::Erase { disk, .. } => {
-                // The id changes first, so that no crash leaves an in-sync disk that lacks
-                // anything.
-                self.journal.reset(disk, LogId::default())?;
-                store.erase()?;
-                Ok(self.reset_result(None))
+            StoreJob::Apply { through } => {
+                let (log_id, bytes) = self.journal.apply(through)?;
+                return Ok(JobResult::Applied { log_id, bytes });
             }
             StoreJob::Install(bytes) => {
                 let chunk = decode(&bytes)
                     .map_err(|error| StoreError::io("read the coordinator's snapshot", error))?;
-                store.install(&chunk)?;
-                Ok(JobResult::Installed)
+                self.journal.install(chunk)?;
+                return Ok(JobResult::Installed);
             }
+            StoreJob::Erase { disk, .. } => self.journal.erase(disk)?,
             StoreJob::FinishSnapshot { disk, log_id } => {
-                self.journal.reset(disk, log_id)?;
-                store.mark_applied(log_id)?;
-                Ok(self.reset_result(Some(log_id)))
+                self.journal.finish_snapshot(disk, log_id)?
             }
-            StoreJob::RenewId { disk, applied } => {
-                let unapplied = self.read_all_after(applied.number)?;
-                // A crash between these two loses the entries, from a disk that no in-sync set
-                // names.
-                self.journal.reset(disk, applied)?;
-                self.journal.append(&unapplied)?;
-                Ok(self.reset_result(Some(applied)))
-            }
+            StoreJob::RenewId { disk } => self.journal.renew(disk)?,
         }
-    }
-
-    fn read_all_after(&self, mut after: u64) -> Result<Vec<Entries>> {
-        let head = self.journal.state().outline.head().number;
-        let mut batches = Vec::new();
-        while after < head {
-            let entries = self.journal.read(after, head, READ_BYTES)?;
-            after = entries.last().number;
-            batches.push(entries);
-        }
-        Ok(batches)
-    }
-
-    fn reset_result(&self, applied: Option<LogId>) -> JobResult {
-        JobResult::Reset(StorageState { journal: self.journal.state(), applied })
+        Ok(JobResult::Reset(self.state()))
     }
 }
 

@@ -50,9 +50,6 @@ enum Connection {
 enum Stage {
     /// The coordinator waits to hear what the standby's disk holds.
     Handshake,
-    /// The standby runs an older release. It gets only heartbeats, so that it knows the
-    /// coordinator.
-    Outdated,
     Snapshot(SnapshotWindow),
     Entries(EntryWindow),
 }
@@ -147,6 +144,11 @@ impl StandbyLink {
         self.needs_after
     }
 
+    /// Whether the standby is connected, and so is being sent what it lacks.
+    pub(super) fn is_receiving(&self) -> bool {
+        self.stage().is_some()
+    }
+
     pub(super) fn heard_at(&self) -> Option<Duration> {
         self.heard_at
     }
@@ -192,7 +194,7 @@ impl StandbyLink {
     pub(super) fn has_failed(&self, now: Duration, disk: DiskId) -> bool {
         now >= self.silent_at
             || self.stalled_at.is_some_and(|stalled_at| now >= stalled_at)
-            || matches!(self.stage(), Some(Stage::Snapshot(_) | Stage::Outdated))
+            || matches!(self.stage(), Some(Stage::Snapshot(_)))
             || self.progress.is_some_and(|progress| progress.disk != disk)
     }
 
@@ -203,7 +205,6 @@ impl StandbyLink {
         out: &mut Effects,
         id: ConnectionId,
         tenure: Tenure,
-        is_outdated: bool,
     ) {
         assert!(self.is_dialling(), "a link takes only a connection that it has dialled");
         out.send(
@@ -215,14 +216,8 @@ impl StandbyLink {
                 seat: self.entry.seat,
             },
         );
-        let stage = if is_outdated { Stage::Outdated } else { Stage::Handshake };
-        self.connection = Connection::Up { id, stage, heartbeat_at: env.now };
+        self.connection = Connection::Up { id, stage: Stage::Handshake, heartbeat_at: env.now };
         self.heard_at = Some(env.now);
-        if is_outdated {
-            self.last_error = Some(
-                "it runs an older release, and is sent nothing; upgrade tidepost there".into(),
-            );
-        }
     }
 
     /// Ends the connection or the dial, and dials again after a tick.
@@ -250,7 +245,6 @@ impl StandbyLink {
                 (MemberFrame::Follow(theirs), Some(Stage::Handshake)) => {
                     self.realign(env, disk, log, entries, out, &theirs);
                 }
-                (MemberFrame::Follow(_), Some(Stage::Outdated)) => {}
                 (MemberFrame::Ack { synced, chunks, clock_us }, _) => {
                     self.acked(env, synced, chunks, clock_us)
                 }
@@ -337,7 +331,7 @@ impl StandbyLink {
                         (!window.unacked.is_empty()).then_some(env.now + STALL_TIMEOUT);
                 }
             }
-            Stage::Handshake | Stage::Outdated => {}
+            Stage::Handshake => {}
         }
     }
 
@@ -458,7 +452,7 @@ impl StandbyLink {
             return false;
         }
         if window.sent < disk.index().base().number {
-            self.disconnect(env, out, "it fell further behind than cluster.journal_bytes".into());
+            self.disconnect(env, out, "it needs entries that are no longer kept".into());
         } else {
             window.is_reading = true;
             disk.start_journal_job(
@@ -484,7 +478,7 @@ impl StandbyLink {
     /// Fills in the standby's line of the status. `head` is the coordinator's last entry.
     pub(super) fn describe(&self, now: Duration, head: u64, status: &mut MemberStatus) {
         status.link = Some(match self.stage() {
-            None | Some(Stage::Outdated) => MemberLink::Down,
+            None => MemberLink::Down,
             Some(Stage::Snapshot(_)) => MemberLink::Rebuilding,
             Some(_) if self.live_progress(now).is_some() => MemberLink::Up,
             Some(_) => MemberLink::Stalled,

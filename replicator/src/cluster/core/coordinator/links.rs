@@ -9,6 +9,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use tidepost_queues::Needed;
 use tidepost_wire::{DiskId, MemberName};
 
 use super::entry_log::EntryLog;
@@ -51,10 +52,13 @@ impl StandbyLinks {
         self.get(name).is_none_or(|link| link.has_failed(now, disk))
     }
 
-    /// The last entry that journals may discard: no standby still needs it, and this member has
-    /// `applied` it.
-    pub(super) fn spare(&self, applied: u64) -> u64 {
-        self.0.values().map(StandbyLink::needs_after).fold(applied, u64::min)
+    /// The entries that the standbys still need. Those after `applied` are needed in any case.
+    pub(super) fn needed(&self, applied: u64) -> Needed {
+        let connected = self.0.values().filter(|link| link.is_receiving());
+        Needed {
+            by_any: self.0.values().map(StandbyLink::needs_after).fold(applied, u64::min),
+            by_connected: connected.map(StandbyLink::needs_after).fold(applied, u64::min),
+        }
     }
 
     /// A standby that must become the coordinator, because it holds entries that this member may
@@ -134,13 +138,7 @@ pub(super) mod testing {
         links.work(env, &mut own_disk, entries, &mut out, 0);
         for (member, synced) in members {
             let connection = ConnectionId(disk_id(member).0);
-            links.dialling(&name(member)).unwrap().connected(
-                env,
-                &mut out,
-                connection,
-                tenure(2),
-                false,
-            );
+            links.dialling(&name(member)).unwrap().connected(env, &mut out, connection, tenure(2));
             let index = disk(member, tenure(2)).index().clone();
             let held =
                 MemberDisk { disk: disk_id(member), committed: Some(index.head()), epochs: index };

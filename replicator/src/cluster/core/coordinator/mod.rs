@@ -26,7 +26,7 @@ mod server;
 
 use std::time::Duration;
 
-use tidepost_queues::{Commit, Loss};
+use tidepost_queues::{Loss, Transaction};
 use tidepost_wire::{ClusterState, MemberName, RoleChange, Tenure};
 
 use self::entry_log::EntryLog;
@@ -110,9 +110,9 @@ impl Coordinator {
         input: Input,
     ) {
         match input {
-            Input::Connected { connection, dialled, is_outdated } => {
+            Input::Connected { connection, dialled } => {
                 match dialled.and_then(|name| self.links.dialling(&name)) {
-                    Some(link) => link.connected(env, out, connection, self.tenure, is_outdated),
+                    Some(link) => link.connected(env, out, connection, self.tenure),
                     // A member that dials in also takes itself for the coordinator. The role log
                     // and the standbys will show which of the two has lost.
                     None => out.close(connection),
@@ -136,6 +136,11 @@ impl Coordinator {
             Input::JobDone(JobResult::Read(connection, entries)) => {
                 if let Some(link) = self.links.on(connection) {
                     link.entries_read(env.now, out, entries);
+                }
+            }
+            Input::JobDone(JobResult::Unreadable(connection, _)) => {
+                if let Some(link) = self.links.on(connection) {
+                    link.disconnect(env, out, "the entries that it needs are damaged here".into());
                 }
             }
             Input::JobDone(JobResult::SnapshotChunk(connection, read)) => {
@@ -326,8 +331,11 @@ impl Coordinator {
             // data.
             let has_untold_loss = log.charter().is_some_and(|charter| charter.has_untold_loss);
             let rows = if has_untold_loss { Loss::Forced.as_rows() } else { Default::default() };
-            self.entries =
-                Some(EntryLog::new(self.tenure, disk.head(), Commit::of_rows(rows).to_entry()));
+            self.entries = Some(EntryLog::new(
+                self.tenure,
+                disk.head(),
+                Transaction::of_rows(rows).to_entry(),
+            ));
         }
     }
 
@@ -352,10 +360,10 @@ impl Coordinator {
         }
         self.server.work(env.now, entries, disk, out);
 
-        let spare = self.links.spare(disk.applied_number());
+        let needed = self.links.needed(disk.applied_number());
         entries.write_to_journal(env.now, disk, out);
-        self.links.work(env, disk, entries, out, spare);
-        disk.trim(env, out, spare);
+        self.links.work(env, disk, entries, out, needed.by_any);
+        disk.trim(env, out, needed);
     }
 
     /// Sends the next page, if the lease needs renewing or anything else in the role should change.

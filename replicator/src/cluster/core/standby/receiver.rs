@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
+use tidepost_queues::Needed;
 use tidepost_wire::{DiskId, MemberFrame, MemberName, Tenure};
 
 use super::link::CoordinatorLink;
@@ -19,7 +20,7 @@ use crate::api::ClusterEvent;
 use crate::cluster::core::base::{DiskState, Effects, Env, JobResult, READ_BYTES, StoreJob};
 use crate::server::core::ConnectionId;
 
-/// How long cleared entries may wait, so that many are applied in one transaction.
+/// How long cleared entries may wait, so that many are applied in one job.
 const APPLY_AFTER: Duration = Duration::from_millis(100);
 /// This many cleared entries are applied without that wait.
 const APPLY_ENTRIES: u64 = 1024;
@@ -196,7 +197,7 @@ impl EntryReceiver {
             || self.link.as_ref().is_some_and(CoordinatorLink::needs_idle_disk);
         if !needs_idle_disk {
             self.apply(env.now, disk, out);
-            disk.trim(env, out, self.spare);
+            disk.trim(env, out, Needed { by_any: self.spare, by_connected: u64::MAX });
         }
     }
 
@@ -204,8 +205,8 @@ impl EntryReceiver {
         if self.renewal != IdRenewal::Waiting || !disk.is_idle() {
             return;
         }
-        if let Some(applied) = disk.applied() {
-            disk.start_store_job(out, StoreJob::RenewId { disk: DiskId(rng.u64(..)), applied });
+        if disk.applied().is_some() {
+            disk.start_store_job(out, StoreJob::RenewId { disk: DiskId(rng.u64(..)) });
             self.renewal = IdRenewal::Running;
         } else {
             // A store that is not whole gets a new id with its snapshot.

@@ -23,7 +23,7 @@ pub(crate) fn committed_head(
     peers: &Peers,
     stream: &StreamRef,
 ) -> Result<Head> {
-    let state = store.stream_state(stream)?;
+    let (state, bytes) = store.stream_state_and_bytes(stream)?;
     let max_delta = match peers.get(&stream.host) {
         Some(host) => host.queues.inbound.following().max_delta,
         None => (stream.host == *env.name()).then_some(env.settings.max_delta),
@@ -31,6 +31,7 @@ pub(crate) fn committed_head(
     Ok(Head {
         broken: broken(store, stream)?.map(|broken| broken.reason),
         max_delta,
+        bytes,
         is_copied: peers.is_copied(stream),
         missing: store.missing(stream)?,
         ..Head::of(stream.clone(), state)

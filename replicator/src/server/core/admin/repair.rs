@@ -25,6 +25,8 @@ pub(crate) struct RepairRequest {
     pub(crate) from: Option<ServerName>,
     /// The damaged ranges of the stream.
     pub(crate) faults: Vec<Fault>,
+    /// Whether the peer's history is to win if the stream is broken.
+    pub(crate) resolves_fork: bool,
 }
 
 /// Starts a repair, or answers with the first reason why it cannot start.
@@ -35,7 +37,7 @@ pub(crate) fn start_repair(
     peers: &mut Peers,
     request: RepairRequest,
 ) -> Result<()> {
-    let RepairRequest { ticket, stream, from, faults } = request;
+    let RepairRequest { ticket, stream, from, faults, resolves_fork } = request;
     let is_busy = tables.is_forgetting(&stream)?
         || peers
             .present
@@ -68,8 +70,9 @@ pub(crate) fn start_repair(
         Some(name) => match peers.get_mut(&name).and_then(Peer::exchange_mut) {
             None => failure(RepairError::NoLink(name)),
             Some(exchange) => {
-                *exchange.repair() =
-                    Some(Repair::new(ticket, stream, name, faults, tables.host_fifo().end));
+                let fifo_end = tables.host_fifo().end;
+                let repair = Repair::new(ticket, stream, name, faults, fifo_end, resolves_fork);
+                *exchange.repair() = Some(repair);
                 return Ok(());
             }
         },

@@ -14,7 +14,8 @@ use super::depth::{SentLogDepths, depth_of};
 use super::peer_status::status_of_peer;
 use super::recovery::recovery_status;
 use crate::api::{
-    DeadLetters, Depth, Exit, FormerPeer, Health, HeldTrim, Recovering, Refusals, Status,
+    DeadLetters, Depth, DiskStatus, Exit, FormerPeer, Health, HeldTrim, Recovering, Refusals,
+    Status,
 };
 use crate::server::core::base::Env;
 use crate::server::core::mesh::Mesh;
@@ -71,6 +72,8 @@ impl StatusSources<'_> {
             dead_letters_made: store.dead_letters_made(),
             // The largest value means that the disk has not been measured.
             free_bytes: Some(env.free_bytes).filter(|bytes| *bytes != u64::MAX),
+            // Only the runtime knows the files.
+            disk: DiskStatus::default(),
             reserve_bytes: env.space(store).reserve(),
             outbound_limit_bytes: env.settings.outbound_bytes,
             signatures: env.key.signatures(),

@@ -166,6 +166,9 @@ pub enum Input {
         /// The damaged ranges, as a check of the store found them.
         faults: Vec<Fault>,
     },
+    /// Replaces the damaged ranges of a stream with the same history from a peer. Unlike a repair,
+    /// it leaves a broken stream as it is.
+    Mend { ticket: Ticket, stream: StreamRef, from: ServerName, faults: Vec<Fault> },
     /// Writes off damaged data. Each [`Flaw`] names an item that a check of the store could not
     /// read. Only receipts and kept deltas (settled ones, kept in case their host loses data) are
     /// written off, and other flaws are ignored.

@@ -12,13 +12,12 @@
 //! Time passes only in [`Fixture::advance`]. The disk here never fails. Faults are the business of
 //! the simulator, in `tests/sim`.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
-use tidepost_queues::{Disk, Files, Result, RowChanges, SegmentId, Store, Writer};
+use tidepost_queues::{Address, Disk, Result, Store, Transaction, Writer};
 use tidepost_wire::{Hash, Instance, SecretKey, Timestamp};
 
 use super::effects::{Effects, Released};
@@ -81,59 +80,46 @@ impl Fixture {
     }
 }
 
+/// All transactions so far, merged into one. No payload is ever freed.
 #[derive(Default)]
-struct MemoryDisk {
-    rows: Mutex<BTreeMap<Vec<u8>, Bytes>>,
-    segments: Mutex<BTreeMap<SegmentId, Vec<u8>>>,
-}
-
-impl Files for MemoryDisk {
-    fn append(&self, segment: SegmentId, _at: u64, bytes: &[u8]) -> Result<()> {
-        self.segments.lock().unwrap().entry(segment).or_default().extend_from_slice(bytes);
-        Ok(())
-    }
-
-    fn sync(&self, _segment: SegmentId) -> Result<()> {
-        Ok(())
-    }
-
-    fn read(&self, segment: SegmentId, start: u64, length: usize) -> Result<Bytes> {
-        let segments = self.segments.lock().unwrap();
-        Ok(Bytes::copy_from_slice(&segments[&segment][start as usize..][..length]))
-    }
-
-    fn cut(&self, segment: SegmentId, length: u64) -> Result<()> {
-        let mut segments = self.segments.lock().unwrap();
-        segments.entry(segment).or_default().truncate(length as usize);
-        segments.retain(|_, bytes| !bytes.is_empty());
-        Ok(())
-    }
-
-    fn segments(&self) -> Result<Vec<(SegmentId, u64)>> {
-        let segments = self.segments.lock().unwrap();
-        Ok(segments.iter().map(|(id, bytes)| (*id, bytes.len() as u64)).collect())
-    }
-}
+struct MemoryDisk(Mutex<Transaction>);
 
 impl Disk for MemoryDisk {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        Ok(self.rows.lock().unwrap().get(key).cloned())
+        Ok(self.0.lock().unwrap().rows.get(key).cloned().flatten())
     }
 
     fn scan(&self, keys: Range<&[u8]>, limit: usize) -> Result<Vec<(Vec<u8>, Bytes)>> {
-        let rows = self.rows.lock().unwrap();
-        let found = rows.range(keys.start.to_vec()..keys.end.to_vec()).take(limit);
-        Ok(found.map(|(key, value)| (key.clone(), value.clone())).collect())
+        let stored = self.0.lock().unwrap();
+        let found = stored.rows.range(keys.start.to_vec()..keys.end.to_vec());
+        let found = found.filter_map(|(key, value)| Some((key.clone(), value.clone()?)));
+        Ok(found.take(limit).collect())
     }
 
-    fn commit(&self, changes: &RowChanges) -> Result<()> {
-        let mut rows = self.rows.lock().unwrap();
-        for (key, value) in changes {
-            match value {
-                Some(value) => rows.insert(key.clone(), value.clone()),
-                None => rows.remove(key),
-            };
-        }
+    fn read(&self, start: Address, length: u64) -> Result<Bytes> {
+        Ok(self.0.lock().unwrap().payload_bytes(start, length).expect("the payload was stored"))
+    }
+
+    fn describe(&self, _: Address) -> String {
+        "a payload".into()
+    }
+
+    fn commit(&self, transaction: &Transaction) -> Result<()> {
+        let mut stored = self.0.lock().unwrap();
+        stored.rows.extend(transaction.rows.clone());
+        stored.payloads.extend(transaction.payloads.clone());
         Ok(())
+    }
+
+    fn apply_entries(&self, _: u64) -> Result<()> {
+        Ok(())
+    }
+
+    fn check_in_place(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn syncs(&self) -> u64 {
+        0
     }
 }

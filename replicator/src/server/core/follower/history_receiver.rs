@@ -128,13 +128,13 @@ impl HistoryReceiver {
         runs: Vec<AppliedRun>,
         cost: u64,
     ) -> Result<(), PeerError> {
-        let total_bytes = runs.iter().map(|applied| applied.run.len()).sum();
+        let has_runs = !runs.is_empty();
         let runs: Result<Vec<_>, _> = runs
             .into_iter()
-            .map(|applied| self.take_run(tables, env, out, inbound, applied, total_bytes))
+            .map(|applied| self.take_run(tables, env, out, inbound, applied))
             .collect();
         // The runs before a bad one stay in the FIFO, so they too must learn of their sync.
-        if total_bytes > 0 {
+        if has_runs {
             inbound.await_sync(tables, out);
         }
         self.pending.push_back(PendingMessage { runs: runs?, cost, cursor: None });
@@ -142,7 +142,7 @@ impl HistoryReceiver {
         Ok(())
     }
 
-    /// Takes one run of a message whose runs have `total_bytes` in all.
+    /// Takes one run of a message.
     fn take_run(
         &mut self,
         tables: &mut FollowerTables,
@@ -150,7 +150,6 @@ impl HistoryReceiver {
         out: &mut Effects,
         inbound: &mut FollowerFifo,
         applied: AppliedRun,
-        total_bytes: usize,
     ) -> Result<Option<AwaitedNotice>, PeerError> {
         let run = Run::from_bytes(&applied.run)?;
         let stream = run.stream.at(inbound.host());
@@ -185,7 +184,7 @@ impl HistoryReceiver {
             }
             Disposition::Enqueue { before, start } => {
                 let after = applied.placement.state_after(before, &run);
-                let stored = store_run(tables, stream, applied, &run, &after, total_bytes)?;
+                let stored = store_run(tables, stream, applied, &run, &after)?;
                 tables.observe_lamport(stored.placement.lamport_of(&run, run.last()));
                 let statement = Statement::notice(&stored.placement, &run, &after);
                 let new = NewRun { deltas: &run, stored, life: after.life, start, notice: None };
@@ -195,7 +194,7 @@ impl HistoryReceiver {
             Disposition::SetAside(broken) => {
                 let before = StreamState { mark: applied.placement.before, life: None };
                 let after = applied.placement.state_after(before, &run);
-                let stored = store_run(tables, stream, applied, &run, &after, total_bytes)?;
+                let stored = store_run(tables, stream, applied, &run, &after)?;
                 inbound.break_stream(tables, out, &broken)?;
                 tables.history().set_aside(&stored)?;
                 Ok(None)
@@ -357,20 +356,19 @@ fn decide(
     })
 }
 
-/// Writes a run's payload, as one of several that take `total_bytes`, and describes it for a row.
+/// Writes a run's payload, and describes it for a row.
 fn store_run(
     tables: &mut FollowerTables,
     stream: StreamRef,
     applied: AppliedRun,
     run: &Run,
     after: &StreamState,
-    total_bytes: usize,
 ) -> Result<StoredRun> {
     Ok(StoredRun {
         stream,
         placement: applied.placement,
         after: after.mark,
-        payload: tables.put_payload_among(PayloadOwner::History, &applied.run, total_bytes)?,
+        payload: tables.put_payload(PayloadOwner::History, &applied.run)?,
         withheld: run.empty_slots().collect(),
         loaded_payload: None,
     })

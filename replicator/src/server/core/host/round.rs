@@ -47,7 +47,8 @@ pub(super) fn sign_and_record(
         let sealed = SealedOutcomes { encoded, proof: next_proof() };
         record_outcomes(tables, env, out, waiters, &applied, sealed)?;
         if let Some(parts) = &applied.history_parts {
-            tables.divide_payload(&applied.dequeued.entry.payload, parts)?;
+            let drops_records = parts.len() < applied.outcomes.runs.len();
+            tables.divide_payload(&applied.dequeued.entry.payload, parts, drops_records);
         }
         for UnsignedRun { stored, state, .. } in applied.runs {
             let stream = stored.stream.clone();

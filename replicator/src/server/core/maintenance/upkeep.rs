@@ -1,8 +1,8 @@
 //! Giving disk space back, and keeping the database small.
 //!
 //! [`Upkeep`] does two kinds of work. The store's *chores* are erasing history that a trim or a
-//! delete has hidden, and compacting segment files that are mostly free. *Retiring* moves old
-//! history and *receipts* (the stored outcomes of writes) out of the database into files, the
+//! delete has hidden, after which the storage frees its space. *Retiring* moves old
+//! history and *receipts* (the stored outcomes of writes) out of the rows into the
 //! *archive*, where they can still be read. Both run in the background, and an operator's request
 //! can hurry them and wait for their end.
 //!
@@ -26,18 +26,12 @@ const FULL_BATCH: u64 = 1024;
 const LARGEST_EXCESS: u64 = 16 * 1024;
 /// The pause after retiring history, unless a full batch is waiting.
 const RETIRE_PAUSE: Duration = Duration::from_secs(1);
-/// The pause between two compactions that nobody waits for.
-const COMPACT_PAUSE: Duration = Duration::from_millis(100);
-/// The pause before a compaction for which the disk had no room is tried again.
-const NO_ROOM_PAUSE: Duration = Duration::from_secs(5);
 
-/// The job that erases, compacts and retires. Its state is only in memory.
+/// The job that erases and retires. Its state is only in memory.
 #[derive(Default)]
 pub(crate) struct Upkeep {
     /// When less than a full batch of history may next be retired, on the monotonic clock.
     retire_at: Duration,
-    /// When the next segment may be compacted, on the monotonic clock.
-    compact_at: Duration,
     /// Whether the last background step left receipts to retire.
     has_receipts: bool,
     /// Operators' requests to retire, oldest first. Background retiring waits while there are any.
@@ -85,7 +79,7 @@ impl Upkeep {
         });
     }
 
-    /// Delays a reply until what is hidden now has been erased, and its space given back.
+    /// Delays a reply until what is hidden now has been erased.
     pub(crate) fn reply_after_chores(&mut self, ticket: Ticket, reply: Reply) {
         self.after_chores.push((ticket, reply));
     }
@@ -107,7 +101,7 @@ impl Upkeep {
         let is_awaited = !self.requests.is_empty() || !self.after_chores.is_empty();
         let due = [
             is_awaited.then_some(Duration::ZERO),
-            store.may_have_garbage().then_some(self.compact_at),
+            store.may_have_garbage().then_some(Duration::ZERO),
             records_to_retire(store, env).map(|_| self.retire_at),
         ];
         due.into_iter().flatten().min().filter(|_| store.is_synced())
@@ -122,7 +116,7 @@ impl Upkeep {
         retention: &Retention,
     ) -> Result<()> {
         assert!(env.may_write(), "a server that is stopping or read-only does no upkeep");
-        let has_more_chores = self.do_chore(store, env)?;
+        let has_more_chores = erase_some(store)?;
         if !has_more_chores {
             for (ticket, reply) in mem::take(&mut self.after_chores) {
                 out.reply(store, ticket, reply);
@@ -133,34 +127,6 @@ impl Upkeep {
         } else {
             self.retire_for_oldest_request(store, env, out, retention)
         }
-    }
-
-    /// Erases something, or else compacts a segment. Tells whether more chores can be done.
-    fn do_chore(&mut self, store: &mut Store, env: &Env) -> Result<bool> {
-        if !store.may_have_garbage() {
-            return Ok(false);
-        }
-        let has_erased = store.history().erase_hidden()?;
-        if has_erased {
-            return Ok(store.may_have_garbage());
-        }
-        let Some((segment, bytes)) = store.next_to_compact()? else {
-            store.mark_garbage_collected();
-            return Ok(false);
-        };
-        if !env.space(store).has_room_to_rewrite(bytes) {
-            self.compact_at = env.elapsed() + NO_ROOM_PAUSE;
-            return Ok(false);
-        }
-        // The pause between compactions is skipped while a request waits for them.
-        if self.compact_at <= env.elapsed() || !self.after_chores.is_empty() {
-            store.close_segment(segment);
-            if store.is_written(segment)? {
-                store.compact(segment)?;
-            }
-            self.compact_at = env.elapsed() + COMPACT_PAUSE;
-        }
-        Ok(true)
     }
 
     fn retire_in_background(&mut self, store: &mut Store, env: &Env) -> Result<()> {
@@ -211,6 +177,14 @@ impl Upkeep {
         }
         Ok(())
     }
+}
+
+/// Erases some hidden history, and tells whether there may be more.
+fn erase_some(store: &mut Store) -> Result<bool> {
+    if store.may_have_garbage() && !store.history().erase_hidden()? {
+        store.mark_garbage_collected();
+    }
+    Ok(store.may_have_garbage())
 }
 
 /// The records in the database beyond `keep_recent`, if they are enough to retire and the disk has

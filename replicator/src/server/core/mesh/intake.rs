@@ -19,7 +19,7 @@ use crate::server::core::base::{Effects, Env, PeerError};
 use crate::server::core::mesh::channel::ReceivedRange;
 use crate::server::core::mesh::state::{MeshState, Need};
 use crate::server::core::mesh::storage::{
-    DestinationProgress, EncodedItem, RelayPriority, VerifiedItem, report_refused_input,
+    DestinationProgress, RelayPriority, VerifiedItem, report_refused_input,
 };
 
 /// What became of one message of items.
@@ -59,7 +59,6 @@ pub(super) fn take_items(
 ) -> Result<IntakeReport> {
     state.review(store, env, out, queues.peers)?;
     let mut report = IntakeReport::default();
-    let message_bytes = items.iter().map(Bytes::len).sum();
     for bytes in &items {
         let item = match verify_arrival(state, env, neighbour, bytes) {
             Ok(item) => item,
@@ -71,8 +70,7 @@ pub(super) fn take_items(
         };
         report.add_range(&item);
         state.note_in_transit(&item.subject);
-        let encoded = EncodedItem { bytes, message_bytes };
-        let disposition = take_item(state, store, env, out, queues, &item, encoded)?;
+        let disposition = take_item(state, store, env, out, queues, &item, bytes)?;
         report.count(out, neighbour, &item, disposition)?;
         state.dirty.insert(item.subject);
     }
@@ -131,7 +129,7 @@ fn take_item(
     out: &mut Effects,
     queues: &mut LocalQueues<'_>,
     item: &VerifiedItem,
-    encoded: EncodedItem<'_>,
+    encoded: &Bytes,
 ) -> Result<Disposition> {
     let subject = &item.subject;
     if state.routing.required_era(subject).is_some_and(|era| era != item.era) {

@@ -40,6 +40,8 @@ pub(crate) struct Repair {
     /// all entries before it are applied, since they may have been accepted before the stream
     /// broke.
     fifo_end: u64,
+    /// Whether the repair goes on after the mending if the stream is broken.
+    resolves_fork: bool,
     /// Where the peer's copy ends, by its last answer.
     peer_head: Place,
     /// Whether the peer lacks some of its history after the last common mark. The deltas that are
@@ -84,6 +86,7 @@ impl Repair {
         peer: ServerName,
         faults: Vec<Fault>,
         fifo_end: u64,
+        resolves_fork: bool,
     ) -> Self {
         let phase = Phase::Mending(Mender::new(faults));
         Self {
@@ -91,6 +94,7 @@ impl Repair {
             stream,
             peer,
             fifo_end,
+            resolves_fork,
             peer_head: Place::default(),
             has_skipped: false,
             phase,
@@ -160,7 +164,7 @@ impl Repair {
         out: &mut Effects,
         head: Place,
     ) -> Result<Option<Place>> {
-        if !store.is_broken(&self.stream)? {
+        if !self.resolves_fork || !store.is_broken(&self.stream)? {
             out.defer(DeferredTask::ResetLinks(self.stream.clone()));
             self.end(store, out, Ok(Place::default()));
             return Ok(None);

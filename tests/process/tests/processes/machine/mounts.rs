@@ -45,22 +45,25 @@ fn a_configuration_and_a_key_that_are_bind_mounts_can_be_changed() {
 }
 
 #[test]
-fn a_stray_file_anywhere_in_the_data_is_passed_over_or_named() {
+fn a_stray_file_anywhere_in_the_data_is_passed_over() {
     let north = init("north");
     north.ok(&["append", "a", "--create", "1"]);
-    for dir in
-        ["", "segments", "rows", "rows/keyspaces", "rows/keyspaces/1", "rows/keyspaces/1/tables"]
-    {
-        for name in [".nfs0001", "._0.jnl", ".DS_Store", "0 (copy).JNL", "1.seg"] {
+    for dir in [
+        "",
+        "log",
+        "segments",
+        "checkpoint",
+        "index",
+        "index/rows",
+        "index/rows/keyspaces",
+        "index/rows/keyspaces/1/tables",
+    ] {
+        for name in [".nfs0001", "._0.jnl", ".DS_Store", "0 (copy).JNL", "1.seg", "1.log"] {
             let stray = north.dir().join("data").join(dir).join(name);
             fs::write(&stray, "stray").unwrap();
-            match north.run(&["read", "a"]) {
-                ran if ran.code == Some(0) => assert_eq!(ran.text(), "1\n"),
-                ran => {
-                    drop(ran.expect(1, &format!("{} is no part of the database", stray.display())))
-                }
-            }
-            fs::remove_file(&stray).unwrap();
+            assert_eq!(north.ok(&["read", "a"]), "1\n", "with {}", stray.display());
+            // One that upsets the database goes with the index, which is rebuilt.
+            let _ = fs::remove_file(&stray);
         }
     }
     assert_eq!(north.ok(&["read", "a"]), "1\n");

@@ -76,7 +76,7 @@ fn all_that_a_member_makes_in_an_open_directory_is_private() {
 fn each_start_closes_the_data_and_the_secrets_again() {
     let mut north = init("north");
     north.ok(&["append", "a", "--create", "1"]);
-    let paths = ["data", "data/rows", "data/front", "server.key", "admin.token"]
+    let paths = ["data", "data/log", "data/high-water", "server.key", "admin.token"]
         .map(|name| north.dir().join(name));
     paths.iter().for_each(|path| set_mode(path, mode(path) | 0o044));
     north.start(&[]);

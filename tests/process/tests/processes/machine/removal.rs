@@ -44,7 +44,7 @@ fn no_write_is_acknowledged_once_the_data_has_been_removed() {
 
 #[test]
 fn an_idle_server_notices_a_rename_and_has_lost_nothing_once_that_is_undone() {
-    for name in ["data", "data/front", "data/rows/0.jnl"] {
+    for name in ["data", "data/log", "data/checkpoint", "data/log/000000000001.log"] {
         let mut north = alone();
         assert_eq!(north.post_json("a", "1"), 204);
         let (path, aside) = (north.dir().join(name), north.dir().join("aside"));
@@ -87,13 +87,13 @@ fn commands_find_a_server_again_whose_lock_files_have_been_removed() {
 }
 
 #[test]
-fn no_write_goes_to_a_segment_that_has_been_removed() {
+fn no_write_goes_to_a_log_file_that_has_been_removed() {
     let north = alone();
     assert_eq!(north.post_bytes("a", random_bytes(1, 100_000), true), 204);
-    let segment = north.segments().pop().unwrap();
-    fs::remove_file(&segment).unwrap();
+    let log = north.last_log();
+    fs::remove_file(&log).unwrap();
     assert_eq!(north.post_bytes("b", random_bytes(2, 100_000), true), 503);
-    north.wait_for_log(segment.to_str().unwrap());
+    north.wait_for_log(log.to_str().unwrap());
 }
 
 #[test]
@@ -114,7 +114,7 @@ fn a_backup_whose_reader_has_paused_lets_go_of_a_disk_that_has_failed() {
         .send()
         .unwrap();
     wait_until("the backup to begin", is_backing_up);
-    fs::rename(north.dir().join("data/front"), north.dir().join("aside")).unwrap();
+    fs::rename(north.last_log(), north.dir().join("aside")).unwrap();
     wait_until("the backup to end", || !is_backing_up());
 }
 

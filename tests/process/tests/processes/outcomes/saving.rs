@@ -8,16 +8,12 @@ use tidepost_tests::process::{Server, random_bytes, wait_until};
 
 use crate::{alone, init, program, relays, stopped_pair};
 
-/// A record that is large enough to be stored in a segment file.
 fn marked_record() -> String {
     format!("\"<marked>{}\"", "x".repeat(100_000))
 }
 
 fn damage_marked_record(server: &Server) {
-    let (segment, at) = server.find_in_segments("<marked>").unwrap();
-    let mut bytes = fs::read(&segment).unwrap();
-    bytes[at + 100] ^= 1;
-    fs::write(&segment, bytes).unwrap();
+    server.flip_a_bit_in("<marked>");
 }
 
 #[test]

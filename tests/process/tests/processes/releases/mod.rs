@@ -24,6 +24,16 @@ const CLOSED: &str = "closed@north";
 const KEYED: &str = "keyed@north";
 const DEAD_LETTER: &str = "\"too late\"";
 
+/// From each release, a stopped server that has history and queues, and a member of a cluster. Each
+/// comes with a stream that it hosts.
+pub(crate) fn released_servers() -> Vec<(Server, &'static str)> {
+    let of = |fixture: Fixture| {
+        let Federation { north, a, .. } = fixture.unpack();
+        [(north, NOTES), (a, ORDERS)]
+    };
+    Fixture::all().into_iter().flat_map(of).collect()
+}
+
 /// Whether today's answer has all that the release's answer had. A later release may add fields,
 /// and change nothing else.
 fn still_holds(now: &Value, then: &Value) -> bool {
@@ -114,7 +124,7 @@ fn commands_say_of_each_releases_directories_what_that_release_said() {
 }
 
 #[test]
-fn a_directory_keeps_its_format_until_something_is_written() {
+fn a_directory_keeps_its_format_until_it_is_opened() {
     let format =
         |server: &Server| std::fs::read_to_string(server.dir().join("data/format")).unwrap();
     for fixture in Fixture::all() {
@@ -122,10 +132,9 @@ fn a_directory_keeps_its_format_until_something_is_written() {
         let released = format(&south);
         south.ok(&["config", "check"]);
         south.ok(&["restore", "--check", &fixture.file("south.backup")]);
-        south.ok(&["read", NOTES]);
         assert_eq!(format(&south), released);
 
-        south.ok(&["append", NOTES, "1"]);
+        south.ok(&["read", NOTES]);
         north.start(&[]);
         assert_eq!([format(&south), format(&north)], ["tidepost data 2\n"; 2]);
     }

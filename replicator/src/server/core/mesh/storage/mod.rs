@@ -22,5 +22,5 @@ mod verify;
 pub(crate) use self::copies::{CopyUpdate, LocalCopies, MAX_MESH_STREAMS};
 pub(crate) use self::eviction::DestinationProgress;
 pub(crate) use self::quota::{ItemKind, RelayRoom};
-pub(crate) use self::relay_store::{EncodedItem, RelayPriority, RelayStore};
+pub(crate) use self::relay_store::{RelayPriority, RelayStore};
 pub(crate) use self::verify::{ItemContent, ItemVerifier, VerifiedItem, report_refused_input};

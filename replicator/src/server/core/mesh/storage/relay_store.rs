@@ -35,14 +35,6 @@ pub(crate) enum RelayPriority {
     Waiting,
 }
 
-/// An item's bytes as they arrived.
-#[derive(Clone, Copy)]
-pub(crate) struct EncodedItem<'a> {
-    pub(crate) bytes: &'a Bytes,
-    /// The size of all items that arrived with it, by which the store chooses where to write it.
-    pub(crate) message_bytes: usize,
-}
-
 /// The queues of the relay store, and their use of the quota.
 #[derive(Default)]
 pub(crate) struct RelayStore {
@@ -177,11 +169,11 @@ impl RelayStore {
         tables: &mut MeshTables,
         env: &Env,
         item: &VerifiedItem,
-        encoded: EncodedItem<'_>,
+        encoded: &Bytes,
         priority: RelayPriority,
     ) -> Result<bool> {
         let subject = &item.subject;
-        let cost = RelayItem::cost_of(encoded.bytes.len() as u64);
+        let cost = RelayItem::cost_of(encoded.len() as u64);
         let may_have_queue =
             self.queues.len() < MAX_MESH_STREAMS || self.queues.contains_key(subject);
         let has_room = match priority {
@@ -203,8 +195,7 @@ impl RelayStore {
                 from: item.from,
                 to: item.to,
                 deltas: item.deltas,
-                bytes: encoded.bytes,
-                group_bytes: encoded.message_bytes,
+                bytes: encoded,
                 is_waiting: matches!(priority, RelayPriority::Waiting),
                 time: env.steady(),
             };
@@ -435,8 +426,7 @@ mod tests {
                     Envelope { header, body: bytes.clone(), proof }.into(),
                 ),
             };
-            let encoded = EncodedItem { bytes: &bytes, message_bytes: bytes.len() };
-            self.relay_store.insert(&mut store.mesh(), env, &item, encoded, priority).unwrap()
+            self.relay_store.insert(&mut store.mesh(), env, &item, &bytes, priority).unwrap()
         }
 
         fn offer(&mut self, host: &str, start: u64) -> bool {
