@@ -104,6 +104,7 @@ fn warnings(home: &Home, config: &Config) -> Vec<String> {
         }
     }
     warnings.extend(unused_relay_warnings(&config.node, None));
+    warnings.extend(key_age_warnings(config));
     // A token's pattern with no `@HOST` covers only the default host's streams. A server with no
     // peers has no other host's streams, so it needs no warning.
     if !config.node.peers.is_empty() {
@@ -116,6 +117,19 @@ fn warnings(home: &Home, config: &Config) -> Vec<String> {
         warnings.push(warning.into());
     }
     warnings
+}
+
+/// Warns of each retention rule whose `key_age` does nothing, since only a stream's host has keys.
+fn key_age_warnings(config: &Config) -> impl Iterator<Item = String> {
+    (1..).zip(&config.node.retention).filter_map(|(number, rule)| {
+        let host = rule.host.as_ref().filter(|host| **host != config.node.name)?;
+        rule.key_age.map(|_| {
+            format!(
+                "key_age does nothing in retention rule {number}, since only {host} has the \
+                 idempotency keys of its streams; set it there"
+            )
+        })
+    })
 }
 
 /// Warns of each token that has a pattern with no `@HOST`, whose meaning has narrowed since 0.1.

@@ -1,5 +1,6 @@
 //! Builds the retention rules from the `[[retention.rules]]` tables. A rule limits the age or the
-//! size of the history that this server keeps of the streams that it matches.
+//! size of the history that this server keeps of the streams that it matches, and the age of their
+//! idempotency keys.
 //!
 //! A stream is limited by the first rule that matches it, so the rules keep their order. A list
 //! from `--set` replaces the file's as a whole. This file only parses the rules, and removes no
@@ -21,6 +22,7 @@ pub(super) const KEY: &str = "retention.rules";
 const LIMITS: Keys<RetentionRule> = &[
     ("max_age", |r, v| set(&mut r.max_age, timer(v).map(Some))),
     ("max_bytes", |r, v| set(&mut r.max_bytes, size(v, 1..=u64::MAX).map(Some))),
+    ("key_age", |r, v| set(&mut r.key_age, timer(v).map(Some))),
 ];
 
 /// Whether the entry, one setting as it was written, is the list of rules, or lies below its name.

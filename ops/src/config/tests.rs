@@ -45,6 +45,11 @@ fn retention_rules_keep_their_order_and_a_later_list_replaces_them() {
     assert_eq!(rules(&[]), [(Some("b".into()), None, None), (None, Some(30), Some(1024))]);
     assert_eq!(rules(&["retention.rules=[{match='*', max_bytes=7}]"]), [(None, None, Some(7))]);
     assert_eq!(rules(&["retention.rules=[]"]), []);
+
+    let key_age = |overrides| parse(text, overrides).unwrap().node.retention[0].key_age;
+    assert_eq!(key_age(&[]), None);
+    let set = key_age(&["retention.rules=[{match='*', key_age='2h'}]"]);
+    assert_eq!(set.map(|age| age.as_secs()), Some(7200));
 }
 
 #[test]
@@ -111,6 +116,10 @@ fn each_mistake_is_named_with_its_line_and_the_way_out() {
             "line 4: peers.b.follow_from: write \"start\" or",
         ),
         ("name = 'a'\n[retention.rules]\nmatch = '*'", "line 3: each rule is a table of its own"),
+        (
+            "name = 'a'\n[[retention.rules]]\nmatch = '*'\nkey_age = '0s'",
+            "line 4: retention.rules.key_age",
+        ),
         ("name = 'a'\n[[retention.rule]]\nmatch = '*'", "did you mean retention.rules?"),
         (
             "name = 'a'\n[[retention.rules]]\nmax_age = '1d'",

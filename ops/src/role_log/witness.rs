@@ -5,7 +5,8 @@
 //!
 //! Every request demands that the witness be the stream's host, the one server that orders its
 //! writes. So no replica that may be stale is read, and no append waits in a queue to be forwarded.
-//! An append whose outcome is not known is an error. Old pages are trimmed if the token allows it.
+//! An append whose outcome is not known is an error. A witness trims old pages itself, except
+//! one of release 0.1.0, so they are also trimmed from here if the token allows it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -211,8 +212,8 @@ impl Witness {
             if matches!(answer.status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
                 may_trim.store(false, Ordering::Relaxed);
                 tracing::info!(
-                    "this token may not trim {stream} at the witness, so a retention rule there \
-                     has to"
+                    "this token may not trim {stream} at the witness; if that runs release 0.1.0, \
+                     give it a retention rule"
                 );
             }
         });

@@ -61,6 +61,7 @@ pub(crate) enum Table {
     Guests = 0x30,
     SharedFiles = 0x31,
     KeptFloors = 0x33,
+    KeySets = 0x36,
     Clock = 0x38,
     StreamUsers = 0x39,
     OwnProducers = 0x3a,
@@ -72,6 +73,8 @@ pub(crate) enum Table {
     HistoryIndex = 0x42,
     Receipts = 0x43,
     Aside = 0x45,
+    FoldedLanes = 0x48,
+    TransientReceipts = 0x49,
 
     UsedKeys = 0x61,
     Branches = 0x62,
@@ -80,6 +83,8 @@ pub(crate) enum Table {
     RetiredReceipts = 0x65,
     RecoveredRuns = 0x66,
     UsedInvites = 0x67,
+    PackedKeys = 0x6a,
+    FoldedReceipts = 0x6b,
 
     Sent = 0xc1,
     Dead = 0xc3,

@@ -18,7 +18,7 @@ use crate::tables::history::commit_index::{IndexRow, StoredRun};
 use crate::tables::host::fifo::HostEntry;
 use crate::tables::mesh::relay_store::RelayItem;
 use crate::tables::origin::outbox::SentBatch;
-use crate::tables::receipts::retire::ReceiptRange;
+use crate::tables::receipts::ranges::ReceiptRange;
 use crate::tables::recovery::progress::Staged;
 
 /// The addresses of the payloads to which a row refers, each with what it is stored for.
@@ -40,7 +40,7 @@ pub fn referenced_payloads(key: &[u8], value: &[u8]) -> Result<Vec<(Range<Addres
         let section: Section = decode_row(key, value)?;
         let ranges = section.outside().chain([section.extent.range()]);
         ranges.map(|range| (range, Purpose::History)).collect()
-    } else if is(Table::RetiredReceipts) {
+    } else if is(Table::RetiredReceipts) || is(Table::FoldedReceipts) {
         one(decode_row::<ReceiptRange>(key, value)?.extent, Purpose::History)
     } else if is(Table::Sent) {
         one(decode_row::<SentBatch>(key, value)?.payload, Purpose::Sent)

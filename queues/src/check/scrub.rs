@@ -19,7 +19,7 @@ use crate::tables::dead_letters::DeadLetter;
 use crate::tables::follower::fifo::InboundRun;
 use crate::tables::host::fifo::HostEntry;
 use crate::tables::origin::outbox::SentBatch;
-use crate::tables::receipts::retire::ReceiptRange;
+use crate::tables::receipts::ranges::ReceiptRange;
 use crate::tables::recovery::progress::Staged;
 
 /// The number of keys that are scanned at a time.
@@ -57,13 +57,14 @@ struct Holder {
 }
 
 /// The tables whose rows [`Holder::decode`] reads.
-const HOLDER_TABLES: [Table; 6] = [
+const HOLDER_TABLES: [Table; 7] = [
     Table::HostFifo,
     Table::Staged,
     Table::FollowerFifo,
     Table::Sent,
     Table::Dead,
     Table::RetiredReceipts,
+    Table::FoldedReceipts,
 ];
 
 impl Holder {

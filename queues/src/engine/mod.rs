@@ -5,6 +5,7 @@
 //! - `handle` limits each caller to writing one group of tables.
 //! - `commit` writes and syncs a finished transaction, and holds replies back until then.
 //! - `payload` stores bulk bytes apart from the rows.
+//! - `pages` stores sorted sets of small entries, many to a row.
 //! - `meta` and `clock` are the rows with the store's counters and its time.
 //!
 //! A transaction reaches the disk whole or not at all, with its rows and its payloads.
@@ -15,6 +16,7 @@ pub(crate) mod clock;
 pub(crate) mod commit;
 pub(crate) mod handle;
 pub(crate) mod meta;
+pub(crate) mod pages;
 pub(crate) mod payload;
 pub(crate) mod rows;
 pub(crate) mod store;

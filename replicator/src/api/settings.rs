@@ -90,12 +90,15 @@ pub struct RetentionRule {
     /// The oldest records are trimmed when a stream takes more than this many bytes, as it is
     /// stored.
     pub max_bytes: Option<u64>,
+    /// The host forgets an idempotency key once this long has passed since its write committed. A
+    /// later write with that key commits again. With `None`, keys last as long as their stream.
+    pub key_age: Option<Duration>,
 }
 
 impl RetentionRule {
     /// A rule for the streams that match `pattern`, with no limit yet.
     pub fn new(pattern: Pattern) -> Self {
-        Self { pattern, host: None, max_age: None, max_bytes: None }
+        Self { pattern, host: None, max_age: None, max_bytes: None, key_age: None }
     }
 
     pub(crate) fn matches(&self, stream: &StreamRef) -> bool {

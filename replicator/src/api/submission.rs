@@ -36,6 +36,9 @@ pub struct Submission {
     /// Whether to refuse the submission, rather than queue it, while its host is known to give no
     /// outcomes.
     pub needs_host: bool,
+    /// Whether the receipt may be forgotten soon after the outcome, as suits a heartbeat. This
+    /// counts only at the stream's host.
+    pub has_transient_receipt: bool,
 }
 
 impl Submission {
@@ -49,6 +52,7 @@ impl Submission {
             conditions: Vec::new(),
             wait: Duration::ZERO,
             needs_host: false,
+            has_transient_receipt: false,
         }
     }
 

@@ -18,6 +18,7 @@ use crate::base::wording::{count, listed};
 use crate::http::request::parts::{self, Params};
 use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;
+use crate::http::state::page_log::trim_copies;
 use crate::http::state::server::Server;
 use crate::schema::{Retired, Trimmed};
 
@@ -27,6 +28,7 @@ use crate::schema::{Retired, Trimmed};
     responses((status = 200, description = "What was moved", body = Retired)),
 )]
 pub(crate) async fn retire(State(server): State<Arc<Server>>) -> Answer<Retired> {
+    trim_copies(&server.node, &server.config().node.name).await?;
     let tidepost_replicator::Retired { records, receipts, .. } = server.node.retire().await?;
     Ok(Json(Retired {
         records,

@@ -13,17 +13,13 @@ use tidepost_wire::{
     StreamRef, Tail,
 };
 
+use super::page_log::trim_role_stream;
 use super::server::Server;
 use crate::http::response::json::json_bytes;
 use crate::http::response::problem::Problem;
 
 /// How long a page waits for its outcome.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// The number of pages that a trim keeps, and the number of pages from one trim to the next.
-const KEPT_PAGES: u64 = 256;
-/// Pages older than this many are trimmed even if a follower (a server that copies the stream) has
-/// yet to copy them.
-const MOST_PAGES: u64 = 100_000;
 
 /// The stream of one role. It need not exist yet.
 pub(crate) struct RoleStream {
@@ -99,10 +95,11 @@ impl RoleStream {
         let at_tail = tail
             .map(|Tail { incarnation, version, .. }| Condition::AtTail { incarnation, version });
         submission.conditions.extend(at_tail);
+        submission.has_transient_receipt = true;
         let receipt = self.node.submit(submission).await??;
         match &receipt.progress {
             Progress::Settled(Outcome::Committed(tail)) => {
-                self.trim_behind(tail.version);
+                trim_role_stream(&self.node, &self.name, tail.version);
                 Ok(Appended::Committed)
             }
             Progress::Settled(
@@ -116,26 +113,5 @@ impl RoleStream {
             }
             _ => Ok(Appended::Undecided(receipt.id)),
         }
-    }
-
-    /// Trims old pages in the background, at every [`KEPT_PAGES`]th version. A trim that fails is
-    /// made up for by the next.
-    fn trim_behind(&self, version: u64) {
-        if !version.is_multiple_of(KEPT_PAGES) {
-            return;
-        }
-        let node = self.node.clone();
-        let stream = self.name.clone();
-        tokio::spawn(async move {
-            let dry_run = false;
-            let trim = |kept, force| {
-                node.trim(stream.clone(), version.saturating_sub(kept) + 1, force, dry_run)
-            };
-            // The first trim is not forced, so it removes nothing if a follower still needs those
-            // pages. The second is forced, so that an absent follower cannot fill the disk.
-            if trim(KEPT_PAGES, false).await.is_ok_and(|trimmed| !trimmed.needed_by.is_empty()) {
-                let _ = trim(MOST_PAGES, true).await;
-            }
-        });
     }
 }

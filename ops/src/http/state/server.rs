@@ -8,7 +8,7 @@
 //! coordinator (the member that serves) may change it.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, PoisonError, RwLock, Weak};
 
 use anyhow::{Context, Result, ensure};
 use tidepost_replicator::{Mode, Node, Observer, Options, PeerSettings, Status, Term};
@@ -18,6 +18,7 @@ use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 
 use super::elections::Elections;
+use super::page_log::{SEARCH_PAUSE, trim_copies};
 use super::pipelines::Pipelines;
 use super::read_budget::ReadBudget;
 use crate::base::home::{Home, Lock};
@@ -123,7 +124,7 @@ impl Server {
                 "until the next start, a loss of data/ would pass for a first start: {why:#}"
             );
         }
-        Ok(Arc::new(Self {
+        let server = Arc::new(Self {
             node,
             home,
             mode,
@@ -138,7 +139,24 @@ impl Server {
             config: RwLock::new(Arc::new(config)),
             reloading: Default::default(),
             _lock: lock,
-        }))
+        });
+        if mode == Mode::Serve {
+            tokio::spawn(Self::trim_copied_logs(Arc::downgrade(&server)));
+        }
+        Ok(server)
+    }
+
+    /// Trims the copies of other servers' role logs now and then, until the server is closed.
+    async fn trim_copied_logs(server: Weak<Self>) {
+        let mut pause = SEARCH_PAUSE;
+        loop {
+            tokio::time::sleep(pause).await;
+            let Some(server) = server.upgrade() else { return };
+            let config = server.config();
+            if !config.node.peers.is_empty() {
+                pause = trim_copies(&server.node, &config.node.name).await.unwrap_or(SEARCH_PAUSE);
+            }
+        }
     }
 
     /// The configuration in force. A later reload does not change the returned value.

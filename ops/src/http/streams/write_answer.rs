@@ -16,10 +16,11 @@ use tidepost_wire::{Change, Condition, Outcome, Producer, Rejection, StreamRef, 
 
 use crate::http::request::terms;
 use crate::http::response::problem::Problem;
+use crate::http::state::page_log::{appends_page, trim_witnessed_log};
 use crate::http::state::pipelines::WriteSlot;
 use crate::http::state::server::Server;
 use crate::schema::ReceiptBody;
-use crate::schema::contract::{RECEIPT_HEADER, STATE_HEADER};
+use crate::schema::contract::{AT_HOST_HEADER, RECEIPT_HEADER, STATE_HEADER};
 use crate::schema::offset::Offset;
 
 /// A condition of HTTP's own. A client takes any 2xx to mean that it held, and expects 412 if it
@@ -70,6 +71,8 @@ impl<'a> Write<'a> {
             is_async: terms::is_async(headers),
         };
         submission.needs_host = write.needs_outcome();
+        let is_role_page = headers.contains_key(AT_HOST_HEADER) && appends_page(&submission);
+        submission.has_transient_receipt = is_role_page;
         let submitted = match slot {
             Some(slot) => slot.in_turn(server.node.submit(submission)).await?,
             None => server.node.submit(submission).await?,
@@ -79,6 +82,9 @@ impl<'a> Write<'a> {
             Err(Refusal::Foreseen(rejection)) => return Err(write.rejected(&rejection).await),
             Err(refusal) => return Err(Problem::from(refusal).for_producer(producer.is_some())),
         };
+        if is_role_page && let Progress::Settled(Outcome::Committed(tail)) = &receipt.progress {
+            trim_witnessed_log(&server.node, &write.stream, tail.version);
+        }
         let answer = write.answer(&receipt).await;
         // Only a new number is noted. `last_seq` is set if the write repeats an earlier one.
         if let Some(producer) = producer.filter(|_| answer.is_ok() && receipt.last_seq.is_none()) {

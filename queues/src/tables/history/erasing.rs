@@ -23,8 +23,15 @@ use crate::engine::store::Store;
 
 /// The tables that have rows for each incarnation of a stream. They must be listed by rising
 /// number, because one key records the progress through them all.
-const BY_INCARNATION: [Table; 5] =
-    [Table::Producers, Table::Sequences, Table::State, Table::OwnProducers, Table::UsedKeys];
+const BY_INCARNATION: [Table; 7] = [
+    Table::Producers,
+    Table::Sequences,
+    Table::State,
+    Table::KeySets,
+    Table::OwnProducers,
+    Table::UsedKeys,
+    Table::PackedKeys,
+];
 /// The budget of one step, in rows removed.
 const ROWS: usize = 2048;
 /// Freeing this many bytes of payload is charged as one row.

@@ -93,6 +93,9 @@ impl HistoryTables<'_> {
         } else {
             self.clear_lagging_state(stream);
         }
+        if let Some(life) = life {
+            self.store.host().restart_key_ages(stream, life)?;
+        }
         if place.index == 0 {
             self.store.host().uncount_stream(stream)?;
         }
@@ -165,7 +168,7 @@ impl HistoryTables<'_> {
             let stream = &stored.stream;
             let life = life.unwrap_or_default();
             if let Some(key) = delta.idempotency_key() {
-                self.store.host().clear_used_key(stream, life, key);
+                self.store.host().clear_used_key(stream, life, key)?;
             }
             if let Some(producer) = delta.producer() {
                 self.store.host().clear_last_write(stream, life, producer);

@@ -13,9 +13,7 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{
-    Batch, DeltaId, LaneId, Message, Rejection, Run, ServerName, Timestamp, encode,
-};
+use tidepost_wire::{Batch, DeltaId, Message, Rejection, Run, ServerName, Timestamp, encode};
 
 use crate::base::error::{Result, StoreError};
 use crate::base::table::{Key, Table};
@@ -26,6 +24,7 @@ use crate::engine::meta::FifoShare;
 use crate::engine::payload::{Extent, PayloadOwner};
 use crate::engine::rows::{Rows, decode_row};
 use crate::engine::store::Store;
+use crate::tables::receipts::lanes::Lane;
 
 /// One batch in the FIFO, with all that was decided about it on arrival. A replay decides nothing
 /// anew.
@@ -76,23 +75,8 @@ impl HostEntry {
     }
 }
 
-/// The two servers of a lane, and its high-water mark. The row is never deleted, so a resend is
-/// recognised however late it comes.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Lane {
-    pub origin: ServerName,
-    pub host: ServerName,
-    /// At the host, the last lane number that entered the FIFO. An origin has rows for its own
-    /// lanes, with 0.
-    pub admitted: u64,
-}
-
 fn entry_key(number: u64) -> Key<(HostEntry, SteadyTime)> {
     Key::new(Table::HostFifo).number(number)
-}
-
-fn lane_key(lane: LaneId) -> Key<Lane> {
-    Key::new(Table::Lanes).number(lane.0)
 }
 
 impl Rows {
@@ -106,10 +90,6 @@ impl Rows {
     /// Reads and decodes the batch that is stored at `payload`.
     pub fn read_batch(&self, payload: &Extent) -> Result<Batch> {
         self.decoded(payload, Batch::from_bytes)
-    }
-
-    pub fn lane(&self, lane: LaneId) -> Result<Option<Lane>> {
-        self.get(lane_key(lane))
     }
 }
 
@@ -173,7 +153,7 @@ impl HostTables<'_> {
             stream_quota,
             payload,
         };
-        self.set_lane(
+        self.receipts().set_lane(
             last.lane,
             &Lane {
                 origin: header.origin.clone(),
@@ -181,6 +161,9 @@ impl HostTables<'_> {
                 admitted: last.number,
             },
         );
+        if batch.first().number == 1 {
+            self.receipts().begin_lane(last.lane);
+        }
         self.push_host_entry(&entry);
         Ok(())
     }
@@ -211,9 +194,5 @@ impl HostTables<'_> {
             meta.shares.remove(&entry.origin);
         }
         meta.host_fifo.start += 1;
-    }
-
-    pub fn set_lane(&mut self, id: LaneId, lane: &Lane) {
-        self.put(lane_key(id), lane);
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! - `fifo`: the queue of writes that have arrived and are yet to be applied.
 //! - `used_keys`, `producers`: the idempotency keys and sequence numbers that have committed.
+//! - `packed_keys`, `key_sweep`: the small form of old keys, and the work of packing them.
 //! - `quota`: how many streams each other server has created here.
 //! - `deadlines`: when streams expire.
 //! - `followers`: how far each server that copies these streams has come.
@@ -12,6 +13,8 @@
 pub(crate) mod deadlines;
 pub(crate) mod fifo;
 pub(crate) mod followers;
+pub(crate) mod key_sweep;
+pub(crate) mod packed_keys;
 pub(crate) mod producers;
 pub(crate) mod quota;
 pub(crate) mod used_keys;

@@ -2,45 +2,85 @@
 //!
 //! A stream's *host*, the server that orders its writes, looks a write's key up before it applies
 //! the write, and stores the key in the transaction that commits it, so a repeat commits nothing.
-//! Keys stay in rows even when their history is deleted for its age or archived. They belong to one
-//! incarnation (lifetime) of a stream, and are erased with it.
+//! Keys outlive a trim of their records. They belong to one incarnation (lifetime) of a stream, and
+//! are erased with it.
+//!
+//! A new key is *loose*: it has a row of its own. `key_sweep` later *packs* loose keys into the
+//! pages of `packed_keys`, and removes those that are older than their stream's `key_age`.
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Hash, IdempotencyKey, Incarnation, StreamRef, Tail};
+use tidepost_wire::{Delta, Hash, IdempotencyKey, Incarnation, StreamRef, Tail};
 
+use super::packed_keys::{KeyScope, StreamEnd};
 use crate::base::error::Result;
 use crate::base::table::{Key, Table};
 use crate::engine::handle::HostTables;
-use crate::engine::rows::Rows;
+use crate::engine::store::Store;
 
-/// What committed under one idempotency key.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+/// What committed under the idempotency key of a delta that is being applied.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct UsedKey {
-    /// The delta's `content_hash`. A repeat with other content is rejected.
-    pub content_hash: Hash,
-    /// The stream's end just after the delta, which is reported to a repeat.
+    /// Whether the earlier delta had the same content. A repeat with other content is rejected.
+    pub is_same_content: bool,
+    /// The stream's end just after the earlier delta, which is reported to a repeat.
     pub tail: Tail,
 }
 
-fn used_key(stream: &StreamRef, incarnation: Incarnation, key: IdempotencyKey) -> Key<UsedKey> {
-    Key::new(Table::UsedKeys).stream(stream).number(incarnation.0).bytes(key.as_bytes())
+/// The row of a loose key.
+#[derive(Serialize, Deserialize)]
+pub(super) struct LooseKey {
+    /// The `content_hash` of the delta that committed.
+    pub(super) content_hash: Hash,
+    /// The stream's end just after the delta.
+    pub(super) tail: Tail,
 }
 
-impl Rows {
-    /// What committed under `key` on the incarnation `life`, if anything did.
+/// The prefix of an incarnation's loose keys.
+pub(super) fn loose_keys(scope: KeyScope<'_>) -> Key<LooseKey> {
+    scope.prefix(Table::UsedKeys)
+}
+
+impl Store {
+    /// What committed under the idempotency key of `delta` on the incarnation `life`, if it has a
+    /// key and that is in use. The delta's entry must just have left the inbound FIFO.
     pub fn used_key(
         &self,
         stream: &StreamRef,
         life: Incarnation,
-        key: IdempotencyKey,
+        delta: &Delta,
     ) -> Result<Option<UsedKey>> {
-        self.get(used_key(stream, life, key))
+        let Some(key) = delta.idempotency_key() else { return Ok(None) };
+        let scope = KeyScope { stream, life };
+        let set = self.key_set(scope)?;
+        let used = match (self.get(loose_keys(scope).bytes(key.as_bytes()))?, &set) {
+            (Some(LooseKey { content_hash, tail }), _) => {
+                Some(UsedKey { is_same_content: content_hash == delta.content_hash(), tail })
+            }
+            (None, Some(set)) => {
+                let fingerprint = set.salt.fingerprint(key.as_bytes());
+                scope.pages().get(self, &fingerprint)?.map(|packed| UsedKey {
+                    is_same_content: packed.content
+                        == set.salt.content_check(key.as_bytes(), &delta.content_hash()),
+                    tail: packed.end.tail(life),
+                })
+            }
+            (None, None) => None,
+        };
+        let expiry = set.and_then(|set| set.expiry);
+        let expiry = expiry.filter(|expiry| self.host_fifo().start > expiry.from_entry);
+        Ok(used
+            .filter(|used| expiry.is_none_or(|expiry| StreamEnd::of(used.tail) > expiry.through)))
     }
 }
 
 impl HostTables<'_> {
-    pub fn set_used_key(&mut self, stream: &StreamRef, key: IdempotencyKey, used: &UsedKey) {
-        self.put(used_key(stream, used.tail.incarnation, key), used);
+    /// Stores the idempotency key, if it has one, of a delta that has brought its stream to `tail`.
+    pub fn set_used_key(&mut self, stream: &StreamRef, delta: &Delta, tail: Tail) {
+        if let Some(key) = delta.idempotency_key() {
+            let scope = KeyScope { stream, life: tail.incarnation };
+            let loose = LooseKey { content_hash: delta.content_hash(), tail };
+            self.put(loose_keys(scope).bytes(key.as_bytes()), &loose);
+        }
     }
 
     /// Frees a key, because a repair has taken its delta out of the history.
@@ -49,7 +89,13 @@ impl HostTables<'_> {
         stream: &StreamRef,
         life: Incarnation,
         key: IdempotencyKey,
-    ) {
-        self.delete(used_key(stream, life, key));
+    ) -> Result<()> {
+        let scope = KeyScope { stream, life };
+        self.delete(loose_keys(scope).bytes(key.as_bytes()));
+        if let Some(set) = self.key_set(scope)? {
+            let fingerprint = set.salt.fingerprint(key.as_bytes());
+            scope.pages().retain(self.store, &fingerprint, |other, _| *other != fingerprint)?;
+        }
+        Ok(())
     }
 }

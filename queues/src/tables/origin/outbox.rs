@@ -23,8 +23,8 @@ use crate::engine::clock::SteadyTime;
 use crate::engine::handle::OriginTables;
 use crate::engine::payload::{Extent, PayloadOwner};
 use crate::engine::rows::Rows;
-use crate::tables::host::fifo::Lane;
 use crate::tables::receipts::batches::{BatchReceipt, QueuedAt};
+use crate::tables::receipts::lanes::Lane;
 
 /// The cursors of one sent log. Each `Tally` cursor is the total of all that lies before it, and
 /// `floor <= settled <= acked <= end`.
@@ -176,7 +176,7 @@ fn log(host: &ServerName) -> Key<SentBatch> {
 }
 
 /// The prefix of the lanes to a host, each keyed by the offset at which it starts.
-fn lanes(host: &ServerName) -> Key<OwnLane> {
+pub(super) fn lanes(host: &ServerName) -> Key<OwnLane> {
     Key::new(Table::OwnLanes).server(host)
 }
 
@@ -237,10 +237,11 @@ impl OriginTables<'_> {
         if batch.first().number == 1 {
             let start = cursors.end.deltas;
             self.put(lanes(host).number(start), &OwnLane { lane: last.lane, start });
-            self.store.host().set_lane(
+            self.receipts().set_lane(
                 last.lane,
                 &Lane { origin: header.origin.clone(), host: host.clone(), admitted: 0 },
             );
+            self.receipts().begin_lane(last.lane);
         }
         self.push_outbound(batch, time, Vec::new(), cursors)
     }

@@ -16,7 +16,7 @@ use crate::base::error::{Result, StoreError};
 use crate::base::table::{Key, Table};
 use crate::engine::handle::OriginTables;
 use crate::engine::rows::Rows;
-use crate::tables::receipts::batches::{BatchReceipt, QueuedAt};
+use crate::tables::receipts::batches::{BatchReceipt, QueuedAt, ignored_create_key};
 
 /// An idempotency key, or a producer's number, whose delta has no outcome yet.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -56,16 +56,7 @@ fn incarnation_unknown_key(stream: &StreamRef) -> Key<IncarnationUnknown> {
     Key::new(Table::IncarnationUnknown).stream(stream)
 }
 
-fn ignored_create_key(id: DeltaId) -> Key<Rejection> {
-    Key::new(Table::IgnoredCreates).delta(id)
-}
-
 impl Rows {
-    /// Why a create's records became a dead letter although its host called the create a duplicate.
-    pub fn ignored_create(&self, id: DeltaId) -> Result<Option<Rejection>> {
-        self.get(ignored_create_key(id))
-    }
-
     /// The queued delta that holds `key` on this stream, if there is one.
     pub fn unsettled_key(
         &self,

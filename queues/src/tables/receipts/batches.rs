@@ -10,7 +10,8 @@
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{
-    Batch, DeltaId, IdempotencyKey, Outcomes, Run, SealedOutcomes, ServerName, StreamName, decode,
+    Batch, DeltaId, IdempotencyKey, Outcomes, Rejection, Run, SealedOutcomes, ServerName,
+    StreamName, decode,
 };
 
 use crate::base::error::{Result, StoreError};
@@ -65,6 +66,11 @@ pub enum BatchReceipt {
     /// The batch will never have outcomes: its host was removed before it gave them, or has lost
     /// them.
     Abandoned(Vec<Span>),
+    /// Outcomes that were read from folded receipts, and have no signature. This is never stored.
+    ///
+    /// At the host of another origin's lane they are as they were signed, except that the digest is
+    /// that of no bytes. Anywhere else they cover one delta, and their time, stamp and index are 0.
+    Folded(Outcomes),
 }
 
 impl BatchReceipt {
@@ -79,6 +85,26 @@ impl BatchReceipt {
             run.deltas().filter_map(move |(_, delta)| delta.repeat_key().map(|key| (span, key)))
         });
         Self::Waiting { spans: spans(batch), queued_at, keys: keys.collect() }
+    }
+
+    /// The batch's outcomes, signed or not, if it has any.
+    pub fn into_outcomes(self) -> Result<Option<Outcomes>> {
+        match self {
+            Self::Settled(sealed) => Self::outcomes(&sealed).map(Some),
+            Self::Folded(outcomes) => Ok(Some(outcomes)),
+            Self::Waiting { .. } | Self::Abandoned(_) => Ok(None),
+        }
+    }
+
+    /// The number of the first delta that the receipt covers.
+    pub fn first(&self) -> Result<u64> {
+        Ok(match self {
+            Self::Settled(sealed) => Self::outcomes(sealed)?.first,
+            Self::Folded(outcomes) => outcomes.first,
+            Self::Waiting { spans, .. } | Self::Abandoned(spans) => {
+                spans.first().map_or(1, |span| span.first)
+            }
+        })
     }
 
     /// Decodes outcomes that were checked before they were stored.
@@ -103,7 +129,17 @@ pub(crate) fn receipts() -> Key<(u64, BatchReceipt)> {
     Key::new(Table::Receipts)
 }
 
+pub(crate) fn ignored_create_key(id: DeltaId) -> Key<Rejection> {
+    Key::new(Table::IgnoredCreates).delta(id)
+}
+
 impl Rows {
+    /// Why a create's records became a dead letter although its host called the create a duplicate.
+    /// Once its receipt is folded, the rejection is the create's outcome there instead.
+    pub fn ignored_create(&self, id: DeltaId) -> Result<Option<Rejection>> {
+        self.get(ignored_create_key(id))
+    }
+
     /// The receipt of the batch that ends with `last`, unless it has been retired.
     pub fn batch_receipt(&self, last: DeltaId) -> Result<Option<BatchReceipt>> {
         Ok(self.get(receipts().delta(last))?.map(|(_, receipt)| receipt))
@@ -117,15 +153,8 @@ impl Rows {
         limit: usize,
     ) -> Result<Vec<(u64, BatchReceipt)>> {
         let _latch = self.read_latch();
-        let mut found = Vec::new();
-        let mut id = id;
-        while found.len() < limit && self.is_retired(id)? {
-            let more = self.retired_receipts(id)?;
-            let Some((last, _)) = more.last() else { break };
-            id.number = last + 1;
-            found.extend(more);
-        }
-        found.truncate(limit);
+        let mut found = self.retired_receipts(id, limit)?;
+        let id = found.last().map_or(id, |(last, _)| id.lane.delta(last + 1));
         if found.len() < limit {
             found.extend(self.scan(
                 receipts().delta(id)..receipts().number(id.lane.0).end(),

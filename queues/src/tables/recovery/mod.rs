@@ -8,3 +8,4 @@
 //! decides what to ask for.
 
 pub(crate) mod progress;
+mod spent_runs;

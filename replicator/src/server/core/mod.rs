@@ -174,7 +174,7 @@ impl Core {
             peers: Peers::default(),
             lanes: Lanes::new(seed),
             parked: ParkedWrites::default(),
-            upkeep: Upkeep::default(),
+            upkeep: Upkeep::new(&seed),
             retention: Retention::default(),
             expiry: StreamExpiry::default(),
             disk_watch: DiskWatch::default(),

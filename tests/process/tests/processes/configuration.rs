@@ -37,6 +37,17 @@ fn a_file_as_windows_saves_it_works_and_an_edit_keeps_its_line_ends_and_comments
 }
 
 #[test]
+fn a_key_age_for_the_streams_of_another_host_gets_a_warning() {
+    let north = init("north");
+    let warnings = |pattern: &str| {
+        let rules = format!("retention.rules=[{{match='{pattern}', key_age='30d'}}]");
+        north.json(&["config", "check", "--set", &rules])["warnings"].to_string()
+    };
+    assert_eq!([warnings("a/*"), warnings("a/*@north")], ["[]", "[]"]);
+    assert!(warnings("a/*@south").contains("key_age does nothing in retention rule 1"));
+}
+
+#[test]
 fn peer_set_replaces_only_what_it_names_and_refuses_what_could_not_hold() {
     let (mut north, south, _proxy) = stopped_pair();
     north.start(&["peers.south.follow=[]"]);

@@ -243,6 +243,32 @@ fn a_witness_is_trimmed_as_it_grows_over_few_connections() {
 }
 
 #[test]
+fn a_witness_keeps_no_old_page_or_its_receipt_even_for_a_token_that_may_not_trim() {
+    let witness = alone();
+    let token = witness.ok(&["token", "add", "cluster", "--read", "*", "--append", "*"]);
+    let token = token.trim().to_owned();
+    let floor =
+        |stream: &str| witness.get(&format!("/v1/records/{stream}?limit=0"))["floor"].clone();
+
+    // The second record of this log is an application's, so the trim stops before it.
+    let mixed = at(&witness, "mixed", token.clone());
+    mixed.advance(1);
+    let pages = serde_json::to_string(&[page(2, 1)]).unwrap();
+    assert_eq!([witness.post_json("mixed", "[{}]"), witness.post_json("mixed", &pages)], [204; 2]);
+    let log = at(&witness, "log", token);
+    for _ in 0..512 {
+        mixed.advance(1);
+        log.advance(1);
+    }
+    wait_until("the trims", || floor("log") == 256 && floor("mixed") == 1);
+
+    let id = witness.get("/v1/records/log?limit=1")["records"][0]["id"].clone();
+    let receipt = format!("/v1/receipts/{}", id.as_str().unwrap());
+    witness.ok(&["retire"]);
+    assert_eq!(witness.request(Method::GET, &receipt).send().unwrap().status(), 404);
+}
+
+#[test]
 fn a_witness_is_reached_over_tls_with_its_own_authority() {
     let mut witness = init("north");
     let [made, other] =

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tidepost_tests::process::{Ran, Running, Server, wait_until};
 
 use crate::http::expect;
-use crate::{alone, init};
+use crate::{alone, init, pair};
 
 /// A lease that is long enough to be renewed on a busy machine, and short enough to wait for.
 const SHORT: &str = "3s";
@@ -318,4 +318,31 @@ fn bad_input_is_told_what_to_change() {
     );
     north.ok(&["append", "roles/taken", "--create", "1"]);
     north.run(&["role", "show", "taken"]).expect(1, "holds something else");
+}
+
+#[test]
+fn heartbeats_leave_no_receipts_and_a_follower_trims_its_copy_of_them_and_of_nothing_else() {
+    let (north, south, _proxy) = pair();
+    (0..520).for_each(|_| drop(heartbeat(&north, "a", "run=1&lease=1h", 200)));
+    let records = serde_json::to_string(&vec![json!({}); 600]).unwrap();
+    north.ok(&["create", "roles/staff"]);
+    assert_eq!(north.post_json("roles/staff", &records), 204);
+    let page =
+        |server: &Server, stream: &str| server.get(&format!("/v1/records/{stream}@north?limit=1"));
+    wait_until("the copies", || {
+        let copies = south.json(&["streams"]).to_string();
+        copies.contains("roles/staff") && south.version("roles/staff@north") == 600
+    });
+
+    south.ok(&["retire"]);
+    assert_eq!(
+        ["roles/job", "roles/staff"].map(|stream| page(&south, stream)["floor"].clone()),
+        [264, 0]
+    );
+    north.ok(&["retire"]);
+    for (stream, status) in [("roles/job", 404), ("roles/staff", 200)] {
+        let id = page(&north, stream)["records"][0]["id"].clone();
+        let receipt = format!("/v1/receipts/{}", id.as_str().unwrap());
+        expect(north.request(Method::GET, &receipt), status);
+    }
 }

@@ -340,7 +340,10 @@ fn is_stored(store: &Store, id: DeltaId) -> bool {
 
 /// Whether the store has the outcome of the delta's batch.
 pub(super) fn is_settled(store: &Store, id: DeltaId) -> bool {
-    matches!(store.batch_receipts_from(id, 1).unwrap().pop(), Some((_, BatchReceipt::Settled(_))))
+    matches!(
+        store.batch_receipts_from(id, 1).unwrap().pop(),
+        Some((_, BatchReceipt::Settled(_) | BatchReceipt::Folded(_)))
+    )
 }
 
 /// Whether an operator could still drop the batch that ends with `last`, because its origin has not

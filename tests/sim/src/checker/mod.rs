@@ -81,6 +81,11 @@ impl Checker {
         self.retention.set(origin, now, keeps_for);
     }
 
+    /// Notes that a host has been told to forget idempotency keys of this age.
+    pub(crate) fn allow_key_age(&mut self, host: &ServerName, age: Duration) {
+        self.outcomes.allow_key_age(host, age);
+    }
+
     /// Checks a reply that a server gives to a client.
     pub(crate) fn replied(
         &mut self,
@@ -138,6 +143,7 @@ impl Checker {
     pub(crate) fn audit(&mut self, name: &ServerName, disk: &SimDisk, now: Duration) {
         let store = synced(name, disk);
         outcomes::check_fifo_is_unsettled(name, &store);
+        self.outcomes.begin_audit(now);
         self.histories.audit(name, &store, |event| {
             self.outcomes.note_run(&event);
             if let RunEvent::Committed(stored, run) = event {

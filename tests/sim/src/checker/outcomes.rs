@@ -22,7 +22,7 @@ use tidepost_wire::{
 
 use super::history::RunEvent;
 use super::promise;
-use super::retention::Retention;
+use super::retention::{AGE_ERROR, Retention};
 
 /// The bytes of an idempotency key, or of the key that stands for a producer's number.
 type Key = [u8; 16];
@@ -98,6 +98,10 @@ pub(super) struct Outcomes {
     /// The idempotency keys in use, each with its stream and the index at which that incarnation
     /// began.
     committed_keys: BTreeSet<(StreamRef, u64, Key)>,
+    /// The shortest `key_age` that each host has had.
+    key_ages: BTreeMap<ServerName, Duration>,
+    /// The time of the latest audit of a disk.
+    audited_at: Duration,
     /// For each origin and host, the `order` of each commit, in the order of submission.
     orders: BTreeMap<(ServerName, ServerName), BTreeMap<Ticket, usize>>,
     /// The counts for each hash of records. A requeued delta has a new id, so it is followed by its
@@ -141,6 +145,23 @@ impl Outcomes {
         self.submitted
             .insert(ticket, Submitted { records, is_repeat, key, first_at, creates_with_records });
         self.contents.entry(records).or_default().submitted += 1;
+    }
+
+    /// Notes that a host may forget idempotency keys of this age.
+    pub(super) fn allow_key_age(&mut self, host: &ServerName, age: Duration) {
+        let shortest = self.key_ages.entry(host.clone()).or_insert(age);
+        *shortest = age.min(*shortest);
+    }
+
+    /// Notes the time at which the next runs are found on a disk.
+    pub(super) fn begin_audit(&mut self, now: Duration) {
+        self.audited_at = now;
+    }
+
+    /// Whether a host may have forgotten a key by now.
+    fn may_have_expired(&self, host: &ServerName, key: &Key) -> bool {
+        let first_used = self.submitted_keys.get(key).copied().unwrap_or_default();
+        self.key_ages.get(host).is_some_and(|age| first_used + *age <= self.audited_at + AGE_ERROR)
     }
 
     /// Notes that an operator has asked to drop or requeue a delta.
@@ -247,7 +268,11 @@ impl Outcomes {
                     stored.after.place.since,
                     *key.as_bytes(),
                 ));
-                promise!(2, is_new, "{id} was committed under an idempotency key that was used");
+                promise!(
+                    2,
+                    is_new || self.may_have_expired(&stream.host, key.as_bytes()),
+                    "{id} was committed under an idempotency key that was used"
+                );
             }
             self.compare(id);
         }
@@ -521,8 +546,8 @@ pub(super) fn outcome(store: &Store, id: DeltaId) -> Option<Outcome> {
         return Some(Outcome::Rejected(why));
     }
     match store.batch_receipts_from(id, 1).unwrap().pop()?.1 {
-        BatchReceipt::Settled(sealed) => {
-            let outcomes = BatchReceipt::outcomes(&sealed).unwrap();
+        settled @ (BatchReceipt::Settled(_) | BatchReceipt::Folded(_)) => {
+            let outcomes = settled.into_outcomes().unwrap()?;
             outcomes
                 .iter()
                 .find(|(number, ..)| *number == id.number)

@@ -123,6 +123,12 @@ impl Sim {
         self.world.servers[&name(server)].disk.contents().bytes()
     }
 
+    /// The number of rows that a server has on disk in the table with this number.
+    pub fn rows_in(&self, server: &str, table: u8) -> usize {
+        let rows = self.world.servers[&name(server)].disk.contents().rows;
+        rows.keys().filter(|key| key[0] == table).count()
+    }
+
     /// The number of committed records in a server's copy of a stream.
     pub fn version(&self, server: &str, stream: &str) -> u64 {
         let tentative = false;

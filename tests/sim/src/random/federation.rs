@@ -395,6 +395,7 @@ impl Scenario {
                     (Some(Duration::from_secs(2)), None),
                     (None, Some(300)),
                 ]);
+                rule.key_age = self.pick(&[None, Some(Duration::from_millis(500))]);
                 self.sim.configure(a, |settings| settings.retention = vec![rule]);
             }
             _ => self.sim.configure_peer(a, b, |peer| peer.follow_from_now ^= true),

@@ -227,6 +227,9 @@ impl World {
         let keeps_for =
             if server.is_limited() { Duration::ZERO } else { server.settings.keep_sent };
         self.checker.set_retention(&server.settings.name, self.now, keeps_for);
+        for age in server.settings.retention.iter().filter_map(|rule| rule.key_age) {
+            self.checker.allow_key_age(&server.settings.name, age);
+        }
     }
 
     /// Tells the core how much of its disk is free.

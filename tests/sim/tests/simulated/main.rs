@@ -15,6 +15,7 @@ mod disks;
 mod expiry;
 mod findings;
 mod flow;
+mod folding;
 mod forks;
 mod gathering;
 mod hostile;

@@ -88,7 +88,7 @@ pub(crate) fn admit(
 }
 
 /// The number and the rejection of each delta in `batch` that is refused on entry.
-fn refused_deltas(env: &Env, grants: &Grants, batch: &Batch) -> Vec<(u64, Rejection)> {
+pub(crate) fn refused_deltas(env: &Env, grants: &Grants, batch: &Batch) -> Vec<(u64, Rejection)> {
     let mut refused = Vec::new();
     for run in batch.runs() {
         for (number, delta) in run.deltas() {
@@ -144,7 +144,7 @@ pub(crate) fn accept_lane_offers(
         let admitted = lane_mark(tables, env, origin, lane)?;
         if admitted < floor {
             let raised = Lane { origin: origin.clone(), host: env.name().clone(), admitted: floor };
-            tables.set_lane(lane, &raised);
+            tables.receipts().set_lane(lane, &raised);
             out.report(Event::LaneGap { origin: origin.clone(), through: lane.delta(floor) });
         }
         marks.push(admitted.max(floor));

@@ -12,7 +12,7 @@
 //! stream.
 
 use bytes::Bytes;
-use tidepost_queues::{HostTables, LastWrite, Result, Rows, UsedKey};
+use tidepost_queues::{HostTables, LastWrite, Result, Store, UsedKey};
 use tidepost_wire::{
     Change, Condition, Delta, Outcome, Producer, Rejection, StreamRef, StreamState, Tail,
 };
@@ -31,7 +31,7 @@ pub(super) struct ConditionState {
 
 impl ConditionState {
     pub(super) fn load(
-        rows: &Rows,
+        store: &Store,
         stream: &StreamRef,
         state: &StreamState,
         delta: &Delta,
@@ -40,14 +40,12 @@ impl ConditionState {
         let Some(incarnation) = state.life.as_ref().map(|life| life.incarnation) else {
             return Ok(stored);
         };
-        if let Some(key) = delta.idempotency_key() {
-            stored.used_key = rows.used_key(stream, incarnation, key)?;
-        }
+        stored.used_key = store.used_key(stream, incarnation, delta)?;
         if let Some(producer) = delta.producer() {
-            stored.last_write = rows.last_write(stream, incarnation, producer)?;
+            stored.last_write = store.last_write(stream, incarnation, producer)?;
         }
         if delta.sequence().is_some() {
-            stored.last_sequence = rows.last_sequence(stream, incarnation)?;
+            stored.last_sequence = store.last_sequence(stream, incarnation)?;
         }
         Ok(stored)
     }
@@ -60,9 +58,7 @@ pub(crate) fn record_conditions(
     tail: Tail,
     delta: &Delta,
 ) {
-    if let Some(key) = delta.idempotency_key() {
-        tables.set_used_key(stream, key, &UsedKey { content_hash: delta.content_hash(), tail });
-    }
+    tables.set_used_key(stream, delta, tail);
     if let Some(producer) = delta.producer() {
         tables.set_last_write(stream, tail.incarnation, producer, tail.closed);
     }
@@ -82,8 +78,7 @@ pub(super) fn check_append_rules(
         return Some(Outcome::Duplicate(tail.unwrap_or_default()));
     }
     if let Some(used) = &stored.used_key {
-        let is_repeat = used.content_hash == delta.content_hash();
-        return if is_repeat {
+        return if used.is_same_content {
             Some(Outcome::Duplicate(used.tail))
         } else {
             reject(Rejection::KeyReused)
@@ -356,19 +351,13 @@ mod tests {
     #[test]
     fn a_used_key_gives_the_first_answer_even_after_a_close() {
         let once = vec![Condition::Once(IdempotencyKey::new(b"k"))];
-        let with_record = |record: &'static str| {
-            Delta::new(append(), once.clone(), Records::whole(record.into()).unwrap())
+        let delta = Delta::new(append(), once, Records::whole("x".into()).unwrap());
+        let outcome = |is_same_content| {
+            let used_key = Some(UsedKey { is_same_content, tail: OPEN });
+            let stored = ConditionState { used_key, ..ConditionState::default() };
+            check_append_rules(&state(Some(CLOSED)), &delta, &stored)
         };
-        let used_key = Some(UsedKey { content_hash: with_record("x").content_hash(), tail: OPEN });
-        let stored = ConditionState { used_key, ..ConditionState::default() };
-        let closed = state(Some(CLOSED));
-        assert_eq!(
-            check_append_rules(&closed, &with_record("x"), &stored),
-            Some(Outcome::Duplicate(OPEN))
-        );
-        assert_eq!(
-            check_append_rules(&closed, &with_record("y"), &stored),
-            reject(Rejection::KeyReused)
-        );
+        assert_eq!(outcome(true), Some(Outcome::Duplicate(OPEN)));
+        assert_eq!(outcome(false), reject(Rejection::KeyReused));
     }
 }

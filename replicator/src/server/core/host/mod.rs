@@ -12,6 +12,7 @@
 //! | 4 | `history_sender` | Sends the applied runs to a follower |
 //! | 7 | `round` | Signs and stores the history and the outcomes |
 //! | 7 | `history_sender`, `outcome_sender` | Send commit notices and outcomes, after the sync |
+//! | 7 | `signed_outcomes` | Signs old outcomes again, for an origin that has lost them |
 //!
 //! Step 3 decides by `append_rules` and `apply_hook`, by `replay_filter` after a loss of data, and
 //! by `damage` for an unreadable entry. It also moves the `deadlines` of streams that expire. Step
@@ -37,9 +38,10 @@ mod outcome_sender;
 mod replay_filter;
 mod rotation;
 mod round;
+mod signed_outcomes;
 mod view;
 
-pub(crate) use self::admit::{BatchSource, accept_lane_offers, admit, lane_mark};
+pub(crate) use self::admit::{BatchSource, accept_lane_offers, admit, lane_mark, refused_deltas};
 pub(crate) use self::append_rules::record_conditions;
 pub(crate) use self::catch_up::MarksPage;
 pub(crate) use self::deadlines::{deadline_from_now, note_read, note_use, users_of};
@@ -47,3 +49,4 @@ pub(crate) use self::fifo::HostFifo;
 pub(crate) use self::history_sender::HistorySender;
 pub(crate) use self::lag::Lag;
 pub(crate) use self::outcome_sender::OutcomeSender;
+pub(crate) use self::signed_outcomes::signed_outcomes;

@@ -6,20 +6,21 @@
 //! outcomes strictly in order, so they leave lane by lane and in each lane's order. (A *lane* is
 //! the numbered deltas from one start of the origin.) Every frame waits for the sync of what was
 //! written before it. If receipts are missing because the host has lost data, the origin is told so
-//! instead. The only write here marks the receipts that the origin has acked, which may then move
-//! to the archive.
+//! instead. The only write here marks the receipts that the origin has acked, which may then be
+//! folded into runs of numbers.
 
 use std::collections::VecDeque;
 
 use tidepost_queues::{BatchReceipt, HostTables, Result, Store};
-use tidepost_wire::{Batch, DeltaId, Frame, LaneId, LaneOffer, SealedOutcomes};
+use tidepost_wire::{Batch, DeltaId, Frame, LaneId, LaneOffer, ServerName, encode};
 
-use crate::server::core::base::{ConnectionId, Effect, Effects, PeerError, ensure};
+use super::signed_outcomes::signed_outcomes;
+use crate::server::core::base::{ConnectionId, Effect, Effects, Env, PeerError, ensure};
 use crate::server::core::link::SendProgress;
 
 /// The most frames of outcomes that may be unacked.
 const WINDOW: usize = 64;
-/// A frame takes no more batches once it holds this many bytes.
+/// A frame takes no more batches once their outcomes take this many bytes.
 const FRAME_TARGET: usize = 64 * 1024;
 /// The most batches whose outcomes one frame holds.
 const FRAME_BATCHES: usize = 128;
@@ -44,7 +45,7 @@ struct PendingLane {
 /// What there is to send next for the oldest lane.
 enum NextFrame {
     /// The next outcomes, which may be none. `may_have_more` says to look again at once.
-    Outcomes { batches: Vec<SealedOutcomes>, may_have_more: bool },
+    Outcomes { batches: Vec<BatchReceipt>, may_have_more: bool },
     /// The next receipts are lost, up to and including the delta with this number.
     Lost { through: u64 },
 }
@@ -132,7 +133,9 @@ impl OutcomeSender {
     pub(crate) fn send_due(
         &mut self,
         store: &Store,
+        env: &Env,
         out: &mut Effects,
+        origin: &ServerName,
         connection: ConnectionId,
     ) -> Result<()> {
         let front = Some(store.host_fifo().start);
@@ -143,6 +146,7 @@ impl OutcomeSender {
                         let number = self.unacked.end();
                         let last = pending.lane.delta(pending.sent);
                         self.unacked.push(1, UnackedFrame { last, batches: batches.len() as u64 });
+                        let batches = signed_outcomes(env, origin, batches);
                         out.after_sync(
                             store,
                             Effect::Send(connection, Frame::Outcomes { number, batches }),
@@ -193,14 +197,18 @@ impl OutcomeSender {
             if !batches.is_empty() && pending.lost_before(Some(&receipt))?.is_some() {
                 return Ok(NextFrame::Outcomes { batches, may_have_more: true });
             }
-            let BatchReceipt::Settled(sealed) = receipt else { break };
+            let size = match &receipt {
+                BatchReceipt::Settled(sealed) => sealed.encoded.len(),
+                BatchReceipt::Folded(outcomes) => encode(outcomes).len(),
+                BatchReceipt::Waiting { .. } | BatchReceipt::Abandoned(_) => break,
+            };
             if pending.is_finished() || bytes >= FRAME_TARGET {
                 break;
             }
-            bytes += sealed.encoded.len();
+            bytes += size;
             // This may pass `length`, if the origin was restored to before it merged this batch.
             pending.sent = last;
-            batches.push(sealed);
+            batches.push(receipt);
         }
         let may_have_more =
             bytes >= FRAME_TARGET || batches.len() == FRAME_BATCHES || pending.is_finished();
@@ -221,13 +229,7 @@ impl PendingLane {
         }
         let mut last_lost = self.admitted_at_start.min(self.length);
         if let Some(next) = next {
-            let first_with_receipt = match next {
-                BatchReceipt::Settled(sealed) => BatchReceipt::outcomes(sealed)?.first,
-                BatchReceipt::Waiting { spans, .. } | BatchReceipt::Abandoned(spans) => {
-                    spans.first().map_or(1, |span| span.first)
-                }
-            };
-            last_lost = last_lost.min(first_with_receipt - 1);
+            last_lost = last_lost.min(next.first()? - 1);
         }
         Ok((last_lost > self.sent).then_some(last_lost))
     }

@@ -5,6 +5,7 @@
 //! | `expiry`, `users` | Deletes the streams hosted here whose time is up |
 //! | `retention`, `followers` | Trims old records by the retention rules |
 //! | `upkeep` | Erases what was trimmed, compacts segments, and moves old history to the archive |
+//! | `lanes`, `keys` | For `upkeep`, reduce old lanes, receipts and idempotency keys to a few bytes each |
 //! | `forget` | Erases the local copy of a stream, or a discarded branch of one |
 //! | `space` | Reacts to measurements of the disk's free space |
 //!
@@ -17,6 +18,8 @@
 mod expiry;
 mod followers;
 mod forget;
+mod keys;
+mod lanes;
 mod retention;
 mod space;
 mod upkeep;

@@ -1,10 +1,10 @@
 //! Giving disk space back, and keeping the database small.
 //!
 //! [`Upkeep`] does two kinds of work. The store's *chores* are erasing history that a trim or a
-//! delete has hidden, after which the storage frees its space. *Retiring* moves old
-//! history and *receipts* (the stored outcomes of writes) out of the rows into the
-//! *archive*, where they can still be read. Both run in the background, and an operator's request
-//! can hurry them and wait for their end.
+//! delete has hidden, after which the storage frees its space. *Retiring* moves old history and
+//! *receipts* (the stored outcomes of writes) out of the rows into the *archive*, where they can
+//! still be read, and reduces old receipts, lanes and idempotency keys to a few bytes each. Both
+//! run in the background, and an operator's request can hurry them and wait for their end.
 //!
 //! The `Core` calls [`Upkeep::step`] only at the start of a transaction. So upkeep never delays
 //! more than one commit, and it erases nothing that was still visible in the commit before.
@@ -15,6 +15,8 @@ use std::time::Duration;
 use tidepost_queues::{Result, Store};
 use tidepost_wire::Position;
 
+use super::keys::KeyUpkeep;
+use super::lanes::LaneUpkeep;
 use super::retention::Retention;
 use crate::api::Retired;
 use crate::server::core::base::{Effects, Env, Reply, Ticket};
@@ -34,6 +36,8 @@ pub(crate) struct Upkeep {
     retire_at: Duration,
     /// Whether the last background step left receipts to retire.
     has_receipts: bool,
+    lanes: LaneUpkeep,
+    keys: KeyUpkeep,
     /// Operators' requests to retire, oldest first. Background retiring waits while there are any.
     requests: Vec<RetireRequest>,
     /// The replies to give once no chore is left that can be done.
@@ -55,6 +59,11 @@ struct RetireRequest {
 }
 
 impl Upkeep {
+    /// `seed` must be secret.
+    pub(crate) fn new(seed: &[u8; 32]) -> Self {
+        Self { keys: KeyUpkeep::new(seed), ..Self::default() }
+    }
+
     /// Takes on an operator's request to apply the retention rules and retire all that may be.
     pub(crate) fn request_retire(
         &mut self,
@@ -104,7 +113,9 @@ impl Upkeep {
             store.may_have_garbage().then_some(Duration::ZERO),
             records_to_retire(store, env).map(|_| self.retire_at),
         ];
-        due.into_iter().flatten().min().filter(|_| store.is_synced())
+        let has_room = env.space(store).spare_bytes() > 0;
+        let passes = [self.lanes.due(), self.keys.due(env)].into_iter().filter(|_| has_room);
+        due.into_iter().chain(passes).flatten().min().filter(|_| store.is_synced())
     }
 
     /// Does one bounded chore and one bounded piece of retiring.
@@ -138,11 +149,14 @@ impl Upkeep {
             store.history().retire_history(env.committed(), keep)?;
             self.retire_at = now + RETIRE_PAUSE;
         }
-        let has_receipts = self.has_receipts || store.receipts_due() >= keep.max(FULL_BATCH);
-        if has_receipts && env.space(store).spare_bytes() > 0 {
+        if env.space(store).spare_bytes() == 0 {
+            return Ok(());
+        }
+        if self.has_receipts || store.receipts_due() >= FULL_BATCH {
             self.has_receipts = store.receipts().retire_receipts()?.has_more;
         }
-        Ok(())
+        self.lanes.step(store, env)?;
+        self.keys.step(&mut store.host(), env)
     }
 
     fn retire_for_oldest_request(
@@ -168,8 +182,18 @@ impl Upkeep {
             let receipts = store.receipts().retire_receipts()?;
             request.retired.receipts += receipts.count;
             request.has_receipts = receipts.has_more;
+            if !request.has_receipts {
+                self.lanes.request(store)?;
+                self.keys.request();
+            }
+        } else if self.lanes.is_in_a_pass() {
+            self.lanes.step(store, env)?;
+        } else if self.keys.is_in_a_pass() {
+            self.keys.step(&mut store.host(), env)?;
         }
-        let is_all_retired = records == 0 && !request.has_receipts && through == request.through;
+        let is_folding = self.lanes.is_in_a_pass() || self.keys.is_in_a_pass();
+        let is_all_retired =
+            records == 0 && !request.has_receipts && !is_folding && through == request.through;
         if is_all_retired && retention.has_completed(store, env, request.passes) {
             let RetireRequest { ticket, retired, .. } = self.requests.remove(0);
             self.reply_after_chores(ticket, Reply::Retired(retired));

@@ -393,7 +393,7 @@ impl Exchange {
         if let Some(hosting) = &mut self.hosting {
             hosting
                 .outcome_sender
-                .send_due(store, out, self.connection)
+                .send_due(store, env, out, &queues.peer, self.connection)
                 .map_err(PeerError::unreadable)?;
         }
         self.report_reads_and_flush(env.elapsed(), out, queues);

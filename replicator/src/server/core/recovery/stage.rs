@@ -17,7 +17,7 @@ use tidepost_wire::{Batch, Hash, Outcomes, Run, SealedOutcomes, ServerName, Stat
 use super::progress::found_loss;
 use crate::api::Event;
 use crate::server::core::base::{Effects, Env, PeerError, ensure};
-use crate::server::core::host::lane_mark;
+use crate::server::core::host::{lane_mark, refused_deltas};
 
 /// Stages the encoded batch that `origin` has returned, if it is genuine and this host lacks it.
 pub(super) fn stage(
@@ -52,6 +52,14 @@ pub(super) fn stage(
             through: last.lane.delta(first.number - 1),
         });
     }
+    // Grants and quotas were checked when the batch first came, and its outcomes record that.
+    // Outcomes with no digest do not show that this is the same batch, so it is checked again.
+    let (refused, stream_quota) = if has_digest(&outcomes) {
+        (Vec::new(), u64::MAX)
+    } else {
+        let grants = env.settings.peers.get(origin).map(|peer| peer.grants.clone());
+        (refused_deltas(env, &grants.unwrap_or_default(), &batch), env.settings.max_streams)
+    };
     let entry = HostEntry {
         origin: origin.clone(),
         last,
@@ -60,14 +68,13 @@ pub(super) fn stage(
         arrived: env.steady(),
         lamport: outcomes.lamport,
         came_in_recovery: false,
-        // Grants and quotas were checked when the batch first came, and its outcomes record that.
-        refused: Vec::new(),
-        stream_quota: u64::MAX,
+        refused,
+        stream_quota,
         payload: tables.put_payload(PayloadOwner::History, batch.bytes())?,
     };
     tables.observe_lamport(outcomes.lamport + batch.delta_count());
     let lane = Lane { origin: origin.clone(), host: env.name().clone(), admitted: last.number };
-    tables.host().set_lane(last.lane, &lane);
+    tables.host().receipts().set_lane(last.lane, &lane);
     tables.stage(&Staged { entry, outcomes: sealed });
     Ok(())
 }
@@ -84,13 +91,18 @@ fn verified_outcomes(env: &Env, batch: &Batch, sealed: &SealedOutcomes) -> Optio
     decode::<Outcomes>(&sealed.encoded).ok().filter(|outcomes| belong_to(outcomes, batch))
 }
 
-/// Whether these are the outcomes of `batch`. The outcomes of a batch that was damaged at the host
-/// have the digest of no bytes, so only their numbers and streams can be compared.
+/// Whether the outcomes name their batch's digest. They have the digest of no bytes instead if the
+/// batch was damaged at the host, or if they were signed again from a folded receipt.
+fn has_digest(outcomes: &Outcomes) -> bool {
+    outcomes.digest != Hash::of(&[])
+}
+
+/// Whether these are the outcomes of `batch`. With no digest, only their numbers and streams can be
+/// compared.
 fn belong_to(outcomes: &Outcomes, batch: &Batch) -> bool {
     let outcome_runs = outcomes.runs.iter().map(|run| (&run.stream, run.outcomes.len()));
     let batch_runs = batch.runs().iter().map(|run| (&run.stream, run.slots.len()));
     let has_same_shape = outcomes.first == batch.first().number && outcome_runs.eq(batch_runs);
-    let was_damaged = outcomes.digest == Hash::of(&[]);
     outcomes.lane == batch.last().lane
-        && (outcomes.digest == batch.digest() || (was_damaged && has_same_shape))
+        && (outcomes.digest == batch.digest() || (!has_digest(outcomes) && has_same_shape))
 }

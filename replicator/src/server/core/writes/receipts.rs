@@ -11,7 +11,7 @@
 use std::time::Duration;
 
 use tidepost_queues::{BatchReceipt, QueuedAt, Result, Rows, Span, Store};
-use tidepost_wire::{DeltaId, Outcome, Rejection, StreamName};
+use tidepost_wire::{DeltaId, Outcome, Outcomes, Rejection, StreamName};
 
 use crate::api::{Progress, Receipt};
 use crate::server::core::base::{Effects, Env, Reply, Ticket};
@@ -67,7 +67,12 @@ pub(crate) fn answer_expired_waiters(
 /// Reads a delta's receipt, from the archive if need be. It is `None` for an unknown id.
 pub fn read_receipt(store: &Rows, id: DeltaId) -> Result<Option<Receipt>> {
     let lane = store.lane(id.lane)?;
+    // A host calls a create of an existing stream a duplicate, and ignores its records. This server
+    // then records a rejection, which overrides that outcome. Folding moves the rejection into the
+    // receipt, and settling stores it with the receipt, so it is looked for on both sides of that.
+    let untaken = store.ignored_create(id)?;
     let batch = store.batch_receipts_from(id, 1)?.pop();
+    let untaken = untaken.or(store.ignored_create(id)?).map(Outcome::Rejected);
     let (Some(lane), Some((_, batch))) = (lane, batch) else {
         return Ok(None);
     };
@@ -84,12 +89,10 @@ pub fn read_receipt(store: &Rows, id: DeltaId) -> Result<Option<Receipt>> {
             find_in_spans(spans, id, progress)
         }
         BatchReceipt::Abandoned(spans) => find_in_spans(spans, id, Progress::Unknown),
-        BatchReceipt::Settled(sealed) => {
-            let outcomes = BatchReceipt::outcomes(&sealed)?;
-            let found = outcomes.iter().find(|(number, ..)| *number == id.number);
-            // A host calls a create of an existing stream a duplicate, and ignores its records.
-            // This server then records a rejection, which overrides that outcome.
-            let untaken = store.ignored_create(id)?.map(Outcome::Rejected);
+        settled @ (BatchReceipt::Settled(_) | BatchReceipt::Folded(_)) => {
+            let outcomes = settled.into_outcomes()?;
+            let found =
+                outcomes.iter().flat_map(Outcomes::iter).find(|(number, ..)| *number == id.number);
             found.map(|(_, run, outcome)| {
                 let outcome = untaken.unwrap_or_else(|| outcome.clone());
                 (run.stream.clone(), Progress::Settled(outcome))

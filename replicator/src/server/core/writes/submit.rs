@@ -135,6 +135,9 @@ fn enter(
         delta = delta_of(submission, Some(incarnation));
     }
     let id = path.add(store, env, out, stream, delta)?;
+    if submission.has_transient_receipt && stream.host == *env.name() {
+        store.receipts().mark_transient(id);
+    }
     Ok(Entered { id, joined: false })
 }
 

@@ -15,11 +15,12 @@ use bytes::Bytes;
 use tidepost_queues::{BatchReceipt, FollowerTables, OriginTables, PendingOutcomes, Result, Store};
 use tidepost_wire::{
     CommitProof, Envelope, EnvelopeHeader, EnvelopeKind, EnvelopeOutcomes, Era, Item, Place,
-    Question, Route, SealedOutcomes, Statement, Subject, encode,
+    Question, Route, Statement, Subject, encode,
 };
 
 use super::chunk::{ItemChunk, ROWS_PER_CHUNK};
 use crate::server::core::base::{Effects, Env};
+use crate::server::core::host::signed_outcomes;
 use crate::server::core::mesh::endpoint::Endpoint;
 use crate::server::core::mesh::routing::Announcements;
 use crate::server::core::mesh::state::DirtySubjects;
@@ -70,7 +71,7 @@ impl EnvelopeSource<'_> {
             }
             // The deltas of an earlier series that have no outcome go under the present series.
             EnvelopeKind::Deltas => Vec::new(),
-            EnvelopeKind::Outcomes => outcome_bodies(store, route, chunk)?,
+            EnvelopeKind::Outcomes => outcome_bodies(store, env, route, chunk)?,
             EnvelopeKind::Answer => {
                 Vec::from_iter(self.answer_body(&mut store.follower(), env, chunk)?)
             }
@@ -156,6 +157,7 @@ impl EnvelopeSource<'_> {
 /// The outcomes of the next envelopes whose deltas have all been applied, as far as they fit.
 fn outcome_bodies(
     store: &Store,
+    env: &Env,
     route: &Route,
     chunk: &mut ItemChunk,
 ) -> Result<Vec<EnvelopeBody>> {
@@ -165,7 +167,8 @@ fn outcome_bodies(
         if owed.start > offset {
             break;
         }
-        let Some(batches) = outcomes_of(store, &owed)? else { break };
+        let Some(receipts) = receipts_of(store, &owed)? else { break };
+        let batches = signed_outcomes(env, &route.to, receipts);
         let bytes = encode(&EnvelopeOutcomes { last: owed.last, batches });
         if !chunk.reserve_through(Place::after(owed.end), bytes.len() as u64) {
             break;
@@ -179,17 +182,17 @@ fn outcome_bodies(
 /// The outcomes of one envelope of deltas, or `None` if they are not all known yet. The list is
 /// empty if some of its receipts (stored outcomes) have been lost, which tells the origin to give
 /// the batch up.
-fn outcomes_of(store: &Store, owed: &PendingOutcomes) -> Result<Option<Vec<SealedOutcomes>>> {
+fn receipts_of(store: &Store, owed: &PendingOutcomes) -> Result<Option<Vec<BatchReceipt>>> {
     let last = owed.last;
     let mut next = last.number + 1 - (owed.end - owed.start);
     let mut batches = Vec::new();
     while next <= last.number {
         match store.batch_receipts_from(last.lane.delta(next), 1)?.pop() {
-            Some((through, BatchReceipt::Settled(sealed)))
-                if BatchReceipt::outcomes(&sealed)?.first <= next =>
+            Some((through, receipt @ (BatchReceipt::Settled(_) | BatchReceipt::Folded(_))))
+                if receipt.first()? <= next =>
             {
                 next = through + 1;
-                batches.push(sealed);
+                batches.push(receipt);
             }
             Some((_, BatchReceipt::Waiting { .. })) => return Ok(None),
             _ => {
