@@ -42,6 +42,7 @@ pub use base::filesystem;
 pub use base::index::{Index, RowIter};
 pub use base::loss::Loss;
 pub use base::snapshot::SnapshotChunk;
+pub use base::space::DiskSpace;
 pub use base::tally::Tally;
 pub use base::transaction::{Payload, Released, RowChanges, Transaction};
 pub use check::references::referenced_payloads;

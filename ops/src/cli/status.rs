@@ -106,6 +106,7 @@ fn print(status: &StatusBody, json: bool) -> Result<()> {
         }
         print_totals(status)?;
         print_peers(status)?;
+        print_kept(status)?;
         print_refusals(status)?;
     }
     if status.findings.is_empty() {
@@ -188,6 +189,19 @@ fn print_peers(status: &StatusBody) -> Result<()> {
         ]
     })?;
     listing.finish("there are no peers; add one with `tidepost peer add`")
+}
+
+/// Prints how far back the deltas reach that could restore each host, if any are kept.
+fn print_kept(status: &StatusBody) -> Result<()> {
+    let describe = |peer: &PeerStatusBody| {
+        let reach = age(Duration::from_secs(peer.kept_age_s?));
+        Some(format!("the last {reach} for {} ({})", peer.name, size(peer.kept_bytes)))
+    };
+    let hosts: Vec<_> = status.peers.iter().filter_map(describe).collect();
+    if hosts.is_empty() {
+        return Ok(());
+    }
+    output::line(format_args!("\nkept in case a host loses data: {}", listed(&hosts)))
 }
 
 /// Prints what other servers have sent and this one has turned away, if there is any.

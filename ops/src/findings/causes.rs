@@ -94,6 +94,12 @@ pub(super) fn describe(cause: &Cause) -> String {
         Cause::QueueNearlyFull { host, used_bytes, limit_bytes } => {
             quota(host, "nearly full", *used_bytes, *limit_bytes)
         }
+        Cause::KeptCutShort { host, reach, keep_sent } => format!(
+            "for lack of space, the deltas that are kept in case {host} loses data reach back {}, \
+             and not the {} of retention.keep_sent",
+            age(reach.unwrap_or_default()),
+            age(*keep_sent)
+        ),
         Cause::DeadLetters(dead) => format!(
             "{} for {}, the oldest with this reason: {}",
             count(dead.depth.deltas, "dead letter"),
@@ -112,6 +118,12 @@ pub(super) fn describe(cause: &Cause) -> String {
             "the relay store holds {} of {}; beyond that, what is to be carried waits at \
              its origin",
             size(*used_bytes),
+            size(*limit_bytes)
+        ),
+        Cause::TooLargeToRelay { bytes, limit_bytes } => format!(
+            "an item of {} cannot be relayed, because the relay store holds at most {}; it waits \
+             at its origin, with all that follows it",
+            size(*bytes),
             size(*limit_bytes)
         ),
         Cause::DirectLinkDown { peer, path, error } => {

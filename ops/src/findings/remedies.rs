@@ -43,6 +43,7 @@ fn clause(remedy: &Remedy, cause: &Cause) -> Clause {
              files that were moved are back",
         ),
         Remedy::RestoreBackup => step("if they are gone for good, stop it and restore a backup"),
+        Remedy::BackUpHost { host } => or(format!("back up {host} at least that often")),
         Remedy::StartServer => match cause {
             Cause::Recovering { .. } => step("start it, and it ends once those links are up"),
             _ => step("start it"),

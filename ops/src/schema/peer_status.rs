@@ -74,6 +74,8 @@ pub(crate) struct PeerStatusBody {
     pub(crate) window_bytes: u64,
     /// The size of the settled deltas that are kept in case the peer loses them.
     pub(crate) kept_bytes: u64,
+    /// How far back those deltas reach: the age in seconds of the oldest. Null if none is kept.
+    pub(crate) kept_age_s: Option<u64>,
     /// The smoothed time from sending a message to its ack.
     pub(crate) ack_delay_ms: Option<f64>,
     /// Seconds until the next dial or resend.
@@ -128,6 +130,7 @@ impl PeerStatusBody {
             window: peer.window,
             window_bytes: peer.window_bytes,
             kept_bytes: peer.kept.bytes,
+            kept_age_s: peer.kept.oldest.map(|age| age.as_secs()),
             ack_delay_ms: peer.ack_delay.map(|delay| delay.as_micros() as f64 / 1000.0),
             retry_in_s: peer.retry_in.map(seconds),
             last_error: peer.last_error.clone(),

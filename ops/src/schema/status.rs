@@ -55,7 +55,7 @@ pub(crate) struct StatusBody {
     pub(crate) relay_deltas: u64,
     /// The size of `relay_deltas`.
     pub(crate) relay_bytes: u64,
-    /// The setting `limits.relay_bytes`.
+    /// The limit `limits.relay_bytes` that is in force.
     pub(crate) relay_limit_bytes: u64,
     /// What links, relays and bundles have brought since the start and was refused, by reason.
     pub(crate) refused: Vec<Refused>,

@@ -13,6 +13,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::error::Result;
+use super::space::DiskSpace;
 
 /// The unit in which a file system writes, and gives space out.
 pub const PAGE_BYTES: u64 = 4096;
@@ -102,7 +103,12 @@ pub trait Files: Send + Sync {
     fn list(&self) -> Result<Vec<(FileName, FileSize)>>;
 
     /// The bytes that may still be written.
-    fn free_bytes(&self) -> Result<u64>;
+    fn free_bytes(&self) -> Result<u64> {
+        Ok(self.space()?.free)
+    }
+
+    /// The size of the disk, and those free bytes.
+    fn space(&self) -> Result<DiskSpace>;
 
     /// Copies files to a place where the storage never changes them, before it goes on without a
     /// part of them.

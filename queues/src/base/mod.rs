@@ -8,6 +8,7 @@
 //! - `loss`: the row that records a loss of acknowledged data.
 //! - `snapshot`: the chunks in which a whole store is copied.
 //! - `error`, `tally`, `overlay`: the error type, a queue's size, and merging unwritten rows.
+//! - `space`: the size and the free space of a disk.
 //! - `filesystem`: private files and atomic replacement. No other file here does I/O.
 //!
 //! Nothing here imports from the rest of the crate. Table numbers and encodings are the disk
@@ -23,6 +24,7 @@ pub(crate) mod index;
 pub(crate) mod loss;
 pub(crate) mod overlay;
 pub(crate) mod snapshot;
+pub(crate) mod space;
 pub(crate) mod table;
 pub(crate) mod tally;
 pub(crate) mod transaction;

@@ -117,7 +117,7 @@ impl LocalDisk {
 
 /// What the storage in `path` is opened on.
 fn parts(path: &Path, files: LocalFiles) -> Result<Parts> {
-    let sizes = Sizes::for_disk(disk_space(path)?.total);
+    let sizes = Sizes::for_disk(disk_space(path)?.size);
     Ok(Parts {
         files: Arc::new(files),
         index: Box::new(FjallIndex::open(path, sizes.file_bytes / 2)?),

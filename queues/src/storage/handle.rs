@@ -26,6 +26,7 @@ use crate::base::address::{Address, Purpose};
 use crate::base::disk::Disk;
 use crate::base::error::{Result, StoreError};
 use crate::base::files::FileName;
+use crate::base::space::DiskSpace;
 use crate::base::transaction::{Transaction, check_keys};
 use crate::log::cursor::LogState;
 use crate::log::entry::Changes;
@@ -358,9 +359,9 @@ impl Storage {
         self.is_ending.load(Ordering::SeqCst)
     }
 
-    /// The bytes that are free for new data.
-    pub fn free_bytes(&self) -> Result<u64> {
-        self.shared.free_bytes()
+    /// The size of the disk, and the bytes that are free for new data.
+    pub fn space(&self) -> Result<DiskSpace> {
+        self.shared.space()
     }
 
     /// Whether so little is free that cleaning takes all garbage, and compresses all that it can.

@@ -11,6 +11,7 @@ use super::sizes::Sizes;
 use super::view::View;
 use crate::base::error::Result;
 use crate::base::files::{FileName, Files};
+use crate::base::space::DiskSpace;
 use crate::log::high_water::HighWater;
 use crate::log::next_file::NextFile;
 
@@ -87,9 +88,15 @@ impl Shared {
         holds.by_id.clear();
     }
 
-    /// The bytes that are free for new data. What the reserve file lacks is not among them.
+    /// The size of the disk, and the bytes that are free for new data. What the reserve file lacks
+    /// is not among them.
+    pub(super) fn space(&self) -> Result<DiskSpace> {
+        let disk = self.files.space()?;
+        Ok(DiskSpace { free: disk.free.saturating_sub(self.reserve.lacking_bytes()), ..disk })
+    }
+
     pub(super) fn free_bytes(&self) -> Result<u64> {
-        Ok(self.files.free_bytes()?.saturating_sub(self.reserve.lacking_bytes()))
+        Ok(self.space()?.free)
     }
 
     pub(super) fn is_short_of_space(&self) -> Result<bool> {

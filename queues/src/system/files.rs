@@ -19,6 +19,7 @@ use super::placement::Placement;
 use crate::base::error::{Result, StoreError};
 use crate::base::files::{File, FileName, FileSize, Files};
 use crate::base::filesystem;
+use crate::base::space::DiskSpace;
 
 /// The directories within a data directory that hold the storage's numbered files.
 pub(crate) const DIRECTORIES: [&str; 3] = ["log", "segments", "checkpoint"];
@@ -27,22 +28,14 @@ const MOST_PARTS: usize = 1024;
 /// The zeros that are written at a time, on a file system that cannot make holes or allocate.
 static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
 
-/// The size of a disk, and how much of it any user may still write.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct DiskSpace {
-    pub(crate) total: u64,
-    pub(crate) free: u64,
-}
-
 /// Measures the disk on which a path is, or would be made.
 pub(crate) fn disk_space(path: &Path) -> Result<DiskSpace> {
     let existing = path.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
     let space = rustix::fs::statvfs(existing);
     let space = space.map_err(|error| StoreError::io("measure free space", error))?;
-    Ok(DiskSpace {
-        total: space.f_blocks.saturating_mul(space.f_frsize),
-        free: space.f_bavail.saturating_mul(space.f_frsize),
-    })
+    let free = space.f_bavail.saturating_mul(space.f_frsize);
+    // Some network and user-space file systems report no size.
+    Ok(DiskSpace { free, size: space.f_blocks.saturating_mul(space.f_frsize).max(free) })
 }
 
 /// The error for a failure to `verb` a path.
@@ -162,8 +155,8 @@ impl Files for LocalFiles {
         Ok(listed)
     }
 
-    fn free_bytes(&self) -> Result<u64> {
-        Ok(disk_space(&self.data)?.free)
+    fn space(&self) -> Result<DiskSpace> {
+        disk_space(&self.data)
     }
 
     fn keep_as_evidence(&self, names: &[FileName]) -> Result<()> {

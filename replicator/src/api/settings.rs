@@ -26,12 +26,16 @@ pub struct Settings {
     /// The most bytes of records in one delta for a stream that is hosted here.
     pub max_delta: u64,
     /// New deltas for a host are refused while this many bytes wait for it, dead letters included.
+    /// The default is [`Self::SHARE_OF_DISK`]: a quarter of the disk, and no more than is still
+    /// free above the reserve.
     pub outbound_bytes: u64,
-    /// The most bytes that this server stores as a relay, on their way to other servers.
+    /// The most bytes that this server stores as a relay, on their way to other servers. The
+    /// default is [`Self::SHARE_OF_DISK`]: half of the space that the relay store could take.
     pub relay_bytes: u64,
     /// The most streams that each peer may have created here.
     pub max_streams: u64,
-    /// New data is refused when the disk has no more than this many bytes free.
+    /// New data is refused when the disk has no more than this many bytes free. The default is
+    /// [`Self::SHARE_OF_DISK`]: a tenth of the disk, and at most 256 MiB.
     pub min_free_disk: u64,
     /// How long a delta is kept at the server where it was submitted after its outcome is known, in
     /// case its host loses it.
@@ -48,6 +52,16 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// The value of a limit in bytes that makes it follow the size and the free space of the disk.
+    /// `Node::status` gives the limits that are in force.
+    // It is not `u64::MAX`, which a program may set to mean no limit.
+    pub const SHARE_OF_DISK: u64 = u64::MAX - 1;
+
+    /// The number that the operator has chosen for a limit, or `None` if it follows the disk.
+    pub(crate) fn chosen(limit: u64) -> Option<u64> {
+        (limit != Self::SHARE_OF_DISK).then_some(limit)
+    }
+
     /// The defaults, with no peers.
     pub fn new(name: ServerName) -> Self {
         Self {
@@ -55,10 +69,10 @@ impl Settings {
             former_keys: Vec::new(),
             peers: BTreeMap::new(),
             max_delta: limits::DELTA_BYTES as u64,
-            outbound_bytes: 10 << 30,
-            relay_bytes: 10 << 30,
+            outbound_bytes: Self::SHARE_OF_DISK,
+            relay_bytes: Self::SHARE_OF_DISK,
             max_streams: 1_000_000,
-            min_free_disk: 256 << 20,
+            min_free_disk: Self::SHARE_OF_DISK,
             keep_sent: Duration::from_secs(7 * 24 * 60 * 60),
             keep_recent: 10_000,
             scrub_every: Duration::from_secs(7 * 24 * 60 * 60),

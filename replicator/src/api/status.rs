@@ -64,7 +64,8 @@ pub struct Status {
     pub disk: DiskStatus,
     /// The free space that new data may not use.
     pub reserve_bytes: u64,
-    /// The most bytes that may wait for one host, dead letters included.
+    /// The most bytes that may wait for one host, dead letters included. By default this falls as
+    /// the disk fills.
     pub outbound_limit_bytes: u64,
     /// How many signatures this node has made. Each covers many items.
     pub signatures: u64,
@@ -82,6 +83,8 @@ pub struct Status {
     pub relay: Depth,
     /// The most bytes that it may store as a relay.
     pub relay_limit_bytes: u64,
+    /// The size of an item that it has lately been asked to relay, and that exceeds that limit.
+    pub relay_oversize_bytes: Option<u64>,
     /// What has been turned away since the start, by reason.
     pub refused: Vec<Refusals>,
 }
@@ -264,8 +267,12 @@ pub struct PeerStatus {
     pub unsettled: Depth,
     /// How long the peer has owed an outcome and given none.
     pub outcome_wait: Option<Duration>,
-    /// The deltas that have an outcome and are kept for a while, in case the peer loses them.
+    /// The deltas that have an outcome and are kept for a while, in case the peer loses them. The
+    /// age of the oldest is how far back they reach.
     pub kept: Depth,
+    /// Whether some of those deltas have given way to new data before their time, since this server
+    /// started.
+    pub is_kept_cut_short: bool,
     /// The deltas of the streams hosted here that the peer has yet to copy.
     pub follower_lag: Depth,
     /// False while `follower_lag` is still being counted, and so may be too low.
@@ -365,6 +372,7 @@ impl Status {
             recovering: None,
             relay: Depth::default(),
             relay_limit_bytes: 0,
+            relay_oversize_bytes: None,
             refused: Vec::new(),
         }
     }

@@ -177,7 +177,7 @@ pub enum Refusal {
     /// The outbound queue for `host` is at its limit. `link` says what is wrong with the link, if
     /// anything is.
     #[error(
-        "the queue for {host} is full ({bytes} of {limit} bytes, dead letters included), so nothing was accepted; {}, or raise limits.outbound_bytes",
+        "the queue for {host} is full ({bytes} of {limit} bytes, dead letters included), so nothing was accepted; {}, or raise limits.outbound_bytes, which is a share of the disk unless it is set",
         .link.as_ref().map_or("let it drain, clear its dead letters".into(), |trouble| format!("restore the link ({trouble})"))
     )]
     QueueFull { host: ServerName, bytes: u64, limit: u64, link: Option<String> },

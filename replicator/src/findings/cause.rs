@@ -71,6 +71,9 @@ pub enum Cause {
     QueueFull { host: ServerName, used_bytes: u64, limit_bytes: u64 },
     /// The deltas and dead letters for one host fill four fifths of their quota or more.
     QueueNearlyFull { host: ServerName, used_bytes: u64, limit_bytes: u64 },
+    /// The deltas that are kept in case `host` loses them have given way to new data. They reach
+    /// back for `reach` instead of `keep_sent`, and with `None` nothing is kept.
+    KeptCutShort { host: ServerName, reach: Option<Duration>, keep_sent: Duration },
     /// Deltas for one host were rejected or given up, and are kept for an operator to decide on.
     DeadLetters(DeadLetters),
     /// The `via` of `peer` names a server that is not a relay. Unless `is_peer`, that server is not
@@ -80,6 +83,8 @@ pub enum Cause {
     UnknownFormerKey { peer: ServerName },
     /// What this server keeps for others as a relay fills four fifths of its limit or more.
     RelayStoreNearlyFull { used_bytes: u64, limit_bytes: u64 },
+    /// An item that this server should relay is larger than the limit of its whole relay store.
+    TooLargeToRelay { bytes: u64, limit_bytes: u64 },
     /// Nothing waits for a peer that is reached by relay or bundle, but dialling it fails.
     DirectLinkDown { peer: ServerName, path: IndirectPath, error: String },
     /// Something waits to go to, or to come from, a peer that is reached by relay or bundle.

@@ -69,6 +69,13 @@ pub(super) fn of_relay_store(status: &Status) -> Option<Finding> {
     Some(Finding::advisory(Severity::Warning, cause, remedies))
 }
 
+/// Reports an item that cannot pass through this relay, because it is larger than the whole limit.
+pub(super) fn of_oversize_item(status: &Status) -> Option<Finding> {
+    let bytes = status.relay_oversize_bytes?;
+    let cause = Cause::TooLargeToRelay { bytes, limit_bytes: status.relay_limit_bytes };
+    Some(Finding::advisory(Severity::Error, cause, vec![Remedy::RaiseRelayLimit]))
+}
+
 /// The finding about a peer that is reached through relays and has no link now.
 pub(super) fn of_relayed_peer(status: &Status, peer: &PeerStatus) -> Option<Finding> {
     let (state, remedies) = diagnose_relay_path(status, peer);

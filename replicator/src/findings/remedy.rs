@@ -22,6 +22,8 @@ pub enum Remedy {
     CheckDisk,
     /// Stop the server and restore a backup.
     RestoreBackup,
+    /// At `host`, take backups more often, so that a restore needs fewer deltas from here.
+    BackUpHost { host: ServerName },
     /// Start the stopped server.
     StartServer,
     /// Stop one of the two running copies of `server`.

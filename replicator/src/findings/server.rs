@@ -34,6 +34,7 @@ pub fn of_server(status: &Status, settings: &Settings, is_running: bool) -> Vec<
             found.extend(links::of_twins(peer));
             found.extend(of_path(status, settings, peer, is_running));
             found.extend(of_quota(status, &peer.name, peer.outbound + peer.unsettled));
+            found.extend(of_kept(peer, settings));
         }
         // Deltas for the streams hosted here skip the outbound queue, and have the same quota.
         let own = status.inbound_from.get(&status.name).copied().unwrap_or_default();
@@ -42,6 +43,7 @@ pub fn of_server(status: &Status, settings: &Settings, is_running: bool) -> Vec<
     found.extend(mesh::unused_relays(settings));
     found.extend(mesh::of_former_keys(status));
     found.extend(mesh::of_relay_store(status));
+    found.extend(mesh::of_oversize_item(status));
     found.extend(status.dead.iter().map(of_dead_letters));
     found.extend(history::of_streams(status));
     found.extend(files::of_files(&status.disk));
@@ -72,7 +74,8 @@ fn of_path(
 
 fn of_disk(status: &Status, settings: &Settings) -> Option<Finding> {
     let is_current = status.is_current;
-    let reserve_bytes = settings.min_free_disk.max(status.reserve_bytes);
+    let reserve_bytes =
+        Settings::chosen(settings.min_free_disk).unwrap_or(0).max(status.reserve_bytes);
     match &status.health {
         Health::DiskFull => {
             let cause =
@@ -88,7 +91,10 @@ fn of_disk(status: &Status, settings: &Settings) -> Option<Finding> {
             Some(Finding::blocking(Severity::Warning, Cause::Reopening, vec![Remedy::Wait]))
         }
         _ => {
-            let free_bytes = status.free_bytes.filter(|free| free / 2 < status.reserve_bytes)?;
+            // Kept deltas give way to new data, so their space is as good as free.
+            let kept: u64 = status.peers.iter().map(|peer| peer.kept.bytes).sum();
+            let is_low = |free: &u64| free.saturating_add(kept) / 2 < status.reserve_bytes;
+            let free_bytes = status.free_bytes.filter(is_low)?;
             let cause = Cause::DiskLow { free_bytes, reserve_bytes };
             Some(Finding::advisory(Severity::Warning, cause, vec![Remedy::FreeDisk]))
         }
@@ -140,6 +146,17 @@ fn of_quota(status: &Status, host: &ServerName, queued: Depth) -> Option<Finding
         Finding::advisory(Severity::Warning, cause, remedies)
     };
     Some(finding.about(host))
+}
+
+/// Reports a host whose kept deltas, which could restore it, reach back less far than was set.
+fn of_kept(host: &PeerStatus, settings: &Settings) -> Option<Finding> {
+    if !host.is_kept_cut_short {
+        return None;
+    }
+    let keep_sent = settings.keep_sent;
+    let cause = Cause::KeptCutShort { host: host.name.clone(), reach: host.kept.oldest, keep_sent };
+    let remedies = vec![Remedy::FreeDisk, Remedy::BackUpHost { host: host.name.clone() }];
+    Some(Finding::advisory(Severity::Note, cause, remedies).about(&host.name))
 }
 
 fn of_dead_letters(dead: &DeadLetters) -> Finding {

@@ -65,6 +65,7 @@ impl Server {
             unsettled: Depth::default(),
             outcome_wait: None,
             kept: Depth::default(),
+            is_kept_cut_short: false,
             follower_lag: Depth::default(),
             lag_known: true,
             behind: false,

@@ -75,6 +75,10 @@ impl Core {
             Reply::Imported(imported.map(|imported| (label, imported)))
         };
         out.reply(store, ticket, reply);
-        Ok(())
+        match part.item_bytes() {
+            // The next attempt then has the room that kept deltas can give.
+            Some(bytes) if lacks_room => self.make_room(bytes),
+            _ => Ok(()),
+        }
     }
 }

@@ -32,9 +32,11 @@ impl Core {
             Input::Synced(commit) => store.confirm(commit),
             Input::Barrier(ticket) => out.reply(store, ticket, Reply::Synced),
             Input::Cancel(ticket) => self.cancel(ticket),
-            Input::DiskFree(bytes) => {
-                env.free_bytes = bytes;
-                self.disk_watch.measured(&mut store.origin(), env, out, peers)?;
+            Input::Disk(disk) => {
+                let freed = disk.free.saturating_sub(env.disk.free);
+                env.disk = disk;
+                self.disk_watch.measured(store, env, out, freed);
+                self.make_room(0)?;
             }
             Input::Share(files) => store.store_shared_files(files),
             Input::Stop => self.stop()?,
@@ -42,7 +44,7 @@ impl Core {
             // From applications.
             Input::Submit(group) => {
                 if let Some(group) = self.parked.park_if_awaited(env, peers, group) {
-                    self.accept_or_refuse(group)?;
+                    self.submit(group)?;
                 }
             }
             Input::Watch(ticket, id, wait) => {
@@ -160,6 +162,7 @@ impl Core {
         cancel_repair(&mut store.origin(), env, out, peers, shared, ticket);
         self.mesh.end_export(ticket);
         self.parked.cancel(ticket);
+        self.awaiting_room.cancel(ticket);
     }
 }
 

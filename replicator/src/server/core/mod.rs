@@ -90,7 +90,7 @@ use self::mesh::Mesh;
 use self::origin::{Lanes, Waiters};
 use self::peer::{Peers, Shared};
 pub use self::writes::read_receipt;
-use self::writes::{ParkedWrites, WriteGroup, WritePath, submit_group};
+use self::writes::{AwaitingRoom, ParkedWrites, WriteGroup, WritePath, submit_group};
 use crate::api::{Applies, Exit, Settings};
 
 /// How far the serial numbers of this server's announcements, the signed statements that it spreads
@@ -116,6 +116,7 @@ pub struct Core {
     /// is taken.
     lanes: Lanes,
     parked: ParkedWrites,
+    awaiting_room: AwaitingRoom,
     forgetting: Forgetting,
     state_replay: StateReplay,
     upkeep: Upkeep,
@@ -174,6 +175,7 @@ impl Core {
             peers: Peers::default(),
             lanes: Lanes::new(seed),
             parked: ParkedWrites::default(),
+            awaiting_room: AwaitingRoom::default(),
             upkeep: Upkeep::new(&seed),
             retention: Retention::default(),
             expiry: StreamExpiry::default(),
@@ -204,7 +206,24 @@ impl Core {
         self.out.next_action()
     }
 
-    /// Accepts or refuses a group of writes that has no dial to wait for (see [`ParkedWrites`]).
+    /// Takes a group of writes that has no dial to wait for (see [`ParkedWrites`]). It is accepted
+    /// or refused now, unless space can be freed for it.
+    fn submit(&mut self, group: WriteGroup) -> Result<()> {
+        let space = self.env.space(&self.store);
+        match self.awaiting_room.hold_if_needed(&self.env, space, group) {
+            Some(group) => self.accept_or_refuse(group),
+            None => self.make_room(0),
+        }
+    }
+
+    /// Removes as many kept deltas as new data needs, with `wanted` bytes more than wait already.
+    fn make_room(&mut self, wanted: u64) -> Result<()> {
+        let Self { store, env, peers, disk_watch, .. } = self;
+        env.reclaimable_bytes = disk_watch.reclaimable_bytes(env, peers);
+        let wanted = wanted + self.awaiting_room.wanted_bytes();
+        disk_watch.make_room(&mut store.origin(), env, peers, wanted)
+    }
+
     fn accept_or_refuse(&mut self, group: WriteGroup) -> Result<()> {
         let mut path = WritePath::new(&mut self.lanes, &mut self.peers, &mut self.shared);
         submit_group(&mut self.store, &self.env, &mut self.out, &mut path, group)

@@ -70,11 +70,18 @@ impl Core {
         }
         self.work_on_links()?;
         self.maintain_sent_logs()?;
+        if self.disk_watch.due().is_some_and(|due| due <= self.env.elapsed()) {
+            self.make_room(0)?;
+        }
         // Expiry, and the writes that are parked until a dial ends, depend on which links are up,
         // so they follow the links' work.
         let mut path = WritePath::new(&mut self.lanes, &mut self.peers, &mut self.shared);
         self.expiry.step(&mut self.store, &self.env, &mut self.out, &mut path, &self.mesh)?;
         for group in self.parked.take_ready(&self.env, &self.peers) {
+            self.submit(group)?;
+        }
+        while let Some(group) = self.awaiting_room.pop_ready(&self.env, self.env.space(&self.store))
+        {
             self.accept_or_refuse(group)?;
         }
         self.out.work_again_if(self.out.has_tasks());
@@ -188,6 +195,8 @@ impl Core {
             self.clock_save_due(),
             StreamExpiry::due(store, env, peers),
             self.shared.waiters.due(),
+            self.awaiting_room.due(),
+            self.disk_watch.due(),
         ];
         links.chain(sent_logs).chain(writers).chain(others).flatten().min()
     }

@@ -252,16 +252,16 @@ impl Engine {
             Message::Received(input, _permit) => core.handle(now, input)?,
             // The writer of an engine that has ended may still have posted a result.
             Message::Writer { opening, .. } if opening != self.supervisor.openings => {}
-            Message::Writer { free_bytes, written, .. } => {
+            Message::Writer { space, written, .. } => {
                 if let Some(written) = written {
                     self.writer.mark_free();
                     core.handle(now, Input::Synced(written.result?))?;
                     self.supervisor.commit_synced(written.took);
                 }
-                if let Some(bytes) = free_bytes {
+                if let Some(space) = space {
                     self.has_space =
                         self.data.awaits_space && self.data.disk.storage().can_write()?;
-                    core.handle(now, Input::DiskFree(bytes))?;
+                    core.handle(now, Input::Disk(space))?;
                 }
             }
             Message::Report(event) => self.supervisor.report_for_network(&event),

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use tidepost_queues::{CommitNumber, Durable, StoreError};
+use tidepost_queues::{CommitNumber, DiskSpace, Durable, StoreError};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::connection::FrameSender;
@@ -57,8 +57,8 @@ pub(super) enum Message {
     Writer {
         /// Which opening of the data the writer belongs to. News from an earlier one is ignored.
         opening: u64,
-        /// The disk's free space, if it was just measured.
-        free_bytes: Option<u64>,
+        /// The disk's size and free space, if they were just measured.
+        space: Option<DiskSpace>,
         written: Option<Written>,
     },
     /// An event of the network layer, for the observer.

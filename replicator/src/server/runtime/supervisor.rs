@@ -150,7 +150,7 @@ impl Supervisor {
             self.clock.now(),
         )?;
         core.set_epoch(self.term.as_ref().map_or(0, Term::epoch));
-        core.handle(self.clock.now(), Input::DiskFree(storage.free_bytes()?))?;
+        core.handle(self.clock.now(), Input::Disk(storage.space()?))?;
         if self.first_status.is_none() {
             self.first_status = Some(core.status()?);
         }

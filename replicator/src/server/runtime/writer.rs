@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use tidepost_queues::{Commit, LocalDisk, Result, StoreError, Writer};
+use tidepost_queues::{Commit, Result, StoreError, Writer};
 
 use super::engine::SharedEngine;
 use super::mailbox::{Mailbox, Message, Written};
@@ -56,15 +56,15 @@ impl WriterState {
                 WriterTask::Step => None,
                 WriterTask::End => return,
             };
-            let mut free_bytes = None;
+            let mut space = None;
             if unmeasured_bytes >= MEASURE_BYTES || measured_at.elapsed() >= MEASURE_EVERY {
-                free_bytes = self.disk.storage().free_bytes().ok();
+                space = self.disk.storage().space().ok();
                 measured_at = Instant::now();
                 unmeasured_bytes = 0;
             }
             self.mailbox.post_without_waking(Message::Writer {
                 opening: self.opening,
-                free_bytes,
+                space,
                 written,
             });
             let is_handled = self.engine.upgrade().is_some_and(|engine| engine.try_step());

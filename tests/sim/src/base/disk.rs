@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use bytes::Bytes;
 use fastrand::Rng;
 use tidepost_queues::{
-    Address, Disk, FileName, Files, Parts, Result, Rollback, Sizes, Storage, StoreError,
+    Address, Disk, DiskSpace, FileName, Files, Parts, Result, Rollback, Sizes, Storage, StoreError,
     Transaction,
 };
 
@@ -162,10 +162,10 @@ impl SimDisk {
         self.commit(&Transaction::of_rows(rows)).unwrap();
     }
 
-    /// The free bytes, as a server measures them. An unlimited disk reports nearly the largest
+    /// The size and the free bytes, as a server measures them. An unlimited disk reports nearly the largest
     /// number.
-    pub(crate) fn free_bytes(&self) -> u64 {
-        self.storage().free_bytes().unwrap()
+    pub(crate) fn space(&self) -> DiskSpace {
+        self.storage().space().unwrap()
     }
 
     pub(crate) fn rows_read(&self) -> u64 {

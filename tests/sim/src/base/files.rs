@@ -12,7 +12,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use bytes::Bytes;
 use fastrand::Rng;
 use tidepost_queues::{
-    File, FileName, FileSize, Files, Index, PAGE_BYTES, Result, RowChanges, RowIter, StoreError,
+    DiskSpace, File, FileName, FileSize, Files, Index, PAGE_BYTES, Result, RowChanges, RowIter,
+    StoreError,
 };
 
 use super::sabotage::Sabotage;
@@ -284,8 +285,9 @@ impl Files for SimFiles {
         Ok(state.names.iter().map(|(name, number)| (*name, state.inodes[number].size())).collect())
     }
 
-    fn free_bytes(&self) -> Result<u64> {
-        Ok(self.state().free_bytes())
+    fn space(&self) -> Result<DiskSpace> {
+        let state = self.state();
+        Ok(DiskSpace { free: state.free_bytes(), size: state.capacity.unwrap_or(u64::MAX) })
     }
 
     /// Nothing in the simulator reads evidence, so none is kept.

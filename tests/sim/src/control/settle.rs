@@ -4,7 +4,7 @@
 //!
 //! This checks promise 7 (progress) of "Guarantees" in `docs/concepts.md`, and makes the last check
 //! of the others. To end the faults it restarts servers, opens network paths, lifts disk limits,
-//! and undoes an operator's pauses and holds on links.
+//! undoes an operator's pauses and holds on links, and raises a relay's limit that an item exceeds.
 
 use std::time::Duration;
 
@@ -42,6 +42,7 @@ impl Sim {
         while calm_rounds < 2 {
             promise!(7, self.world.now < limit, "the queues do not drain: {:#?}", self.statuses());
             self.run_for(Duration::from_secs(if calm_rounds == 0 { 1 } else { 40 }));
+            self.raise_relay_limits(&names);
             calm_rounds = if self.queues_are_empty() { calm_rounds + 1 } else { 0 };
         }
         self.world
@@ -51,6 +52,18 @@ impl Sim {
             self.check_copies(name);
             self.check_references(name);
             self.check_caught_up(name);
+        }
+    }
+
+    /// Does as the status advises at a relay whose limit is smaller than an item. The limit then
+    /// holds just that item, which is the hardest case in which all traffic must still get through.
+    fn raise_relay_limits(&mut self, names: &[ServerName]) {
+        for name in names.iter().map(ServerName::as_str) {
+            if self.is_running(name)
+                && let Some(bytes) = self.status(name).relay_oversize_bytes
+            {
+                self.configure(name, |settings| settings.relay_bytes = bytes);
+            }
         }
     }
 

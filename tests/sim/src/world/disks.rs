@@ -49,13 +49,13 @@ impl World {
             return;
         }
         let storage = server.disk.storage();
-        let free_before = server.disk.free_bytes();
+        let free_before = server.disk.space().free;
         let stepped = storage.maintain(now);
         if server.disk.files().writes_left() == Some(0) {
             server.disk.files().fail_after_writes(None);
             return self.crash(name, Crash::Power);
         }
-        let has_space_changed = server.disk.free_bytes() != free_before;
+        let has_space_changed = server.disk.space().free != free_before;
         match stepped {
             Ok(true) => self.wake_storage(name),
             Ok(false) if !storage.has_timed_work() => {}

@@ -232,10 +232,10 @@ impl World {
         }
     }
 
-    /// Tells the core how much of its disk is free.
+    /// Tells the core how large its disk is, and how much of it is free.
     pub(crate) fn measure(&mut self, name: &ServerName) {
         self.note_retention(name);
-        self.input(name, Input::DiskFree(self.servers[name].disk.free_bytes()));
+        self.input(name, Input::Disk(self.servers[name].disk.space()));
     }
 
     /// Ends a machine's process, part of the way through any commit that it is writing.

@@ -121,7 +121,7 @@ fn a_full_disk_takes_no_items_from_a_bundle() {
     let mut sim = apart();
     sim.append("ship", "log@home", ["a"]);
     let file = sim.export("ship", "home");
-    sim.fill_disk("home", Some(3 << 20));
+    sim.fill_disk("home", Some(1 << 20));
     let (imported, result) = sim.import("home", &file);
     assert!(result.is_err() && imported.deltas + imported.waiting == 0);
     sim.fill_disk("home", None);

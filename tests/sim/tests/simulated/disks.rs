@@ -46,11 +46,10 @@ fn kept_deltas_go_first_when_space_is_short() {
     let mut sim = pair_with_kept_deltas(86_400 * SECOND);
     sim.configure("south", |settings| settings.min_free_disk = 4 << 20);
     sim.fill_disk("south", Some(1 << 20));
-    sim.run_for(SECOND);
-    assert_eq!(
-        (sim.peer_status("south", "north").kept.deltas, sim.status("south").health),
-        (0, Health::Ready)
-    );
+    sim.run_for(10 * SECOND);
+    // They make up the 3 MiB that the reserve lacks, and leave a quarter of the rest free.
+    assert!(sim.peer_status("south", "north").kept.deltas < 30);
+    assert_eq!(sim.status("south").health, Health::Ready);
     assert!(matches!(sim.submit("south", append("a@north", "more")), Reply::Receipt(_)));
 }
 

@@ -17,6 +17,7 @@ mod findings;
 mod flow;
 mod folding;
 mod forks;
+mod freeing;
 mod gathering;
 mod hostile;
 mod keys;
@@ -28,6 +29,7 @@ mod reported_faults;
 mod retention;
 mod retirement;
 mod seeds;
+mod shares;
 mod steps;
 mod streams;
 mod trust;
@@ -35,6 +37,7 @@ mod twins;
 
 use std::time::Duration;
 
+use tidepost_replicator::findings::{Cause, of_server};
 use tidepost_replicator::protocol::{Input, Reply, Ticket, read_receipt};
 use tidepost_replicator::{DeadCause, Event, Progress, Submission};
 use tidepost_sim::{PathState, Sim};
@@ -96,6 +99,11 @@ fn dead_letters(sim: &Sim, server: &str) -> Vec<Rejection> {
             |cause| if let DeadCause::Rejected(reason) = cause { Some(reason) } else { None },
         )
         .collect()
+}
+
+fn has_finding(sim: &Sim, server: &str, is_wanted: impl Fn(&Cause) -> bool) -> bool {
+    let found = of_server(&sim.status(server), sim.core(server).settings(), true);
+    found.iter().any(|finding| is_wanted(&finding.cause))
 }
 
 const MS: Duration = Duration::from_millis(1);

@@ -7,6 +7,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use tidepost_replicator::findings::Cause;
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Amended, Amendment, Event, Obstacle, Progress, Queue};
 use tidepost_sim::{Identity, PathState, Sim, append, append_only, change, noise, patterns};
@@ -15,7 +16,7 @@ use tidepost_wire::{
     limits,
 };
 
-use crate::{SECOND, count, dead_letters, numbered, one_by_one, outcome, progress};
+use crate::{SECOND, count, dead_letters, has_finding, numbered, one_by_one, outcome, progress};
 
 /// Three servers in a line: a ship, a port office that relays, and a home server.
 pub(crate) fn line() -> Sim {
@@ -222,30 +223,37 @@ fn a_full_relay_evicts_history_first_and_a_dead_destination_keeps_out_no_other()
 }
 
 #[test]
-fn an_item_larger_than_the_quota_still_gets_through() {
+fn an_item_larger_than_the_quota_is_named_and_gets_through_once_the_quota_holds_it() {
     let mut sim = line();
-    sim.configure("port", |settings| settings.relay_bytes = 0);
+    sim.configure("port", |settings| settings.relay_bytes = 100_000);
     one_by_one(&mut sim, "ship", "log@home", (0..5).map(|n| noise(n, 300_000)));
     sim.run_for(10 * SECOND);
+    assert_eq!((sim.status("port").relay.bytes, sim.version("home", "log@home")), (0, 0));
+    assert!(has_finding(&sim, "port", |cause| matches!(cause, Cause::TooLargeToRelay { .. })));
+    sim.configure("port", |settings| settings.relay_bytes = 310_000);
+    sim.run_for(60 * SECOND);
     assert_eq!(sim.version("ship", "log@home"), 5);
 }
 
 #[test]
-fn a_routes_only_envelope_gives_way_to_no_smaller_one() {
+fn a_routes_only_envelope_gives_way_once_it_is_stuck_and_the_quota_holds() {
     let mut sim = Sim::apart(4, &["ship", "port", "home", "gone"]);
     ["ship", "home", "gone"].into_iter().for_each(|end| sim.link(end, "port"));
     ["home", "gone"].into_iter().for_each(|host| sim.route(&["ship", "port", host]));
-    sim.configure("port", |settings| settings.relay_bytes = 0);
+    sim.configure("port", |settings| settings.relay_bytes = 15_000);
     sim.heal_and_settle();
-    ["home", "gone"].into_iter().for_each(|host| sim.stop(host));
-    for (host, bytes) in [("home", 10_000), ("gone", 10)] {
-        one_by_one(&mut sim, "ship", &format!("log@{host}"), [noise(1, bytes)]);
-        sim.run_until("the parcel", |sim| sim.peer_status("port", host).relay.deltas == 1);
-    }
-    assert_eq!(sim.peer_status("port", "home").relay.deltas, 1);
-    sim.kill("ship");
-    sim.start("home");
-    sim.run_until("the commit", |sim| sim.version("home", "log@home") == 1);
+    sim.stop("gone");
+    one_by_one(&mut sim, "ship", "log@gone", [noise(1, 12_000)]);
+    sim.run_until("the parcel", |sim| sim.peer_status("port", "gone").relay.deltas == 1);
+    one_by_one(&mut sim, "ship", "log@home", [noise(2, 6_000)]);
+    sim.run_for(30 * SECOND);
+    assert_eq!(sim.peer_status("port", "gone").relay.deltas, 1);
+    assert_eq!(sim.version("home", "log@home"), 0);
+    sim.run_until("the commit", |sim| {
+        assert!(sim.status("port").relay.bytes <= 15_000);
+        sim.version("home", "log@home") == 1
+    });
+    sim.heal_and_settle();
 }
 
 #[test]

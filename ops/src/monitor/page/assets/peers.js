@@ -123,6 +123,8 @@ function updateCard(card, condition, current) {
     "On a relay's disk": peer.via.length > 0 ? count(peer.relayed, "delta") : null,
     "Kept here as relay":
       peer.relay_deltas > 0 ? `${count(peer.relay_deltas, "delta")}, ${bytes(peer.relay_bytes)}` : null,
+    "Kept in case of loss":
+      peer.kept_bytes > 0 ? `the last ${duration(peer.kept_age_s ?? 0)}, ${bytes(peer.kept_bytes)}` : null,
     "Drain rate": `${count(peer.drain_per_s, "delta")}/s`,
     "Dead letters": whole(peer.dead_letters),
     "Copies here": peer.behind ? "may be behind" : "as announced",

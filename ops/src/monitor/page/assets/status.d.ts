@@ -75,6 +75,8 @@ export interface Peer {
   behind: boolean;
   dead_letters: number;
   queued_bytes: number;
+  kept_bytes: number;
+  kept_age_s: number | null;
   oldest_age_s: number;
   drain_per_s: number;
   in_flight: number;

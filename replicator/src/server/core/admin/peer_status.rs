@@ -31,6 +31,7 @@ pub(super) fn status_of_peer(
     let SentLogDepths { outbound, unsettled } =
         SentLogDepths::of(store, &queues.outbox, env.steady())?;
     let cursors = queues.outbox.cursors();
+    let oldest_kept = queues.outbox.oldest_kept(store)?;
     let (lag, lag_since) = queues.lag.waiting();
     let sender = peer.exchange().map(|exchange| exchange.sender());
     let expire_after = queues.settings.link.expire_after;
@@ -56,7 +57,8 @@ pub(super) fn status_of_peer(
         outbound,
         unsettled,
         outcome_wait: queues.outbox.outcome_wait(now),
-        kept: depth_of(cursors.settled - cursors.floor, None, env.steady()),
+        kept: depth_of(cursors.settled - cursors.floor, oldest_kept, env.steady()),
+        is_kept_cut_short: queues.outbox.is_kept_cut_short(env),
         follower_lag: depth_of(lag, lag_since, env.steady()),
         lag_known: queues.lag.goal(store).is_some(),
         behind: env.has_links() && is_behind(),

@@ -48,13 +48,15 @@ impl StatusSources<'_> {
         let inbound_from = self.inbound_by_sender()?;
         let recovering = recovery_status(store, env);
         let relay = mesh.relay_depths(env);
+        let space = env.space(store);
         let status_of = |peer| status_of_peer(store, env, peers, mesh, peer, &relay);
         Ok(Status {
             name: env.name().clone(),
             health: self.health(recovering.as_ref()),
             recovering,
             relay: total(&relay),
-            relay_limit_bytes: env.settings.relay_bytes,
+            relay_limit_bytes: mesh.relay_limit(store, env),
+            relay_oversize_bytes: mesh.relay_oversize(store, env),
             refused: self.refusals.to_vec(),
             archive_reads: store.all_batches_read(),
             recent_records: store.recent_records(),
@@ -71,11 +73,11 @@ impl StatusSources<'_> {
             dead: self.dead_letters()?,
             dead_letters_made: store.dead_letters_made(),
             // The largest value means that the disk has not been measured.
-            free_bytes: Some(env.free_bytes).filter(|bytes| *bytes != u64::MAX),
+            free_bytes: Some(env.disk.free).filter(|bytes| *bytes != u64::MAX),
             // Only the runtime knows the files.
             disk: DiskStatus::default(),
-            reserve_bytes: env.space(store).reserve(),
-            outbound_limit_bytes: env.settings.outbound_bytes,
+            reserve_bytes: space.reserve(),
+            outbound_limit_bytes: space.limit(env.settings.outbound_bytes),
             signatures: env.key.signatures(),
             syncs: store.syncs(),
             broken_count: store.broken_count(),

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{KnownKeys, Result, SteadyTime, Store};
+use tidepost_queues::{DiskSpace, KnownKeys, Result, SteadyTime, Store};
 use tidepost_wire::{
     BranchPosition, Instance, Lineage, Position, PublicKey, SecretKey, ServerName, limits,
 };
@@ -43,8 +43,11 @@ pub(crate) struct Env {
     pub(crate) lineages: Vec<Lineage>,
     /// The embedding program's rules for streams, by name.
     pub(crate) applies: Applies,
-    /// The free space on the disk at the last measurement, or `u64::MAX` before the first.
-    pub(crate) free_bytes: u64,
+    /// The disk at the last measurement. It is unlimited before the first.
+    pub(crate) disk: DiskSpace,
+    /// The bytes that could be freed for new data at the last measurement, by removing the writes
+    /// that are stored only in case their host loses them.
+    pub(crate) reclaimable_bytes: u64,
     /// The machine's clocks, as the driver gave them with the present input.
     pub(crate) now: Now,
     /// The monotonic clock's reading when the server started.
@@ -84,7 +87,8 @@ impl Env {
             lineage: Lineage::default(),
             lineages: Vec::new(),
             applies,
-            free_bytes: u64::MAX,
+            disk: DiskSpace::UNLIMITED,
+            reclaimable_bytes: 0,
             now,
             opened_at: now.elapsed,
             clock: SteadyClock::load(store, now)?,
@@ -153,6 +157,7 @@ impl Env {
 
     /// The free space on the disk, less what `store` has still to write there.
     pub(crate) fn space(&self, store: &Store) -> Space {
-        Space::new(self.free_bytes, store.unwritten_bytes(), self.settings.min_free_disk)
+        let unwritten = store.unwritten_bytes();
+        Space::new(self.disk, unwritten, self.reclaimable_bytes, self.settings.min_free_disk)
     }
 }

@@ -16,7 +16,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{CommitNumber, Durable, Fault, Flaw, ServerFiles, Uptime};
+use tidepost_queues::{CommitNumber, DiskSpace, Durable, Fault, Flaw, ServerFiles, Uptime};
 use tidepost_wire::{
     BundleError, BundleId, Capabilities, DeltaId, Frame, Grants, Hash, Lineage, Place, Position,
     PublicKey, SealedPart, SecretKey, ServerName, StreamRef, StreamState, Timestamp,
@@ -177,9 +177,9 @@ pub enum Input {
     FinishRecovery,
     /// Says that a stream which expires when idle has been read here, which extends its life.
     Renew(StreamRef),
-    /// Gives the free bytes on the disk. The driver sends this right after the [`Input::Synced`] of
-    /// a large commit, and periodically besides.
-    DiskFree(u64),
+    /// Gives the disk's size and free space. The driver sends this right after the
+    /// [`Input::Synced`] of a large commit, and periodically besides.
+    Disk(DiskSpace),
     /// Answers all who wait, ends the links and records a clean exit. The driver goes on until
     /// `Core::has_stopped` is true.
     Stop,

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `io` | The inputs and actions that pass to and from the *driver*, which does all I/O |
 //! | `env`, `mode` | What a part may read: the settings, keys, clocks and the server's mode |
-//! | `clock`, `random`, `space` | The clock for stored ages, randomness, and the disk's reserve |
+//! | `clock`, `random`, `space` | The clock for stored ages, randomness, and the disk's shares |
 //! | `effects`, `effect`, `immediate` | How a part sends and answers, now or after a sync |
 //! | `peer_error` | The errors that a peer's input can cause |
 //! | `rate`, `testing` | A decaying rate for the status, and a fixture for unit tests |
@@ -37,3 +37,4 @@ pub(crate) use self::peer_error::{PeerError, ensure};
 pub(crate) use self::random::Random;
 pub(crate) use self::rate::Rate;
 pub use self::space::LEAST_RESERVE;
+pub(crate) use self::space::Space;

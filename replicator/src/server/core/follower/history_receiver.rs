@@ -191,6 +191,13 @@ impl HistoryReceiver {
                 let number = inbound.enqueue(tables, env.steady(), new);
                 Ok(Some(AwaitedNotice { number, statement }))
             }
+            // Nothing reads the runs that follow a break, and no retention rule limits them. The
+            // host still has them, and a repair fetches them again.
+            Disposition::SetAside(_)
+                if !env.space(tables).is_mostly_empty() && tables.is_broken(&stream)? =>
+            {
+                Ok(None)
+            }
             Disposition::SetAside(broken) => {
                 let before = StreamState { mark: applied.placement.before, life: None };
                 let after = applied.placement.state_after(before, &run);

@@ -25,10 +25,17 @@ pub(crate) use self::dialler::Dialler;
 pub(crate) use self::progress::SendProgress;
 pub(crate) use self::receiver::Receiver;
 pub(crate) use self::sender::Sender;
+use crate::server::core::base::{Env, Space};
 
 /// How much of this server's inbound FIFOs one peer may fill, measured by `Message::cost`. A
 /// message may start while any of the share is free, so one message can take it past the limit.
 pub(crate) const SHARE: u64 = 64 << 20;
+
+/// [`SHARE`], or less on a small disk. Credit cannot be taken back once the disk fills, so all peers
+/// together get only one share of the disk.
+pub(crate) fn inbound_limit(env: &Env, space: Space) -> u64 {
+    SHARE.min(space.share_among(env.settings.peers.len()))
+}
 
 /// A message that a lost connection cut off can be resumed only as one of this many first messages
 /// of the next connection. After those the receiver frees the part that it had kept.

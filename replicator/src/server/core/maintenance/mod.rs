@@ -7,13 +7,13 @@
 //! | `upkeep` | Erases what was trimmed, compacts segments, and moves old history to the archive |
 //! | `lanes`, `keys` | For `upkeep`, reduce old lanes, receipts and idempotency keys to a few bytes each |
 //! | `forget` | Erases the local copy of a stream, or a discarded branch of one |
-//! | `space` | Reacts to measurements of the disk's free space |
+//! | `space` | Reacts to measurements of the disk, and makes room for new data |
 //!
 //! Each job has its own state, and the `Core` calls it in each turn of work or after a measurement.
 //! A job takes one bounded step at a time, so that it never delays writes for long, and it finds
 //! its place again from the store after a restart. The jobs write to the store's open transaction
-//! and do no I/O themselves. The folder imports `base`, `follower`, `host`, `mesh`, `peer` and
-//! `writes`.
+//! and do no I/O themselves. The folder imports `base`, `follower`, `host`, `mesh`, `origin`, `peer`
+//! and `writes`.
 
 mod expiry;
 mod followers;

@@ -145,7 +145,7 @@ impl Retention {
             Stop::NeededBy(follower) => self.note_blocked(stream, Some(follower)),
             Stop::Damaged => self.note_blocked(stream, None),
             // The next pass goes on beyond the lost runs, once their bytes no longer count.
-            Stop::SkippedLoss => self.is_partial = cut.place.version > floor.version,
+            Stop::SkippedLoss => self.is_partial |= cut.place.version > floor.version,
         }
         if cut.place.since == scan.head().since && cut.place.version > floor.version {
             tables.trim(stream, cut.place.version, cut.position)?;

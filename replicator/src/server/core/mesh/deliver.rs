@@ -22,7 +22,7 @@ use super::LocalQueues;
 use crate::server::core::base::{Effects, Env, PeerError, ensure};
 use crate::server::core::history::{Fit, SignedRun};
 use crate::server::core::host::{BatchSource, admit};
-use crate::server::core::link::SHARE;
+use crate::server::core::link::inbound_limit;
 use crate::server::core::mesh::endpoint::Endpoint;
 use crate::server::core::mesh::routing::Announcements;
 use crate::server::core::mesh::state::MeshState;
@@ -49,9 +49,10 @@ pub(super) fn is_delivery_blocked(
     let from = subject.signer();
     let Some(peer) = peers.get(from).filter(|peer| !peer.is_closed()) else { return true };
     let Some(endpoint) = state.endpoints.get(from) else { return true };
-    let is_disk_full = || env.space(store).spare_bytes() == 0;
+    let space = env.space(store);
+    let is_disk_full = || space.spare_bytes() == 0;
     let Subject::Envelopes(route) = subject else {
-        return peer.queues.inbound.cost() >= SHARE || is_disk_full();
+        return peer.queues.inbound.cost() >= inbound_limit(env, space) || is_disk_full();
     };
     match route.kind {
         EnvelopeKind::Deltas => {
@@ -64,7 +65,8 @@ pub(super) fn is_delivery_blocked(
             // Staged batches are those that a recovery has got back. They are applied again in
             // their old order, before any new delta.
             let is_recovering = !store.is_ordering() || store.staged_count() > 0;
-            let is_full = store.host_fifo_share(from) >= SHARE || is_disk_full();
+            let is_full =
+                store.host_fifo_share(from) >= inbound_limit(env, space) || is_disk_full();
             !is_announced || may_have_lost_data || is_recovering || is_full
         }
         EnvelopeKind::Outcomes => !peer.queues.outbox.may_settle(),

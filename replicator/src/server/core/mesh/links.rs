@@ -171,7 +171,7 @@ impl Mesh {
                     out.work_again();
                 }
             }
-            if let Some(frame) = channel.next_gossip_frame(env, &self.state, &hops) {
+            if let Some(frame) = channel.next_gossip_frame(store, env, &self.state, &hops) {
                 out.after_sync(store, Effect::Send(connection, frame));
             }
         }

@@ -38,6 +38,16 @@ impl Mesh {
         depths
     }
 
+    /// The most bytes that the relay store may hold now.
+    pub(crate) fn relay_limit(&self, store: &Store, env: &Env) -> u64 {
+        self.state.relay_store.limit(store, env)
+    }
+
+    /// The size of an item that cannot be relayed because it exceeds that limit, if there is one.
+    pub(crate) fn relay_oversize(&self, store: &Store, env: &Env) -> Option<u64> {
+        self.state.relay_store.oversize(store, env)
+    }
+
     /// The time since a heartbeat last showed `server` to be running.
     pub(crate) fn heartbeat_age(&self, env: &Env, server: &ServerName) -> Option<Duration> {
         self.state.heartbeats.age(env.elapsed(), server)

@@ -338,12 +338,36 @@ impl Outbox {
     /// Has the age of the settled batches checked at once, because the setting `keep_sent` may have
     /// changed.
     pub(crate) fn reconsider_kept(&mut self) {
-        self.kept = KeptExpiry::default();
+        self.kept.hurry();
     }
 
     /// Removes some of the settled batches that have been kept for `keep_sent`.
     pub(crate) fn drop_expired(&mut self, tables: &mut OriginTables, env: &Env) -> Result<()> {
         self.kept.drop_expired(&mut self.log, tables, env)
+    }
+
+    /// The size of the settled batches that are still kept.
+    pub(crate) fn kept_bytes(&self) -> u64 {
+        (self.log.cursors.settled - self.log.cursors.floor).bytes
+    }
+
+    /// When the oldest delta that is still kept was accepted.
+    pub(crate) fn oldest_kept(&self, store: &Store) -> Result<Option<SteadyTime>> {
+        let OutboxCursors { floor, settled, .. } = self.log.cursors;
+        if floor.deltas == settled.deltas {
+            return Ok(None);
+        }
+        Ok(Some(store.sent_batch_after(&self.log.host, floor.deltas)?.time))
+    }
+
+    /// Removes the oldest kept batch to make room for new data, and returns its size.
+    pub(crate) fn give_up_oldest_kept(&mut self, tables: &mut OriginTables) -> Result<u64> {
+        self.kept.give_up_oldest(&mut self.log, tables)
+    }
+
+    /// Whether the kept deltas reach back less far than `keep_sent`, for lack of space.
+    pub(crate) fn is_kept_cut_short(&self, env: &Env) -> bool {
+        self.kept.is_cut_short(env)
     }
 
     /// Removes the oldest settled batches, whatever their age. Returns whether there were any.

@@ -31,7 +31,7 @@ use crate::server::core::base::{
 };
 use crate::server::core::follower::{CommitNotices, HistoryReceiver, MarkPages};
 use crate::server::core::host::{HostFifo, MarksPage, note_read};
-use crate::server::core::link::{Receiver, SHARE, Sender};
+use crate::server::core::link::{Receiver, Sender, inbound_limit};
 use crate::server::core::origin::{DeltaSender, OfferedLane, SendPosition};
 use crate::server::core::recovery::{Questions, Repair};
 
@@ -514,7 +514,7 @@ impl Exchange {
         // until a recovery ends, and must not keep out the answers that it needs.
         let deltas = if self.hosting.is_some() { store.host_fifo_share(&queues.peer) } else { 0 };
         let history = self.history_receiver.cost(store, &queues.inbound);
-        SHARE.saturating_sub(deltas + history).min(space.spare_bytes())
+        inbound_limit(env, space).saturating_sub(deltas + history).min(space.spare_bytes())
     }
 
     /// When [`Self::work`] next has something to do, on the monotonic clock.

@@ -7,6 +7,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `parked` | Holds a write while a host that had refused this server is dialled again |
+//! | `room` | Holds a write while space is being freed for it |
 //! | `refusal` | Finds any reason not to accept the write |
 //! | `submit` | Accepts or refuses a group of writes, and arranges the answers |
 //! | `path` | Numbers the delta, and puts it into the queue for its host |
@@ -19,10 +20,12 @@ mod parked;
 mod path;
 mod receipts;
 mod refusal;
+mod room;
 mod submit;
 
 pub(crate) use self::parked::ParkedWrites;
 pub(crate) use self::path::WritePath;
 pub use self::receipts::read_receipt;
 pub(crate) use self::receipts::{answer_expired_waiters, watch_receipt};
+pub(crate) use self::room::AwaitingRoom;
 pub(crate) use self::submit::{WriteGroup, refusal_of_requeue, submit_group, submit_requeued};

@@ -10,9 +10,9 @@
 //! Clients see only the first refusal that applies, so the order of the checks is behaviour.
 
 use tidepost_queues::{IncarnationUnknown, Result, Store};
-use tidepost_wire::{Condition, Delta, DeltaId, Rejection, ServerName, StreamRef, limits};
+use tidepost_wire::{Change, Condition, Delta, DeltaId, Rejection, ServerName, StreamRef, limits};
 
-use crate::api::{Refusal, Submission};
+use crate::api::{Refusal, Settings, Submission};
 use crate::server::core::base::{Env, Mode};
 use crate::server::core::origin::{KnownProducer, Lanes};
 use crate::server::core::peer::{Peer, Peers, refused_as_twin};
@@ -86,8 +86,10 @@ impl WriteChecks<'_> {
             KeyUse::Repeats(_) => return Ok(None),
             KeyUse::Conflicts => return Ok(Some(Refusal::KeyReused)),
         }
+        let frees_space = self.frees_space(stream, delta)?;
         let refusal = self
             .no_disk_space(group_bytes)
+            .filter(|_| !frees_space)
             .or_else(|| (!self.env.may_write()).then_some(Refusal::NotWriting))
             .or_else(|| self.invalid(stream, delta))
             .or_else(|| refused_as_twin(&self.peers.present, self.env).map(|twin| twin.refusal))
@@ -95,7 +97,7 @@ impl WriteChecks<'_> {
         if refusal.is_some() {
             return Ok(refusal);
         }
-        if let Some(full) = self.queue_full(&stream.host)? {
+        if let Some(full) = self.queue_full(&stream.host, frees_space)? {
             return Ok(Some(full));
         }
         if submission.needs_host && !self.host_answers(&stream.host) {
@@ -132,6 +134,16 @@ impl WriteChecks<'_> {
     fn host_answers(&self, host: &ServerName) -> bool {
         let is_linked = |peer: &Peer| peer.exchange().is_some() || peer.queues.is_near_by_relay;
         self.outcome_is_near(host) && self.peers.get(host).is_none_or(is_linked)
+    }
+
+    /// Whether the delta is a delete that is accepted even on a full disk or beyond a quota. One of
+    /// a stream that has no copy here frees nothing here, and may use only half of the reserve.
+    fn frees_space(&self, stream: &StreamRef, delta: &Delta) -> Result<bool> {
+        if *delta.change() != Change::Delete {
+            return Ok(false);
+        }
+        let has_room = self.env.space(self.store).room_to_half_reserve() > 0;
+        Ok(has_room || self.store.stream_state(stream)?.life.is_some())
     }
 
     fn no_disk_space(&self, bytes: u64) -> Option<Refusal> {
@@ -172,15 +184,22 @@ impl WriteChecks<'_> {
 
     /// Refuses a write once the unsettled deltas and dead letters for `host` fill its quota. The
     /// new write is not counted, so that an empty queue takes a write of any legal size.
-    fn queue_full(&self, host: &ServerName) -> Result<Option<Refusal>> {
+    fn queue_full(&self, host: &ServerName, frees_space: bool) -> Result<Option<Refusal>> {
         let peer = self.peers.get(host);
         let stored = match peer {
             Some(peer) => peer.queues.outbox.cursors().waiting().bytes,
             None => self.store.host_fifo_share(host),
         };
         let bytes = stored + self.lanes.unsealed_bytes(host) + self.store.dead_tally(host)?.bytes;
-        let limit = self.env.settings.outbound_bytes;
+        let space = self.env.space(self.store);
+        let setting = self.env.settings.outbound_bytes;
+        let limit = space.limit(setting);
         if bytes < limit {
+            return Ok(None);
+        }
+        // Deletes are tiny, and may go as far beyond the quota as the largest write could.
+        let largest_limit = Settings::chosen(setting).unwrap_or(space.largest_share());
+        if frees_space && bytes < largest_limit.saturating_add(limits::MESSAGE_BYTES as u64) {
             return Ok(None);
         }
         let link = peer.and_then(|peer| peer.last_error(self.store, self.env));

@@ -18,6 +18,11 @@ use crate::server::core::origin::{KnownProducer, Waiter, incarnation_pin};
 /// Submissions that are accepted together and in order, or refused together.
 pub(crate) type WriteGroup = Vec<(Ticket, Submission)>;
 
+/// The size of the records of all the writes in a group.
+pub(super) fn bytes_of(group: &WriteGroup) -> u64 {
+    group.iter().map(|(_, submission)| submission.records.body().len() as u64).sum()
+}
+
 /// The delta that stands for a submission in the queues.
 struct Entered {
     id: DeltaId,
@@ -33,8 +38,7 @@ pub(crate) fn submit_group(
     path: &mut WritePath<'_>,
     group: WriteGroup,
 ) -> Result<()> {
-    let group_bytes =
-        group.iter().map(|(_, submission)| submission.records.body().len() as u64).sum();
+    let group_bytes = bytes_of(&group);
     let deltas: Vec<_> = group.iter().map(|(_, submission)| delta_of(submission, None)).collect();
     let checks = path.checks(store, env);
     for ((_, submission), delta) in group.iter().zip(&deltas) {
@@ -295,7 +299,7 @@ mod tests {
         );
         server.fixture.env.mode = Mode::Inspect;
         assert_eq!(server.answer(append("north", "abc")), Err(Refusal::NotWriting));
-        server.fixture.env.free_bytes = 0;
+        server.fixture.env.disk.free = 0;
         assert!(matches!(server.answer(append("north", "abc")), Err(Refusal::DiskFull { .. })));
     }
 }

@@ -10,6 +10,7 @@ const VARYING: &[(&str, &str)] = &[
     (r"\d{4}-\d\d-\d\dT[\d:.]+Z", "TIME"),
     (r"\b(\d+m )?\d+s\b|\b\d+m\b", "AGE"),
     (r"[\d.]+ \w+ free", "SIZE free"),
+    (r"for (\w+) \([\d.]+ \w*B\)", "for $1 (SIZE)"),
     (r"\d+ (-|[\d.]+ ms) live", "RATE DELAY live"),
     // The progress of a command that takes seconds.
     (r"(?m)^\w+ing: \d+ \w+ left.*\n", ""),

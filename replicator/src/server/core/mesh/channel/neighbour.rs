@@ -14,6 +14,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use tidepost_queues::Store;
 use tidepost_wire::{
     Announcement, AnnouncementBody, Frame, Gossip, GossipSummary, Holding, Place, Room, Serial,
     ServerName, Subject, limits,
@@ -284,6 +285,7 @@ impl Channel {
     /// say. `hops` is the number of links to each reachable endpoint that this server relays for.
     pub(crate) fn next_gossip_frame(
         &mut self,
+        store: &Store,
         env: &Env,
         state: &MeshState,
         hops: &BTreeMap<ServerName, u8>,
@@ -295,7 +297,7 @@ impl Channel {
         // A summary says that our holdings account for all messages received, so it has to wait
         // until they have all been reconciled and sent.
         if !self.has_gossip() && !state.dirty.has_ready() {
-            let summary = self.summary(env, state, hops);
+            let summary = self.summary(store, env, state, hops);
             // A change of room alone is not worth a frame.
             let has_changed = self
                 .our_summary
@@ -326,6 +328,7 @@ impl Channel {
 
     fn summary(
         &self,
+        store: &Store,
         env: &Env,
         state: &MeshState,
         hops: &BTreeMap<ServerName, u8>,
@@ -341,7 +344,7 @@ impl Channel {
             .iter()
             .filter(|(endpoint, _)| is_of_interest(endpoint))
             .take(limits::GOSSIP_ENTRIES);
-        let room = state.relay_store.room(env);
+        let room = state.relay_store.room(store, env);
         GossipSummary {
             messages_received: self.messages_received,
             messages_sent: has_sent_all.then_some(self.messages.end()),
@@ -372,7 +375,7 @@ mod tests {
         let fixture = Fixture::new("ship");
         let (state, mut channel) = open(&fixture);
         let next = |channel: &mut Channel| {
-            channel.next_gossip_frame(&fixture.env, &state, &BTreeMap::new())
+            channel.next_gossip_frame(&fixture.store, &fixture.env, &state, &BTreeMap::new())
         };
         assert!(matches!(next(&mut channel), Some(Frame::Gossip(0, _))));
 

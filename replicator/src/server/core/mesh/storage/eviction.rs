@@ -7,13 +7,16 @@
 //! the others out. Queues lose their last item first, which keeps the rest deliverable. Evicted
 //! items are deleted in the open transaction. That is safe because an item's signer keeps the data
 //! and resends it.
+//!
+//! The quota is never exceeded. If it cannot hold one item of every route, the routes take turns:
+//! each keeps its place until it is delivered or has been stuck for a minute.
 
 use std::time::Duration;
 
 use tidepost_queues::{MeshTables, RelayItem, RelayQueue, Result, Store};
 use tidepost_wire::{Place, Subject};
 
-use super::quota::ItemKind;
+use super::quota::{ItemKind, Quota};
 use super::relay_store::RelayStore;
 use super::verify::VerifiedItem;
 use crate::server::core::base::Env;
@@ -30,20 +33,28 @@ pub(crate) struct DestinationProgress {
     pub(crate) deliverable_through: Place,
 }
 
-/// Evicts items until `item`, which takes `cost` bytes of the quota, fits. Returns whether it may
-/// be stored.
+/// An item that some destination can be given, and that is to be stored.
+#[derive(Clone, Copy)]
+pub(super) struct Newcomer<'a> {
+    pub(super) item: &'a VerifiedItem,
+    /// What the item takes of the quota.
+    pub(super) cost: u64,
+    pub(super) progress: DestinationProgress,
+}
+
+/// Evicts items until the newcomer fits `quota`. Returns whether it may be stored.
 pub(super) fn evict_for(
     relay_store: &mut RelayStore,
     tables: &mut MeshTables,
     env: &Env,
-    item: &VerifiedItem,
-    cost: u64,
-    progress: DestinationProgress,
+    newcomer: Newcomer<'_>,
+    quota: Quota,
 ) -> Result<bool> {
+    let Newcomer { item, cost, progress } = newcomer;
     let subject = &item.subject;
     let kind = ItemKind::of(subject);
-    while !relay_store.room(env).fits(kind, cost) {
-        let victim = choose_victim(relay_store, tables, env, subject, cost)?;
+    while !relay_store.room_within(quota).fits(kind, cost) {
+        let victim = choose_victim(relay_store, tables, env, newcomer, quota)?;
         let has_evicted = if has_items_beyond_gap(relay_store, env, item, progress) {
             evict_last(relay_store, tables, subject, Place::END)?
         } else if let Some(victim) = victim {
@@ -55,12 +66,32 @@ pub(super) fn evict_for(
             false
         };
         if !has_evicted {
-            // However small the quota, one envelope for each route and one run get through.
-            return Ok(match kind {
+            let is_first = match kind {
                 ItemKind::Envelopes => relay_store.bytes_of(subject) == 0,
                 ItemKind::History => !relay_store.has_history(),
-            });
+            };
+            return Ok(is_first && evict_for_first(relay_store, tables, env, cost, quota)?);
         }
+    }
+    Ok(true)
+}
+
+/// Makes room for a route's only envelope, or for the store's only run. Such an item may use any
+/// part of the quota, and a queue of either kind gives way to it if that is stuck or is larger.
+fn evict_for_first(
+    relay_store: &mut RelayStore,
+    tables: &mut MeshTables,
+    env: &Env,
+    cost: u64,
+    quota: Quota,
+) -> Result<bool> {
+    while cost > relay_store.room_within(quota).history {
+        let victim = largest_queue(relay_store, |queue| {
+            let is_larger = queue.tally.bytes > cost;
+            Ok(is_stuck(env, queue) || (is_larger && !is_single_envelope(tables, queue)?))
+        })?;
+        let Some(victim) = victim else { return Ok(false) };
+        evict_last(relay_store, tables, &victim, Place::END)?;
     }
     Ok(true)
 }
@@ -82,31 +113,42 @@ fn has_items_beyond_gap(
     start > item.from && (start > progress.deliverable_through || is_stuck(env, queue))
 }
 
-/// The largest other queue that has to give way to an item of `subject`, if there is one.
+/// The largest other queue that has to give way to the newcomer, if there is one.
 fn choose_victim(
     relay_store: &RelayStore,
     store: &Store,
     env: &Env,
-    subject: &Subject,
-    cost: u64,
+    newcomer: Newcomer<'_>,
+    quota: Quota,
 ) -> Result<Option<Subject>> {
+    let subject = &newcomer.item.subject;
+    let cost = newcomer.cost;
     let kind = ItemKind::of(subject);
     let own_bytes = relay_store.bytes_of(subject);
-    let is_within_share = cost <= relay_store.room(env).for_kind(kind);
+    let is_within_share = cost <= relay_store.room_within(quota).for_kind(kind);
     let victim_kind = if is_within_share { ItemKind::History } else { kind };
     // A queue of the same kind gives way only if it is larger than this one would become.
     let protected_bytes = if victim_kind == kind { own_bytes + cost } else { 0 };
     // A stream with nothing stored may also evict smaller history that is stuck.
     let may_evict_stuck = kind == ItemKind::History && own_bytes == 0;
 
-    let mut largest: Option<&RelayQueue> = None;
-    for queue in relay_store.queues() {
+    largest_queue(relay_store, |queue| {
         let is_candidate = ItemKind::of(&queue.subject) == victim_kind
             && queue.subject != *subject
             && (queue.tally.bytes > protected_bytes || (may_evict_stuck && is_stuck(env, queue)));
-        if is_candidate
-            && largest.is_none_or(|largest| largest.tally.bytes <= queue.tally.bytes)
-            && !is_single_envelope(store, queue)?
+        Ok(is_candidate && !is_single_envelope(store, queue)?)
+    })
+}
+
+/// The subject of the largest queue that `may_evict` accepts.
+fn largest_queue(
+    relay_store: &RelayStore,
+    may_evict: impl Fn(&RelayQueue) -> Result<bool>,
+) -> Result<Option<Subject>> {
+    let mut largest: Option<&RelayQueue> = None;
+    for queue in relay_store.queues() {
+        if largest.is_none_or(|largest| largest.tally.bytes <= queue.tally.bytes)
+            && may_evict(queue)?
         {
             largest = Some(queue);
         }
@@ -114,7 +156,7 @@ fn choose_victim(
     Ok(largest.map(|queue| queue.subject.clone()))
 }
 
-/// Whether a queue holds exactly one envelope, which is never evicted for another route. The items
+/// Whether a queue holds exactly one envelope, which is not evicted until it is stuck. The items
 /// that would evict it on every resend may be waiting for it, as deltas do for a recovery's answer.
 fn is_single_envelope(store: &Store, queue: &RelayQueue) -> Result<bool> {
     if ItemKind::of(&queue.subject) != ItemKind::Envelopes {

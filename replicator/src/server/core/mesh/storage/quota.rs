@@ -4,11 +4,13 @@
 //! The store holds two kinds of item: stream history, and envelopes, which carry writes and replies
 //! from one server to another. Envelopes may fill seven eighths of the quota, evicting history to
 //! do so. History may fill whatever envelopes leave, so an eighth is kept for it. This file only
-//! counts bytes. `eviction` enforces the quota, and lets a few items exceed it so that traffic
-//! never stops.
+//! counts bytes, and `eviction` enforces the quota.
 
 use tidepost_queues::RelayQueue;
 use tidepost_wire::{GossipSummary, Subject};
+
+use crate::api::Settings;
+use crate::server::core::base::Space;
 
 /// The two kinds of item that compete for the quota.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,6 +24,34 @@ impl ItemKind {
         match subject {
             Subject::Envelopes(_) => Self::Envelopes,
             Subject::History(..) => Self::History,
+        }
+    }
+}
+
+/// The most bytes that the relay store may hold.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Quota {
+    pub(super) total: u64,
+    /// The part of `total` that envelopes may fill.
+    envelopes: u64,
+}
+
+impl Quota {
+    fn of(total: u64) -> Self {
+        Self { total, envelopes: total - total / 8 }
+    }
+
+    /// The quota that `setting` stands for. The default is half of the space that the store could
+    /// take. When other data fills the disk, the default stops the store from growing, but never
+    /// falls below what it holds.
+    pub(super) fn new(setting: u64, space: Space, usage: &QuotaUsage) -> Self {
+        if let Some(total) = Settings::chosen(setting) {
+            return Self::of(total);
+        }
+        let half = Self::of(usage.total().saturating_add(space.available_bytes()) / 2);
+        Self {
+            total: half.total.max(usage.total()),
+            envelopes: half.envelopes.max(usage.envelopes),
         }
     }
 }
@@ -85,11 +115,15 @@ impl QuotaUsage {
         self.waiting -= queue.waiting_bytes;
     }
 
-    /// What is left of `quota`. The usage can exceed the quota, and then nothing is left.
-    pub(super) fn room(&self, quota: u64) -> RelayRoom {
+    pub(super) fn total(&self) -> u64 {
+        self.envelopes + self.history
+    }
+
+    /// What is left of `quota`. Nothing is left of one that has been lowered below the usage.
+    pub(super) fn room(&self, quota: Quota) -> RelayRoom {
         RelayRoom {
-            envelopes: (quota - quota / 8).saturating_sub(self.envelopes),
-            history: quota.saturating_sub(self.envelopes + self.history),
+            envelopes: quota.envelopes.saturating_sub(self.envelopes),
+            history: quota.total.saturating_sub(self.total()),
         }
     }
 }
@@ -100,7 +134,7 @@ mod tests {
 
     #[test]
     fn envelopes_leave_history_an_eighth() {
-        let room = QuotaUsage { envelopes: 700, history: 0, waiting: 0 }.room(800);
+        let room = QuotaUsage { envelopes: 700, history: 0, waiting: 0 }.room(Quota::of(800));
         assert!(!room.fits(ItemKind::Envelopes, 1));
         assert!(room.fits(ItemKind::History, 100));
         assert!(!room.fits(ItemKind::History, 101));
@@ -108,7 +142,7 @@ mod tests {
 
     #[test]
     fn history_does_not_shrink_the_share_of_envelopes_but_must_be_evicted_for_them() {
-        let room = QuotaUsage { envelopes: 0, history: 900, waiting: 0 }.room(800);
+        let room = QuotaUsage { envelopes: 0, history: 900, waiting: 0 }.room(Quota::of(800));
         assert_eq!(room, RelayRoom { envelopes: 700, history: 0 });
         assert!(!room.fits(ItemKind::Envelopes, 1));
     }

@@ -10,14 +10,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
+use std::time::Duration;
 
 use bytes::Bytes;
 use tidepost_queues::{MeshTables, NewRelayItem, RelayItem, RelayQueue, Result, Store};
 use tidepost_wire::{Era, Place, StreamName, Subject, limits};
 
 use super::copies::{LocalCopy, MAX_MESH_STREAMS};
-use super::eviction::{DestinationProgress, evict_for};
-use super::quota::{QuotaUsage, RelayRoom};
+use super::eviction::{DestinationProgress, Newcomer, evict_for};
+use super::quota::{Quota, QuotaUsage, RelayRoom};
 use super::verify::VerifiedItem;
 use crate::server::core::base::{Effects, Env};
 
@@ -25,6 +26,17 @@ use crate::server::core::base::{Effects, Env};
 const MAX_WAITING_BYTES: u64 = 64 << 20;
 /// The most items that one step deletes from one queue, which bounds the time that a step takes.
 const DELETES_PER_STEP: usize = 1024;
+/// How long an item that exceeds the quota is reported after its last offer. With the default
+/// settings a sender offers it again sooner than that.
+const OVERSIZE_REPORTED_FOR: Duration = Duration::from_secs(15 * 60);
+
+/// An item that was declined because it is larger than the whole quota.
+#[derive(Clone, Copy)]
+struct Oversize {
+    cost: u64,
+    /// When it was offered, on the monotonic clock.
+    offered_at: Duration,
+}
 
 /// Why an item is stored, which decides whether it may evict others.
 #[derive(Clone, Copy)]
@@ -50,6 +62,8 @@ pub(crate) struct RelayStore {
     times_freed: u64,
     /// The subjects that have lost items which may still be needed, and have to be reconciled.
     evicted: BTreeSet<Subject>,
+    /// The last item that could not be relayed however much was evicted.
+    oversize: Option<Oversize>,
 }
 
 /// Lookups.
@@ -76,8 +90,28 @@ impl RelayStore {
         self.usage.history > 0
     }
 
-    pub(crate) fn room(&self, env: &Env) -> RelayRoom {
-        self.usage.room(env.settings.relay_bytes)
+    fn quota(&self, store: &Store, env: &Env) -> Quota {
+        Quota::new(env.settings.relay_bytes, env.space(store), &self.usage)
+    }
+
+    /// The most bytes that the store may hold now.
+    pub(crate) fn limit(&self, store: &Store, env: &Env) -> u64 {
+        self.quota(store, env).total
+    }
+
+    pub(crate) fn room(&self, store: &Store, env: &Env) -> RelayRoom {
+        self.room_within(self.quota(store, env))
+    }
+
+    pub(super) fn room_within(&self, quota: Quota) -> RelayRoom {
+        self.usage.room(quota)
+    }
+
+    /// The size of an item that has lately been offered, and that is larger than the limit.
+    pub(crate) fn oversize(&self, store: &Store, env: &Env) -> Option<u64> {
+        let Oversize { cost, offered_at } = self.oversize?;
+        let is_recent = env.elapsed() < offered_at + OVERSIZE_REPORTED_FOR;
+        (is_recent && cost > self.limit(store, env)).then_some(cost)
     }
 
     /// A counter that rises when room is freed after an item was declined. Neighbours watch it to
@@ -176,12 +210,17 @@ impl RelayStore {
         let cost = RelayItem::cost_of(encoded.len() as u64);
         let may_have_queue =
             self.queues.len() < MAX_MESH_STREAMS || self.queues.contains_key(subject);
+        let quota = self.quota(tables, env);
         let has_room = match priority {
             _ if !may_have_queue => false,
-            RelayPriority::Deliverable(progress) => {
-                evict_for(self, tables, env, item, cost, progress)?
+            RelayPriority::Deliverable(_) if cost > quota.total => {
+                self.oversize = Some(Oversize { cost, offered_at: env.elapsed() });
+                false
             }
-            RelayPriority::Waiting => self.has_room_to_wait(env, subject, cost),
+            RelayPriority::Deliverable(progress) => {
+                evict_for(self, tables, env, Newcomer { item, cost, progress }, quota)?
+            }
+            RelayPriority::Waiting => self.has_room_to_wait(quota, subject, cost),
         };
         if !has_room {
             self.has_declined = true;
@@ -202,14 +241,15 @@ impl RelayStore {
             tables.add_relay_item(queue, new)
         })?;
         assert!(stored.is_some(), "an item that is reported as stored has a queue");
+        assert!(self.usage.total() <= quota.total, "no item takes the store beyond its quota");
         Ok(true)
     }
 
     /// Whether an item that cannot be delivered yet may be stored. It may open a new range, so the
     /// queue must stay well below the number of ranges that gossip can report.
-    fn has_room_to_wait(&self, env: &Env, subject: &Subject, cost: u64) -> bool {
+    fn has_room_to_wait(&self, quota: Quota, subject: &Subject, cost: u64) -> bool {
         let ranges = self.get(subject).map_or(0, |queue| queue.ranges.iter().len());
-        let room = self.room(env);
+        let room = self.room_within(quota);
         ranges < limits::RANGES / 2
             && self.usage.waiting + cost <= MAX_WAITING_BYTES
             && cost <= room.envelopes.min(room.history)
@@ -491,12 +531,35 @@ mod tests {
     }
 
     #[test]
-    fn each_route_gets_one_envelope_through_any_quota() {
-        let mut relay = Relay::with_quota(1);
+    fn routes_take_turns_in_a_quota_that_has_no_room_for_an_envelope_of_each() {
+        let mut relay = Relay::with_quota(2 * COST);
+        let stored = ["gone", "away", "hq"].map(|host| relay.offer(host, 0));
+        assert_eq!(stored, [true, true, false]);
+        relay.fixture.advance(Duration::from_secs(60));
         assert!(relay.offer("hq", 0));
-        assert!(!relay.offer("hq", 1));
-        assert!(relay.offer("depot", 0));
         assert_eq!(relay.relay_store.usage.envelopes, 2 * COST);
+    }
+
+    #[test]
+    fn an_item_larger_than_the_quota_evicts_nothing_and_is_reported() {
+        let mut relay = Relay::full();
+        relay.fixture.env.settings.relay_bytes = COST - 1;
+        assert!(!relay.offer("hq", 0));
+        assert_eq!(relay.relay_store.usage.envelopes, 7 * COST);
+        let Fixture { store, env, .. } = &mut relay.fixture;
+        assert_eq!(relay.relay_store.oversize(store, env), Some(COST));
+        env.settings.relay_bytes = COST;
+        assert_eq!(relay.relay_store.oversize(store, env), None);
+    }
+
+    #[test]
+    fn the_default_quota_evicts_only_what_a_new_item_needs_when_other_data_fills_the_disk() {
+        let mut relay = Relay::full();
+        relay.fixture.env.settings.relay_bytes = crate::api::Settings::SHARE_OF_DISK;
+        relay.fixture.env.disk.free = 0;
+        assert!(!relay.offer("gone", 7));
+        assert!(relay.offer("hq", 0));
+        assert_eq!(relay.relay_store.bytes_of(&subject("gone")), 6 * COST);
     }
 
     #[test]
