@@ -101,14 +101,14 @@ groups:
           runbook_url: docs/runbook.md#a-growing-backlog
 
       - alert: TidepostWritesRefused
-        expr: increase(tidepost_refused_total{reason="queue_full"}[5m]) > 0  # threshold
+        expr: increase(tidepost_refused_total{reason=~"queue_full|stream_full"}[5m]) > 0  # threshold
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.instance }} refuses writes, because a queue is full"
+          summary: "{{ $labels.instance }} refuses writes, because a queue or a stream is full"
           description: >-
-            What waits for one host has reached limits.outbound_bytes, so writes for it get 429. Run
-            `tidepost queue shape` there to see which. Restore that link, or raise the limit and reload.
+            What waits for one peer has reached limits.outbound_bytes or limits.untrimmed_bytes, so writes
+            get 429. Run `tidepost status` there to see which. Restore that link, or raise the limit and reload.
           runbook_url: docs/runbook.md#a-growing-backlog
 
       - alert: TidepostRelayFull

@@ -50,11 +50,12 @@ pub use api::reading;
 pub use api::{
     Amended, Amendment, Applies, Apply, BadCursor, ClusterEvent, ClusterStatus, DeadLetters, Depth,
     DiskStatus, DiskUse, Enough, Error, Event, Exit, Exported, FeedCursor, FeedPage, FeedRecord,
-    FeedRun, Forced, FormerPeer, Head, Health, HeldTrim, Imported, LamportPage, LinkSettings,
-    LinkState, MemberLink, MemberSettings, MemberState, MemberStatus, MemberTwin, Observer,
-    Obstacle, OpenedDelta, PeerSettings, PeerStatus, Progress, Queue, QueuedDelta, Receipt,
-    Recovering, Refusal, Refusals, RepairError, RetentionRule, Retired, Selection, Settings, State,
-    StatePage, Status, Step, StoredDelta, Submission, Trimmed, TwinCopy, TwinStatus,
+    FeedRun, Forced, FormerPeer, FullStreams, Head, Health, HeldTrim, Imported, LamportPage,
+    LinkSettings, LinkState, MemberLink, MemberSettings, MemberState, MemberStatus, MemberTwin,
+    Observer, Obstacle, OpenedDelta, PeerSettings, PeerStatus, Progress, Queue, QueuedDelta,
+    Receipt, Recovering, Refusal, Refusals, RepairError, RetentionRule, Retired, Selection,
+    Settings, State, StatePage, Status, Step, StoredDelta, Submission, Trimmed, TwinCopy,
+    TwinStatus,
 };
 #[doc(hidden)]
 pub use cluster::core as member;

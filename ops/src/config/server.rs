@@ -45,6 +45,7 @@ const SERVER: Keys<Config> = &[
     }),
     ("limits.outbound_bytes", |c, v| set(&mut c.node.outbound_bytes, size(v, 1..=u64::MAX))),
     ("limits.relay_bytes", |c, v| set(&mut c.node.relay_bytes, size(v, 0..=u64::MAX))),
+    ("limits.untrimmed_bytes", |c, v| set(&mut c.node.untrimmed_bytes, size(v, 1..=u64::MAX))),
     ("limits.min_free_disk", |c, v| set(&mut c.node.min_free_disk, size(v, 0..=u64::MAX))),
     ("limits.streams", |c, v| set(&mut c.node.max_streams, number(v, 0..=u64::MAX))),
     ("storage.scrub_every", |c, v| {

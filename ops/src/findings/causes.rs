@@ -165,6 +165,22 @@ pub(super) fn describe(cause: &Cause) -> String {
             "a retention rule cannot trim {}, because {follower} has yet to take those records",
             first_few(streams)
         ),
+        Cause::StreamsFull(full) => format!(
+            "writes to {} are refused, because retention rules cannot trim {} {}, and \
+             limits.untrimmed_bytes allows {}",
+            first_few(&full.streams),
+            size(full.bytes),
+            match &full.follower {
+                Some(follower) => format!("that {follower} has yet to take"),
+                None => "behind damaged records".into(),
+            },
+            size(full.limit_bytes)
+        ),
+        Cause::StreamsFullAtHost { streams } => format!(
+            "writes to {} are refused, because the host has no room for more records that it \
+             cannot trim yet",
+            first_few(streams)
+        ),
     }
 }
 

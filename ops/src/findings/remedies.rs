@@ -11,6 +11,7 @@
 
 use std::time::Duration;
 
+use tidepost_replicator::FullStreams;
 use tidepost_replicator::findings::{
     Cause, IndirectBacklog, IndirectPath, RelayPath, Remedy, Route,
 };
@@ -76,6 +77,7 @@ fn clause(remedy: &Remedy, cause: &Cause) -> Clause {
              lets the rest go",
         ),
         Remedy::RaiseOutboundLimit => after(", ", "raise limits.outbound_bytes"),
+        Remedy::RaiseUntrimmedLimit => step("a higher limits.untrimmed_bytes buys time"),
         Remedy::RaiseRelayLimit => or("raise limits.relay_bytes"),
 
         Remedy::AddPeer { .. } => step("add it again"),
@@ -192,7 +194,10 @@ fn wait(cause: &Cause) -> Clause {
                 listed(via)
             )),
         },
-        Cause::TrimBlockedByFollower { follower, .. } => step(format!("let {follower} catch up")),
+        Cause::TrimBlockedByFollower { follower, .. }
+        | Cause::StreamsFull(FullStreams { follower: Some(follower), .. }) => {
+            step(format!("let {follower} catch up"))
+        }
         _ => step("look again in a moment"),
     }
 }

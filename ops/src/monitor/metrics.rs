@@ -33,7 +33,7 @@ const DROPPED_LINES: &str = "tidepost_log_lines_dropped_total";
 
 /// Every reason for which something can be refused. A new reason must be added here, so that its
 /// counter starts at 0.
-const REASONS: [&str; 36] = [
+const REASONS: [&str; 37] = [
     "bad_seal",
     "disk_full",
     "diverged",
@@ -59,6 +59,7 @@ const REASONS: [&str; 36] = [
     "rotated_key",
     "slow_client",
     "slow_peer",
+    "stream_full",
     "too_busy",
     "too_deep",
     "too_large",

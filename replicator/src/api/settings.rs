@@ -32,6 +32,10 @@ pub struct Settings {
     /// The most bytes that this server stores as a relay, on their way to other servers. The
     /// default is [`Self::SHARE_OF_DISK`]: half of the space that the relay store could take.
     pub relay_bytes: u64,
+    /// The most bytes of history that retention rules would trim, and that are kept for one
+    /// follower. New records for those streams are refused at two thirds of it. The default is
+    /// [`Self::SHARE_OF_DISK`], as for `outbound_bytes`.
+    pub untrimmed_bytes: u64,
     /// The most streams that each peer may have created here.
     pub max_streams: u64,
     /// New data is refused when the disk has no more than this many bytes free. The default is
@@ -71,6 +75,7 @@ impl Settings {
             max_delta: limits::DELTA_BYTES as u64,
             outbound_bytes: Self::SHARE_OF_DISK,
             relay_bytes: Self::SHARE_OF_DISK,
+            untrimmed_bytes: Self::SHARE_OF_DISK,
             max_streams: 1_000_000,
             min_free_disk: Self::SHARE_OF_DISK,
             keep_sent: Duration::from_secs(7 * 24 * 60 * 60),

@@ -17,7 +17,7 @@ use tidepost_queues::{DeadCause, Loss};
 use tidepost_wire::{DeltaId, PublicKey, ServerName, StreamName, StreamRef, Timestamp};
 
 use super::disk::DiskStatus;
-use super::upkeep::HeldTrim;
+use super::upkeep::{FullStreams, HeldTrim};
 
 /// A node's health, queues and links at one moment.
 #[derive(Debug, Clone)]
@@ -77,6 +77,8 @@ pub struct Status {
     pub recent_records: u64,
     /// The first hundred streams that are over their retention limit and cannot be trimmed.
     pub held_trims: Vec<HeldTrim>,
+    /// The streams that take no more records for that reason, by the follower that they wait for.
+    pub full_streams: Vec<FullStreams>,
     /// The recovery that is under way, if there is one.
     pub recovering: Option<Recovering>,
     /// What this server stores as a relay, on its way to other servers.
@@ -294,6 +296,8 @@ pub struct PeerStatus {
     /// Why the link is not up, or what blocks its queues. It may hold text that the peer has
     /// chosen.
     pub last_error: Option<String>,
+    /// The peer's streams that it has said take no more records, up to 1,024.
+    pub full_streams: Vec<StreamName>,
     /// Whether something that the peer should be sent is damaged on the disk here.
     pub has_damage: bool,
     /// The capabilities of this release that the peer does not offer. It is `None` while there is
@@ -369,6 +373,7 @@ impl Status {
             recent_records: 0,
             streams_with_gaps: Vec::new(),
             held_trims: Vec::new(),
+            full_streams: Vec::new(),
             recovering: None,
             relay: Depth::default(),
             relay_limit_bytes: 0,

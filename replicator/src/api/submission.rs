@@ -181,6 +181,19 @@ pub enum Refusal {
         .link.as_ref().map_or("let it drain, clear its dead letters".into(), |trouble| format!("restore the link ({trouble})"))
     )]
     QueueFull { host: ServerName, bytes: u64, limit: u64, link: Option<String> },
+    /// The retention rules cannot trim the stream, which is hosted here, and what they have to
+    /// leave has no more room. `follower` has yet to copy that, or with `None` it is damaged.
+    #[error(
+        "{stream} is full, so nothing was accepted: retention rules cannot trim {bytes} bytes {}, and writes stop at two thirds of limits.untrimmed_bytes ({limit}); {}, or raise the limit",
+        .follower.as_ref().map_or("behind damaged records".into(), |name| format!("that {name} has yet to copy")),
+        if .follower.is_some() { "let it catch up, run `tidepost trim --force`" } else { "run `tidepost repair`" }
+    )]
+    StreamFull { stream: StreamRef, follower: Option<ServerName>, bytes: u64, limit: u64 },
+    /// The stream's host is another server, and has said that it refuses writes for that reason.
+    #[error(
+        "{0} is full, so nothing was accepted: its host has no room for more records that it cannot trim yet; `tidepost status` there says why, and writes resume by themselves"
+    )]
+    StreamFullAtHost(StreamRef),
     /// The disk's free space is down to its reserve.
     #[error(
         "the disk is full ({free} bytes are free, and limits.min_free_disk keeps {reserve}), so nothing was accepted; free some space, and writes resume by themselves"

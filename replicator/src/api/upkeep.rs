@@ -40,6 +40,21 @@ pub struct HeldTrim {
     pub follower: Option<ServerName>,
 }
 
+/// Streams hosted here that take no more records, because too much of them cannot be trimmed.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FullStreams {
+    /// The first hundred of the streams.
+    pub streams: Vec<StreamRef>,
+    /// The follower that still needs the records. If it is `None`, the oldest records are damaged
+    /// and wait for a repair.
+    pub follower: Option<ServerName>,
+    /// How much the retention rules would trim from all of the streams.
+    pub bytes: u64,
+    /// The limit [`untrimmed_bytes`](crate::Settings::untrimmed_bytes) that is in force.
+    pub limit_bytes: u64,
+}
+
 /// Why a repair could not be made. Whatever it had already mended stays mended.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

@@ -14,7 +14,7 @@ use tidepost_queues::Loss;
 use tidepost_wire::{ServerName, StreamRef};
 
 use super::route::Route;
-use crate::api::{DeadLetters, Depth, TwinStatus};
+use crate::api::{DeadLetters, Depth, FullStreams, TwinStatus};
 
 /// Why a finding was raised.
 #[derive(Debug, Clone)]
@@ -99,6 +99,10 @@ pub enum Cause {
     TrimBlockedByDamage { streams: Vec<StreamRef> },
     /// A retention rule cannot trim these streams, because a follower has yet to copy the records.
     TrimBlockedByFollower { follower: ServerName, streams: Vec<StreamRef> },
+    /// So much cannot be trimmed from these streams that new records for them are refused.
+    StreamsFull(FullStreams),
+    /// These streams' host has said that it refuses new records for them.
+    StreamsFullAtHost { streams: Vec<StreamRef> },
 }
 
 /// The facts about a link that is not up.

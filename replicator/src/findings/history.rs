@@ -17,7 +17,7 @@ use super::cause::Cause;
 use super::finding::{Finding, Severity};
 use super::remedy::Remedy;
 use super::route::Route;
-use crate::api::{LinkState, PeerStatus, Settings, Status};
+use crate::api::{FullStreams, LinkState, PeerStatus, Settings, Status};
 
 /// The most broken streams, and the most awaited peers, that get a finding of their own. The limit
 /// keeps a status readable when thousands of streams are affected.
@@ -64,7 +64,7 @@ fn of_awaited_peer(peer: &PeerStatus, settings: &Settings) -> Option<Finding> {
     Some(Finding::advisory(Severity::Note, cause, remedies).about(&peer.name))
 }
 
-/// The findings about broken streams, gaps and blocked trims, in that order.
+/// The findings about broken streams, gaps, blocked trims and full streams, in that order.
 pub(super) fn of_streams(status: &Status) -> Vec<Finding> {
     let named = status.broken.iter().take(MAX_NAMED);
     let mut found: Vec<_> = named.map(|stream| of_broken_stream(status, stream)).collect();
@@ -82,8 +82,14 @@ pub(super) fn of_streams(status: &Status) -> Vec<Finding> {
     for trim in &status.held_trims {
         blocked.entry(trim.follower.as_ref()).or_default().push(trim.stream.clone());
     }
+    // The finding about full streams says all that this one would.
+    blocked.retain(|follower, _| {
+        !status.full_streams.iter().any(|full| full.follower.as_ref() == *follower)
+    });
     found
         .extend(blocked.into_iter().map(|(follower, streams)| of_blocked_trims(follower, streams)));
+    found.extend(status.full_streams.iter().map(of_full_streams));
+    found.extend(status.peers.iter().filter_map(of_full_streams_at));
     found
 }
 
@@ -115,6 +121,27 @@ fn of_broken_stream(status: &Status, broken: &StreamRef) -> Finding {
     };
     let cause = Cause::BrokenStream { stream: stream() };
     Finding::blocking(Severity::Error, cause, remedies).about(&broken.host)
+}
+
+/// The finding about streams hosted here whose blocked trims have used up their room.
+fn of_full_streams(full: &FullStreams) -> Finding {
+    let mut finding = of_blocked_trims(full.follower.as_ref(), full.streams.clone());
+    finding.severity = Severity::Error;
+    finding.cause = Cause::StreamsFull(full.clone());
+    finding.remedies.push(Remedy::RaiseUntrimmedLimit);
+    finding
+}
+
+/// The finding about the streams for which `host` has told this server to refuse writes.
+fn of_full_streams_at(host: &PeerStatus) -> Option<Finding> {
+    if host.full_streams.is_empty() {
+        return None;
+    }
+    let streams = host.full_streams.iter().map(|name| name.at(&host.name)).collect();
+    let remedies = vec![Remedy::AskPeer { peer: host.name.clone() }];
+    let finding =
+        Finding::advisory(Severity::Error, Cause::StreamsFullAtHost { streams }, remedies);
+    Some(finding.about(&host.name))
 }
 
 /// The finding about the streams whose trim waits for `follower`, or with `None` for a repair.

@@ -49,6 +49,8 @@ pub enum Remedy {
     RaiseOutboundLimit,
     /// Raise `Settings::relay_bytes`.
     RaiseRelayLimit,
+    /// Raise `Settings::untrimmed_bytes`.
+    RaiseUntrimmedLimit,
 
     /// Put a former peer back into the settings.
     AddPeer { peer: ServerName },

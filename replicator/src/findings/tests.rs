@@ -76,6 +76,7 @@ impl Server {
             ack_delay: None,
             retry_in: None,
             last_error: None,
+            full_streams: Vec::new(),
             has_damage: false,
             lacks: None,
             twins: Vec::new(),

@@ -91,7 +91,22 @@ pub enum Rejection {
     Damaged,
 }
 
+/// The reason of [`Rejection::stream_full`]. It is compared, so it never changes.
+const STREAM_FULL: &str = "its host already keeps as much as it may beyond its retention rule; send \
+                           it again once `tidepost status` there no longer names the stream";
+
 impl Rejection {
+    /// The rejection of records for a stream whose host cannot trim it, and has no more room for
+    /// that. It is no variant of its own, so that an origin of any release can decode it.
+    pub fn stream_full() -> Self {
+        Self::Declined(STREAM_FULL.into())
+    }
+
+    /// Whether this is [`Rejection::stream_full`], whose cause may pass.
+    pub fn is_stream_full(&self) -> bool {
+        matches!(self, Self::Declined(reason) if reason == STREAM_FULL)
+    }
+
     /// The stream's end when the delta was rejected, if the rejection names that.
     pub fn tail(&self) -> Option<Tail> {
         match self {

@@ -64,7 +64,12 @@ pub struct Run {
 impl Run {
     /// Whether the lane's next delta, which is for `stream`, may join this run.
     pub fn continues_with(&self, stream: &StreamName) -> bool {
-        self.stream == *stream && !self.slots.last().is_some_and(is_delete)
+        self.stream == *stream && !self.deletes_stream()
+    }
+
+    /// Whether the run ends in a delete.
+    pub fn deletes_stream(&self) -> bool {
+        self.slots.last().is_some_and(is_delete)
     }
 
     /// The deltas that are neither withheld nor dropped, each with its lane number.

@@ -30,6 +30,8 @@ bitflags::bitflags! {
         /// Lets a host ask whether it has had all of a peer's writes and reads, before an idle
         /// stream expires.
         const FLUSH = 1 << 1;
+        /// Lets a server say what it has no room for, and lets deletes reach its full disk.
+        const ROOM = 1 << 3;
     }
 }
 

@@ -245,6 +245,18 @@ pub enum Frame {
     /// The answer to a `Flush`: every delta that was queued for the asker when its request came has
     /// been acked, and every read of its streams has been reported.
     Flushed(u64),
+    /// What the sender has no room for. The frame replaces any with a lower `number`.
+    Full {
+        number: u64,
+        /// Present while the sender's disk is full. It then takes only the messages that a
+        /// `Freeing` announces, and has room for about this many bytes of them.
+        delete_room: Option<u64>,
+        /// The sender's streams for which the receiver is to accept no more records.
+        #[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")]
+        streams: Vec<StreamName>,
+    },
+    /// The message at this offset frees space at the receiver, or must precede one that does.
+    Freeing { offset: u64 },
 }
 
 impl Frame {
@@ -253,6 +265,7 @@ impl Frame {
         match self {
             Self::Probe(_) | Self::ProbeReply(_) | Self::Twins(_) => Capabilities::TWINS,
             Self::Flush(_) | Self::Flushed(_) => Capabilities::FLUSH,
+            Self::Full { .. } | Self::Freeing { .. } => Capabilities::ROOM,
             _ => Capabilities::empty(),
         }
     }
@@ -270,7 +283,7 @@ impl Frame {
             Self::Marks { marks, .. } => marks.len() * ITEM,
             Self::Lineage(lineage) => lineage.steps() * ITEM,
             Self::Gossip(_, gossip) => gossip.memory_bytes(),
-            Self::Renew(streams) => streams.len() * ITEM,
+            Self::Renew(streams) | Self::Full { streams, .. } => streams.len() * ITEM,
             Self::Question(_, Question::Runs { after, .. }) => after.len() * ITEM,
             _ => 0,
         };

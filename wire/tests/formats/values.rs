@@ -469,6 +469,10 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
         introduction.prop_map(Frame::Introduction),
         number().prop_map(Frame::Flush),
         number().prop_map(Frame::Flushed),
+        (number(), option::of(number()), vec(stream(), 0..4)).prop_map(
+            |(number, delete_room, streams)| Frame::Full { number, delete_room, streams }
+        ),
+        number().prop_map(|offset| Frame::Freeing { offset }),
         number().prop_map(Frame::Probe),
         number().prop_map(Frame::ProbeReply),
         twins.prop_map(|twins| Frame::Twins(twins.into())),

@@ -154,5 +154,7 @@ fn frames() -> Vec<Frame> {
         Frame::Twins(twins.into()),
         Frame::Flush(40),
         Frame::Flushed(41),
+        Frame::Full { number: 51, delete_room: Some(52), streams: vec!["logs".parse().unwrap()] },
+        Frame::Freeing { offset: 53 },
     ]
 }

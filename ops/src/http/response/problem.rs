@@ -162,6 +162,7 @@ impl Problem {
     /// The problem for a delta that its host has rejected.
     pub(crate) fn rejection(stream: &StreamRef, rejection: &Rejection) -> Self {
         let status = match rejection {
+            _ if rejection.is_stream_full() => StatusCode::TOO_MANY_REQUESTS,
             Rejection::NotGranted
             | Rejection::TooManyStreams { .. }
             | Rejection::StaleEpoch { .. } => StatusCode::FORBIDDEN,
@@ -202,7 +203,9 @@ impl From<Refusal> for Problem {
             Refusal::NotAPeer(_) => (StatusCode::NOT_FOUND, false),
             Refusal::NotGranted(_) | Refusal::Unwelcome(_) => (StatusCode::FORBIDDEN, true),
             Refusal::TooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, true),
-            Refusal::QueueFull { .. } => (StatusCode::TOO_MANY_REQUESTS, false),
+            Refusal::QueueFull { .. }
+            | Refusal::StreamFull { .. }
+            | Refusal::StreamFullAtHost(_) => (StatusCode::TOO_MANY_REQUESTS, false),
             Refusal::DiskFull { .. } => (StatusCode::INSUFFICIENT_STORAGE, false),
             Refusal::KeyReused => (StatusCode::UNPROCESSABLE_ENTITY, true),
             Refusal::Incoherent => (StatusCode::BAD_REQUEST, false),

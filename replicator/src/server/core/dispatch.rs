@@ -35,6 +35,9 @@ impl Core {
             Input::Disk(disk) => {
                 let freed = disk.free.saturating_sub(env.disk.free);
                 env.disk = disk;
+                for peer in peers.present.values_mut() {
+                    peer.queues.overdraft.repay(freed);
+                }
                 self.disk_watch.measured(store, env, out, freed);
                 self.make_room(0)?;
             }

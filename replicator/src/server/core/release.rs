@@ -41,6 +41,11 @@ impl Core {
                     "the commit index on disk only grows"
                 );
                 self.env.committed = position;
+                // A trim or a delete may have made room in a stream that was full.
+                let full_streams = &self.env.full_streams;
+                if changed.get().iter().any(|it| full_streams.group_of(&it.stream.name).is_some()) {
+                    self.retention.hurry();
+                }
                 self.mesh.changed(changed.get());
                 self.out.wake_readers(changed);
             }

@@ -124,6 +124,10 @@ impl Core {
         }
         end_recovery_if_complete(&mut store.recovery(), env, out);
         self.retention.step(&mut store.history(), env, out, FollowerProgress { peers, mesh })?;
+        if let Some(groups) = self.retention.take_untrimmed(store, env) {
+            let limit = env.space(store).limit(env.settings.untrimmed_bytes);
+            env.full_streams.update(groups, limit);
+        }
         shared.fifo.apply(&mut store.host(), env, out, &mut shared.waiters)?;
         for host in peers.present.values_mut() {
             host.queues.inbound.commit(&mut store.follower(), env, out, &mut shared.waiters)?;
@@ -173,6 +177,9 @@ impl Core {
         self.save_lazy_writes_at = None;
         self.store.set_clock_reading(&self.env.clock.save());
         let commit = self.store.take_commit();
+        if let Some(commit) = &commit {
+            self.retention.note_written(&self.store, &self.env, commit.bytes());
+        }
         // A busy server never starts a turn with an empty transaction, so upkeep gets a step here.
         if self.env.may_write() {
             self.upkeep.step(&mut self.store, &self.env, &mut self.out, &self.retention)?;

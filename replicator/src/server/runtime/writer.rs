@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use tidepost_queues::{Commit, Result, StoreError, Writer};
+use tidepost_queues::{Commit, LocalDisk, Result, StoreError, Writer};
 
 use super::engine::SharedEngine;
 use super::mailbox::{Mailbox, Message, Written};

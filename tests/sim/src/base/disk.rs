@@ -162,8 +162,8 @@ impl SimDisk {
         self.commit(&Transaction::of_rows(rows)).unwrap();
     }
 
-    /// The size and the free bytes, as a server measures them. An unlimited disk reports nearly the largest
-    /// number.
+    /// The size and the free bytes, as a server measures them. An unlimited disk reports nearly the
+    /// largest number.
     pub(crate) fn space(&self) -> DiskSpace {
         self.storage().space().unwrap()
     }

@@ -4,7 +4,7 @@
 //!
 //! This checks promise 7 (progress) of "Guarantees" in `docs/concepts.md`, and makes the last check
 //! of the others. To end the faults it restarts servers, opens network paths, lifts disk limits,
-//! undoes an operator's pauses and holds on links, and raises a relay's limit that an item exceeds.
+//! undoes an operator's pauses and holds on links, and raises a relay's limit that is too small.
 
 use std::time::Duration;
 
@@ -15,6 +15,12 @@ use tidepost_wire::{Pattern, ServerName, StreamRef};
 
 use super::{PATIENCE, Sim};
 use crate::checker::{promise, synced};
+
+/// How long a relay must make do with a limit that holds only one item. Routes then take turns of a
+/// minute or more, so a long backlog could outlast any patience.
+const TIGHT_RELAYS_FOR: Duration = Duration::from_secs(300);
+/// The limit that a relay has at least after that time.
+const ROOMY_RELAY_BYTES: u64 = 4 << 20;
 
 impl Sim {
     /// Ends all faults, runs until every queue has drained, and checks all that must then hold.
@@ -37,12 +43,13 @@ impl Sim {
             }
         }
         let limit = self.world.now + PATIENCE;
+        let tight_until = self.world.now + TIGHT_RELAYS_FOR;
         let mut calm_rounds = 0;
         // Twice in a row, since a link may seem up for a while after its other end has gone.
         while calm_rounds < 2 {
             promise!(7, self.world.now < limit, "the queues do not drain: {:#?}", self.statuses());
             self.run_for(Duration::from_secs(if calm_rounds == 0 { 1 } else { 40 }));
-            self.raise_relay_limits(&names);
+            self.raise_relay_limits(&names, self.world.now < tight_until);
             calm_rounds = if self.queues_are_empty() { calm_rounds + 1 } else { 0 };
         }
         self.world
@@ -55,13 +62,20 @@ impl Sim {
         }
     }
 
-    /// Does as the status advises at a relay whose limit is smaller than an item. The limit then
-    /// holds just that item, which is the hardest case in which all traffic must still get through.
-    fn raise_relay_limits(&mut self, names: &[ServerName]) {
+    /// Does as the status advises at a relay whose limit is too small. While `is_tight`, the limit
+    /// rises only to the size of the item that exceeded it.
+    fn raise_relay_limits(&mut self, names: &[ServerName], is_tight: bool) {
         for name in names.iter().map(ServerName::as_str) {
-            if self.is_running(name)
-                && let Some(bytes) = self.status(name).relay_oversize_bytes
+            if !self.is_running(name) || self.core(name).settings().relay_bytes >= ROOMY_RELAY_BYTES
             {
+                continue;
+            }
+            let needed = if is_tight {
+                self.status(name).relay_oversize_bytes
+            } else {
+                Some(ROOMY_RELAY_BYTES)
+            };
+            if let Some(bytes) = needed {
                 self.configure(name, |settings| settings.relay_bytes = bytes);
             }
         }

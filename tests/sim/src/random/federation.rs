@@ -493,6 +493,7 @@ impl Scenario {
                     settings.keep_sent = Duration::from_millis(keep_ms);
                     settings.max_streams = streams;
                     settings.outbound_bytes = outbound_bytes;
+                    settings.untrimmed_bytes = outbound_bytes;
                 });
             }
             20 => self.sim.rotate(a),

@@ -34,6 +34,7 @@ mod steps;
 mod streams;
 mod trust;
 mod twins;
+mod untrimmed;
 
 use std::time::Duration;
 

@@ -273,6 +273,8 @@ fn a_peer_that_sends_past_its_credit_or_out_of_order_loses_its_connection() {
     for offset in [0, 1 << 40] {
         let mut sim = pair(1);
         sim.configure("north", |settings| settings.min_free_disk = u64::MAX);
+        // On a link with no capabilities, a full disk gives no credit even for deletes.
+        sim.offer("south", None);
         sim.meddle("south", move |frame| match frame {
             Frame::Welcome { .. } => {
                 vec![frame, Frame::Data { offset, ends_message: false, bytes: vec![0; 100].into() }]

@@ -24,6 +24,9 @@ use crate::server::core::peer::{Peer, Peers};
 
 /// What signing a batch again counts against a request's budget, besides the batch's bytes.
 const SEAL_COST: u64 = 8 * 1024;
+/// A replacement of up to this size is written even with no byte free, if it is tiny or frees at
+/// least twice its size.
+const SMALL_BYTES: u64 = 64 << 10;
 /// The outcome of a dropped delta.
 const DROPPED: Outcome = Outcome::Rejected(Rejection::Dropped);
 
@@ -84,7 +87,9 @@ impl BatchDrop<'_> {
             None => outbox.no_op_batch(tables, env, sent)?,
         };
         let space = env.space(tables);
-        if !space.has_room_to_rewrite(replacement.bytes().len() as u64) {
+        let bytes = replacement.bytes().len() as u64;
+        let is_small = bytes <= SMALL_BYTES && bytes <= sent.payload.length().max(SEAL_COST) / 2;
+        if !is_small && !space.has_room_to_rewrite(bytes) {
             let results = vec![Amended::Left(Obstacle::Refused(space.refusal()))];
             return Ok(DropResults { results, cost: 0 });
         }

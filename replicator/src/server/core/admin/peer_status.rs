@@ -70,6 +70,7 @@ pub(super) fn status_of_peer(
         retry_in: peer.retry_at().filter(|_| env.has_links()).map(|due| due.saturating_sub(now)),
         lacks: peer.capabilities().map(|on_link| on_link.complement().names()),
         twins: peer.twin_statuses(env),
+        full_streams: peer.exchange().map_or_else(Vec::new, |link| link.full_streams().to_vec()),
         has_damage: peer.exchange().is_some_and(|exchange| exchange.damage().is_some())
             || mesh.damage(name).is_some(),
         last_error: mesh.damage(name).cloned().or_else(|| peer.last_error(store, env)),

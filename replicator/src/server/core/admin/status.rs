@@ -62,6 +62,7 @@ impl StatusSources<'_> {
             recent_records: store.recent_records(),
             streams_with_gaps: store.streams_with_gaps(GAPS_LISTED)?,
             held_trims: self.blocked_trims.to_vec(),
+            full_streams: env.full_streams.status(env.name()),
             is_current: true,
             former_peers: self.former_peers()?,
             time: env.now.wall,

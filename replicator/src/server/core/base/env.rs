@@ -2,7 +2,7 @@
 //!
 //! Parts get an [`Env`] by shared reference, so none of them can change it. Only the `Core`, which
 //! owns the parts, changes it (with `admin::trust` for the keys), between two calls to a part: when
-//! time passes, a commit is synced, or the settings change.
+//! time passes, a commit is synced, the use of the disk is counted, or the settings change.
 
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use tidepost_wire::{
 
 use super::clock::SteadyClock;
 use super::effects::Synced;
+use super::full_streams::FullStreamSet;
 use super::io::Now;
 use super::mode::Mode;
 use super::random::Random;
@@ -48,6 +49,8 @@ pub(crate) struct Env {
     /// The bytes that could be freed for new data at the last measurement, by removing the writes
     /// that are stored only in case their host loses them.
     pub(crate) reclaimable_bytes: u64,
+    /// The streams hosted here that take no more records, as of the last retention pass.
+    pub(crate) full_streams: FullStreamSet,
     /// The machine's clocks, as the driver gave them with the present input.
     pub(crate) now: Now,
     /// The monotonic clock's reading when the server started.
@@ -89,6 +92,7 @@ impl Env {
             applies,
             disk: DiskSpace::UNLIMITED,
             reclaimable_bytes: 0,
+            full_streams: FullStreamSet::default(),
             now,
             opened_at: now.elapsed,
             clock: SteadyClock::load(store, now)?,

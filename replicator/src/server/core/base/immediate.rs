@@ -28,6 +28,8 @@ pub(crate) enum ImmediateFrame {
     Twins(Box<Twins>),
     Flush(u64),
     Flushed(u64),
+    Full { number: u64, delete_room: Option<u64>, streams: Vec<StreamName> },
+    Freeing { offset: u64 },
 }
 
 impl From<ImmediateFrame> for Frame {
@@ -50,6 +52,10 @@ impl From<ImmediateFrame> for Frame {
             ImmediateFrame::Twins(twins) => Self::Twins(twins),
             ImmediateFrame::Flush(token) => Self::Flush(token),
             ImmediateFrame::Flushed(token) => Self::Flushed(token),
+            ImmediateFrame::Full { number, delete_room, streams } => {
+                Self::Full { number, delete_room, streams }
+            }
+            ImmediateFrame::Freeing { offset } => Self::Freeing { offset },
         }
     }
 }

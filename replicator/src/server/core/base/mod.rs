@@ -5,6 +5,7 @@
 //! | `io` | The inputs and actions that pass to and from the *driver*, which does all I/O |
 //! | `env`, `mode` | What a part may read: the settings, keys, clocks and the server's mode |
 //! | `clock`, `random`, `space` | The clock for stored ages, randomness, and the disk's shares |
+//! | `full_streams` | The streams that have used up their share of the disk |
 //! | `effects`, `effect`, `immediate` | How a part sends and answers, now or after a sync |
 //! | `peer_error` | The errors that a peer's input can cause |
 //! | `rate`, `testing` | A decaying rate for the status, and a fixture for unit tests |
@@ -16,6 +17,7 @@ mod clock;
 mod effect;
 mod effects;
 mod env;
+mod full_streams;
 mod immediate;
 mod io;
 mod mode;
@@ -30,6 +32,7 @@ pub use self::clock::UPTIME_AGE;
 pub(crate) use self::effect::{AckMarks, DeferredTask, Effect, Milestone, SentLogMarks};
 pub(crate) use self::effects::{Effects, FlowControl, Notices, Released, Synced};
 pub(crate) use self::env::Env;
+pub(crate) use self::full_streams::UntrimmedGroup;
 pub(crate) use self::immediate::ImmediateFrame;
 pub use self::io::{Action, Changed, Connected, ConnectionId, Input, Now, Reply, Ticket};
 pub use self::mode::Mode;

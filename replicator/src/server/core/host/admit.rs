@@ -7,8 +7,9 @@
 //! deltas from one start of an origin, and the host stores one high-water *mark* for each.
 //!
 //! A batch enters only if it is the very next of its lane, so a resend never enters twice and
-//! nothing is skipped. Whatever depends on the configuration (grants and size limits) is decided
-//! here and stored with the entry, so that a replay after a crash gives the same outcomes.
+//! nothing is skipped. Whatever depends on the configuration (grants and size limits) or on the
+//! room on the disk is decided here and stored with the entry, so that a replay after a crash gives
+//! the same outcomes.
 
 use tidepost_queues::{BatchReceipt, HostTables, Lane, QueuedAt, Store};
 use tidepost_wire::{Batch, Delta, Grants, LaneId, LaneOffer, Rejection, ServerName, StreamName};
@@ -78,6 +79,7 @@ pub(crate) fn admit(
         let reason = match rejection {
             Rejection::NotGranted => "not_granted",
             Rejection::TooLarge { .. } => "too_large",
+            _ if rejection.is_stream_full() => "stream_full",
             _ => "malformed",
         };
         out.report_refusal(Some(origin), reason, format!("a delta: {rejection}"));
@@ -92,7 +94,7 @@ pub(crate) fn refused_deltas(env: &Env, grants: &Grants, batch: &Batch) -> Vec<(
     let mut refused = Vec::new();
     for run in batch.runs() {
         for (number, delta) in run.deltas() {
-            if let Some(rejection) = refusal(grants, env.settings.max_delta, &run.stream, delta) {
+            if let Some(rejection) = refusal(env, grants, &run.stream, delta) {
                 refused.push((number, rejection));
             }
         }
@@ -100,8 +102,8 @@ pub(crate) fn refused_deltas(env: &Env, grants: &Grants, batch: &Batch) -> Vec<(
     refused
 }
 
-/// Why a delta is refused whatever its stream's state, if it is. `limit` bounds its record bytes.
-fn refusal(grants: &Grants, limit: u64, stream: &StreamName, delta: &Delta) -> Option<Rejection> {
+/// Why a delta is refused on entry, if it is.
+fn refusal(env: &Env, grants: &Grants, stream: &StreamName, delta: &Delta) -> Option<Rejection> {
     if !grants.may_submit(stream, delta) {
         return Some(Rejection::NotGranted);
     }
@@ -109,7 +111,11 @@ fn refusal(grants: &Grants, limit: u64, stream: &StreamName, delta: &Delta) -> O
         return Some(Rejection::Malformed);
     };
     let bytes = bytes as u64;
-    (bytes > limit).then_some(Rejection::TooLarge { bytes, limit })
+    let limit = env.settings.max_delta;
+    if bytes > limit {
+        return Some(Rejection::TooLarge { bytes, limit });
+    }
+    env.full_streams.rejects(stream, delta).then(Rejection::stream_full)
 }
 
 /// The number of the last delta of `lane` that has entered the FIFO, or 0 for a new lane. It is a

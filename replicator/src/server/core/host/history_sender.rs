@@ -11,11 +11,14 @@
 //! valid one, [`CatchUp`] compares the follower's *marks*, the end and hash of each copy. Each
 //! stream's runs leave in order, and a cursor is given only when every run before it has been sent.
 //! The follower's acks move its [`Lag`], which stores the cursor.
+//!
+//! A follower whose disk is full is sent only the runs that delete a stream or make it anew. All
+//! earlier history of such a stream is gone here, so its run overtakes nothing of its own.
 
 use std::time::Duration;
 
 use tidepost_queues::{
-    HistoryEntry, HostTables, Missing, Result, SteadyTime, Store, StoreError, Tally,
+    HistoryEntry, HostTables, Missing, Result, SteadyTime, Store, StoreError, StoredRun, Tally,
 };
 use tidepost_wire::{
     AppliedRun, Cursor, Frame, Hash, Hello, Message, Place, Position, ResumePoint, ServerName,
@@ -61,7 +64,8 @@ struct Draft {
     tally: Tally,
     /// When the first of `runs` was committed here.
     time: Option<SteadyTime>,
-    /// The number of runs that were passed over because they are gone.
+    /// The number of runs that were passed over because they are gone, or were looked at and left
+    /// in a search for deletes.
     skipped: usize,
 }
 
@@ -189,9 +193,11 @@ impl HistorySender {
         if self.uncommitted_cost >= SHARE {
             return Ok(false);
         }
+        let delete_room = sender.delete_room();
+        self.rotation.search_for_deletes(delete_room.is_some());
         self.find_runs(tables, env, out, lag)?;
         let Draft { runs, mut notices, tally, time, skipped } =
-            self.take_runs(tables, env, out, sender.message_target())?;
+            self.take_runs(tables, env, out, sender.message_target(), delete_room)?;
         self.order = match self.order {
             SendOrder::OldestFirst if !self.rotation.is_empty() => SendOrder::RoundRobin,
             _ => SendOrder::OldestFirst,
@@ -202,7 +208,7 @@ impl HistorySender {
         // The lag has counted the skipped runs, and only a cursor takes those off it again.
         let wants_cursor = skipped > 0
             || self.last_cursor.is_none_or(|last| sent_through.0 >= last.0 + CURSOR_INTERVAL);
-        let cursor_is_due = may_give_cursor && wants_cursor;
+        let cursor_is_due = may_give_cursor && wants_cursor && delete_room.is_none();
         if runs.is_empty() && !cursor_is_due {
             out.work_again_if(skipped > 0);
             return Ok(false);
@@ -265,23 +271,26 @@ impl HistorySender {
     }
 
     /// Takes runs from the rotation for a message of about `target` bytes. A run that cannot be
-    /// read blocks its stream, and the other streams go on.
+    /// read blocks its stream, and the other streams go on. With `delete_room`, the follower's disk
+    /// is full, and it has that much room for the runs that free space.
     fn take_runs(
         &mut self,
         store: &Store,
         env: &Env,
         out: &mut Effects,
         target: u64,
+        delete_room: Option<u64>,
     ) -> Result<Draft> {
+        let order = if delete_room.is_some() { SendOrder::Deletes } else { self.order };
         let mut draft = Draft::default();
         let mut holes = None;
         while draft.runs.len() + draft.skipped < limits::BATCH_RUNS
-            && let Some(position) = self.rotation.next(self.order)
+            && let Some(position) = self.rotation.next(order)
         {
             let (entry, start) = match self.look_up(store, position, &mut holes) {
                 Ok(RunLookup::Found { entry, start }) => (entry, start),
                 Ok(RunLookup::Gone { end }) => {
-                    self.rotation.pass(store, env, position, end, self.order)?;
+                    self.rotation.pass(store, env, position, end, order)?;
                     draft.skipped += 1;
                     continue;
                 }
@@ -294,6 +303,17 @@ impl HistorySender {
             if !draft.runs.is_empty() && tally.bytes > target {
                 break;
             }
+            if let Some(room) = delete_room {
+                let cost = tally.bytes + (draft.runs.len() as u64 + 2) * Message::cost_of_item(0);
+                if cost > room && !draft.runs.is_empty() {
+                    break;
+                }
+                if cost > room || !replaces_history(&entry.run) {
+                    self.rotation.note_examined(&entry.run.stream.name);
+                    draft.skipped += 1;
+                    continue;
+                }
+            }
             let run = match store.read_run_bytes(&entry.run) {
                 Ok(run) => run,
                 Err(error) => {
@@ -301,7 +321,7 @@ impl HistorySender {
                     continue;
                 }
             };
-            self.rotation.pass(store, env, position, Some(entry.run.after.place), self.order)?;
+            self.rotation.pass(store, env, position, Some(entry.run.after.place), order)?;
             draft.tally = tally;
             draft.time.get_or_insert(entry.time);
             draft.notices.needs = draft.notices.needs.max(position);
@@ -480,6 +500,12 @@ impl HistorySender {
     pub(crate) fn due(&self) -> Option<Duration> {
         self.resend.due()
     }
+}
+
+/// Whether a run deletes its stream or makes it anew, which frees all earlier history of the name.
+fn replaces_history(run: &StoredRun) -> bool {
+    let before = run.placement.before.place;
+    before.index > 0 && before.since != run.after.place.since
 }
 
 /// Whether the unreadable run at `position` has been trimmed or given up, so that it is not missed.

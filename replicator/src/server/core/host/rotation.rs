@@ -8,7 +8,7 @@
 //! connection, and is bounded: runs that do not fit are looked up in the store again when their
 //! time comes. Nothing here writes to the store.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound;
 
 use tidepost_queues::{Result, Store};
@@ -28,6 +28,8 @@ pub(super) enum SendOrder {
     OldestFirst,
     /// The next run of the next stream by name.
     RoundRobin,
+    /// The next run of a stream that may have been deleted, for a follower whose disk is full.
+    Deletes,
 }
 
 /// The runs of one stream that wait to be sent.
@@ -56,6 +58,9 @@ pub(super) struct Rotation {
     last_turn: Option<StreamName>,
     /// The position of the oldest run that blocks its stream.
     first_blocked: Option<Position>,
+    /// Present during a search for deletes: the streams that have changed since they were last
+    /// found not to go on with one.
+    unexamined: Option<BTreeSet<StreamName>>,
 }
 
 impl Rotation {
@@ -86,6 +91,7 @@ impl Rotation {
 
     /// Adds the run that has just been scanned, which is of `stream`.
     pub(super) fn add_scanned_run(&mut self, stream: &StreamName) {
+        self.note_change(stream);
         match self.streams.get_mut(stream) {
             Some(waiting) if waiting.has_more || waiting.runs.len() == RUNS => {
                 waiting.has_more = true
@@ -125,6 +131,29 @@ impl Rotation {
         self.streams.get(stream).is_some_and(|waiting| waiting.is_joining)
     }
 
+    /// Begins or ends the search for deletes, which [`SendOrder::Deletes`] needs.
+    pub(super) fn search_for_deletes(&mut self, is_searching: bool) {
+        if is_searching != self.unexamined.is_some() {
+            self.unexamined = is_searching.then(|| self.by_next_run.values().cloned().collect());
+        }
+    }
+
+    fn note_change(&mut self, stream: &StreamName) {
+        let is_blocked = |waiting: &WaitingStream| waiting.runs.is_empty();
+        if let Some(unexamined) = &mut self.unexamined
+            && !self.streams.get(stream).is_some_and(is_blocked)
+        {
+            unexamined.insert(stream.clone());
+        }
+    }
+
+    /// Leaves a stream out of the search for deletes until it changes.
+    pub(super) fn note_examined(&mut self, stream: &StreamName) {
+        if let Some(unexamined) = &mut self.unexamined {
+            unexamined.remove(stream);
+        }
+    }
+
     /// The position of the run to send next. It stays the next until it is passed or blocked.
     pub(super) fn next(&self, order: SendOrder) -> Option<Position> {
         match order {
@@ -133,6 +162,10 @@ impl Rotation {
                 let after_last = self.last_turn.as_ref().map_or(Bound::Unbounded, Bound::Excluded);
                 let later = self.streams.range((after_last, Bound::Unbounded));
                 later.chain(&self.streams).find_map(|(_, waiting)| waiting.runs.front().copied())
+            }
+            SendOrder::Deletes => {
+                let stream = self.unexamined.as_ref()?.first()?;
+                self.streams[stream].runs.front().copied()
             }
         }
     }
@@ -209,6 +242,7 @@ impl Rotation {
     fn insert(&mut self, stream: StreamName, waiting: WaitingStream) {
         if let Some(next) = waiting.runs.front() {
             self.by_next_run.insert(*next, stream.clone());
+            self.note_change(&stream);
             let replaced = self.streams.insert(stream, waiting);
             debug_assert!(replaced.is_none(), "a stream is in the rotation only once");
         }
@@ -217,6 +251,7 @@ impl Rotation {
     /// Takes the stream whose next run is at `position` out of both maps.
     fn remove(&mut self, position: Position) -> Option<(StreamName, WaitingStream)> {
         let stream = self.by_next_run.remove(&position)?;
+        self.note_examined(&stream);
         let removed = self.streams.remove_entry(&stream);
         debug_assert!(
             removed.as_ref().is_some_and(|(_, waiting)| waiting.runs.front() == Some(&position)),

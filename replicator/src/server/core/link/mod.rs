@@ -31,8 +31,8 @@ use crate::server::core::base::{Env, Space};
 /// message may start while any of the share is free, so one message can take it past the limit.
 pub(crate) const SHARE: u64 = 64 << 20;
 
-/// [`SHARE`], or less on a small disk. Credit cannot be taken back once the disk fills, so all peers
-/// together get only one share of the disk.
+/// [`SHARE`], or less on a small disk. Credit cannot be taken back once the disk fills, so all
+/// peers together get only one share of the disk.
 pub(crate) fn inbound_limit(env: &Env, space: Space) -> u64 {
     SHARE.min(space.share_among(env.settings.peers.len()))
 }

@@ -62,6 +62,11 @@ impl Receiver {
         if self.incomplete.is_empty() { self.resumable } else { self.incomplete }
     }
 
+    /// The offset at which the last whole message ends, and so the next begins.
+    pub(crate) fn message_end(&self) -> u64 {
+        self.message_end
+    }
+
     /// The peer says that the message at `offset` starts with the bytes that were kept.
     pub(crate) fn resume(&mut self, offset: u64) -> Result<(), PeerError> {
         if offset < self.received {

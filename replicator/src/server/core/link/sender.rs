@@ -67,6 +67,9 @@ pub(crate) struct Sender<T> {
     spent: u64,
     /// The highest credit that the peer has given on this connection.
     credit: u64,
+    /// Present while the peer's disk is full, with the room that it has for deletes. The caller
+    /// then starts only messages that free space there, and each is marked as such.
+    delete_room: Option<u64>,
     window: Window,
     pacer: Pacer,
     compressor: Compressor,
@@ -102,6 +105,7 @@ impl<T> Sender<T> {
             pieces: VecDeque::new(),
             spent: 0,
             credit: 0,
+            delete_room: None,
             window: Window::new(settings.max_in_flight_bytes, now),
             pacer: Pacer::default(),
             compressor: Compressor::default(),
@@ -124,6 +128,15 @@ impl<T> Sender<T> {
 
     pub(crate) fn has_credit(&self) -> bool {
         self.spent < self.credit
+    }
+
+    /// The room that the peer has for deletes, if its disk is full and it takes nothing else.
+    pub(crate) fn delete_room(&self) -> Option<u64> {
+        self.delete_room
+    }
+
+    pub(crate) fn set_delete_room(&mut self, room: Option<u64>) {
+        self.delete_room = room;
     }
 
     fn unsent_bytes(&self) -> u64 {
@@ -166,6 +179,9 @@ impl<T> Sender<T> {
         if self.settings.compress {
             let rate = self.rate().unwrap_or(0.0);
             bytes = self.compressor.compress(bytes, rate);
+        }
+        if self.delete_room.is_some() {
+            out.send(self.connection, ImmediateFrame::Freeing { offset: self.sent });
         }
         self.skip_what_the_peer_has(now, out, &bytes);
         let length = bytes.len() as u64;

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `expiry`, `users` | Deletes the streams hosted here whose time is up |
 //! | `retention`, `followers` | Trims old records by the retention rules |
+//! | `untrimmed` | Counts what those rules have to leave for followers |
 //! | `upkeep` | Erases what was trimmed, compacts segments, and moves old history to the archive |
 //! | `lanes`, `keys` | For `upkeep`, reduce old lanes, receipts and idempotency keys to a few bytes each |
 //! | `forget` | Erases the local copy of a stream, or a discarded branch of one |
@@ -12,8 +13,8 @@
 //! Each job has its own state, and the `Core` calls it in each turn of work or after a measurement.
 //! A job takes one bounded step at a time, so that it never delays writes for long, and it finds
 //! its place again from the store after a restart. The jobs write to the store's open transaction
-//! and do no I/O themselves. The folder imports `base`, `follower`, `host`, `mesh`, `origin`, `peer`
-//! and `writes`.
+//! and do no I/O themselves. The folder imports `base`, `follower`, `host`, `mesh`, `origin`,
+//! `peer` and `writes`.
 
 mod expiry;
 mod followers;
@@ -22,6 +23,7 @@ mod keys;
 mod lanes;
 mod retention;
 mod space;
+mod untrimmed;
 mod upkeep;
 mod users;
 

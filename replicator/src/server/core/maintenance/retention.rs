@@ -3,7 +3,7 @@
 //! [`Retention`] makes repeated *passes* over all streams on this server, one bounded step in each
 //! turn of the core. It trims whole runs (the deltas of one batch for one stream) from the start of
 //! a stream. It never trims a run that a follower has yet to copy, or a damaged run that a repair
-//! could still restore, and it lists such streams for the status.
+//! could still restore, and it lists such streams for the status and for `untrimmed`.
 //!
 //! A trim only hides records. `upkeep` erases them later.
 
@@ -14,8 +14,9 @@ use tidepost_queues::{HistoryTables, Result, SteadyTime, Store, StoreError, Stre
 use tidepost_wire::{Place, Position, ServerName, StreamRef};
 
 use super::followers::FollowerProgress;
+use super::untrimmed::{BlockedTrim, Untrimmed};
 use crate::api::{HeldTrim, RetentionRule};
-use crate::server::core::base::{Effects, Env};
+use crate::server::core::base::{Effects, Env, UntrimmedGroup};
 
 /// The most streams that one step looks at.
 const STREAMS_PER_STEP: usize = 256;
@@ -25,6 +26,9 @@ const RUNS_PER_STEP: usize = 4096;
 const PAUSE: Duration = Duration::from_secs(1);
 /// The extra pause for each stream, so that passes take little time however many streams there are.
 const PAUSE_PER_STREAM: Duration = Duration::from_millis(1);
+/// A pause ends once one part in this many of the limit on untrimmed history has been written, so
+/// that a fast writer cannot fill a small disk between two passes.
+const PASSES_PER_LIMIT: u64 = 16;
 /// The most blocked trims that the status lists.
 const BLOCKED_LISTED: usize = 100;
 
@@ -45,14 +49,45 @@ pub(crate) struct Retention {
     blocked: Vec<HeldTrim>,
     /// The trims that have been blocked so far in the current pass.
     blocked_so_far: Vec<HeldTrim>,
+    untrimmed: Untrimmed,
+    /// The sums of the last pass to end, until the core has taken them.
+    sums: Option<Vec<UntrimmedGroup>>,
+    /// The bytes that have been committed since the current or last pass began.
+    written_bytes: u64,
 }
 
 impl Retention {
     /// Begins a new pass at once. Gives the count for [`Retention::has_completed`] that stands for
     /// the next complete pass.
     pub(crate) fn restart(&mut self) -> u64 {
-        *self = Self { complete_passes: self.complete_passes, ..Self::default() };
+        let untrimmed = mem::take(&mut self.untrimmed);
+        *self = Self { complete_passes: self.complete_passes, untrimmed, ..Self::default() };
         self.complete_passes + 1
+    }
+
+    /// Ends the pause between two passes.
+    pub(crate) fn hurry(&mut self) {
+        self.next_at = Duration::ZERO;
+    }
+
+    /// Takes note of a commit of this size, and ends the pause if much has been written.
+    pub(crate) fn note_written(&mut self, store: &Store, env: &Env, bytes: u64) {
+        self.written_bytes = self.written_bytes.saturating_add(bytes);
+        let space = env.space(store);
+        let limit = space.limit(env.settings.untrimmed_bytes).min(space.share());
+        if self.written_bytes >= limit / PASSES_PER_LIMIT {
+            self.hurry();
+        }
+    }
+
+    /// Takes the sums of what cannot be trimmed, if a pass has ended since the last call. They are
+    /// empty while no rule applies.
+    pub(crate) fn take_untrimmed(
+        &mut self,
+        store: &Store,
+        env: &Env,
+    ) -> Option<Vec<UntrimmedGroup>> {
+        if is_active(store, env) { self.sums.take() } else { Some(self.untrimmed.end_pass()) }
     }
 
     /// Whether this many passes are complete, or no pass can run now.
@@ -85,6 +120,7 @@ impl Retention {
         }
         if self.after.is_none() {
             self.is_partial = false;
+            self.written_bytes = 0;
         }
         let rows = tables.streams_after(self.after.as_ref(), STREAMS_PER_STEP)?;
         let is_last_page = rows.len() < STREAMS_PER_STEP;
@@ -113,6 +149,7 @@ impl Retention {
         let streams = mem::take(&mut self.streams_seen);
         self.after = None;
         self.blocked = mem::take(&mut self.blocked_so_far);
+        self.sums = Some(self.untrimmed.end_pass());
         if self.is_partial {
             self.next_at = now;
         } else {
@@ -137,21 +174,29 @@ impl Retention {
         // The stream's size still includes the last trim until that has been erased.
         if tables.is_erasing(stream)? {
             self.is_partial = true;
+            self.untrimmed.keep(scan.env, stream);
             return Ok(());
         }
-        let mut cut = Cut { place: floor, position: oldest };
-        match scan.advance(tables, &mut cut, runs_left)? {
-            Stop::Done => {}
-            Stop::NeededBy(follower) => self.note_blocked(stream, Some(follower)),
-            Stop::Damaged => self.note_blocked(stream, None),
-            // The next pass goes on beyond the lost runs, once their bytes no longer count.
-            Stop::SkippedLoss => self.is_partial |= cut.place.version > floor.version,
-        }
+        let mut cut = Cut { place: floor, position: oldest, bytes: 0 };
+        let stop = scan.advance(tables, &mut cut, runs_left)?;
         if cut.place.since == scan.head().since && cut.place.version > floor.version {
             tables.trim(stream, cut.place.version, cut.position)?;
             out.publish_change(tables, stream);
         }
-        Ok(())
+        let follower = match stop {
+            Stop::Done => return Ok(()),
+            Stop::NeededBy(follower) => Some(follower),
+            Stop::Damaged => None,
+            Stop::SkippedLoss => {
+                // The next pass goes on beyond the lost runs, once their bytes no longer count.
+                self.is_partial |= cut.place.version > floor.version;
+                return Ok(());
+            }
+        };
+        self.note_blocked(stream, follower.clone());
+        let Scan { env, row, rule, .. } = *scan;
+        let trim = BlockedTrim { row, rule, follower, old_floor: floor, trimmed_bytes: cut.bytes };
+        self.untrimmed.count(tables, env, trim, runs_left)
     }
 
     fn note_blocked(&mut self, stream: &StreamRef, follower: Option<ServerName>) {
@@ -172,6 +217,8 @@ struct Cut {
     place: Place,
     /// The position of the last run that goes, in this server's commit index.
     position: Position,
+    /// The size of the runs that go.
+    bytes: u64,
 }
 
 /// Why a cut goes no further.
@@ -228,7 +275,6 @@ impl Scan<'_> {
         if let Some(follower) = self.follower_that_needs(store, cut.position) {
             return Ok(Stop::NeededBy(follower));
         }
-        let mut bytes = self.row.bytes;
         loop {
             let positions = store.history_after(stream, cut.place, *runs_left)?;
             if positions.is_empty() {
@@ -245,14 +291,15 @@ impl Scan<'_> {
                 };
                 // A limit on size leaves the newest run, however large that is.
                 let is_newest = entry.run.after.place >= self.head();
-                if !self.is_over_limit(if is_newest { 0 } else { bytes }, entry.time) {
+                let bytes = if is_newest { 0 } else { self.row.bytes.saturating_sub(cut.bytes) };
+                if !self.is_over_limit(bytes, entry.time) {
                     return Ok(Stop::Done);
                 }
                 if let Some(follower) = self.follower_that_needs(store, position) {
                     return Ok(Stop::NeededBy(follower));
                 }
-                *cut = Cut { place: entry.run.after.place, position };
-                bytes = bytes.saturating_sub(entry.run.payload.length());
+                let bytes = cut.bytes + entry.run.payload.length();
+                *cut = Cut { place: entry.run.after.place, position, bytes };
                 *runs_left -= 1;
             }
         }

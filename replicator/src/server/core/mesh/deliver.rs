@@ -38,6 +38,14 @@ pub(super) enum Delivery {
     Refused(PeerError),
 }
 
+/// Whether the items of `subject` that are in the relay store must stay there, because delivering
+/// them would copy them on a full disk. An item that is only arriving has been given room already.
+pub(super) fn lacks_room_to_copy(store: &Store, env: &Env, subject: &Subject) -> bool {
+    let is_reply =
+        matches!(subject, Subject::Envelopes(route) if route.kind != EnvelopeKind::Deltas);
+    !is_reply && env.space(store).spare_bytes() == 0
+}
+
 /// Whether no item of `subject` can be delivered now.
 pub(super) fn is_delivery_blocked(
     state: &MeshState,
@@ -50,9 +58,8 @@ pub(super) fn is_delivery_blocked(
     let Some(peer) = peers.get(from).filter(|peer| !peer.is_closed()) else { return true };
     let Some(endpoint) = state.endpoints.get(from) else { return true };
     let space = env.space(store);
-    let is_disk_full = || space.spare_bytes() == 0;
     let Subject::Envelopes(route) = subject else {
-        return peer.queues.inbound.cost() >= inbound_limit(env, space) || is_disk_full();
+        return peer.queues.inbound.cost() >= inbound_limit(env, space);
     };
     match route.kind {
         EnvelopeKind::Deltas => {
@@ -65,8 +72,7 @@ pub(super) fn is_delivery_blocked(
             // Staged batches are those that a recovery has got back. They are applied again in
             // their old order, before any new delta.
             let is_recovering = !store.is_ordering() || store.staged_count() > 0;
-            let is_full =
-                store.host_fifo_share(from) >= inbound_limit(env, space) || is_disk_full();
+            let is_full = store.host_fifo_share(from) >= inbound_limit(env, space);
             !is_announced || may_have_lost_data || is_recovering || is_full
         }
         EnvelopeKind::Outcomes => !peer.queues.outbox.may_settle(),

@@ -150,6 +150,7 @@ impl Mesh {
         for (name, channel) in &mut self.channels {
             let Medium::Link(connection) = channel.medium() else { continue };
             let Some(exchange) = peers.get(name).and_then(Peer::exchange) else { continue };
+            channel.set_neighbour_full(&self.state, exchange.sender().delete_room().is_some());
             channel.retry_if_due(env, out, &self.state);
             if let Some(target_bytes) = exchange.room_to_carry()
                 && channel.may_send_items(&self.state)

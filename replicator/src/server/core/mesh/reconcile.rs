@@ -15,7 +15,7 @@ use tidepost_queues::{MeshTables, Result, Store, StoreError};
 use tidepost_wire::{EnvelopeKind, Holding, Subject};
 
 use super::LocalQueues;
-use super::deliver::{Delivery, deliver_item, is_delivery_blocked};
+use super::deliver::{Delivery, deliver_item, is_delivery_blocked, lacks_room_to_copy};
 use crate::server::core::base::{Effects, Env, PeerError};
 use crate::server::core::mesh::endpoint::Endpoint;
 use crate::server::core::mesh::routing::Announcements;
@@ -96,7 +96,9 @@ fn deliver_stored(
         else {
             return Ok(());
         };
-        if is_delivery_blocked(state, store, env, queues.peers, subject) {
+        if is_delivery_blocked(state, store, env, queues.peers, subject)
+            || lacks_room_to_copy(store, env, subject)
+        {
             state.dirty.insert_delayed(env.elapsed(), subject.clone());
             return Ok(());
         }

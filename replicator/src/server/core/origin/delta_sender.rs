@@ -11,6 +11,7 @@
 use tidepost_queues::{OriginTables, Result, Store, StoreError, Tally};
 use tidepost_wire::Message;
 
+use super::delete_search::DeleteSearch;
 use super::outbox::Outbox;
 use super::sent_log::OfferedLane;
 use crate::api::Event;
@@ -18,6 +19,15 @@ use crate::server::core::base::{Effects, Env, PeerError, ensure};
 
 /// The most batches in one message.
 const MESSAGE_BATCHES: usize = 64;
+
+/// What the host takes next.
+#[derive(Clone, Copy)]
+pub(crate) enum Wanted {
+    /// It takes any batches, in a message of about `target` bytes.
+    Any { target: u64 },
+    /// Its disk is full. It takes a delete with the batches before it, if they fit into `room`.
+    TowardsDelete { room: u64 },
+}
 
 /// The progress of one connection through the sent log.
 pub(crate) struct DeltaSender {
@@ -30,11 +40,13 @@ pub(crate) struct DeltaSender {
     damage: Option<String>,
     /// How many frames of outcomes have been recorded, which is also the number of the next one.
     outcome_frames: u64,
+    delete_search: DeleteSearch,
 }
 
 impl DeltaSender {
     pub(crate) fn new(offers: Vec<OfferedLane>) -> Self {
-        Self { offers, position: None, damage: None, outcome_frames: 0 }
+        let delete_search = DeleteSearch::default();
+        Self { offers, position: None, damage: None, outcome_frames: 0, delete_search }
     }
 
     /// Takes the host's welcome, which says how many deltas it has admitted of each offered lane.
@@ -74,14 +86,14 @@ impl DeltaSender {
         self.position.filter(|_| self.damage.is_none())
     }
 
-    /// Takes the next message, of about `target` bytes, with the point in the log at which it ends.
+    /// Takes the next message, with the point in the log at which it ends.
     pub(crate) fn next(
         &mut self,
         tables: &mut OriginTables,
         env: &Env,
         out: &mut Effects,
         outbox: &mut Outbox,
-        target: u64,
+        wanted: Wanted,
     ) -> Result<Option<(Message, Tally)>> {
         let Some(mut position) = self.sent_through() else {
             return Ok(None);
@@ -91,6 +103,17 @@ impl DeltaSender {
             position = outbox.cursors.settled;
             self.position = Some(position);
         }
+        let target = match wanted {
+            Wanted::Any { target } => target,
+            Wanted::TowardsDelete { room } => {
+                let search = &mut self.delete_search;
+                if !search.leads_to_delete(tables, out, outbox, position.deltas, room)? {
+                    return Ok(None);
+                }
+                // Each batch goes alone, so that none beyond the delete is sent.
+                0
+            }
+        };
         match message_after(outbox, tables, env, position.deltas, target) {
             Ok(Some((message, end))) => {
                 self.position = Some(end);

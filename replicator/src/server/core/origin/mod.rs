@@ -10,6 +10,7 @@
 //! | `lanes` | Numbers the delta, and signs all waiting deltas as one batch |
 //! | `outbox` | Appends the batch to the *sent log*, the stored queue for its host |
 //! | `delta_sender`, `export` | Read the log for a connection, or for a relay or a bundle file |
+//! | `delete_search` | Finds a delete in the log, for a host whose disk is full |
 //! | `settle`, `abandon` | Record the host's outcomes, or that there will be none |
 //! | `waiters` | Answers the requests that waited for the outcome |
 //!
@@ -23,6 +24,7 @@
 //! only `base`.
 
 mod abandon;
+mod delete_search;
 mod delta_sender;
 mod export;
 mod gather;
@@ -36,7 +38,7 @@ mod sent_log;
 mod settle;
 mod waiters;
 
-pub(crate) use self::delta_sender::DeltaSender;
+pub(crate) use self::delta_sender::{DeltaSender, Wanted};
 pub(crate) use self::lanes::{Lanes, lane_id};
 pub(crate) use self::outbox::Outbox;
 pub(crate) use self::producers::KnownProducer;

@@ -17,13 +17,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use tidepost_queues::{HostTables, OriginTables, Result, SteadyTime, Store, Tally};
 use tidepost_wire::{
-    Ack, Frame, Gossip, Grants, Hello, Message, Pattern, Position, ProofVerifier, decode,
+    Ack, Frame, Gossip, Grants, Hello, Message, Pattern, Position, ProofVerifier, StreamName,
+    decode,
 };
 
 use super::ack_timer::AckTimer;
 use super::flush::Flushes;
 use super::hosting::Hosting;
 use super::queues::Queues;
+use super::room::{OwnFullness, PeerFullness, frees_space};
 use super::scheduler::{MessageKind, SendScheduler};
 use super::shared::Shared;
 use crate::server::core::base::{
@@ -32,7 +34,7 @@ use crate::server::core::base::{
 use crate::server::core::follower::{CommitNotices, HistoryReceiver, MarkPages};
 use crate::server::core::host::{HostFifo, MarksPage, note_read};
 use crate::server::core::link::{Receiver, Sender, inbound_limit};
-use crate::server::core::origin::{DeltaSender, OfferedLane, SendPosition};
+use crate::server::core::origin::{DeltaSender, OfferedLane, SendPosition, Wanted};
 use crate::server::core::recovery::{Questions, Repair};
 
 /// If the peer's welcome takes longer than this, the status says that the peer is recovering.
@@ -73,6 +75,9 @@ pub(crate) struct Exchange {
     mark_pages: MarkPages,
     questions: Questions,
     flushes: Flushes,
+    /// It is `None` on a link that lacks the capability.
+    own_fullness: Option<OwnFullness>,
+    peer_fullness: PeerFullness,
     /// Whether the peer is our relay and has not yet acked any gossip. Our acks announce no
     /// position meanwhile, so that a new relay does not count as drained before it knows that it is
     /// one.
@@ -120,6 +125,8 @@ impl Exchange {
             notice_verifier: env.keys.verifier(&queues.peer),
             mark_pages: MarkPages::default(),
             flushes: Flushes::default(),
+            own_fullness: None,
+            peer_fullness: PeerFullness::default(),
             awaits_relay: queues.settings.relay,
             hello,
         };
@@ -145,6 +152,11 @@ impl Exchange {
                 Some(Hosting::begin(tables, env, out, queues, self.connection, &self.hello)?);
         }
         Ok(())
+    }
+
+    /// Makes this server tell the peer what it has no room for.
+    pub(super) fn report_fullness(&mut self) {
+        self.own_fullness = Some(OwnFullness::default());
     }
 
     /// Notes that our side of the handshake has left, so that other frames may follow.
@@ -187,12 +199,24 @@ impl Exchange {
 
             // For the link.
             Frame::Data { offset, ends_message, bytes } => {
+                let start = self.receiver.message_end();
                 if let Some(message) = self.receiver.piece(offset, ends_message, bytes)? {
+                    self.find_room(store, env, queues, start, message.cost())?;
                     return self.message(store, env, out, &mut shared.fifo, queues, message);
                 }
             }
             Frame::Resume { offset } => self.receiver.resume(offset)?,
             Frame::Ack(ack) => self.ack(&mut store.host(), env, out, queues, &ack)?,
+            Frame::Full { number, delete_room, streams } => {
+                if self.peer_fullness.update(number, streams) {
+                    self.sender.set_delete_room(delete_room);
+                }
+            }
+            Frame::Freeing { offset } => {
+                if let Some(own) = &mut self.own_fullness {
+                    own.note_freeing(offset);
+                }
+            }
 
             // For this server as an origin.
             Frame::Welcome { admitted } => self.delta_sender.welcomed(
@@ -291,7 +315,29 @@ impl Exchange {
             .ok_or_else(|| PeerError::protocol("deltas or marks came before our welcome"))
     }
 
-    /// Hands a whole message to the part that it is for, if the disk has room for it.
+    /// Ends the connection unless the disk has room for the message that starts at `offset`.
+    fn find_room(
+        &self,
+        store: &Store,
+        env: &Env,
+        queues: &mut Queues,
+        offset: u64,
+        cost: u64,
+    ) -> Result<(), PeerError> {
+        let space = env.space(store);
+        let is_freeing = self.own_fullness.as_ref().is_some_and(|own| own.is_freeing(offset));
+        if space.has_room_for(cost) || (is_freeing && queues.overdraft.try_take(space, cost)) {
+            queues.turned_away_bytes = 0;
+            return Ok(());
+        }
+        // Credit cannot be taken back, so the connection ends. The next has none but for deletes.
+        queues.turned_away_bytes = cost;
+        let detail =
+            format!("the disk of {} is full; the rest is sent once it has space", env.name());
+        Err(PeerError::Link { reason: "disk_full", detail })
+    }
+
+    /// Hands a whole message to the part that it is for.
     fn message(
         &mut self,
         store: &mut Store,
@@ -302,13 +348,6 @@ impl Exchange {
         message: Message,
     ) -> Result<Option<Arrival>, PeerError> {
         let cost = message.cost();
-        queues.turned_away_bytes = if env.space(store).has_room_for(cost) { 0 } else { cost };
-        if queues.turned_away_bytes > 0 {
-            // Credit cannot be taken back, so the connection ends. The next starts with none.
-            let detail =
-                format!("the disk of {} is full; the rest is sent once it has space", env.name());
-            return Err(PeerError::Link { reason: "disk_full", detail });
-        }
         match message {
             Message::Deltas(batches) => self.hosting_or_error()?.admit_batches(
                 &mut store.host(),
@@ -430,6 +469,7 @@ impl Exchange {
         self.sender.resend_if_due(now, &env.random, out);
         self.sender.transmit(now, out);
         if self.sender.has_room()
+            && self.sender.delete_room().is_none()
             && let Some(answer) =
                 self.questions.answer(&mut store.follower(), env, queues.as_asker())?
         {
@@ -457,13 +497,16 @@ impl Exchange {
     ) -> Result<bool> {
         match kind {
             MessageKind::Deltas => {
-                let target = self.sender.message_target();
+                let wanted = match self.sender.delete_room() {
+                    Some(room) => Wanted::TowardsDelete { room },
+                    None => Wanted::Any { target: self.sender.message_target() },
+                };
                 let next = self.delta_sender.next(
                     &mut tables.origin(),
                     env,
                     out,
                     &mut queues.outbox,
-                    target,
+                    wanted,
                 )?;
                 let Some((message, end)) = next else { return Ok(false) };
                 self.sender.push(env.elapsed(), out, &message, Some(end));
@@ -475,7 +518,19 @@ impl Exchange {
             }
             MessageKind::MeshItems => {
                 let Some(items) = self.scheduler.pop_mesh_message() else { return Ok(false) };
-                self.sender.push(env.elapsed(), out, &Message::Carried(items), None);
+                let is_freeing =
+                    self.sender.delete_room().is_some() && items.iter().any(frees_space);
+                let mut message = Message::Carried(items);
+                // The mesh counts its messages, so one that the peer cannot take goes out empty.
+                // Its items then count as declined, and are offered again.
+                if self
+                    .sender
+                    .delete_room()
+                    .is_some_and(|room| !is_freeing || message.cost() > room)
+                {
+                    message = Message::Carried(Vec::new());
+                }
+                self.sender.push(env.elapsed(), out, &message, None);
                 // The mesh now has room to make another.
                 out.work_again();
                 Ok(true)
@@ -495,6 +550,13 @@ impl Exchange {
         if self.ack_timer.due() <= now {
             self.receiver.repeat();
         }
+        let space = env.space(store);
+        if let Some(own) = &mut self.own_fullness {
+            let is_full = !space.has_room_for(queues.turned_away_bytes);
+            let delete_room = is_full.then(|| queues.overdraft.room(space));
+            // This goes first, so that the peer never takes the credit for deletes for any other.
+            own.report(env, out, self.connection, &queues.settings.grants, delete_room);
+        }
         let room = self.room_for_peer(store, env, queues);
         let announced =
             queues.lag.goal(store).filter(|_| self.hosting.is_some() && !self.awaits_relay);
@@ -507,14 +569,16 @@ impl Exchange {
     /// peer's share of the inbound FIFOs, and of the disk.
     fn room_for_peer(&self, store: &Store, env: &Env, queues: &Queues) -> u64 {
         let space = env.space(store);
-        if !space.has_room_for(queues.turned_away_bytes) {
-            return 0;
-        }
+        let on_disk = if space.has_room_for(queues.turned_away_bytes) {
+            space.spare_bytes()
+        } else {
+            self.own_fullness.as_ref().and_then(OwnFullness::delete_room).unwrap_or(0)
+        };
         // Before our welcome the peer's queued deltas are not counted. They may not be applied
         // until a recovery ends, and must not keep out the answers that it needs.
         let deltas = if self.hosting.is_some() { store.host_fifo_share(&queues.peer) } else { 0 };
         let history = self.history_receiver.cost(store, &queues.inbound);
-        inbound_limit(env, space).saturating_sub(deltas + history).min(space.spare_bytes())
+        inbound_limit(env, space).saturating_sub(deltas + history).min(on_disk)
     }
 
     /// When [`Self::work`] next has something to do, on the monotonic clock.
@@ -599,6 +663,11 @@ impl Exchange {
     /// What the peer lets this server do with the peer's streams.
     pub(crate) fn grants(&self) -> &Grants {
         &self.hello.grants
+    }
+
+    /// The peer's streams that it has said take no more records, sorted by name.
+    pub(crate) fn full_streams(&self) -> &[StreamName] {
+        self.peer_fullness.streams()
     }
 
     /// Whether this server has welcomed the peer, and so takes its deltas and sends it history.

@@ -141,8 +141,11 @@ impl Peer {
         self.last.epoch = hello.epoch;
         self.queues.our_former_keys = hello.former_keys.clone();
         let offers = mem::take(offers);
-        let exchange =
+        let mut exchange =
             Exchange::new(store, env, out, &mut self.queues, connection.id, offers, hello)?;
+        if connection.capabilities().contains(Capabilities::ROOM) {
+            exchange.report_fullness();
+        }
         connection.stage = Stage::Established(Box::new(exchange));
         self.twins.linked(env.instance, connection.introduction.map(|theirs| theirs.instance));
         self.dial.linked();

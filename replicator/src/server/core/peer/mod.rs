@@ -13,6 +13,7 @@
 //! | `contender`, `twins` | Detect and remember a second running copy of a server |
 //! | `exchange`, `hosting`, `scheduler`, `ack_timer` | Carry the traffic of a connection |
 //! | `flush`, `caught_up` | Learn how far the peer's writes and reads have all arrived |
+//! | `room` | Tells the peer what there is no room for, and lets deletes reach a full disk |
 //! | `status`, `quote` | Answer queries about the link, and make a peer's text safe to show |
 //!
 //! A peer has at most one connection, and none while its link is closed. A peer's protocol error
@@ -33,6 +34,7 @@ mod hosting;
 mod peers;
 mod queues;
 mod quote;
+mod room;
 mod scheduler;
 mod shared;
 mod status;
@@ -51,6 +53,7 @@ pub(crate) use self::exchange::{Arrival, Exchange};
 pub(crate) use self::peers::Peers;
 use self::queues::Queues;
 use self::quote::quote;
+pub(crate) use self::room::frees_space;
 pub(crate) use self::shared::Shared;
 pub(crate) use self::status::refused_as_twin;
 use self::twins::KnownTwins;

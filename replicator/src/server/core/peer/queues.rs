@@ -16,6 +16,7 @@ use tidepost_wire::{
 };
 
 use super::caught_up::CaughtUp;
+use super::room::Overdraft;
 use crate::api::PeerSettings;
 use crate::server::core::base::{Effects, Env, PeerError, Rate};
 use crate::server::core::follower::{FollowerFifo, Renewals};
@@ -47,9 +48,10 @@ pub(crate) struct Queues {
     /// Whether the last message of ours that a connection left unacked was of deltas. The next
     /// connection then sends deltas first, so that the message can be resumed.
     pub(super) deltas_were_cut: bool,
-    /// The size of the peer's last message if the disk had no room for it, or else 0. The peer gets
-    /// no credit until there is that much room.
+    /// The size of the peer's last message if the disk had no room for it, or else 0. The disk
+    /// counts as full for the peer until there is that much room.
     pub(super) turned_away_bytes: u64,
+    pub(crate) overdraft: Overdraft,
     /// This server's former keys, as the peer last listed them. The list is only shown to
     /// operators.
     pub(crate) our_former_keys: Vec<PublicKey>,
@@ -80,6 +82,7 @@ impl Queues {
             partial_message: Vec::new(),
             deltas_were_cut: false,
             turned_away_bytes: 0,
+            overdraft: Overdraft::default(),
             our_former_keys: Vec::new(),
             is_meshed: false,
             is_near_by_relay: false,

@@ -197,6 +197,9 @@ impl Peer {
             ));
         }
         let has_unsent = cursors.acked != cursors.end || self.queues.lag.waiting().0.deltas > 0;
+        if has_unsent && sender.delete_room().is_some() {
+            return Some(format!("{peer} takes no more for now: its disk is full"));
+        }
         if has_unsent && sender.in_flight() == 0 && !sender.has_credit() {
             return Some(format!(
                 "{peer} takes no more for now: it is paused or busy, or its disk is full"

@@ -93,7 +93,8 @@ impl WriteChecks<'_> {
             .or_else(|| (!self.env.may_write()).then_some(Refusal::NotWriting))
             .or_else(|| self.invalid(stream, delta))
             .or_else(|| refused_as_twin(&self.peers.present, self.env).map(|twin| twin.refusal))
-            .or_else(|| self.refused_by_host(stream, delta));
+            .or_else(|| self.refused_by_host(stream, delta))
+            .or_else(|| self.stream_full(stream, delta));
         if refusal.is_some() {
             return Ok(refusal);
         }
@@ -180,6 +181,24 @@ impl WriteChecks<'_> {
         };
         let is_granted = exchange.grants().may_submit(&stream.name, delta);
         (!is_granted).then(|| Refusal::NotGranted(stream.clone()))
+    }
+
+    /// Refuses records for a stream of which its host keeps too much that it cannot trim.
+    fn stream_full(&self, stream: &StreamRef, delta: &Delta) -> Option<Refusal> {
+        if delta.records().count() == 0 {
+            return None;
+        }
+        if let Some(host) = self.peers.get(&stream.host) {
+            let is_full = host.exchange()?.full_streams().binary_search(&stream.name).is_ok();
+            return is_full.then(|| Refusal::StreamFullAtHost(stream.clone()));
+        }
+        let group = self.env.full_streams.group_of(&stream.name)?;
+        Some(Refusal::StreamFull {
+            stream: stream.clone(),
+            follower: group.follower.clone(),
+            bytes: group.bytes,
+            limit: self.env.full_streams.limit(),
+        })
     }
 
     /// Refuses a write once the unsettled deltas and dead letters for `host` fill its quota. The

@@ -161,6 +161,7 @@ fn metric_label(refusal: &Refusal) -> &'static str {
         Refusal::Twin { .. } => "twin",
         Refusal::TooLarge { .. } => "too_large",
         Refusal::QueueFull { .. } => "queue_full",
+        Refusal::StreamFull { .. } | Refusal::StreamFullAtHost(_) => "stream_full",
         Refusal::DiskFull { .. } => "disk_full",
         Refusal::KeyReused => "key_reused",
         Refusal::Incoherent => "malformed",

@@ -72,6 +72,8 @@ pub(crate) struct Channel {
     our_summary: Option<GossipSummary>,
     /// The timer for resending. It is set while the neighbour has declined something.
     retry: RetryTimer,
+    /// Whether the neighbour's disk is full, so that it takes only items that free space there.
+    pub(super) is_neighbour_full: bool,
 }
 
 impl Channel {
@@ -97,6 +99,7 @@ impl Channel {
             their_summary: None,
             our_summary: None,
             retry: RetryTimer::new(settings.stall_after, longest_wait),
+            is_neighbour_full: false,
         };
         channel.queue_everything(state);
         channel
@@ -255,6 +258,16 @@ impl Channel {
     fn resend_declined(&mut self) {
         self.pending.extend(self.coverage.subjects_in_flight().cloned());
         self.coverage.forget_declined(self.messages.acked());
+    }
+
+    /// Takes note of whether the neighbour's disk is full. Once it has room, all is offered again.
+    pub(crate) fn set_neighbour_full(&mut self, state: &MeshState, is_full: bool) {
+        if self.is_neighbour_full && !is_full {
+            self.pending.extend(state.subjects());
+            self.resend_declined();
+            self.retry.reset();
+        }
+        self.is_neighbour_full = is_full;
     }
 
     /// Offers again what the neighbour has declined, after waits that double.

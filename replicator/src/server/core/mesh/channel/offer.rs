@@ -28,7 +28,7 @@ use crate::server::core::mesh::routing::{Medium, Routing};
 use crate::server::core::mesh::source::{ChunkBudget, FetchRequest, ItemChunk, fetch_items};
 use crate::server::core::mesh::state::{MeshState, Need};
 use crate::server::core::mesh::storage::{ItemKind, RelayRoom};
-use crate::server::core::peer::Peer;
+use crate::server::core::peer::{Peer, frees_space};
 
 /// The bytes that one subject sends before the next has its turn.
 const TURN_BYTES: u64 = 64 << 10;
@@ -171,7 +171,7 @@ impl Channel {
         needs.retain(|Need { to, .. }| {
             // Closing the link to a peer also stops what this server sends it through relays.
             let is_closed = is_ours && peers.get(to).is_none_or(|peer| peer.is_closed());
-            (may_relay || *to == self.neighbour)
+            (*to == self.neighbour || (may_relay && !self.is_neighbour_full))
                 && !is_closed
                 && state.routing.is_next_hop(
                     &env.settings,
@@ -237,7 +237,7 @@ impl Channel {
     }
 
     /// Moves a fetched chunk into `message` and records it as in flight. Returns `false` if the
-    /// chunk is empty, or the neighbour may not see it.
+    /// chunk is empty, or the neighbour may not see it or has no room for it.
     fn add_chunk(
         &mut self,
         routing: &Routing,
@@ -249,6 +249,9 @@ impl Channel {
         message.counts.met_damage |= chunk.met_damage;
         if chunk.items.is_empty() {
             message.is_full = chunk.is_over_budget;
+            return false;
+        }
+        if self.is_neighbour_full && !chunk.items.iter().any(frees_space) {
             return false;
         }
         if let Subject::Envelopes(route) = subject
