@@ -5,8 +5,8 @@
 //! a missed target is only marked in its table. The program under test is the `tidepost` that was
 //! built beside this one, unless `--program` names another.
 //!
-//! `compare`, `scale`, `cluster`, `history`, `link` and `queues` each hold the benchmark of that
-//! name. `link` also takes the samples of `window`, which `plot` draws. `systems` starts and drives
+//! `compare`, `scale`, `cluster`, `history`, `link`, `queues` and `storage` each hold the benchmark
+//! of that name. `link` also takes the samples of `window`, which `plot` draws. `systems` starts and drives
 //! the servers, and `base` has the records and the formatting. `docs/performance.md` gives the
 //! methods and the results.
 
@@ -18,6 +18,7 @@ mod link;
 mod plot;
 mod queues;
 mod scale;
+mod storage;
 mod systems;
 
 use std::path::PathBuf;
@@ -53,6 +54,8 @@ enum Benchmark {
     Link,
     /// The time of each queue command with a million deltas queued, and with a tenth of that
     Queues,
+    /// The fsyncs, the bytes written and the space that data costs, beside another build
+    Storage(storage::Options),
     /// Plots the window and the ack delay while a link slows down and recovers
     Window { svg: PathBuf },
 }
@@ -88,6 +91,7 @@ fn run(Cli { benchmark, tiny, program }: Cli) -> Result<(), String> {
         Benchmark::History => history::run(&program, tiny),
         Benchmark::Link => link::run(&program, tiny),
         Benchmark::Queues => queues::run(&program, tiny),
+        Benchmark::Storage(options) => storage::run(&program, &options, tiny),
         Benchmark::Window { svg } => plot::draw(&link::slow_down_and_recover(&program), &svg),
     }
     Ok(())

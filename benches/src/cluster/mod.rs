@@ -13,6 +13,8 @@ mod throughput;
 
 use std::path::Path;
 
+pub(crate) use self::throughput::share_of_single;
+
 /// The arguments of `cluster`.
 #[derive(clap::Args)]
 pub(crate) struct Options {

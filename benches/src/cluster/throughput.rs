@@ -43,6 +43,14 @@ pub(super) fn measure(program: &Path, rounds: u32, is_tiny: bool) -> String {
     table(["Records a second", "A single server", "Three members", "Share", ""], rows)
 }
 
+/// Runs one round of each, and returns a cluster's rate as a share of a single server's.
+pub(crate) fn share_of_single(program: &Path, work: &Work, is_tiny: bool) -> f64 {
+    let records =
+        Records::new(work.format, work.record_bytes, work.count(System::Tidepost, is_tiny));
+    let [single, cluster] = [None, Some(LEASE)].map(|lease| rate(program, work, &records, lease));
+    cluster / single
+}
+
 /// Runs one round, and returns its records a second. With a `lease`, the stream's host (the server
 /// that orders its writes) is a cluster, and with `None` a single server.
 fn rate(program: &Path, work: &Work, records: &Records, lease: Option<Duration>) -> f64 {

@@ -22,7 +22,7 @@ pub(crate) struct Round {
     /// The p50 and p99 in microseconds, or zeros if the workload does not time latency.
     pub(super) latency_us: [f64; 2],
     /// The bytes written to the device for each payload byte, if the platform reports them.
-    pub(super) disk_bytes: Option<f64>,
+    pub(crate) disk_bytes: Option<f64>,
     /// The fsyncs of both servers for each write request, if the system reports them.
     pub(super) syncs: Option<f64>,
 }

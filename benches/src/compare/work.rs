@@ -129,6 +129,11 @@ pub(crate) const WORKS: [Work; 8] = [
 ];
 
 impl Work {
+    /// The workload with this id, which must be one of [`WORKS`].
+    pub(crate) fn with_id(id: &str) -> &'static Self {
+        WORKS.iter().find(|work| work.id == id).expect("a workload has this id")
+    }
+
     /// The ways to publish that are tried, of which the fastest counts.
     pub(super) fn ways(&self, system: System) -> &'static [Publishing] {
         match (system, self.timing, self.load) {
