@@ -59,10 +59,9 @@ pub use engine::payload::{Extent, PayloadOwner};
 pub use engine::rows::Rows;
 pub use engine::store::Store;
 pub use local::{LocalDisk, Opening, member_mark};
-pub use log::entry::check_entry;
 pub use storage::{
     Account, CheckCursor, Effort, Journal, JournalState, Needed, Parts, Rollback, Sizes, Snapshot,
-    Storage, StorageReport,
+    Storage, StorageReport, decode_everything,
 };
 pub use tables::dead_letters::{DeadCause, DeadLetter, DeadQueue};
 pub use tables::follower::fifo::{Following, InboundRun};

@@ -4,6 +4,7 @@
 
 use anyhow::{Result, bail, ensure};
 use clap::Subcommand;
+use tidepost_queues::LocalDisk;
 
 use super::common::status::fetch_status;
 use crate::base::home::Home;
@@ -39,7 +40,8 @@ pub(super) async fn run(home: &Home, command: ConfigCommand, json: bool) -> Resu
     if home.key_file().exists() || home.config.starts_with(&home.dir) {
         check_files(home, &config)?;
     }
-    if home.data().exists() {
+    // Opening the data of an earlier release would migrate it, and a check must change nothing.
+    if home.data().exists() && !LocalDisk::needs_migration(&home.data())? {
         check_name_is_unchanged(home, &config).await?;
     }
 

@@ -18,7 +18,8 @@ use crate::storage::Snapshot;
 
 /// An iterator over the bytes of a backup. Each step reads the disk.
 ///
-/// If the disk cannot be read, the last item says why, and no reader accepts the backup.
+/// If the disk cannot be read, the last item says why, and no reader accepts the backup. A payload
+/// that cannot be read is only left out. That backup can be restored, but is not whole.
 pub struct Backup {
     frames: FrameWriter,
     /// The header and the frames of the files, until they have been returned.
@@ -43,7 +44,7 @@ impl Backup {
         Ok(Self { frames, first, snapshot, is_whole: false, _disk: disk })
     }
 
-    /// Whether the whole backup has been returned, with no failure.
+    /// Whether the whole backup has been returned, with no failure and no payload left out.
     pub fn is_whole(&self) -> bool {
         self.is_whole
     }
@@ -106,7 +107,7 @@ impl Iterator for Backup {
                 frame
             }
             Ok(None) => {
-                self.is_whole = true;
+                self.is_whole = !snapshot.has_left_out();
                 self.frames.frame(Kind::End, &[])
             }
             Err(error) => self.frames.frame(Kind::Failure, &[error.to_string().as_bytes()]),

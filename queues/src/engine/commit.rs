@@ -144,31 +144,21 @@ impl<T> Gate<T> {
 
 #[cfg(test)]
 mod tests {
-    use tempfile::TempDir;
-
     use super::*;
     use crate::base::table::{Key, Table};
-    use crate::local::LocalDisk;
+    use crate::engine::testing::NullDisk;
 
-    /// A store on a fresh directory, with its writer and a gate.
+    /// An empty store, with its writer and a gate.
     struct Fixture {
         store: Store,
         writer: Writer,
         gate: Gate<u8>,
-        _dir: TempDir,
     }
 
     impl Fixture {
         fn new() -> Self {
-            let dir = TempDir::new().unwrap();
-            let disk = Arc::new(LocalDisk::open(dir.path()).unwrap());
-            let store = Store::open(disk, &"north".parse().unwrap()).unwrap();
-            Self {
-                writer: Writer::sharing_latch_with(&store),
-                store,
-                gate: Gate::default(),
-                _dir: dir,
-            }
+            let store = Store::open(Arc::new(NullDisk), &"north".parse().unwrap()).unwrap();
+            Self { writer: Writer::sharing_latch_with(&store), store, gate: Gate::default() }
         }
 
         fn write_and_hold(&mut self, value: u8) {

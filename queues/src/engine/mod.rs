@@ -20,3 +20,5 @@ pub(crate) mod pages;
 pub(crate) mod payload;
 pub(crate) mod rows;
 pub(crate) mod store;
+#[cfg(test)]
+mod testing;

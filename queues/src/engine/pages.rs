@@ -139,7 +139,7 @@ mod tests {
 
     use super::*;
     use crate::base::table::Table;
-    use crate::local::LocalDisk;
+    use crate::engine::testing::NullDisk;
 
     #[derive(Serialize, Deserialize)]
     struct Numbers(Vec<([u8; 2], u32)>);
@@ -159,11 +159,9 @@ mod tests {
 
     #[test]
     fn a_set_agrees_with_a_map_after_random_inserts_and_removals() {
-        let dir = tempfile::tempdir().unwrap();
-        let disk = Arc::new(LocalDisk::open(dir.path()).unwrap());
         for seed in 0..8 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let mut store = Store::open(disk.clone(), &"north".parse().unwrap()).unwrap();
+            let mut store = Store::open(Arc::new(NullDisk), &"north".parse().unwrap()).unwrap();
             let set =
                 |number| Pages::<Numbers, 2>::under(Key::new(Table::PackedKeys).number(number));
             let neighbour = BTreeMap::from([([0, 0], 1)]);

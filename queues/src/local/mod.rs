@@ -54,10 +54,17 @@ impl LocalDisk {
         Ok(disk)
     }
 
+    /// Whether the directory has an earlier format, so that opening it would convert it.
+    pub fn needs_migration(path: &Path) -> Result<bool> {
+        let is_older =
+            || directory::is_older(path).map_err(|error| permissions::explain(path, error));
+        Ok(directory::is_made(path) && is_older()?)
+    }
+
     /// Converts a directory of format 1, and does nothing to any other. An opening does that too,
     /// but this calls `progress` with the bytes that are left.
     pub fn migrate(path: &Path, opening: Opening, progress: &mut dyn FnMut(u64)) -> Result<()> {
-        if directory::is_made(path) && directory::is_older(path)? {
+        if Self::needs_migration(path)? {
             let migrated =
                 DirectoryLock::take(path).and_then(|_lock| upgrade(path, opening, progress));
             migrated.map_err(|error| permissions::explain(path, error))?;

@@ -121,14 +121,6 @@ impl Transaction {
     }
 }
 
-/// Decodes an entry and discards it. This is the entry point for fuzzing.
-#[doc(hidden)]
-pub fn check_entry(entry: &[u8]) -> Result<()> {
-    let (head, payloads) = split(entry)?;
-    Changes::from_head(head, payloads.len() as u64)?;
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use fastrand::Rng;
@@ -138,7 +130,12 @@ mod tests {
     use crate::base::transaction::Payload;
 
     fn bytes(rng: &mut Rng, most: usize) -> Vec<u8> {
-        (0..rng.usize(1..most)).map(|_| rng.u8(1..)).collect()
+        (0..rng.usize(1..most)).map(|_| rng.u8(1..255)).collect()
+    }
+
+    fn check_entry(entry: &[u8]) -> Result<()> {
+        let (head, payloads) = split(entry)?;
+        Changes::from_head(head, payloads.len() as u64).map(drop)
     }
 
     fn transaction(rng: &mut Rng) -> Transaction {

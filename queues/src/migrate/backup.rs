@@ -5,30 +5,14 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use bytes::{Buf, Bytes};
-
 use super::convert::Converter;
+use super::format1::SegmentPiece;
 use crate::base::error::Result;
 use crate::base::files::FileName;
 use crate::base::filesystem;
 use crate::base::transaction::RowChanges;
 use crate::storage::Storage;
 use crate::system::files::failed;
-
-/// Consecutive bytes of a segment file.
-pub(crate) struct SegmentPiece {
-    pub(crate) segment: u64,
-    pub(crate) at: u64,
-    pub(crate) bytes: Bytes,
-}
-
-impl SegmentPiece {
-    /// Decodes a frame's body: the segment's number and the offset in eight big-endian bytes each,
-    /// and then the bytes.
-    pub(crate) fn decode(mut body: Bytes) -> Option<Self> {
-        Some(Self { segment: body.try_get_u64().ok()?, at: body.try_get_u64().ok()?, bytes: body })
-    }
-}
 
 /// Writes pieces to their segment files, and syncs each file when the next one begins.
 pub(super) struct SegmentWriter<'a> {

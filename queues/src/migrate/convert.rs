@@ -12,6 +12,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use serde::Deserialize;
 
+use super::format1::APPLIED;
 use crate::base::address::{Address, Arena, Purpose, length_of};
 use crate::base::disk::Disk;
 use crate::base::error::{Result, StoreError};
@@ -27,7 +28,6 @@ const MOVED: u8 = 0x1f;
 const FREED: u8 = 0x20;
 const SPARSE: u8 = 0x21;
 const ROW_SHARES: u8 = 0x22;
-pub(super) const APPLIED: u8 = 0x32;
 const PAYLOADS: u8 = 0x81;
 const SENT_PAYLOADS: u8 = 0xc2;
 

@@ -14,5 +14,6 @@ mod convert;
 mod directory;
 mod format1;
 
-pub(crate) use self::backup::{OldBackup, SegmentPiece};
+pub(crate) use self::backup::OldBackup;
 pub(crate) use self::directory::{convert_directory, remove_old_files};
+pub(crate) use self::format1::SegmentPiece;

@@ -126,6 +126,13 @@ impl Entries {
             bytes: 0,
             places: Vec::new(),
         });
+        self.drop_void_start();
+    }
+
+    /// The first stretch names the entry before all that can be read, so it must not be one that
+    /// follows a void entry.
+    fn drop_void_start(&mut self) {
+        while self.stretches.pop_front_if(|first| first.last < first.after.number).is_some() {}
     }
 
     /// Applies the waiting entries through this number, and returns their size.
@@ -192,13 +199,12 @@ impl Entries {
         let mut bytes = self.readable_bytes();
         while self.stretches.len() > 1 {
             let first = &self.stretches[0];
-            // A stretch that a later statement has voided from before its start cannot be the first.
-            let is_void = first.last < first.after.number;
-            if !is_void && (first.last > applied || !may_go(first.last, first.file, bytes)) {
+            if first.last > applied || !may_go(first.last, first.file, bytes) {
                 break;
             }
-            bytes -= first.bytes;
             self.stretches.pop_front();
+            self.drop_void_start();
+            bytes = self.readable_bytes();
         }
     }
 }
@@ -270,6 +276,20 @@ mod tests {
         assert_eq!(log.unflushed.voided_in, [4].into());
         assert_eq!(log.entries.outline().log_id(2), Some(log_id(1, 2)));
         assert_eq!(log.entries.seek(3).map(|(cursor, last)| (cursor.file, last)), Some((5, 3)));
+    }
+
+    #[test]
+    fn a_log_that_is_kept_from_after_a_void_entry_does_not_name_that_entry() {
+        let mut log = Fixture::new();
+        log.entry(1);
+        log.entry(2);
+        log.state(log_id(1, 2), 1);
+        // A start reads the log from the statement that begins a file.
+        log.entries = Entries::after(log.entries.end());
+        log.state(log_id(1, 1), 2);
+        log.entry(3);
+        let outline = log.entries.outline();
+        assert_eq!((outline.base(), outline.log_id(2)), (log_id(1, 1), Some(log_id(2, 2))));
     }
 
     #[test]

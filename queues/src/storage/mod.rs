@@ -26,6 +26,7 @@ mod check;
 mod checkpoint;
 mod cleaner;
 mod entries;
+mod fuzzing;
 mod handle;
 mod journal;
 mod maintenance;
@@ -46,6 +47,7 @@ mod view;
 
 pub use self::account::Account;
 pub use self::check::CheckCursor;
+pub use self::fuzzing::decode_everything;
 pub(crate) use self::handle::Adopted;
 pub use self::handle::{Storage, StorageReport};
 pub use self::journal::{Journal, JournalState, Needed};

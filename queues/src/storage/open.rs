@@ -103,6 +103,10 @@ pub(super) fn open(parts: Parts, permit: &dyn Fn(&Rollback) -> Result<()>) -> Re
     let listed = files.list()?;
     let size_of = |wanted| listed.iter().find(|(name, _)| *name == wanted).map(|(_, size)| *size);
     let reserve_bytes = size_of(FileName::Reserve).map_or(0, |size| size.length);
+    if size_of(FileName::Reserve).is_some() {
+        // Otherwise a wrong permission would show only once the disk is full.
+        files.open(FileName::Reserve)?;
+    }
     let reserve = Reserve::new(files.clone(), sizes.reserve_bytes, reserve_bytes);
 
     let mut mended = Vec::new();

@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
+use zstd::bulk::Decompressor;
 
 use super::pieces::{Block, Piece};
 use crate::base::error::{Result, StoreError};
@@ -24,6 +25,8 @@ struct Caches {
     files: VecDeque<(FileName, Arc<dyn File>)>,
     /// Each block by its file and its offset there.
     blocks: VecDeque<((FileName, u64), Bytes)>,
+    /// A decompressor that no reader is using. Making one for each block takes time and memory.
+    spare_decompressor: Option<Decompressor<'static>>,
     /// The number of files that have been removed, by which one that was opened meanwhile is known.
     removals: u64,
 }
@@ -96,10 +99,14 @@ impl PieceReader {
             return Ok(bytes);
         }
         let length = block.raw_bytes as usize;
-        let raw = zstd::bulk::decompress(&self.read_stored(piece)?, length).ok();
+        let stored = self.read_stored(piece)?;
+        let spare = self.caches().spare_decompressor.take();
+        let mut decompressor = spare.unwrap_or_default();
+        let raw = decompressor.decompress(&stored, length).ok();
         let damaged = || StoreError::damaged(format_args!("{} at byte {}", key.0, key.1));
         let bytes = Bytes::from(raw.filter(|raw| raw.len() == length).ok_or_else(damaged)?);
         let mut caches = self.caches();
+        caches.spare_decompressor = Some(decompressor);
         caches.blocks.truncate(BLOCKS - 1);
         caches.blocks.push_front((key, bytes.clone()));
         Ok(bytes)

@@ -17,6 +17,8 @@ use crate::base::index::Index;
 
 /// The first bytes of every piece's key. The address of the piece's end follows.
 const PREFIX: [u8; 2] = [0, 3];
+/// The length of a piece's key.
+pub(super) const KEY_BYTES: usize = PREFIX.len() + 16;
 /// The first key after those of all pieces.
 const END: [u8; 2] = [0, 4];
 
@@ -82,7 +84,7 @@ pub(super) fn piece_key(end: Address) -> Vec<u8> {
 }
 
 /// Decodes a piece's row, and gives the piece's first address with it.
-fn decode(key: &[u8], value: &[u8]) -> Option<(Address, Piece)> {
+pub(super) fn decode(key: &[u8], value: &[u8]) -> Option<(Address, Piece)> {
     let mut rest = key.strip_prefix(&PREFIX)?;
     let arena = Arena(rest.try_get_u64().ok()?);
     let end = rest.try_get_u64().ok()?;

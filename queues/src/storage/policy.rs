@@ -158,8 +158,8 @@ mod tests {
 
     /// A compressed file of 1 MiB, of which this many bytes are live.
     fn file(live: u64) -> CatalogFile {
-        let mut file = CatalogFile::default();
-        file.size = FileSize { length: MIB, allocated: MIB };
+        let size = FileSize { length: MIB, allocated: MIB };
+        let mut file = CatalogFile { size, ..CatalogFile::default() };
         file.row.length = MIB;
         file.row.pieces = live.min(1);
         file.row.live[0] = live;

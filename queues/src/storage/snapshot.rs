@@ -40,6 +40,8 @@ pub struct Snapshot {
     /// The end of each range that was released since the last flush, by its start.
     released: BTreeMap<Address, Address>,
     applied: Option<LogId>,
+    /// Whether a payload that could not be read has been left out.
+    has_left_out: bool,
     /// The number of the hold that keeps the files.
     hold: u64,
     /// How often snapshots had been interrupted when this one began.
@@ -87,6 +89,7 @@ impl Snapshot {
                 reached: Address::default(),
                 released,
                 applied,
+                has_left_out: false,
                 hold,
                 interruptions: holds.interruptions(),
                 storage: storage.clone(),
@@ -98,6 +101,11 @@ impl Snapshot {
     /// is a whole copy of a cluster's.
     pub fn applied(&self) -> Option<LogId> {
         self.applied
+    }
+
+    /// Whether any payload so far could not be read, and so is missing from the chunks.
+    pub fn has_left_out(&self) -> bool {
+        self.has_left_out
     }
 
     /// The next chunk, or `None` after the last.
@@ -142,6 +150,8 @@ impl Snapshot {
             if let Some(read) = unless_damaged(self.storage.shared.view.payloads.read(&part))? {
                 bytes += ITEM_BYTES + read.len();
                 payloads.insert(start, Payload { purpose: piece.purpose, bytes: read });
+            } else {
+                self.has_left_out = true;
             }
         }
         Ok((!payloads.is_empty()).then_some(SnapshotChunk::Payloads(payloads)))

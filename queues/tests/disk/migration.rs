@@ -53,7 +53,7 @@ fn payloads_stay_only_as_far_as_a_row_refers_to_them() {
         numbered(0x81, 5, noise(1, 100)),
         numbered(0xc2, 6, noise(2, 100)),
         // Segment 3 was compacted into file 4, without its bytes 0 to 70.
-        numbered(0x1f, 3, encode(&(4_u64, vec![0_u64..70]))),
+        numbered(0x1f, 3, encode(&(4_u64, vec![(0_u64, 70_u64)]))),
     ];
     format1::write(data.0.path(), &rows, &[]);
     fs::write(data.path("segments/000000000004.seg"), noise(3, 200)).unwrap();

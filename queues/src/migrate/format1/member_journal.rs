@@ -14,10 +14,10 @@ use serde::Deserialize;
 use tidepost_wire::{DiskId, LogId, Tenure};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::segment::SegmentPiece;
 use crate::base::error::Result;
 use crate::base::format::{self, decode_versioned};
 use crate::base::transaction::RowChanges;
-use crate::migrate::backup::SegmentPiece;
 use crate::system::files::failed;
 
 const DIRECTORY: &str = "journal";

@@ -14,6 +14,7 @@ mod guard;
 mod high_water;
 mod manifests;
 mod member_journal;
+mod segment;
 
 use std::fs::File;
 use std::io;
@@ -26,12 +27,14 @@ use self::guard::Guarded;
 pub(super) use self::guard::Permit;
 use self::member_journal::OldMember;
 pub(super) use self::member_journal::empty_member_journal;
-use super::convert::APPLIED;
+pub(crate) use self::segment::SegmentPiece;
 use crate::base::error::Result;
 use crate::base::overlay::overlay;
 use crate::engine::rows::decode_row;
 use crate::system::evidence::Evidence;
 
+/// The table whose one row named the last journal entry that a member had applied.
+pub(super) const APPLIED: u8 = 0x32;
 /// The directory of the database.
 pub(super) const ROWS: &str = "rows";
 /// The file of the front log.

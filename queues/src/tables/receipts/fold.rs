@@ -12,8 +12,8 @@ use tidepost_wire::{DeltaId, LaneId, Outcome, Outcomes, Rejection};
 
 use super::batches::{BatchReceipt, Span, ignored_create_key};
 use super::folded::{Fate, FoldedReceipts};
-use super::ranges::{Form, NumberedReceipts, unless_damaged};
-use crate::base::error::{Result, StoreError};
+use super::ranges::{Form, NumberedReceipts};
+use crate::base::error::{Result, StoreError, unless_damaged};
 use crate::base::table::{Key, Table};
 use crate::engine::handle::ReceiptTables;
 

@@ -14,8 +14,8 @@ use tidepost_wire::{DeltaId, LaneId, ServerName};
 
 use super::folded::FoldedReceipts;
 use super::packing::PackedReceipts;
-use super::ranges::{Form, unless_damaged};
-use crate::base::error::{Result, StoreError};
+use super::ranges::Form;
+use crate::base::error::{Result, StoreError, unless_damaged};
 use crate::base::table::{Key, Table};
 use crate::engine::handle::ReceiptTables;
 use crate::engine::pages::{Page, Pages};

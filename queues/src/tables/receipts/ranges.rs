@@ -112,11 +112,3 @@ impl ReceiptTables<'_> {
         self.delete(Form::Folded.ranges().delta(last));
     }
 }
-
-/// Turns the error for a damaged range into `None`. Upkeep leaves such a range to the operator.
-pub(super) fn unless_damaged<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(StoreError::Damaged(_)) => Ok(None),
-        result => result.map(Some),
-    }
-}

@@ -45,7 +45,7 @@ impl BackupStream {
         Some(piece.bytes)
     }
 
-    /// Whether all of the backup has been taken, with no failure.
+    /// Whether all of the backup has been taken, with no failure and no damaged part left out.
     pub fn is_whole(&self) -> bool {
         self.is_whole
     }

@@ -62,10 +62,11 @@ impl Server {
         files_within(&self.dir.join("data").join(part))
     }
 
-    /// The log file that is written next.
+    /// The log file that was last written. A later one may be ready, with only zeros.
     pub fn last_log(&self) -> PathBuf {
-        let is_numbered = |path: &PathBuf| path.extension().is_some();
-        self.files("log").into_iter().rfind(is_numbered).expect("a log has a file")
+        let is_written =
+            |path: &PathBuf| fs::read(path).is_ok_and(|log| log.iter().any(|byte| *byte != 0));
+        self.files("log").into_iter().rfind(is_written).expect("a log has a file")
     }
 
     /// The disk space that this part of the data directory takes, as `du` counts it.

@@ -155,7 +155,7 @@ fn a_backup_goes_through_a_pipe_from_a_url_and_through_a_fifo_from_a_stopped_ser
 fn a_refused_restore_leaves_the_directory_as_it_was() {
     let (north, copy) = (with_history(), vacant("north"));
     let good = north.run(&["backup", "-"]).expect(0, "").stdout;
-    let altered = |at: usize| [&good[..at], &[good[at] ^ 2], &good[at + 1..]].concat();
+    let altered = |at: usize| [&good[..at], &[good[at] ^ 4], &good[at + 1..]].concat();
     let cases = [
         (good[..good.len() - 1].to_vec(), "cut short"),
         (good[..good.len() / 2].to_vec(), "cut short"),

@@ -11,7 +11,7 @@ use serde_json::json;
 use tidepost_tests::process::{Server, wait_until};
 use tidepost_tests::trace::Trace;
 
-use crate::clusters::{Cluster, NAMES, SHORT, Witness, view};
+use crate::clusters::{Cluster, NAMES, SHORT, Witness};
 use crate::{DRAIN, assert_holds, lines, numbers, peered, program, relays};
 
 const NOTES: &str = "notes@north";
@@ -130,7 +130,7 @@ fn it_opens_a_directory_that_was_only_checked_and_refuses_one_that_was_opened() 
     north.ok(&["backup", &new_backup]);
     north.set_program(&old_program());
     north.run(&["serve"]).expect(1, "has format 2, and this release reads format 1");
-    north.run(&["restore", "--check", &new_backup]).expect(1, "has data format 2");
+    north.run(&["restore", "--check", &new_backup]).expect(1, "has backup format 2");
     north.set_program(&program());
     assert_eq!(north.ok(&["read", NOTES]), numbers(0..3));
 }
@@ -173,7 +173,7 @@ fn a_member_that_is_upgraded_alone_says_so_and_loses_nothing() {
     };
     upgrade(&mut cluster[2]);
     cluster.append("1");
-    wait_until("the old members to be named", || view(&cluster[2]).to_string().contains("upgrade"));
+    cluster[2].wait_for_log("upgrade tidepost there");
     upgrade(&mut cluster[1]);
     upgrade(&mut cluster[0]);
     cluster.wait_for_in_sync(&NAMES[..3]);

@@ -29,8 +29,10 @@ fn rolled_back() -> (Server, Server, Proxy) {
     north.stop();
     let snapshot = north.snapshot();
     north.start(&[]);
-    append(&north, 100..150);
-    append(&north, 150..200);
+    // `append` may divide its input anywhere, while a request is always one delta.
+    for records in [100..150, 150..200] {
+        assert_eq!(north.post_json(STREAM, &json!(Vec::from_iter(records)).to_string()), 204);
+    }
     north.ok(DRAIN);
     north.stop();
     south.stop();

@@ -23,7 +23,7 @@ const ARCHIVED: u64 = 12;
 const RECORDS: u64 = 30;
 
 fn record(n: u64) -> String {
-    format!("\"<record {n}>{}\"", "x".repeat(if n == LARGE { 100_000 } else { 2000 }))
+    format!("\"<record {n}>{}\"", "x".repeat(if n == LARGE { 100_000 } else { 7000 }))
 }
 
 fn lines(range: std::ops::Range<u64>) -> String {
@@ -159,11 +159,20 @@ fn f18_damaged_receipts_and_a_damaged_outbound_batch_are_named_with_their_remedi
     let mut north = init("north");
     north.start(&[]);
     let id = north.json(&["append", "notes", "--create", "1"])["id"].as_str().unwrap().to_owned();
+    // Only receipts that are too many for a row are stored as a payload.
+    (0..40).for_each(|n| assert!(north.post_json(&format!("stream-{n}"), "1") < 300));
     wait_until("the receipt to be retired", || {
         north.json(&["retire"])["receipts"].as_u64() > Some(0)
     });
     north.stop();
-    change(&north.files("segments")[0], |bytes| *bytes.last_mut().unwrap() ^= 1);
+    // The archived receipts are the last payload in the log, and only row changes follow them.
+    let log = north.last_log();
+    let sound = fs::read(&log).unwrap();
+    let end = sound.iter().rposition(|byte| *byte != 0).unwrap();
+    (0..end).rev().step_by(61).find(|at| {
+        fs::write(&log, [&sound[..*at], &[sound[*at] ^ 1], &sound[at + 1..]].concat()).unwrap();
+        north.run(&["receipt", &id]).code != Some(0)
+    });
     north.run(&["receipt", &id]).expect(1, "is damaged");
     north
         .run(&["verify"])

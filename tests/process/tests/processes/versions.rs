@@ -242,9 +242,10 @@ fn a_member_settles_on_this_version_or_is_refused_by_name() {
 
     assert_eq!(
         io::read_to_string(dial(address, &["tidepost-member/3"])).unwrap(),
-        "tidepost-member/2 tidepost-member/1"
+        "tidepost-member/2"
     );
-    let why = "it speaks tidepost-member/3, and this end speaks tidepost-member/2, tidepost-member/1; upgrade tidepost here";
+    let why =
+        "it speaks tidepost-member/3, and this end speaks tidepost-member/2; upgrade tidepost here";
     wait_until("the log line", || cluster[0].log().contains(why));
 
     let word = cluster[0].ok(&["cluster", "invite", "b"]).replacen("tpm1", "tpm2", 1);

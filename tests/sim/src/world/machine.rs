@@ -318,8 +318,10 @@ impl World {
             Ok(None) => {
                 SnapshotRead::End(snapshot.applied().expect("a coordinator's store is whole"))
             }
-            // A rebuild of the index interrupts a snapshot.
-            Err(error @ StoreError::Closed) => SnapshotRead::Unreadable(error.to_string()),
+            // The index has rotted since the snapshot began, or has been rebuilt. The next one mends it.
+            Err(error @ (StoreError::Closed | StoreError::Damaged(_))) => {
+                SnapshotRead::Unreadable(error.to_string())
+            }
             Err(error) => expect_sound(name, Err(error)),
         }
     }

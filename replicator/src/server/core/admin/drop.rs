@@ -14,7 +14,7 @@
 
 use std::collections::BTreeMap;
 
-use tidepost_queues::{DeadCause, OriginTables, Result, SentBatch, StoreError};
+use tidepost_queues::{DeadCause, OriginTables, Result, SentBatch, unless_damaged};
 use tidepost_wire::{Batch, DeltaId, Outcome, Rejection, SecretKey, ServerName, Slot};
 
 use crate::api::{Amended, Obstacle, Queue};
@@ -77,11 +77,7 @@ impl BatchDrop<'_> {
             return Ok(DropResults { results, cost });
         }
 
-        let intact = match tables.read_batch(&sent.payload) {
-            Ok(batch) => Some(batch),
-            Err(StoreError::Damaged(_)) => None,
-            Err(error) => return Err(error),
-        };
+        let intact = unless_damaged(tables.read_batch(&sent.payload))?;
         let replacement = match &intact {
             Some(batch) => with_no_ops(batch, ids, &env.key),
             None => outbox.no_op_batch(tables, env, sent)?,

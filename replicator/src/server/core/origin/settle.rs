@@ -21,7 +21,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use tidepost_queues::{
-    DeadCause, Extent, IncarnationUnknown, OriginTables, Result, SteadyTime, Store, StoreError,
+    DeadCause, Extent, IncarnationUnknown, OriginTables, Result, SteadyTime, Store, unless_damaged,
 };
 use tidepost_wire::{
     Batch, Change, Condition, Delta, DeltaId, Hash, Life, Outcome, Outcomes, Rejection,
@@ -126,11 +126,7 @@ impl Settlement<'_> {
         if self.outcomes.iter().all(|(.., outcome)| matches!(outcome, Outcome::Committed(_))) {
             return Ok(None);
         }
-        match store.read_batch(self.payload) {
-            Ok(batch) => Ok(Some(batch)),
-            Err(StoreError::Damaged(_)) => Ok(None),
-            Err(error) => Err(error),
-        }
+        unless_damaged(store.read_batch(self.payload))
     }
 
     /// Lets writes to `stream` be pinned again once the local copy reaches `index`, if this

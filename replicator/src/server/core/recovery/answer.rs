@@ -13,7 +13,7 @@
 
 use std::mem;
 
-use tidepost_queues::{BatchReceipt, FollowerTables, Result, Store, StoreError};
+use tidepost_queues::{BatchReceipt, FollowerTables, Result, Store, unless_damaged};
 use tidepost_wire::{
     Answer, AppliedRun, CommittedRun, KeptLane, Place, Question, ResumePoint, ServerName,
     StreamName, StreamRef, StreamRuns, limits,
@@ -231,14 +231,6 @@ fn runs_after(
         }
     }
     Ok(answer)
-}
-
-/// Turns the error for damaged data into `None`, and passes any other error on.
-fn unless_damaged<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(StoreError::Damaged(_)) => Ok(None),
-        result => result.map(Some),
-    }
 }
 
 #[cfg(test)]

@@ -120,6 +120,8 @@ fn a_file_that_the_server_may_not_open_is_called_that() {
     let north = vacant();
     run_as(SERVICE, &north, INIT).expect(0, "");
     run_as(SERVICE, &north, &["append", "a", "--create", "1"]).expect(0, "");
+    // An opening clears away the index's files that the last one had finished with.
+    run_as(SERVICE, &north, &["read", "a"]).expect(0, "");
     let paths = tree(north.dir());
     let is_needed = |path: &&std::path::PathBuf| {
         !["data.made", "lock.waiting"].iter().any(|name| path.ends_with(name))

@@ -9,6 +9,10 @@ const VARYING: &[(&str, &str)] = &[
     (" +", " "),
     (r"\d{4}-\d\d-\d\dT[\d:.]+Z", "TIME"),
     (r"\b(\d+m )?\d+s\b|\b\d+m\b", "AGE"),
+    // What is on disk depends on how far the cleaning has come.
+    (r"(?m)^[\d.]+ \w+ on disk: .*", "SIZE on disk"),
+    // The size of a stream depends on how its records were batched.
+    (r"(RANDOM\d+) [\d.]+ \w*B\b", "$1 SIZE"),
     (r"[\d.]+ \w+ free", "SIZE free"),
     (r"for (\w+) \([\d.]+ \w*B\)", "for $1 (SIZE)"),
     (r"\d+ (-|[\d.]+ ms) live", "RATE DELAY live"),

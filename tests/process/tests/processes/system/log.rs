@@ -49,7 +49,7 @@ fn a_server_that_takes_ten_times_its_disk_under_a_retention_rule_stays_level() {
 /// A copy of a stopped server on the volume, all of which has reached the device.
 fn copy_to(volume: &Volume, server: &Server) -> Server {
     let copy = Server::vacant(Some(&volume.path()), &program(), &server.name);
-    fs::create_dir(copy.dir()).unwrap();
+    fs::create_dir_all(copy.dir()).unwrap();
     copy.roll_back(&server.snapshot());
     run("sync", &["--file-system", &volume.at("mount")]);
     copy
@@ -71,7 +71,7 @@ fn a_migration_with_too_little_room_says_how_much_it_needs_and_loses_nothing() {
         let filler = volume.fill();
         fs::remove_file(ballast).unwrap();
 
-        server.run(&["read", stream]).expect(1, "needs").expect(1, "free");
+        server.run(&["read", stream]).expect(1, "MiB of free space, of which the disk has 1 MiB");
         let format = fs::read_to_string(server.dir().join("data/format")).unwrap();
         assert!(format == "tidepost data 1\n" && server.files("log").is_empty());
         assert!(segments(&server) == before);
