@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use zstd::bulk::Decompressor;
 
 use super::pieces::{Block, Piece};
@@ -19,14 +19,26 @@ const OPEN_FILES: usize = 8;
 /// The most decompressed blocks that are kept.
 const BLOCKS: usize = 16;
 
+/// The most unpackers that are kept.
+const UNPACKERS: usize = 4;
+
+/// A decompressor with a buffer. Making either for each block takes time, and scatters memory.
+#[derive(Default)]
+struct Unpacker {
+    decompressor: Decompressor<'static>,
+    raw: Vec<u8>,
+    /// The file and the offset of the block that `raw` holds.
+    holds: Option<(FileName, u64)>,
+}
+
 /// The most recently used items, newest first.
 #[derive(Default)]
 struct Caches {
     files: VecDeque<(FileName, Arc<dyn File>)>,
     /// Each block by its file and its offset there.
     blocks: VecDeque<((FileName, u64), Bytes)>,
-    /// A decompressor that no reader is using. Making one for each block takes time and memory.
-    spare_decompressor: Option<Decompressor<'static>>,
+    /// The unpackers that no reader is using, with the most recently used last.
+    unpackers: Vec<Unpacker>,
     /// The number of files that have been removed, by which one that was opened meanwhile is known.
     removals: u64,
 }
@@ -58,6 +70,7 @@ impl PieceReader {
         caches.removals += 1;
         caches.files.retain(|(each, _)| *each != name);
         caches.blocks.retain(|((each, _), _)| *each != name);
+        caches.unpackers.retain(|unpacker| unpacker.holds.is_none_or(|(each, _)| each != name));
     }
 
     fn file(&self, name: FileName) -> Result<Arc<dyn File>> {
@@ -83,6 +96,17 @@ impl PieceReader {
         Ok(self.block(piece, block)?.slice(from..from + piece.length as usize))
     }
 
+    /// Adds a piece's bytes to `gathered`. It is part of a longer read, so its block is not kept.
+    pub(super) fn read_onto(&self, piece: &Piece, gathered: &mut BytesMut) -> Result<()> {
+        let Some(block) = piece.block else {
+            gathered.extend_from_slice(&self.read_stored(piece)?);
+            return Ok(());
+        };
+        self.unpack(piece, block, |raw| {
+            gathered.extend_from_slice(&raw[block.skip as usize..][..piece.length as usize]);
+        })
+    }
+
     fn read_stored(&self, piece: &Piece) -> Result<Bytes> {
         let range = piece.stored_range();
         let bytes = self.file(piece.file)?.read(range.start, range.end - range.start)?;
@@ -98,17 +122,34 @@ impl PieceReader {
         if let Some(bytes) = find(&mut self.caches().blocks, &key) {
             return Ok(bytes);
         }
-        let length = block.raw_bytes as usize;
-        let stored = self.read_stored(piece)?;
-        let spare = self.caches().spare_decompressor.take();
-        let mut decompressor = spare.unwrap_or_default();
-        let raw = decompressor.decompress(&stored, length).ok();
-        let damaged = || StoreError::damaged(format_args!("{} at byte {}", key.0, key.1));
-        let bytes = Bytes::from(raw.filter(|raw| raw.len() == length).ok_or_else(damaged)?);
+        let bytes = self.unpack(piece, block, Bytes::copy_from_slice)?;
         let mut caches = self.caches();
-        caches.spare_decompressor = Some(decompressor);
         caches.blocks.truncate(BLOCKS - 1);
         caches.blocks.push_front((key, bytes.clone()));
         Ok(bytes)
+    }
+
+    /// Calls `take` with the decompressed bytes of a piece's block.
+    fn unpack<T>(&self, piece: &Piece, block: Block, take: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        let key = (piece.file, piece.position);
+        let spare = self.caches().unpackers.pop();
+        let mut unpacker = spare.unwrap_or_default();
+        if unpacker.holds != Some(key) {
+            let length = block.raw_bytes as usize;
+            let Unpacker { decompressor, raw, .. } = &mut unpacker;
+            raw.clear();
+            raw.reserve(length);
+            let unpacked = decompressor.decompress_to_buffer(&self.read_stored(piece)?, raw);
+            if unpacked.ok() != Some(length) {
+                return Err(StoreError::damaged(format_args!("{} at byte {}", key.0, key.1)));
+            }
+            unpacker.holds = Some(key);
+        }
+        let taken = take(&unpacker.raw);
+        let mut caches = self.caches();
+        if caches.unpackers.len() < UNPACKERS {
+            caches.unpackers.push(unpacker);
+        }
+        Ok(taken)
     }
 }

@@ -154,12 +154,11 @@ impl View {
             let lost = || ReadError::Payload(StoreError::damaged("a payload (it is missing)"));
             let piece = piece.ok_or_else(lost)?;
             let part = piece.part(0, piece.length.min(length - done));
-            let bytes = self.payloads.read(&part).map_err(ReadError::Payload)?;
             if part.length == length {
-                return Ok(bytes);
+                return self.payloads.read(&part).map_err(ReadError::Payload);
             }
             gathered.reserve((length - done) as usize);
-            gathered.extend_from_slice(&bytes);
+            self.payloads.read_onto(&part, &mut gathered).map_err(ReadError::Payload)?;
         }
         Ok(gathered.freeze())
     }
