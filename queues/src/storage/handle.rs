@@ -371,9 +371,7 @@ impl Storage {
 
     /// Whether there is room, with the log's part of the reserve file, for a small transaction.
     pub fn can_write(&self) -> Result<bool> {
-        let Shared { files, reserve, sizes, .. } = &self.shared;
-        let for_the_log = reserve.held_bytes().saturating_sub(sizes.reserve_bytes / 2);
-        Ok(files.free_bytes()?.saturating_add(for_the_log) >= sizes.reserve_bytes / 4)
+        Ok(self.shared.room_for_the_log()? >= self.shared.sizes.reserve_bytes / 4)
     }
 
     /// Measures the disk space that the storage takes, and keeps the result for the report.

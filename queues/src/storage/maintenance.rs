@@ -16,7 +16,7 @@ use super::shared::{Shared, lock};
 use super::sizes::Sizes;
 use super::unflushed::Totals;
 use crate::base::error::Result;
-use crate::base::files::FileName;
+use crate::base::files::{FileName, PAGE_BYTES};
 
 /// A flush is due after this many entries, which bounds the time that a start takes.
 const FLUSH_ENTRIES: u64 = 16 << 10;
@@ -27,6 +27,8 @@ const QUIET_AFTER: Duration = Duration::from_secs(2);
 const ERASE_EVERY: Duration = Duration::from_secs(12);
 /// The pause between two files that a busy storage compresses.
 const COMPRESS_EVERY: Duration = Duration::from_secs(10);
+/// The room that is needed to begin a log file.
+const NEW_FILE_BYTES: u64 = 4 * PAGE_BYTES;
 /// The number of the newest log files that stay in the page cache.
 const CACHED_FILES: u64 = 5;
 
@@ -177,14 +179,18 @@ impl Maintenance {
         };
         let replay_from = self.saver.saved().marker.replay_from;
         let is_asked_to_erase = erases || self.saver.erase_through > self.erasing;
-        let begins_erasing = is_asked_to_erase && (now >= self.erase_at || effort >= Effort::Erase);
+        // A failed write to the log would fail every later commit too.
+        let can_begin_file = shared.room_for_the_log()? >= NEW_FILE_BYTES;
+        let begins_erasing = is_asked_to_erase
+            && can_begin_file
+            && (now >= self.erase_at || effort >= Effort::Erase);
         let mut worth = shared.sizes.worth_tidying();
         if effort >= Effort::Reclaim {
             worth /= 16;
         }
         let has_long_tail = is_tidying && replay_from.offset + totals.log_bytes >= worth;
 
-        if begins_erasing || has_long_tail {
+        if begins_erasing || (has_long_tail && can_begin_file) {
             let mut appender = lock(appender);
             let end = appender.end(shared)?;
             // A file that holds only its first statement has nothing to clean.

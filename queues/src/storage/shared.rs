@@ -103,6 +103,12 @@ impl Shared {
         Ok(self.free_bytes()? < 2 * self.sizes.busy_garbage())
     }
 
+    /// The bytes that the log can still write, with its part of the reserve file.
+    pub(super) fn room_for_the_log(&self) -> Result<u64> {
+        let its_part = self.reserve.held_bytes().saturating_sub(self.sizes.reserve_bytes / 2);
+        Ok(self.files.space()?.free.saturating_add(its_part))
+    }
+
     /// Fails if the directory, or a log file that a start would replay, has been taken away.
     pub(super) fn check_in_place(&self) -> Result<()> {
         loop {
