@@ -40,6 +40,11 @@ pub trait Index: Send + Sync {
     fn was_interrupted(&self) -> bool {
         false
     }
+
+    /// Opens an interrupted index as it is, although it could not be checked.
+    fn accept_interrupted(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// An index of which every use fails with this error.

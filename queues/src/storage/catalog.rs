@@ -73,7 +73,7 @@ pub(super) struct CatalogFile {
     pub(super) size: FileSize,
     /// Whether all that lies between the pieces has been wiped since they last changed.
     pub(super) is_wiped: bool,
-    /// Whether cleaning could not read the file, and so leaves it alone until its pieces change.
+    /// Whether cleaning could not read the file, and so moves nothing more until its pieces change.
     pub(super) is_unreadable: bool,
 }
 

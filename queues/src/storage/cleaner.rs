@@ -64,11 +64,14 @@ impl Cleaner {
             Job::Clean => {
                 let pieces = pieces()?;
                 let moving = to_move(&file, &pieces, shared.sizes.block());
-                if moving.is_empty() || room < shared.sizes.block() {
-                    unless_damaged(wipe(shared, name, &pieces))?.is_some()
-                } else {
-                    self.move_some(shared, saver, name, moving, room)?
+                let must_move = !moving.is_empty() && room >= shared.sizes.block();
+                if must_move && self.move_some(shared, saver, name, moving, room)? {
+                    return Ok(());
                 }
+                // Pieces that cannot be read stay, and the garbage around them still goes.
+                let was_wiped = unless_damaged(wipe(shared, name, &pieces))?.is_some();
+                shared.catalog_mut().update(name, |file| file.is_wiped = true);
+                was_wiped && !must_move
             }
             Job::Compress => {
                 let pieces = pieces()?;

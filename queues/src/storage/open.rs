@@ -110,15 +110,17 @@ pub(super) fn open(parts: Parts, permit: &dyn Fn(&Rollback) -> Result<()>) -> Re
     let reserve = Reserve::new(files.clone(), sizes.reserve_bytes, reserve_bytes);
 
     let mut mended = Vec::new();
-    let (saved, catalog) = reserve.retry(Claim::Cleaning, || {
-        load_index(&*files, &mut *index, mark.saves, &listed, &mut mended)
-    })?;
+    let Loaded { saved, catalog, is_checkpoint_damaged } = reserve
+        .retry(Claim::Cleaning, || {
+            load_index(&*files, &mut *index, mark.saves, &listed, &mut mended)
+        })?;
     let marker = &saved.marker;
-    let is_checkpoint_whole = (marker.first_file..marker.file)
-        .all(|number| size_of(FileName::Checkpoint(number)).is_some())
+    let is_checkpoint_whole = !is_checkpoint_damaged
+        && (marker.first_file..marker.file)
+            .all(|number| size_of(FileName::Checkpoint(number)).is_some())
         && size_of(FileName::Checkpoint(marker.file)).is_some_and(|size| size.length >= saved.end);
     if !is_checkpoint_whole {
-        mended.push("checkpoint/ was incomplete, and is made again from the index".into());
+        mended.push("checkpoint/ was damaged, and is made again from the index".into());
     }
 
     let last_file = listed.iter().filter_map(|(name, _)| log_number(*name)).max().unwrap_or(0);
@@ -159,8 +161,10 @@ pub(super) fn open(parts: Parts, permit: &dyn Fn(&Rollback) -> Result<()>) -> Re
             .filter(|name| *name == FileName::HighWater || log_number(*name) >= Some(end.file));
         shared.files.keep_as_evidence(&evidence.collect::<Vec<_>>())?;
         if rollback.wiped.is_some() {
-            // The file may be missing, which must not be taken for a removal while it was in use.
-            shared.set_first_replayed_file(end.file + 1);
+            // A missing file would be taken for one that was removed while it was in use.
+            if size_of(FileName::Log(end.file)).is_none() {
+                shared.files.create(FileName::Log(end.file))?;
+            }
         }
         record_loss(&shared, &mut appender, &rollback, is_member.then_some(DiskId(random)))?;
         // The damaged part of the log must not be needed again.
@@ -174,6 +178,13 @@ fn log_number(name: FileName) -> Option<u64> {
     if let FileName::Log(number) = name { Some(number) } else { None }
 }
 
+/// An index that is ready for use.
+struct Loaded {
+    saved: Saved,
+    catalog: Catalog,
+    is_checkpoint_damaged: bool,
+}
+
 /// Brings the index level with the checkpoint, which has had `saves` at least, and reads its
 /// catalog of files.
 fn load_index(
@@ -182,18 +193,27 @@ fn load_index(
     saves: u64,
     listed: &[(FileName, FileSize)],
     mended: &mut Vec<String>,
-) -> Result<(Saved, Catalog)> {
+) -> Result<Loaded> {
     let mut listed = listed.to_vec();
     listed.retain(|(name, _)| matches!(name, FileName::Log(_) | FileName::Segment(_)));
-    let loaded =
-        catch_up(files, index, saves).and_then(|saved| Ok((saved, Catalog::load(index, &listed)?)));
+    let load = |index: &dyn Index, saved, is_checkpoint_damaged| {
+        Ok(Loaded { saved, catalog: Catalog::load(index, &listed)?, is_checkpoint_damaged })
+    };
+    let loaded = catch_up(files, index, saves).and_then(|saved| load(index, saved, false));
     let Err(StoreError::Damaged(cause)) = loaded else { return loaded };
-    let last = last_sound_save(files, saves, &cause)?;
+    let last = match last_sound_save(files, saves, &cause) {
+        // Only the crash speaks against the index, which is now the one copy of the rows.
+        Err(StoreError::Damaged(_)) if index.was_interrupted() => {
+            index.accept_interrupted()?;
+            return load(index, catch_up(files, index, saves)?, true);
+        }
+        last => last?,
+    };
     rebuild(files, index, &last)?;
     if !index.was_interrupted() {
         mended.push(format!("{cause} was damaged, and the index was rebuilt from the checkpoint"));
     }
-    Ok((last, Catalog::load(index, &listed)?))
+    load(index, last, false)
 }
 
 /// Cuts the log at its hole, and records that acknowledged data may be missing. A member of a

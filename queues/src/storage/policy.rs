@@ -50,7 +50,9 @@ fn garbage(file: &CatalogFile) -> u64 {
 /// Whether an erasure through this log file still has something to wipe in a file.
 pub(super) fn needs_erasing(name: FileName, file: &CatalogFile, erase_through: u64) -> bool {
     let is_covered = !matches!(name, FileName::Log(number) if number > erase_through);
-    is_covered && (file.row.has_dead_records || file.row.pieces == 0) && !file.is_unreadable
+    // Dead records that share a damaged block with live ones can be neither moved nor wiped.
+    let is_stuck = file.is_unreadable && file.is_wiped;
+    is_covered && (file.row.has_dead_records || file.row.pieces == 0) && !is_stuck
 }
 
 /// The most pressing job among the files that may be changed.
@@ -63,7 +65,8 @@ pub(super) fn choose(
         files.iter().find(|(name, file)| is_due(*name, file)).map(|(name, _)| (*name, job))
     };
     // With no room to move anything, a file that has been wiped cannot be helped.
-    let can_clean = |file: &CatalogFile| !file.is_unreadable && (now.may_move || !file.is_wiped);
+    // Nor can one whose pieces cannot be read.
+    let can_clean = |file: &CatalogFile| !file.is_wiped || (now.may_move && !file.is_unreadable);
     let erase = || {
         let through = now.erase_through?;
         first(Job::Clean, &|name, file| needs_erasing(name, file, through) && can_clean(file))

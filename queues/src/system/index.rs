@@ -132,7 +132,9 @@ pub(crate) fn explain(verb: &str, path: &Path, error: fjall::Error) -> StoreErro
                 ErrorKind::UnexpectedEof
                 | ErrorKind::InvalidData
                 | ErrorKind::InvalidInput
-                | ErrorKind::NotFound => damaged(&error),
+                | ErrorKind::NotFound
+                // fjall takes a keyspace that lacks a file for a new one, and makes it again.
+                | ErrorKind::AlreadyExists => damaged(&error),
                 _ if is_unreadable => damaged(&error),
                 _ => failed(verb, path)(error),
             }
@@ -252,5 +254,12 @@ impl Index for FjallIndex {
 
     fn was_interrupted(&self) -> bool {
         self.was_interrupted
+    }
+
+    fn accept_interrupted(&mut self) -> Result<()> {
+        if self.open.is_err() {
+            self.open = Ok(open(&self.path)?);
+        }
+        self.changing().checksums.record()
     }
 }

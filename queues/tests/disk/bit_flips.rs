@@ -12,7 +12,7 @@ use bytes::Bytes;
 use tempfile::TempDir;
 use tidepost_queues::{CheckCursor, Disk, Effort, LocalDisk, Transaction};
 
-use crate::{address, noise, numbers, payload, row, tree};
+use crate::{address, erasure, noise, numbers, overwrite, payload, row, tree};
 
 /// The number of rows, and of payloads.
 const COUNT: u8 = 60;
@@ -127,4 +127,50 @@ fn an_index_and_a_checkpoint_that_are_both_damaged_are_refused_untouched() {
         "{refusal}"
     );
     assert!(tree(dir.path()) == before);
+}
+
+#[test]
+fn a_damaged_checkpoint_is_no_harm_although_a_crash_has_interrupted_the_index() {
+    let mut files = killed_directory();
+    for (path, bytes) in &mut files {
+        if path.starts_with("checkpoint") || path.ends_with("checksums") {
+            bytes[30] ^= 1;
+        }
+    }
+    files.insert("index/changing".into(), Vec::new());
+    let dir = TempDir::new().unwrap();
+    write_files(dir.path(), &files);
+    let disk = LocalDisk::open(dir.path()).unwrap();
+    assert!(disk.storage().report().last_mended.unwrap().contains("checkpoint/"));
+    disk.storage().settle(Effort::Reclaim).unwrap();
+    drop(disk);
+    // The checkpoint has been made again, so the index can now be rebuilt from it.
+    fs::remove_dir_all(dir.path().join("index")).unwrap();
+    assert_eq!(numbers(&LocalDisk::open(dir.path()).unwrap()), Vec::from_iter(1..=COUNT));
+}
+
+#[test]
+fn a_damaged_block_keeps_no_other_part_of_its_file_from_being_erased() {
+    const LENGTH: usize = 40_000;
+    let dir = TempDir::new().unwrap();
+    let disk = LocalDisk::open(dir.path()).unwrap();
+    // Each compresses to a block of its own, in which its first 50 bytes can be seen.
+    for number in 1..=3 {
+        disk.commit(&payload(number, noise(number, 50).repeat(LENGTH / 50).into())).unwrap();
+    }
+    disk.storage().settle(Effort::Compress).unwrap();
+    drop(disk);
+    overwrite(&dir.path().join("segments/000000000001.seg"), 0, &[0]);
+    let is_stored = |number| {
+        let holds = |file: &Vec<u8>| file.windows(50).any(|bytes| bytes == noise(number, 50));
+        tree(dir.path()).values().any(holds)
+    };
+    let disk = LocalDisk::open(dir.path()).unwrap();
+    for number in [2, 3] {
+        assert!(is_stored(number));
+        disk.commit(&erasure(number, LENGTH)).unwrap();
+        disk.storage().settle(Effort::Erase).unwrap();
+        assert!(!is_stored(number) && !disk.storage().report().is_erasing);
+    }
+    assert!(is_stored(1) && disk.read(address(1), 1).is_err());
 }

@@ -191,3 +191,19 @@ fn a_directory_that_is_made_a_second_time_says_so() {
         assert_eq!(loss(&data.open(WITH_PEERS).unwrap()), expected);
     }
 }
+
+#[test]
+fn a_crash_just_after_the_loss_of_a_whole_file_was_accepted_does_not_stop_later_starts() {
+    let data = Data::new(1000);
+    fs::remove_file(data.path(FIRST_LOG)).unwrap();
+    fs::write(data.path("accept-loss"), "").unwrap();
+    let checkpoint = tree(&data.path("checkpoint"));
+    drop(data.open(ALONE).unwrap());
+    // The loss is on record in the log, and the flush that follows has not happened.
+    checkpoint.iter().for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+    fs::remove_dir_all(data.path("index")).unwrap();
+    data.truncate("high-water", 0);
+    let disk = data.open(ALONE).unwrap();
+    put(&*disk, 1, 1).unwrap();
+    assert_eq!((numbers(&*disk), loss(&disk)), (vec![1], Some(Loss::RolledBack)));
+}

@@ -4,8 +4,7 @@
 //! - `settings`, `submission`, `error`: a node's configuration, a write, and why a call failed.
 //! - `reading`, `feed`: reading the records of one stream, and of all streams together.
 //! - `apply`: the program's own validation and key-value state for a stream.
-//! - `status`, `disk`, `event`, `membership`: what a node, or a cluster's member, reports of
-//! itself.
+//! - `status`, `disk`, `event`, `membership`: what a node or a cluster's member reports of itself.
 //! - `queued`, `upkeep`, `bundle`: an operator's work on queues, history and replication by file.
 //!
 //! These doc comments are the embedder's reference, and the names must stay the same in later
