@@ -153,7 +153,7 @@ fn a_peer_that_needs_no_link_is_calm_and_refusals_stay_text() {
     scene.show(json!({
         "peers": [scene.peer(json!({})), scene.peer(far), scene.peer(ship)],
         "refused": [{ "reason": "bad_seal", "count": 2, "last": MARKUP }],
-        "relay_deltas": 5, "relay_bytes": 2048,
+        "relay_deltas": 5, "relay_bytes": 2048, "relay_limit_bytes": 10_u64 << 30,
     }));
     assert_eq!(
         browser.texts("#headline, #detail"),
