@@ -307,3 +307,25 @@ fn a_dead_letter_that_a_recovery_made_at_the_host_is_made_again_after_a_second_l
     assert_eq!(sim.committed("north", "a@north"), numbered(0..2));
     assert_eq!(dead_letters(&sim, "north"), [Rejection::Overtaken]);
 }
+
+#[test]
+fn a_delta_that_moved_in_one_recovery_and_was_then_deleted_does_not_commit_in_the_next() {
+    let mut sim = pair(1);
+    sim.configure_peer("south", "north", |peer| peer.follow.clear());
+    sim.heal_and_settle();
+    one_by_one(&mut sim, "north", "a@north", numbered(0..5));
+    sim.append("south", "a@north", ["old"]);
+    sim.heal_and_settle();
+    // Only south's delta comes back, as the first of the stream. Its outcome still says sixth.
+    sim.wipe("north");
+    sim.heal_and_settle();
+    assert_eq!(sim.committed("north", "a@north"), ["old"]);
+
+    outcome(&mut sim, "north", change("a@north", Change::Delete));
+    sim.append("north", "a@north", ["new"]);
+    sim.configure_peer("south", "north", |peer| peer.follow = patterns(&["*"]));
+    sim.heal_and_settle();
+    sim.wipe("north");
+    sim.heal_and_settle();
+    assert_eq!(sim.committed("north", "a@north"), ["new"]);
+}

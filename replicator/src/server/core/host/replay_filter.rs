@@ -250,6 +250,10 @@ impl<'a> ReplayFilter<'a> {
             // A later delta of its lane is in the history, so an earlier recovery made this one a
             // dead letter, which has now been lost too.
             PriorOutcome::Stranded(committed)
+        } else if self.recovered.forked == 0 && self.stamp < self.recovered.resumed_at {
+            // Its stamp lies in the part that did not come back, and its index beyond. An earlier
+            // recovery has shortened the history, and may have committed it again in that part.
+            PriorOutcome::Stranded(committed)
         } else {
             PriorOutcome::Lost
         })
