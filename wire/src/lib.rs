@@ -50,6 +50,7 @@ pub use {
     cluster::role::{ClusterState, DiskId, Lease, RoleChange, RoleRecord, Tenure},
     data::applied::{AppliedRun, Placement, ResumePoint},
     data::batch::{Authorship, Batch, BatchHeader},
+    data::erasure::Erasure,
     data::message::Message,
     data::outcome::{Outcomes, RunOutcomes, SealedOutcomes},
     data::proof::{CommitProof, ProofVerifier, Statement},

@@ -33,7 +33,7 @@ const DROPPED_LINES: &str = "tidepost_log_lines_dropped_total";
 
 /// Every reason for which something can be refused. A new reason must be added here, so that its
 /// counter starts at 0.
-const REASONS: [&str; 37] = [
+const REASONS: [&str; 38] = [
     "bad_seal",
     "disk_full",
     "diverged",
@@ -45,6 +45,7 @@ const REASONS: [&str; 37] = [
     "key_reused",
     "malformed",
     "misaddressed",
+    "needs_upgrade",
     "not_a_peer",
     "not_a_relay",
     "not_carried",

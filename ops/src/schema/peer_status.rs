@@ -76,6 +76,9 @@ pub(crate) struct PeerStatusBody {
     pub(crate) kept_bytes: u64,
     /// How far back those deltas reach: the age in seconds of the oldest. Null if none is kept.
     pub(crate) kept_age_s: Option<u64>,
+    /// Whether the peer has yet to confirm that it has erased its copies of the deltas that have
+    /// been trimmed or deleted here.
+    pub(crate) erasing: bool,
     /// The smoothed time from sending a message to its ack.
     pub(crate) ack_delay_ms: Option<f64>,
     /// Seconds until the next dial or resend.
@@ -131,6 +134,7 @@ impl PeerStatusBody {
             window_bytes: peer.window_bytes,
             kept_bytes: peer.kept.bytes,
             kept_age_s: peer.kept.oldest.map(|age| age.as_secs()),
+            erasing: peer.is_erasing,
             ack_delay_ms: peer.ack_delay.map(|delay| delay.as_micros() as f64 / 1000.0),
             retry_in_s: peer.retry_in.map(seconds),
             last_error: peer.last_error.clone(),

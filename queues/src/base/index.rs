@@ -14,6 +14,17 @@ use super::transaction::RowChanges;
 /// Rows in the order of their keys, as they were when the iterator was made.
 pub type RowIter = Box<dyn Iterator<Item = Result<(Vec<u8>, Bytes)>> + Send>;
 
+/// How much of the space that old versions of rows take is worth a rewrite.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Compaction {
+    /// Only the bounded merging that keeps lookups quick.
+    Routine,
+    /// Also a rewrite of an index that is largely deleted rows.
+    Tidy,
+    /// A rewrite of whatever has grown since the last one, which an operator has asked for.
+    Complete,
+}
+
 /// A sorted key-value store. It reports damage as `StoreError::Damaged`, and never as a wrong row.
 pub trait Index: Send + Sync {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>>;
@@ -24,10 +35,9 @@ pub trait Index: Send + Sync {
     /// before.
     fn ingest(&self, parts: &[&RowChanges]) -> Result<()>;
 
-    /// Does a bounded piece of merging, if any is due and `room` bytes are enough for it. With
-    /// `is_thorough` it also rewrites an index that is largely deleted rows. Returns whether it did
-    /// anything.
-    fn compact(&self, room: u64, is_thorough: bool) -> Result<bool>;
+    /// Does a piece of merging, if any is due and `room` bytes are enough for it. Returns whether it
+    /// did anything.
+    fn compact(&self, room: u64, compaction: Compaction) -> Result<bool>;
 
     /// Removes every row. This works on an index that is damaged or could not be opened.
     fn clear(&mut self) -> Result<()>;
@@ -63,7 +73,7 @@ impl Index for Unusable {
         Err(self.0.clone())
     }
 
-    fn compact(&self, _: u64, _: bool) -> Result<bool> {
+    fn compact(&self, _: u64, _: Compaction) -> Result<bool> {
         Err(self.0.clone())
     }
 

@@ -10,6 +10,8 @@ use std::ops::Range;
 
 use tidepost_wire::{DeltaId, Place, ServerName, StreamRef};
 
+use super::error::{Result, StoreError};
+
 /// The first byte of a key. Tables whose rows change alike have numbers that are close.
 ///
 /// These numbers, the keys and the types of the values are frozen: see `docs/disk-format.md` before
@@ -61,6 +63,8 @@ pub(crate) enum Table {
     Guests = 0x30,
     SharedFiles = 0x31,
     KeptFloors = 0x33,
+    OwedErasures = 0x34,
+    KeptIndexes = 0x35,
     KeySets = 0x36,
     Clock = 0x38,
     StreamUsers = 0x39,
@@ -73,6 +77,8 @@ pub(crate) enum Table {
     HistoryIndex = 0x42,
     Receipts = 0x43,
     Aside = 0x45,
+    KeptByStream = 0x46,
+    KeptBlocks = 0x47,
     FoldedLanes = 0x48,
     TransientReceipts = 0x49,
 
@@ -83,6 +89,8 @@ pub(crate) enum Table {
     RetiredReceipts = 0x65,
     RecoveredRuns = 0x66,
     UsedInvites = 0x67,
+    Tombstones = 0x68,
+    FoldedThrough = 0x69,
     PackedKeys = 0x6a,
     FoldedReceipts = 0x6b,
 
@@ -163,6 +171,15 @@ impl<V> Key<V> {
     pub(crate) fn into_bytes(self) -> Vec<u8> {
         self.0
     }
+}
+
+/// The stream with which a key begins, after its table's byte.
+pub(crate) fn stream_in_key(key: &[u8]) -> Result<StreamRef> {
+    let mut names = key[1..].split(|byte| *byte == 0).map(|name| str::from_utf8(name).ok());
+    let host = names.next().flatten().and_then(|host| host.parse().ok());
+    let name = names.next().flatten().and_then(|name| name.parse().ok());
+    let stream = host.zip(name).map(|(host, name)| StreamRef { host, name });
+    stream.ok_or_else(|| StoreError::damaged("a stream's name in the key of a row"))
 }
 
 #[cfg(test)]

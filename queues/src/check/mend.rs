@@ -12,31 +12,15 @@ use tidepost_wire::{Position, StreamRef};
 use crate::base::error::Result;
 use crate::engine::handle::HistoryTables;
 use crate::tables::history::archive::{ArchivedRun, Section};
-use crate::tables::history::commit_index::{HistoryEntry, IndexRow, StoredRun, entry_key};
+use crate::tables::history::commit_index::{HistoryEntry, StoredRun};
 
 impl HistoryTables<'_> {
     /// Replaces the run at `position` with `sound`, and frees its damaged payload. The run's entry
     /// must be readable.
     pub fn mend_run(&mut self, position: Position, sound: StoredRun) -> Result<()> {
-        self.store.rows.open.rearranges = true;
-        if let Some(IndexRow { records, entry: Some(old) }) = self.get(entry_key(position))? {
-            self.release_payload(&old.run.payload)?;
-            self.put(
-                entry_key(position),
-                &IndexRow { records, entry: Some(HistoryEntry { run: sound, ..old }) },
-            );
-        } else if let Some(section) =
-            self.sections_after(&sound.stream, sound.placement.before.place, 1)?.pop()
-        {
-            let mut runs = self.read_section(&section)?.to_vec();
-            let stream = sound.stream.clone();
-            if let Some(run) = runs.iter_mut().find(|run| run.position == position) {
-                self.release_payload(&run.entry.run.payload)?;
-                run.entry.run = sound;
-            }
-            self.replace_section(&stream, &section, &runs)?;
-        }
-        Ok(())
+        // The copy may have records that have been trimmed here.
+        self.begin_erasing(&sound.stream)?;
+        self.replace_run(position, sound)
     }
 
     /// Replaces an unreadable archive section with a new one made from `entries`, which must have
@@ -56,6 +40,7 @@ impl HistoryTables<'_> {
                 payload,
             });
         }
+        self.begin_erasing(stream)?;
         self.replace_unreadable(stream, section, &archived)
     }
 }

@@ -192,7 +192,7 @@ impl Rows {
                 );
             }
         }
-        match self.verify_run(&entry, checker, so_far) {
+        match self.verify_run(&entry, checker, missing, so_far) {
             Ok(()) => so_far.reached = Some(entry.run.after),
             Err(what) => {
                 so_far.add_fault(before.place, entry.run.after, describe(stream, &before, what))
@@ -207,6 +207,7 @@ impl Rows {
         &self,
         entry: &HistoryEntry,
         checker: &mut Checker<'_>,
+        missing: &Missing,
         so_far: &mut Verified,
     ) -> Result<(), &'static str> {
         let stream = checker.stream;
@@ -231,7 +232,17 @@ impl Rows {
             checker.keys.allow_author(placement, &stream.host, &run),
             "no key known for its origin made the seal",
         )?;
-        for (_, delta) in run.deltas() {
+        // A trim may have overtaken the check, so the holes are read again before this is a fault.
+        let erased_through = run.erased_through(entry.run.after.place);
+        let hides_erased = |missing: &Missing| {
+            missing.hides(&entry.run)
+                || missing.missing_before(&entry.run).unwrap_or(0) >= erased_through
+        };
+        ensure(
+            hides_erased(missing) || self.missing(stream).is_ok_and(|now| hides_erased(&now)),
+            "records are erased that were not trimmed",
+        )?;
+        for (_, delta) in run.deltas().filter(|(_, delta)| !delta.records().is_erased()) {
             ensure(delta.check().is_ok(), "a delta's records are not what it says")?;
             so_far.deltas += 1;
             so_far.records += u64::from(delta.records().count());

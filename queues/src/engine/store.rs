@@ -49,6 +49,12 @@ pub struct Store {
     pub(crate) may_have_garbage: bool,
     /// The stream at which the search for history to erase resumes. `None` is the first.
     pub(crate) erasing_from: Option<StreamRef>,
+    /// How often an origin has come to be owed an erasure since the store was opened.
+    pub(crate) erasures_noted: u64,
+    /// The size of the kept batches that erased copies have replaced since the store was opened.
+    pub(crate) rewritten_kept_bytes: u64,
+    /// How many deleted streams have been erased since the store was opened.
+    pub(crate) deletes_erased: u64,
     /// A copy of the row that lists the peers which a recovery has not finished comparing with.
     pub(crate) pending_peers: BTreeMap<ServerName, PendingPeer>,
     /// Whether the server may commit new writes to its own streams. False from the start of a
@@ -90,6 +96,9 @@ impl Store {
             branch: Branch { id: 0, opened_at: meta.position },
             may_have_garbage: true,
             erasing_from: None,
+            erasures_noted: 0,
+            rewritten_kept_bytes: 0,
+            deletes_erased: 0,
             meta,
             next_addresses: BTreeMap::new(),
             first_alarm: Some(SteadyTime(0)),

@@ -16,11 +16,13 @@ use super::format1::APPLIED;
 use crate::base::address::{Address, Arena, Purpose, length_of};
 use crate::base::disk::Disk;
 use crate::base::error::{Result, StoreError};
+use crate::base::table::{Table, stream_in_key};
 use crate::base::transaction::{Payload, Released, Transaction};
 use crate::check::references::referenced_payloads;
 use crate::engine::payload::slot_address;
 use crate::engine::rows::decode_row;
 use crate::storage::{Adopted, Storage};
+use crate::tables::history::erasing::erasing_row;
 
 // The tables that only format 1 has.
 const SEGMENTS: u8 = 0x02;
@@ -30,6 +32,10 @@ const SPARSE: u8 = 0x21;
 const ROW_SHARES: u8 = 0x22;
 const PAYLOADS: u8 = 0x81;
 const SENT_PAYLOADS: u8 = 0xc2;
+
+// The tables whose rows need more than a copy.
+const OUTBOXES: u8 = Table::Outboxes as u8;
+const MISSING: u8 = Table::Missing as u8;
 
 /// A transaction is committed once it has about this many bytes.
 const TRANSACTION_BYTES: u64 = 256 << 10;
@@ -138,6 +144,16 @@ impl<'a> Converter<'a> {
                 self.moved.insert(number_in(&key)?, decode_row(&key, &value)?);
             }
             PAYLOADS | SENT_PAYLOADS => self.add_payload(&key, value)?,
+            // The row gains a last field, `erased_bytes`, which is 0.
+            OUTBOXES => {
+                self.transaction.rows.insert(key, Some([&value[..], &[0]].concat().into()));
+            }
+            // Format 1 kept the hidden records of the first run that stays.
+            MISSING => {
+                let (erasing_key, erasing) = erasing_row(&stream_in_key(&key)?);
+                self.transaction.rows.insert(erasing_key, Some(erasing));
+                self.transaction.rows.insert(key, Some(value));
+            }
             _ => {
                 for (range, purpose) in referenced_payloads(&key, &value)? {
                     self.referenced.add(range, purpose);

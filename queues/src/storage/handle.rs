@@ -26,6 +26,7 @@ use crate::base::address::{Address, Purpose};
 use crate::base::disk::Disk;
 use crate::base::error::{Result, StoreError};
 use crate::base::files::FileName;
+use crate::base::index::Compaction;
 use crate::base::space::DiskSpace;
 use crate::base::transaction::{Transaction, check_keys};
 use crate::log::cursor::LogState;
@@ -247,7 +248,7 @@ impl Storage {
             self.with_maintenance(|maintenance| {
                 if is_flush_due(shared.view.recent().unflushed.totals, shared.sizes, 1) {
                     maintenance.saver.flush(shared)?;
-                    shared.view.index().compact(shared.files.free_bytes()?, false)?;
+                    shared.view.index().compact(shared.files.free_bytes()?, Compaction::Routine)?;
                 }
                 Ok(())
             })?;

@@ -17,6 +17,7 @@ use super::sizes::Sizes;
 use super::unflushed::Totals;
 use crate::base::error::Result;
 use crate::base::files::{FileName, PAGE_BYTES};
+use crate::base::index::Compaction;
 
 /// A flush is due after this many entries, which bounds the time that a start takes.
 const FLUSH_ENTRIES: u64 = 16 << 10;
@@ -48,7 +49,7 @@ pub enum Effort {
     Erase,
     /// The step frees all the space that is worth freeing.
     Reclaim,
-    /// The step compresses whatever has not been.
+    /// The step compresses whatever has not been, and rewrites the index and the checkpoint.
     Compress,
 }
 
@@ -135,8 +136,13 @@ impl Maintenance {
 
         let mut has_worked = self.flush_if_due(shared, appender, now, effort, is_tidying)?;
         has_worked |= self.clean(shared, now, is_tidying, may_compress)?;
-        has_worked |= shared.view.index().compact(shared.files.free_bytes()?, is_tidying)?;
-        has_worked |= self.saver.renew_some(shared)?;
+        let compaction = match effort {
+            Effort::Compress => Compaction::Complete,
+            _ if is_tidying => Compaction::Tidy,
+            _ => Compaction::Routine,
+        };
+        has_worked |= shared.view.index().compact(shared.files.free_bytes()?, compaction)?;
+        has_worked |= self.saver.renew_some(shared, compaction)?;
         shared.reserve.refill()?;
         Ok(has_worked)
     }

@@ -12,7 +12,7 @@ use tidepost_wire::{decode, encode};
 use super::checkpoint::{Frame, Marker, Position, next_frame};
 use crate::base::error::{Result, StoreError};
 use crate::base::files::{FileName, Files};
-use crate::base::index::Index;
+use crate::base::index::{Compaction, Index};
 use crate::base::transaction::RowChanges;
 
 /// The key of the index's marker. It sorts before every other key.
@@ -108,7 +108,7 @@ pub(super) fn rebuild(files: &dyn Files, index: &mut dyn Index, last: &Saved) ->
         position = stored.end;
         if gathered.len() >= STEP_ROWS {
             index.ingest(&[&mem::take(&mut gathered)])?;
-            while index.compact(files.free_bytes()?, false)? {}
+            while index.compact(files.free_bytes()?, Compaction::Routine)? {}
         }
     }
     // The marker comes last, so that a crash before this leaves an index that is rebuilt again.

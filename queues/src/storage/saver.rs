@@ -19,7 +19,7 @@ use super::unflushed::Unflushed;
 use crate::base::address::Address;
 use crate::base::error::{Result, unless_damaged};
 use crate::base::files::FileName;
-use crate::base::index::Index;
+use crate::base::index::{Compaction, Index};
 use crate::base::transaction::RowChanges;
 use crate::log::cursor::Cursor;
 
@@ -139,14 +139,18 @@ impl Saver {
 
     /// Copies some rows to a new checkpoint, if the old one is damaged or much larger than a new
     /// one would be. Returns whether it did.
-    pub(super) fn renew_some(&mut self, shared: &Shared) -> Result<bool> {
+    pub(super) fn renew_some(&mut self, shared: &Shared, compaction: Compaction) -> Result<bool> {
         let last = &self.saved.marker;
         let index_bytes = shared.view.index().bytes();
         if last.renew_from.is_none() && !self.must_renew {
             // A new checkpoint would be smaller than the last if the index has shrunk since.
             let share = index_bytes as f64 / last.renewed_index_bytes.max(1) as f64;
             let expected = (last.renewed_bytes as f64 * share.min(1.0)) as u64;
-            let is_long = self.saved.end > 2 * expected + shared.sizes.worth_tidying();
+            let allowance = match compaction {
+                Compaction::Complete => expected / 32 + shared.sizes.block(),
+                Compaction::Routine | Compaction::Tidy => expected + shared.sizes.worth_tidying(),
+            };
+            let is_long = self.saved.end > expected + allowance;
             if !is_long || shared.files.free_bytes()? < self.saved.end.min(index_bytes) {
                 return Ok(false);
             }

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::iter::Peekable;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use tidepost_wire::LogId;
 
 use super::check::CheckCursor;
@@ -18,6 +19,7 @@ use super::pieces::{Piece, Pieces, cut_out, stored_pieces};
 use super::shared::Hold;
 use crate::base::address::Address;
 use crate::base::error::{Result, StoreError, unless_damaged};
+use crate::base::files::PAGE_BYTES;
 use crate::base::index::RowIter;
 use crate::base::overlay::overlay;
 use crate::base::snapshot::{CHUNK_BYTES, SnapshotChunk};
@@ -145,9 +147,10 @@ impl Snapshot {
             && let Some((start, piece)) = self.next_live_piece()?
         {
             let part = piece.part(0, piece.length.min((self.chunk_bytes() - bytes) as u64));
-            self.reached = start.plus(part.length);
+            let (length, read) = self.read_front(part)?;
+            self.reached = start.plus(length);
             cut_out(&mut self.current, &(start..self.reached), |_| {});
-            if let Some(read) = unless_damaged(self.storage.shared.view.payloads.read(&part))? {
+            if let Some(read) = read {
                 bytes += ITEM_BYTES + read.len();
                 payloads.insert(start, Payload { purpose: piece.purpose, bytes: read });
             } else {
@@ -155,6 +158,18 @@ impl Snapshot {
             }
         }
         Ok((!payloads.is_empty()).then_some(SnapshotChunk::Payloads(payloads)))
+    }
+
+    /// Reads a piece, or only its first page if the whole cannot be read. Returns the length that
+    /// it has covered, and the bytes unless those are unreadable.
+    fn read_front(&self, piece: Piece) -> Result<(u64, Option<Bytes>)> {
+        let read = |piece| unless_damaged(self.storage.shared.view.payloads.read(piece));
+        let whole = read(&piece)?;
+        if whole.is_some() || piece.block.is_some() {
+            return Ok((piece.length, whole));
+        }
+        let page = piece.part(0, piece.length.min(PAGE_BYTES - piece.position % PAGE_BYTES));
+        Ok((page.length, read(&page)?))
     }
 
     /// The first piece that has been neither given nor released.

@@ -23,7 +23,7 @@ use super::files::failed;
 use super::index_checksums::Checksums;
 use crate::base::error::{Result, StoreError};
 use crate::base::filesystem;
-use crate::base::index::{Index, RowIter};
+use crate::base::index::{Compaction, Index, RowIter};
 use crate::base::transaction::RowChanges;
 
 /// The index's directory within a data directory.
@@ -38,6 +38,8 @@ const OPEN_TABLES: usize = 64;
 const DELETED_SHARE: u64 = 8;
 /// Fewer deletions than this are not worth that.
 const LEAST_DELETIONS: u64 = 256;
+/// Less growth than this is not worth that either, even when an operator asks.
+const LEAST_GROWTH: u64 = 64 << 10;
 /// A compaction is taken to write at most this many tables.
 const TABLES_IN_A_COMPACTION: u64 = 16;
 
@@ -52,6 +54,8 @@ struct Changing {
     checksums: Checksums,
     /// Whether a table has been added since a compaction last found nothing to do.
     may_need_compaction: bool,
+    /// The size of the tables after they were last rewritten whole, or 0 if they have not been.
+    rewritten_bytes: u64,
 }
 
 /// The index of one data directory.
@@ -77,7 +81,7 @@ impl FjallIndex {
             open => open,
         };
         let was_interrupted = checksums.is_noted_as_changing();
-        let changing = Changing { checksums, may_need_compaction: true }.into();
+        let changing = Changing { checksums, may_need_compaction: true, rewritten_bytes: 0 }.into();
         Ok(Self { path, table_bytes, open, changing, was_interrupted })
     }
 
@@ -199,14 +203,22 @@ impl Index for FjallIndex {
         changing.checksums.record()
     }
 
-    fn compact(&self, room: u64, is_thorough: bool) -> Result<bool> {
+    fn compact(&self, room: u64, compaction: Compaction) -> Result<bool> {
         let tree = &self.keyspace()?.tree;
         let bytes = tree.disk_space();
         let least_deletions = LEAST_DELETIONS.max(tree.approximate_len() as u64 / DELETED_SHARE);
         let before = tree.current_version().id();
+        let is_largely_deleted = tree.tombstone_count() >= least_deletions;
+        let rewritten_bytes = self.changing().rewritten_bytes;
+        let has_grown = bytes > rewritten_bytes + rewritten_bytes / 32 + LEAST_GROWTH;
+        let rewrites = bytes < room
+            && match compaction {
+                Compaction::Routine => false,
+                Compaction::Tidy => is_largely_deleted,
+                Compaction::Complete => is_largely_deleted || has_grown,
+            };
         // No reader needs an older version of a row than the newest, so all older ones may go.
-        let compacted = if is_thorough && tree.tombstone_count() >= least_deletions && bytes < room
-        {
+        let compacted = if rewrites {
             self.changing().checksums.note_changing(true);
             tree.major_compact(self.table_bytes, SeqNo::MAX)
         } else if self.changing().may_need_compaction
@@ -220,6 +232,9 @@ impl Index for FjallIndex {
         };
         compacted.map_err(|error| self.abandon("compact", error.into()))?;
         let mut changing = self.changing();
+        if rewrites {
+            changing.rewritten_bytes = tree.disk_space();
+        }
         changing.may_need_compaction = tree.current_version().id() != before;
         if changing.may_need_compaction {
             changing.checksums.record()?;
@@ -243,7 +258,7 @@ impl Index for FjallIndex {
         self.open = Ok(open(&self.path)?);
         let mut checksums = Checksums::of(&self.path);
         checksums.record()?;
-        *self.changing() = Changing { checksums, may_need_compaction: false };
+        *self.changing() = Changing { checksums, may_need_compaction: false, rewritten_bytes: 0 };
         // fjall does not sync all the directories that it makes.
         sync_tree(directory).map_err(failed("sync", directory))
     }

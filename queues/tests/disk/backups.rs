@@ -2,6 +2,7 @@
 //! all that was committed when it began, whatever is written meanwhile. A reader must refuse one
 //! that is cut, altered or malformed, and a restore one of another server's name or key.
 
+use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -99,6 +100,25 @@ fn a_backup_is_of_its_first_moment_whatever_is_written_flushed_or_removed_meanwh
     assert!(rows(&restored) == then);
     assert!(restored.read(address(7), 2_500_000).unwrap() == noise(7, 2_500_000));
     assert_eq!(Rows::new(restored).new_loss().unwrap(), Some(Loss::Restored));
+}
+
+#[test]
+fn a_backup_leaves_out_only_the_pages_that_cannot_be_read() {
+    let (dir, disk) = open();
+    put_payload(&disk, 7, 300_000);
+    disk.storage().settle(Effort::Reclaim).unwrap();
+    let log = File::options().write(true).open(dir.path().join(FIRST_LOG)).unwrap();
+    log.set_len(200_000).unwrap();
+    let mut backup = Backup::start(disk, &files()).unwrap();
+    let bytes = backup.by_ref().collect::<Vec<_>>().concat();
+    assert!(!backup.is_whole());
+
+    let target = TempDir::new().unwrap();
+    let data = target.path().join("data");
+    restore(&bytes, &data, "north", key(1)).unwrap();
+    let restored = LocalDisk::open(&data).unwrap();
+    assert!(restored.read(address(7), 190_000).unwrap() == noise(7, 300_000)[..190_000]);
+    assert!(matches!(restored.read(address(7), 300_000), Err(StoreError::Damaged(_))));
 }
 
 #[test]

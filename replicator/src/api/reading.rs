@@ -279,8 +279,8 @@ impl Page {
     }
 }
 
-/// The deltas of a run that hold records. The stream must not be deleted at the run's end, because
-/// their versions are counted back from there.
+/// The deltas of a run that hold records and are not erased. The stream must not be deleted at the
+/// run's end, because their versions are counted back from there.
 pub(crate) fn deltas_of(
     rows: &Rows,
     stored: &StoredRun,
@@ -302,7 +302,9 @@ pub(crate) fn deltas_of(
         next = delta.last_version() + 1;
         // Hashes are kept only between runs, so a later delta of the run starts from the run's own.
         hashes.before = hashes.after;
-        deltas.push(delta);
+        if !delta.records.is_erased() {
+            deltas.push(delta);
+        }
     }
     Ok(deltas)
 }

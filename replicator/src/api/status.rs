@@ -300,6 +300,9 @@ pub struct PeerStatus {
     pub full_streams: Vec<StreamName>,
     /// Whether something that the peer should be sent is damaged on the disk here.
     pub has_damage: bool,
+    /// Whether the peer has yet to confirm that it has erased the deltas which it keeps, and which
+    /// have been trimmed or deleted here.
+    pub is_erasing: bool,
     /// The capabilities of this release that the peer does not offer. It is `None` while there is
     /// no link.
     pub lacks: Option<Vec<String>>,

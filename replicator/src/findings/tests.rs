@@ -78,6 +78,7 @@ impl Server {
             last_error: None,
             full_streams: Vec::new(),
             has_damage: false,
+            is_erasing: false,
             lacks: None,
             twins: Vec::new(),
         });

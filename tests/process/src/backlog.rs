@@ -89,7 +89,7 @@ impl Backlog {
                 Delta::new(change, Vec::new(), Records::json(n.to_string().into()).unwrap());
             let stream = format!("s{}", n % self.streams).parse().unwrap();
             let slot = Slot::Delta(Box::new(delta));
-            match runs.last_mut().filter(|run| run.continues_with(&stream)) {
+            match runs.last_mut().filter(|run| run.continues_with(&stream, &slot)) {
                 Some(run) => run.slots.push(slot),
                 None => runs.push(Run { stream, first: n + 1, slots: vec![slot] }),
             }

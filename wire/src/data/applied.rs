@@ -60,6 +60,23 @@ impl Placement {
             .fold(self.before.hash, |hash, (number, delta)| self.chain(&hash, run, number, delta))
     }
 
+    /// Takes the erased deltas off the front of a committed run, for a server that cannot decode
+    /// them. They become withheld, and this placement then begins after them. `state` is the stream
+    /// before the run, and is moved past them too.
+    ///
+    /// The history hash after the run and the origin's seal stay valid. The commit notice does not.
+    pub fn pass_erased(&mut self, state: &mut StreamState, run: &mut Run) {
+        let erased = run.deltas().filter(|(_, delta)| delta.records().is_erased());
+        let Some((last, _)) = erased.last() else { return };
+        let mut passed = Vec::new();
+        for (number, delta) in run.deltas().take_while(|(number, _)| *number <= last) {
+            self.advance(state, run, number, delta);
+            passed.push(number);
+        }
+        run.withhold(&passed);
+        self.before = state.mark;
+    }
+
     /// Checks that the origin sealed (signed) `run` for `host`. The host's own runs carry no seal.
     pub fn verify_author(
         &self,

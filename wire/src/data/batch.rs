@@ -19,7 +19,7 @@ use crate::base::id::{DeltaId, LaneId};
 use crate::base::key::{BadSignature, PublicKey, SecretKey, Signature};
 use crate::base::limits;
 use crate::base::merkle::{Proof, Tree};
-use crate::base::name::ServerName;
+use crate::base::name::{ServerName, StreamName};
 
 /// The room that is reserved for a batch's header and signature, so that encoding allocates once.
 const HEADER_BYTES: usize = 640;
@@ -112,6 +112,10 @@ impl Batch {
         } else {
             Some(key.sign(&header.signed(&tree(&runs).root())))
         };
+        Self::encode(header, signature, runs)
+    }
+
+    fn encode(header: BatchHeader, signature: Option<Signature>, runs: Vec<Run>) -> Self {
         let mut encoder =
             Encoder::with_capacity(runs.iter().map(Run::size).sum::<usize>() + HEADER_BYTES);
         encoder.put(&(&header, signature, runs.len()));
@@ -133,12 +137,23 @@ impl Batch {
         let header = BatchHeader { lamport, ..batches[0].header.clone() };
         let mut runs = Vec::<Run>::new();
         for mut run in batches.into_iter().flat_map(|batch| batch.runs) {
-            match runs.last_mut().filter(|last| last.continues_with(&run.stream)) {
+            match runs.last_mut().filter(|last| last.continues_with(&run.stream, &run.slots[0])) {
                 Some(last) => last.slots.append(&mut run.slots),
                 None => runs.push(run),
             }
         }
         Self::seal(header, runs, key)
+    }
+
+    /// The batch under the same seal, without the records of the deltas that are `chosen` by their
+    /// stream and lane number. It is `None` if that would remove no record.
+    pub fn erased(mut self, chosen: impl Fn(&StreamName, u64) -> bool) -> Option<Self> {
+        let mut has_erased = false;
+        for run in &mut self.runs {
+            let stream = run.stream.clone();
+            has_erased |= run.erase(|number| chosen(&stream, number));
+        }
+        has_erased.then(|| Self::encode(self.header, self.signature, self.runs))
     }
 
     /// Decodes a batch and checks its shape and limits. [`Batch::verify`] checks its seal.

@@ -168,7 +168,9 @@ impl Delta {
     /// An upper bound on the bytes that the delta takes in an encoded run.
     #[doc(hidden)]
     pub fn size(&self) -> usize {
-        self.head_bytes.len() + self.records.body().len() + 8
+        let body =
+            if self.records.is_erased() { size_of::<Hash>() } else { self.records.body().len() };
+        self.head_bytes.len() + body + 8
     }
 
     /// Whether the parts of the head agree: the framing and count of the records suit the change,
@@ -203,18 +205,37 @@ impl Delta {
         if self.is_coherent() { self.records.check() } else { Err(RecordsError::Mislabelled) }
     }
 
-    pub(crate) fn encode(&self, encoder: &mut Encoder) {
-        encoder.put_bytes(&self.head_bytes);
-        encoder.put_bytes(self.records.body());
+    /// Replaces the records by their hash, which leaves the delta's own hash unchanged. Returns
+    /// whether there were any to erase.
+    pub(crate) fn erase(&mut self) -> bool {
+        let has_records = self.head.count > 0 && !self.records.is_erased();
+        if has_records {
+            self.records = Records::erased(self.head.framing, self.head.count, self.records.hash());
+        }
+        has_records
     }
 
-    /// Reads one delta and checks its sizes. The records are not looked at.
-    pub(crate) fn decode(decoder: &mut Decoder<'_>) -> Result<Self, Malformed> {
+    pub(crate) fn encode(&self, encoder: &mut Encoder) {
+        encoder.put_bytes(&self.head_bytes);
+        if self.records.is_erased() {
+            encoder.put(&self.records.hash());
+        } else {
+            encoder.put_bytes(self.records.body());
+        }
+    }
+
+    /// Reads one delta and checks its sizes. The records are not looked at. If `is_erased`, their
+    /// hash stands in their place.
+    pub(crate) fn decode(decoder: &mut Decoder<'_>, is_erased: bool) -> Result<Self, Malformed> {
         let head_bytes = decoder.take_bytes(limits::DELTA_HEAD_BYTES)?;
         let head: Head = decode(&head_bytes)?;
         ensure(head.count as usize <= limits::DELTA_RECORDS, "a delta has too many records")?;
-        let records =
-            Records::unchecked(head.framing, head.count, decoder.take_bytes(limits::BODY_BYTES)?);
+        let records = if is_erased {
+            ensure(head.count > 0, "an erased delta had no records")?;
+            Records::erased(head.framing, head.count, decoder.take()?)
+        } else {
+            Records::unchecked(head.framing, head.count, decoder.take_bytes(limits::BODY_BYTES)?)
+        };
         Ok(Self { head, head_bytes, records, hash: OnceLock::new() })
     }
 }

@@ -8,6 +8,7 @@
 //!   signature.
 //! - `applied` and `stream` give a run its place in a stream's history, and compute the hash chain.
 //! - `outcome` has the host's decision on each delta, and `proof` its signatures.
+//! - `erasure` tells an origin which of its deltas have been trimmed or deleted.
 //! - `grant` says what a peer may read and write.
 //! - `message` is the unit that is sent and acked, and `question` has the requests for lost data.
 //!
@@ -19,6 +20,7 @@ pub(crate) mod batch;
 pub(crate) mod condition;
 pub(crate) mod content_type;
 pub(crate) mod delta;
+pub(crate) mod erasure;
 pub(crate) mod grant;
 pub(crate) mod message;
 pub(crate) mod outcome;

@@ -4,6 +4,9 @@
 //! readers get the bytes that were written. The public constructors validate the body and count its
 //! records. Records decoded from a peer or from disk are not validated until `check` is called,
 //! which is why iterating can fail.
+//!
+//! Records that have been trimmed or deleted are *erased*: the body goes, and its hash and the
+//! count stay. Every signature and history hash over them therefore still verifies.
 
 use std::fmt;
 use std::sync::OnceLock;
@@ -52,6 +55,8 @@ pub struct Records {
     body: Bytes,
     /// The hash of `body`, computed on first use.
     hash: OnceLock<Hash>,
+    /// Whether the body is gone. `hash` is then that of the former body, and `count` is above 0.
+    is_erased: bool,
 }
 
 /// What a scan of a body found.
@@ -102,7 +107,19 @@ impl Records {
 
     /// Wraps a body without looking at it.
     pub(crate) fn unchecked(framing: Framing, count: u32, body: Bytes) -> Self {
-        Self { framing, count, body, hash: OnceLock::new() }
+        Self { framing, count, body, hash: OnceLock::new(), is_erased: false }
+    }
+
+    /// What is left of `count` records whose body had this hash.
+    pub(crate) fn erased(framing: Framing, count: u32, hash: Hash) -> Self {
+        assert!(count > 0, "only a body with records is erased");
+        Self { framing, count, body: Bytes::new(), hash: hash.into(), is_erased: true }
+    }
+
+    /// Whether only the count and the hash of the records are left. [`Records::check`] then fails.
+    #[doc(hidden)]
+    pub fn is_erased(&self) -> bool {
+        self.is_erased
     }
 
     /// Validates records that came from another server. Returns their total bytes, without

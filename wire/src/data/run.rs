@@ -6,10 +6,15 @@
 //! that the host rejects can be replaced by its hash, which leaves the run's own hash unchanged, so
 //! the origin's signature still verifies. Decoding enforces that a run has at least one slot, and
 //! that a delete is only ever the last.
+//!
+//! A delta whose records have been trimmed or deleted is *erased*: it keeps its slot and its head,
+//! and has only the hash of its records. That changes no hash either, so anybody can erase a delta,
+//! and a receiver must decide for itself whether those records may be missing.
 
 use bytes::Bytes;
 
 use super::delta::{Change, Delta};
+use super::stream::Place;
 use crate::base::codec::{Decoder, Encoder, Malformed, ensure};
 use crate::base::hash::{Domain, Fields, Hash};
 use crate::base::limits;
@@ -30,6 +35,11 @@ pub enum Slot {
 /// The hash of a dropped slot. No delta has this hash and the origin signs it, so only the origin
 /// can drop a delta.
 const DROPPED: Hash = Hash([0; 32]);
+
+// The first byte of an encoded slot says what follows.
+const WHOLE_DELTA: u8 = 0;
+const HASH_ONLY: u8 = 1;
+const ERASED_DELTA: u8 = 2;
 
 impl Slot {
     pub fn delta(&self) -> Option<&Delta> {
@@ -62,12 +72,14 @@ pub struct Run {
 }
 
 impl Run {
-    /// Whether the lane's next delta, which is for `stream`, may join this run.
-    pub fn continues_with(&self, stream: &StreamName) -> bool {
-        self.stream == *stream && !self.deletes_stream()
+    /// Whether the lane's next slot, which is for `stream`, may join this run.
+    ///
+    /// A delete gets a run of its own, because that run outlives the records that it deletes.
+    pub fn continues_with(&self, stream: &StreamName, next: &Slot) -> bool {
+        self.stream == *stream && !self.deletes_stream() && !is_delete(next)
     }
 
-    /// Whether the run ends in a delete.
+    /// Whether the run ends with a delete.
     pub fn deletes_stream(&self) -> bool {
         self.slots.last().is_some_and(is_delete)
     }
@@ -97,6 +109,54 @@ impl Run {
                 *slot = Slot::Withheld(slot.hash());
             }
         }
+    }
+
+    /// Erases the deltas whose lane numbers are `chosen`. Returns whether that removed any record.
+    pub fn erase(&mut self, mut chosen: impl FnMut(u64) -> bool) -> bool {
+        let mut has_erased = false;
+        for (number, slot) in (self.first..).zip(&mut self.slots) {
+            if let Slot::Delta(delta) = slot
+                && chosen(number)
+            {
+                has_erased |= delta.erase();
+            }
+        }
+        has_erased
+    }
+
+    /// Whether any delta of the run is erased.
+    pub fn has_erased(&self) -> bool {
+        self.deltas().any(|(_, delta)| delta.records().is_erased())
+    }
+
+    /// Whether every delta of the run is erased.
+    pub fn is_all_erased(&self) -> bool {
+        self.deltas().all(|(_, delta)| delta.records().is_erased())
+    }
+
+    /// The version of the last erased record, given the stream's place `after` the run. It is 0 if
+    /// there is none, or if the run deletes the stream.
+    pub fn erased_through(&self, after: Place) -> u64 {
+        let erased = self.last_versions(after).find(|(_, delta, _)| delta.records().is_erased());
+        erased.map_or(0, |(.., version)| version)
+    }
+
+    /// The lane number of the last delta that has no record beyond `version`, given the stream's
+    /// place `after` the run. In a run that deletes the stream, that is the delete.
+    pub fn last_within(&self, after: Place, version: u64) -> Option<u64> {
+        self.last_versions(after).find(|(.., last)| *last <= version).map(|(number, ..)| number)
+    }
+
+    /// Each delta from the last to the first, with its lane number and the stream's version after
+    /// it. The versions are counted back from `after`, and so are all 0 before a delete.
+    fn last_versions(&self, after: Place) -> impl Iterator<Item = (u64, &Delta, u64)> {
+        let mut version = after.version;
+        self.slots.iter().enumerate().rev().filter_map(move |(offset, slot)| {
+            let delta = slot.delta()?;
+            let last = version;
+            version = version.saturating_sub(delta.records().count().into());
+            Some((self.first + offset as u64, delta, last))
+        })
     }
 
     pub fn to_bytes(&self) -> Bytes {
@@ -130,10 +190,11 @@ impl Run {
         for slot in &self.slots {
             match slot {
                 Slot::Delta(delta) => {
-                    encoder.put(&None::<Hash>);
+                    let is_erased = delta.records().is_erased();
+                    encoder.put(&if is_erased { ERASED_DELTA } else { WHOLE_DELTA });
                     delta.encode(encoder);
                 }
-                Slot::Withheld(_) | Slot::Dropped => encoder.put(&Some(slot.hash())),
+                Slot::Withheld(_) | Slot::Dropped => encoder.put(&(HASH_ONLY, slot.hash())),
             }
         }
     }
@@ -144,9 +205,14 @@ impl Run {
         ensure((1..1 << 62).contains(&first), "a lane number is out of range")?;
         let count = decoder.take_count(most_slots)?;
         let slots = (0..count).map(|_| match decoder.take()? {
-            None => Ok(Slot::Delta(Box::new(Delta::decode(decoder)?))),
-            Some(DROPPED) => Ok(Slot::Dropped),
-            Some(hash) => Ok(Slot::Withheld(hash)),
+            kind @ (WHOLE_DELTA | ERASED_DELTA) => {
+                Ok(Slot::Delta(Box::new(Delta::decode(decoder, kind == ERASED_DELTA)?)))
+            }
+            HASH_ONLY => match decoder.take()? {
+                DROPPED => Ok(Slot::Dropped),
+                hash => Ok(Slot::Withheld(hash)),
+            },
+            _ => Err(Malformed("a slot is of no known kind")),
         });
         let slots = slots.collect::<Result<Vec<_>, _>>()?;
         let (_, before_last) = slots.split_last().ok_or(Malformed("a run is empty"))?;

@@ -30,6 +30,9 @@ bitflags::bitflags! {
         /// Lets a host ask whether it has had all of a peer's writes and reads, before an idle
         /// stream expires.
         const FLUSH = 1 << 1;
+        /// Lets runs and kept batches have erased deltas, and lets a host tell an origin which of
+        /// its deltas to erase.
+        const ERASE = 1 << 2;
         /// Lets a server say what it has no room for, and lets deletes reach its full disk.
         const ROOM = 1 << 3;
     }

@@ -13,18 +13,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::base::codec::{Malformed, decode, encode, ensure};
+use crate::base::codec::{Malformed, at_most, decode, encode, ensure};
 use crate::base::hash::{Domain, Fields, Hash};
 use crate::base::id::DeltaId;
 use crate::base::key::{BadSignature, PublicKey, SecretKey, Signature};
 use crate::base::limits;
 use crate::base::name::{ServerName, StreamName};
+use crate::data::erasure::Erasure;
 use crate::data::grant::Pattern;
 use crate::data::question::Question;
 use crate::data::stream::Mark;
 
 /// The newest version of the mesh's formats that this release reads.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
+/// The first version that has erased deltas, and the announcements that ask for and confirm them.
+const ERASING_VERSION: u32 = 2;
 
 /// A rising number with which one server orders what it issues. It starts from the wall clock, so
 /// that it goes on rising after a loss of data. Serials of different servers are never compared.
@@ -68,6 +71,8 @@ pub enum Topic {
     PairStatus(ServerName),
     Reads(ServerName),
     Heartbeat,
+    Erase(ServerName),
+    Erased(ServerName),
 }
 
 impl Topic {
@@ -75,9 +80,12 @@ impl Topic {
     pub fn addressee(&self) -> Option<&ServerName> {
         match self {
             Self::RouteCard | Self::Heartbeat => None,
-            Self::Page(to, _) | Self::PairSettings(to) | Self::PairStatus(to) | Self::Reads(to) => {
-                Some(to)
-            }
+            Self::Page(to, _)
+            | Self::PairSettings(to)
+            | Self::PairStatus(to)
+            | Self::Reads(to)
+            | Self::Erase(to)
+            | Self::Erased(to) => Some(to),
         }
     }
 }
@@ -180,6 +188,17 @@ pub enum AnnouncementBody {
     /// idle.
     Reads(ServerName, BTreeSet<StreamId>),
     Heartbeat(Heartbeat),
+    /// The addressee's deltas that the author has trimmed or deleted, and that the addressee has
+    /// yet to confirm as erased from the copies that it keeps.
+    Erase(
+        ServerName,
+        #[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")] Vec<Erasure>,
+    ),
+    /// Repeats the list of the addressee's last `Erase` that the author has carried out.
+    Erased(
+        ServerName,
+        #[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")] Vec<Erasure>,
+    ),
 }
 
 impl AnnouncementBody {
@@ -191,6 +210,8 @@ impl AnnouncementBody {
             Self::PairStatus(to, _) => Topic::PairStatus(to.clone()),
             Self::Reads(to, _) => Topic::Reads(to.clone()),
             Self::Heartbeat(_) => Topic::Heartbeat,
+            Self::Erase(to, _) => Topic::Erase(to.clone()),
+            Self::Erased(to, _) => Topic::Erased(to.clone()),
         }
     }
 }
@@ -225,7 +246,7 @@ impl Announcement {
     }
 
     /// Signs an announcement that claims the version `speaks`.
-    fn sign_speaking(
+    pub fn sign_speaking(
         speaks: u32,
         author: &ServerName,
         serial: Serial,
@@ -235,6 +256,11 @@ impl Announcement {
         let encoded = encode(body);
         let signature = key.sign(&signed(author, serial, speaks, &encoded));
         Self { author: author.clone(), serial, speaks, encoded, signature }
+    }
+
+    /// Whether the author's release knows erased deltas.
+    pub fn knows_erasing(&self) -> bool {
+        self.speaks >= ERASING_VERSION
     }
 
     pub fn verify(&self, key: &PublicKey) -> Result<(), BadSignature> {

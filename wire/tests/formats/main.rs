@@ -107,6 +107,37 @@ proptest! {
     }
 
     #[test]
+    fn erasing_removes_the_chosen_records_and_changes_no_hash(batch in batch(), chosen: u64) {
+        let is_chosen = |number: u64| chosen >> (number % 64) & 1 == 1;
+        let erased = batch.clone().erased(|_, number| is_chosen(number)).unwrap_or(batch.clone());
+        let read = Batch::from_bytes(erased.bytes().clone()).unwrap();
+        prop_assert_eq!(meaning(&read), meaning(&batch));
+        prop_assert!(read.verify(&origin_key().public()).is_ok());
+        let whole = batch.runs().iter().flat_map(Run::deltas);
+        for ((number, delta), (_, whole)) in read.runs().iter().flat_map(Run::deltas).zip(whole) {
+            let records = delta.records();
+            prop_assert_eq!(records.is_erased(), is_chosen(number) && whole.records().count() > 0);
+            prop_assert_eq!(records.body(), if records.is_erased() { &[][..] } else { &whole.records().body()[..] });
+            prop_assert!(!records.is_erased() || delta.check().is_err());
+        }
+    }
+
+    #[test]
+    fn a_run_without_its_erased_front_leads_to_the_same_state(batch in batch(), through: Index) {
+        let mut run = batch.runs()[0].clone();
+        let mut placement = placement_of(&batch, 0);
+        let mut state = StreamState { mark: placement.before, life: None };
+        let after = placement.state_after(state.clone(), &run);
+        let last = run.first + through.index(run.slots.len()) as u64;
+        run.erase(|number| number <= last);
+        placement.pass_erased(&mut state, &mut run);
+        prop_assert!(!run.has_erased());
+        prop_assert_eq!(placement.before, state.mark);
+        prop_assert_eq!(placement.state_after(state, &run), after);
+        prop_assert!(placement.verify_author(&origin_key().public(), &batch.header().host, &run).is_ok());
+    }
+
+    #[test]
     fn the_history_hash_covers_the_time_the_stamp_and_the_lane(batch in batch()) {
         prop_assume!(batch.runs()[0].deltas().next().is_some());
         let run = &batch.runs()[0];

@@ -131,7 +131,7 @@ pub(crate) fn batch() -> impl Strategy<Value = Batch> {
             for (first, (which, delta)) in (floor + 1..).zip(deltas) {
                 let stream = streams[which].clone();
                 let slot = delta.map(Box::new).map_or(Slot::Dropped, Slot::Delta);
-                match runs.last_mut().filter(|run| run.continues_with(&stream)) {
+                match runs.last_mut().filter(|run| run.continues_with(&stream, &slot)) {
                     Some(run) => run.slots.push(slot),
                     None => runs.push(Run { stream, first, slots: vec![slot] }),
                 }
@@ -366,6 +366,7 @@ pub(crate) fn gossip() -> impl Strategy<Value = Gossip> {
             0,
             [(StreamId::of(&name), CopyMark { mark, is_broken: false })].into()
         )),
+        (server(), erasures()).prop_map(|(origin, list)| AnnouncementBody::Erase(origin, list)),
         number().prop_map(|clock_ms| AnnouncementBody::Heartbeat(Heartbeat {
             instance: Serial(1),
             clock_ms
@@ -385,6 +386,12 @@ pub(crate) fn gossip() -> impl Strategy<Value = Gossip> {
     }));
     (vec((announcement, option::of(number())), 0..3), vec(holding, 0..3), summary)
         .prop_map(|(announcements, holdings, summary)| Gossip { announcements, holdings, summary })
+}
+
+fn erasures() -> impl Strategy<Value = Vec<Erasure>> {
+    let erasure = (stream(), any::<u64>(), number())
+        .prop_map(|(stream, lane, number)| Erasure { stream, through: LaneId(lane).delta(number) });
+    vec(erasure, 0..3)
 }
 
 fn hello() -> impl Strategy<Value = Hello> {
@@ -473,6 +480,8 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
             |(number, delete_room, streams)| Frame::Full { number, delete_room, streams }
         ),
         number().prop_map(|offset| Frame::Freeing { offset }),
+        erasures().prop_map(Frame::Erase),
+        erasures().prop_map(Frame::Erased),
         number().prop_map(Frame::Probe),
         number().prop_map(Frame::ProbeReply),
         twins.prop_map(|twins| Frame::Twins(twins.into())),

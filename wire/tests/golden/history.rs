@@ -60,6 +60,11 @@ fn batches(samples: &mut Samples) {
     let produced = Delta::new(Change::Close, conditions()[3..4].to_vec(), Records::none());
     samples.bytes("hash/producer-key", produced.repeat_key().unwrap().as_bytes());
 
+    let erased = batch().erased(|_, _| true).unwrap();
+    let erased = Batch::from_bytes(samples.bytes("Batch/erased", erased.bytes())).unwrap();
+    erased.verify(&south_key().public()).unwrap();
+    assert!(erased.runs().iter().any(Run::has_erased) && erased.digest() == read.digest());
+
     let header = BatchHeader { origin: of("north"), follows: None, ..read.header().clone() };
     let own = Batch::seal(header.clone(), read.runs()[1..2].to_vec(), &north_key());
     let own = Batch::from_bytes(samples.bytes("Batch/own", own.bytes())).unwrap();

@@ -27,12 +27,15 @@ pub(crate) fn check(samples: &mut Samples) {
     samples.variants(bodies().iter().map(AnnouncementBody::topic));
     let announcement = samples.value(
         "Announcement",
-        Announcement::sign(&of("south"), Serial(70), &bodies()[0], &south_key()),
+        Announcement::sign_speaking(1, &of("south"), Serial(70), &bodies()[0], &south_key()),
     );
     assert_eq!(
         (announcement.verify(&south_key().public()), announcement.body()),
         (Ok(()), Ok(bodies().remove(0)))
     );
+    assert!(!announcement.knows_erasing());
+    let present = Announcement::sign(&of("south"), Serial(70), &bodies()[0], &south_key());
+    assert!(samples.value("Announcement/2", present).knows_erasing());
     samples.variants_as(items(), |item| encode(item).into(), checked_item);
     bundles(samples);
 }
@@ -76,6 +79,8 @@ fn bodies() -> Vec<AnnouncementBody> {
         AnnouncementBody::PairStatus(north(), standing.into()),
         AnnouncementBody::Reads(north(), [notes].into()),
         AnnouncementBody::Heartbeat(Heartbeat { instance: Serial(82), clock_ms: 83 }),
+        AnnouncementBody::Erase(north(), erasures()),
+        AnnouncementBody::Erased(north(), erasures()),
     ]
 }
 

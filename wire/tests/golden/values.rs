@@ -188,7 +188,7 @@ pub(crate) fn gossip() -> Gossip {
     let hops = vec![(of("east"), 200)];
     Gossip {
         announcements: vec![(
-            Announcement::sign(&of("south"), Serial(44), &beat, &south_key()),
+            Announcement::sign_speaking(1, &of("south"), Serial(44), &beat, &south_key()),
             Some(45),
         )],
         holdings: vec![(Subject::Envelopes(route()), holding)],
@@ -224,4 +224,8 @@ pub(crate) fn items() -> [Item; 2] {
     let carried =
         CarriedRun { host: of("north"), era: Era(52), placement, run, life: None, notice, skip };
     [Item::Envelope(Envelope { header, body, proof: word }.into()), Item::Run(carried.into())]
+}
+
+pub(crate) fn erasures() -> Vec<Erasure> {
+    vec![Erasure { stream: of("notes"), through: LANE.delta(42) }]
 }

@@ -10,6 +10,7 @@
 //! for each section. Counting and seeking therefore read no section. A section's bytes never
 //! change: erasing or mending a run replaces the section.
 
+use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use tidepost_wire::{Mark, Place, Position, StreamRef};
 
 use super::archive_cache::Cache;
-use super::commit_index::{HistoryEntry, RunSummary};
+use super::commit_index::{HistoryEntry, IndexRow, RunSummary, StoredRun, entry_key};
 use crate::base::address::{Address, Arena};
 use crate::base::error::{Result, StoreError};
 use crate::base::format::{decode_versioned, encode_versioned};
@@ -39,7 +40,7 @@ pub(super) struct Directory {
     pub(super) first: Position,
     pub(super) sections: Vec<SectionStart>,
     /// One entry for each position from `first` on, and at least one. `None` is a run that was
-    /// erased before it was retired.
+    /// erased before it was retired, or whose section has been taken out since.
     pub(super) runs: Vec<Option<DirectoryRun>>,
 }
 
@@ -259,13 +260,76 @@ impl HistoryTables<'_> {
         self.delete(sections(stream).place(old.after.place));
         match self.get(live_key(old.batch))? {
             _ if !runs.is_empty() => self.put_section(old.batch, runs)?,
-            Some(live @ 2..) => self.put(live_key(old.batch), &(live - 1)),
+            Some(live @ 2..) => {
+                self.put(live_key(old.batch), &(live - 1));
+                if (live - 1).is_power_of_two() {
+                    self.shrink_directory(old.batch, live - 1)?;
+                }
+            }
             _ => {
                 self.delete(live_key(old.batch));
                 self.delete(directories().number(old.batch.0));
             }
         }
         self.release_payload(&old.extent)
+    }
+
+    /// Takes the sections that are gone out of a batch's directory, if they are at least as many
+    /// as the `live` ones. Otherwise one lasting stream would keep the names of all deleted ones.
+    fn shrink_directory(&mut self, batch: Position, live: u64) -> Result<()> {
+        let Some(old) = self.get(directories().number(batch.0))? else { return Ok(()) };
+        if (old.sections.len() as u64) < 2 * live {
+            return Ok(());
+        }
+        let mut is_live = Vec::new();
+        for (index, SectionStart { stream, place, .. }) in (0..).zip(&old.sections) {
+            let section = self.first(sections(stream).place(*place)..sections(stream).end())?;
+            let first_run = section.and_then(|section| old.at(section.first));
+            is_live.push(first_run.is_some_and(|run| run.section == index));
+        }
+        let mut new = Directory { first: old.first, sections: Vec::new(), runs: Vec::new() };
+        let mut new_indexes = Vec::new();
+        for (start, is_live) in old.sections.into_iter().zip(is_live) {
+            new_indexes.push(is_live.then_some(new.sections.len() as u32));
+            new.sections.extend(is_live.then_some(start));
+        }
+        for run in old.runs {
+            new.runs.push(run.and_then(|run| {
+                Some(DirectoryRun { section: (*new_indexes.get(run.section as usize)?)?, ..run })
+            }));
+        }
+        self.put(directories().number(batch.0), &new);
+        Ok(())
+    }
+
+    /// Replaces the run at `position`, in its row or its section, with another encoding of the same
+    /// run, and frees the old payload. The run's entry must be readable.
+    pub(crate) fn replace_run(&mut self, position: Position, new: StoredRun) -> Result<()> {
+        self.store.rows.open.rearranges = true;
+        let stream = new.stream.clone();
+        let added = new.payload.length();
+        let old =
+            if let Some(IndexRow { records, entry: Some(old) }) = self.get(entry_key(position))? {
+                self.release_payload(&old.run.payload)?;
+                let entry = HistoryEntry { run: new, notice: old.notice, time: old.time };
+                self.put(entry_key(position), &IndexRow { records, entry: Some(entry) });
+                old.run
+            } else {
+                let Some(section) = self.section_at(position)? else {
+                    return self.release_payload(&new.payload);
+                };
+                let mut runs = self.read_section(&section)?.to_vec();
+                let Some(run) = runs.iter_mut().find(|run| run.position == position) else {
+                    return self.release_payload(&new.payload);
+                };
+                let old = mem::replace(&mut run.entry.run, new);
+                if run.payload.take().is_none() {
+                    self.release_payload(&old.payload)?;
+                }
+                self.replace_section(&stream, &section, &runs)?;
+                old
+            };
+        self.change_stream_bytes(&stream, added, old.payload.length())
     }
 
     /// Replaces or removes a section that cannot be read, and releases all the payloads of its old

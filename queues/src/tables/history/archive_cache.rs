@@ -4,8 +4,8 @@
 //! The archive is the files to which old history is moved, a *batch* at a time. A *section* is one
 //! stream's part of a batch, a list of *runs* (consecutive writes), and a *directory* is a batch's
 //! index. Each reader of the store, called a view, has its own cache. Nothing is ever invalidated:
-//! a directory never changes, and a section that was replaced has another *extent* (address and
-//! checksum). The cache is bounded by emptying it when it is full.
+//! a directory only ever drops sections that are gone, and a section that was replaced has another
+//! *extent* (address and checksum). The cache is bounded by emptying it when it is full.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

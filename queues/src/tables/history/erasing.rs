@@ -8,16 +8,19 @@
 //!
 //! Erasing removes the rows of a stream's earlier *incarnations* (lifetimes), and its *runs*
 //! (consecutive writes) up to its *floor*, the point at which its hidden start ends. A recent run
-//! is a row, and an old one is in a *section*, one block of the archive's files.
+//! is a row, and an old one is in a *section*, one block of the archive's files. `hidden_deltas`
+//! then erases the hidden records of the first run that stays.
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Incarnation, Place, StreamRef};
+use tidepost_wire::{Incarnation, Place, StreamRef, encode};
 
 use super::archive::Section;
 use super::commit_index::{HistoryEntry, IndexRow, entry_key, index_of};
 use crate::base::error::{Result, StoreError};
 use crate::base::table::{Key, Table};
 use crate::engine::handle::HistoryTables;
+use crate::engine::payload::Extent;
 use crate::engine::rows::Rows;
 use crate::engine::store::Store;
 
@@ -79,6 +82,23 @@ pub(crate) struct LiveIncarnation {
     id: Incarnation,
 }
 
+/// The runs that one step has taken out of a stream's history.
+#[derive(Default)]
+struct Removed {
+    /// The runs whose entries could be read, oldest first.
+    entries: Vec<HistoryEntry>,
+    /// The payloads that are still to be released. Those of `entries` can be read until then.
+    payloads: Vec<Extent>,
+    /// The size of all the runs.
+    bytes: u64,
+}
+
+/// The key and the value of a row that schedules a stream for erasing, from its start.
+pub(crate) fn erasing_row(stream: &StreamRef) -> (Vec<u8>, Bytes) {
+    let row = Erasing { stream: stream.clone(), place: Place::default(), key: Vec::new() };
+    (erasing().stream(stream).into_bytes(), encode(&row))
+}
+
 impl Rows {
     /// Whether the stream has hidden history that is still to be erased.
     pub fn is_erasing(&self, stream: &StreamRef) -> Result<bool> {
@@ -133,7 +153,8 @@ impl HistoryTables<'_> {
                 id: life.incarnation,
             });
             let is_done =
-                self.erase_runs(&stream, &mut place, floor, &mut budget, |_, _| Ok(()))?
+                self.erase_runs(&stream, &mut place, floor, &mut budget, Self::tell_origins)?
+                    && self.erase_aside_below(&stream, floor, &mut budget)?
                     && self.erase_incarnations(
                         &stream,
                         &BY_INCARNATION,
@@ -144,7 +165,9 @@ impl HistoryTables<'_> {
             budget.spend(ROWS_FOR_A_STREAM, 0);
             self.store.erasing_from = Some(stream.clone());
             if is_done {
+                self.erase_hidden_deltas(&stream, floor, &mut budget)?;
                 self.delete(erasing().stream(&stream));
+                self.store.deletes_erased += u64::from(kept.is_none());
             } else {
                 self.put(erasing().stream(&stream), &Erasing { stream, place, key });
             }
@@ -155,106 +178,120 @@ impl HistoryTables<'_> {
     /// Erases the runs that end after `place` and at or before `through`, as far as the budget
     /// allows, and advances `place` past them. Returns whether none is left.
     ///
-    /// `each` is called with every run before it is erased, unless the run's archive section cannot
-    /// be read.
+    /// `last_look` is called with the runs before their payloads are released, without those whose
+    /// archive section cannot be read.
     pub(crate) fn erase_runs(
         &mut self,
         stream: &StreamRef,
         place: &mut Place,
         through: Place,
         budget: &mut Budget,
-        mut each: impl FnMut(&mut Self, &HistoryEntry) -> Result<()>,
+        last_look: impl FnOnce(&mut Self, &[HistoryEntry]) -> Result<()>,
     ) -> Result<bool> {
         self.store.rows.open.rearranges = true;
         self.store.request_erasure();
+        let mut removed = Removed::default();
+        let is_done = self.remove_runs(stream, place, through, budget, &mut removed)?;
+        last_look(self, &removed.entries)?;
+        for payload in &removed.payloads {
+            self.release_payload(payload)?;
+        }
+        self.change_stream_bytes(stream, 0, removed.bytes)?;
+        Ok(is_done)
+    }
+
+    /// Takes the runs that [`Self::erase_runs`] erases out of the archive and the rows.
+    fn remove_runs(
+        &mut self,
+        stream: &StreamRef,
+        place: &mut Place,
+        through: Place,
+        budget: &mut Budget,
+        removed: &mut Removed,
+    ) -> Result<bool> {
         while let Some(section) = self.sections_after(stream, *place, 1)?.pop() {
             if section.before >= through || budget.left() == 0 {
                 return Ok(section.before >= through);
             }
-            let erased = self.erase_in_section(stream, &section, *place, through, &mut each)?;
-            self.subtract_stream_bytes(stream, erased)?;
+            self.remove_from_section(stream, &section, *place, through, removed)?;
             budget.spend(section.runs as usize, section.bytes);
             *place = section.after.place.min(through);
             if section.after.place >= through {
                 return Ok(true);
             }
         }
-        self.erase_recent(stream, place, through, budget, each)
+        self.remove_recent(stream, place, through, budget, removed)
     }
 
-    /// Erases the runs of one archive section that end after `from` and at or before `through`.
-    /// Returns the bytes of their payloads.
+    /// Removes the runs of one archive section that end after `from` and at or before `through`.
     ///
-    /// A section that cannot be read is erased only if all of it lies in that range.
-    fn erase_in_section(
+    /// A section that cannot be read is removed only if all of it lies in that range.
+    fn remove_from_section(
         &mut self,
         stream: &StreamRef,
         section: &Section,
         from: Place,
         through: Place,
-        mut each: impl FnMut(&mut Self, &HistoryEntry) -> Result<()>,
-    ) -> Result<u64> {
+        removed: &mut Removed,
+    ) -> Result<()> {
         let is_whole = from <= section.before && section.after.place <= through;
         let runs = match self.read_section(section) {
             Err(StoreError::Damaged(_)) if is_whole => {
-                self.replace_unreadable(stream, section, &[])?;
-                return Ok(section.bytes);
+                removed.bytes += section.bytes;
+                return self.replace_unreadable(stream, section, &[]);
             }
-            Err(StoreError::Damaged(_)) => return Ok(0),
+            Err(StoreError::Damaged(_)) => return Ok(()),
             runs => runs?,
         };
         let mut kept = Vec::new();
-        let mut erased = 0;
         for run in runs.iter() {
             let stored = &run.entry.run;
             if stored.after.place <= from || stored.after.place > through {
                 kept.push(run.clone());
                 continue;
             }
-            each(self, &run.entry.clone().with_payload(run.payload.clone()))?;
-            erased += stored.payload.length();
+            removed.entries.push(run.entry.clone().with_payload(run.payload.clone()));
+            removed.bytes += stored.payload.length();
             if run.payload.is_none() {
-                self.release_payload(&stored.payload)?;
+                removed.payloads.push(stored.payload);
             }
         }
         if (kept.len() as u64) < section.runs {
             self.replace_section(stream, section, &kept)?;
         }
-        Ok(if is_whole { section.bytes } else { erased })
+        Ok(())
     }
 
-    /// Does the work of [`Self::erase_runs`] for the runs that are still rows.
-    fn erase_recent(
+    /// Does the work of [`Self::remove_runs`] for the runs that are still rows.
+    fn remove_recent(
         &mut self,
         stream: &StreamRef,
         place: &mut Place,
         through: Place,
         budget: &mut Budget,
-        mut each: impl FnMut(&mut Self, &HistoryEntry) -> Result<()>,
+        removed: &mut Removed,
     ) -> Result<bool> {
         let limit = budget.left();
         let mut recent = self.recent_after(stream, *place, limit)?;
         recent.retain(|(_, after)| *after <= through);
-        let mut is_done = recent.len() < limit;
-        let mut erased = 0;
+        let is_last_page = recent.len() < limit;
         for (position, after) in recent {
             if budget.left() == 0 {
-                is_done = false;
-                break;
+                return Ok(false);
             }
             if let Some(IndexRow { records, entry: Some(entry) }) = self.get(entry_key(position))? {
-                each(self, &entry)?;
                 // The position stays, since cursors name it.
                 self.put(entry_key(position), &IndexRow { records, entry: None });
-                self.release_payload(&entry.run.payload)?;
-                erased += entry.run.payload.length();
-                budget.spend(1, entry.run.payload.length());
+                let payload = entry.run.payload;
+                budget.spend(1, payload.length());
+                removed.bytes += payload.length();
+                removed.payloads.push(payload);
+                removed.entries.push(entry);
             }
             self.delete(index_of(stream).place(after));
             *place = after;
         }
-        self.subtract_stream_bytes(stream, erased)?;
-        Ok(is_done)
+        Ok(is_last_page)
     }
 
     /// Erases a stream's rows in `tables`, except those of the incarnation `kept`, as far as the

@@ -124,13 +124,10 @@ impl HistoryTables<'_> {
         let letters = row.letters.clone();
         let life = row.life;
         let mut is_done =
-            self.erase_runs(stream, &mut row.place, Place::END, &mut budget, |tables, entry| {
-                match &letters {
-                    Some(cause) if !missing.hides(&entry.run) => {
-                        tables.keep_as_letters(entry, life, cause)
-                    }
-                    _ => Ok(()),
-                }
+            self.erase_runs(stream, &mut row.place, Place::END, &mut budget, |tables, entries| {
+                let Some(cause) = &letters else { return Ok(()) };
+                let mut shown = entries.iter().filter(|entry| !missing.hides(&entry.run));
+                shown.try_for_each(|entry| tables.keep_as_letters(entry, life, cause))
             })?;
         is_done = is_done
             && self.erase_aside(stream, budget.left())? < budget.left()
@@ -148,7 +145,7 @@ impl HistoryTables<'_> {
     }
 
     /// Turns the deltas of one run into dead letters, and frees their idempotency keys and producer
-    /// numbers. A damaged run is skipped.
+    /// numbers. A damaged run is skipped, and an erased delta gets no letter.
     ///
     /// Every server that had the branch makes the same letters. So each letter gets an idempotency
     /// key if it has none, and commits once wherever it is requeued. Its other conditions applied
@@ -172,6 +169,9 @@ impl HistoryTables<'_> {
             }
             if let Some(producer) = delta.producer() {
                 self.store.host().clear_last_write(stream, life, producer);
+            }
+            if delta.records().is_erased() {
+                continue;
             }
             let key = delta
                 .idempotency_key()

@@ -6,7 +6,7 @@
 //! readers, exact to the record, and `erasing` later deletes the whole *runs* (consecutive writes,
 //! stored together) below the *floor*, which is the end of the hole at the start. A trim never
 //! hides a stream's newest run as a whole, since a server that copies the stream needs that run to
-//! reach the stream's end.
+//! reach the stream's end. The run then stays without its records.
 
 use std::ops::RangeInclusive;
 
@@ -138,6 +138,25 @@ impl Missing {
             .map(|hole| hole.to.version)
     }
 
+    /// Like [`Self::missing_before`], but also if only runs with no records left lie between the
+    /// hole and `run`. A sender may pass over those.
+    pub fn floor_before(&self, run: &StoredRun) -> Option<u64> {
+        let before = run.placement.before.place;
+        let is_same_incarnation = before.since == run.after.place.since;
+        self.missing_before(run).or_else(|| {
+            self.hole_ending_at_version(before)
+                .filter(|_| is_same_incarnation)
+                .map(|_| before.version)
+        })
+    }
+
+    /// The hole whose last missing record is the one just before `place`, if there is one.
+    fn hole_ending_at_version(&self, place: Place) -> Option<&Hole> {
+        let ends_there =
+            |hole: &&Hole| (hole.to.since, hole.to.version) == (place.since, place.version);
+        self.holes.iter().rfind(ends_there).filter(|_| place.version > 0)
+    }
+
     /// Each range of missing versions, in rising order. None is empty.
     pub fn versions(&self) -> impl Iterator<Item = MissingVersions> {
         self.holes
@@ -153,6 +172,11 @@ impl Missing {
     /// The versions that never came or were lost, and that no trim here has passed.
     pub fn gaps(&self) -> impl Iterator<Item = RangeInclusive<u64>> {
         self.versions().filter(|range| range.is_gap).map(|range| range.after + 1..=range.through)
+    }
+
+    /// The number of separate parts that are missing.
+    pub fn hole_count(&self) -> usize {
+        self.holes.len()
     }
 
     fn has_gap(&self) -> bool {
@@ -225,7 +249,21 @@ fn trims() -> Key<Trim> {
 impl Rows {
     /// The missing parts of a stream's history.
     pub fn missing(&self, stream: &StreamRef) -> Result<Missing> {
-        Ok(self.get(missing_key(stream))?.unwrap_or_default())
+        if let Some(missing) = self.get(missing_key(stream))? {
+            return Ok(missing);
+        }
+        let holes = self.tombstone(stream)?.map(|tombstone| Hole {
+            from: Place::default(),
+            to: tombstone.state().mark.place,
+            is_gap: false,
+        });
+        Ok(Missing { holes: holes.into_iter().collect(), trim: None })
+    }
+
+    /// Whether a repeat of an earlier write may bring records that this server has erased or never
+    /// had, so that its bytes must be wiped.
+    pub fn may_lack_records(&self, stream: &StreamRef) -> Result<bool> {
+        Ok(self.stream_state(stream)?.life.is_none() || self.missing(stream)?.floor().version > 0)
     }
 
     /// The first `limit` streams that have a gap.
@@ -258,7 +296,7 @@ impl Rows {
     /// What a follower needs in order to go on from `run`, if the history just before the run is
     /// missing.
     pub fn start_of(&self, missing: &Missing, run: &StoredRun) -> Result<Option<ResumePoint>> {
-        let Some(floor) = missing.missing_before(run) else { return Ok(None) };
+        let Some(floor) = missing.floor_before(run) else { return Ok(None) };
         Ok(Some(ResumePoint {
             life: run.life_before(&self.stream_state(&run.stream)?),
             floor,
@@ -340,7 +378,7 @@ impl HistoryTables<'_> {
     ) -> Result<()> {
         let head = self.stream_state(stream)?.mark.place;
         // An index counts the stream's writes. The hole stops one index short of the head, so the
-        // newest run is never erased.
+        // newest run is never removed.
         let to = Place { version, index: head.index - 1, ..head };
         self.add_hole(stream, Hole { from: Place::default(), to, is_gap })?;
         self.note_trim(stream, position, version)
@@ -423,7 +461,15 @@ impl HistoryTables<'_> {
     pub fn skip_to(&mut self, head: Place, run: &StoredRun, start: &ResumePoint) -> Result<()> {
         let before = run.placement.before.place;
         let after = run.after.place;
-        let from = if head.since == after.since { head } else { Place::default() };
+        let missing = self.missing(&run.stream)?;
+        // If no record lies between, the new hole joins the start, and a chosen one also joins the
+        // hole before it. That keeps a series of erased runs from making a hole each.
+        let from = match missing.hole_ending_at_version(head).filter(|_| start.is_chosen) {
+            _ if head.since != after.since => Place::default(),
+            _ if head.version == 0 && start.floor > 0 => Place::default(),
+            Some(hole) => hole.to.min(head),
+            None => head,
+        };
         let skipped = if before.since == after.since { before.version } else { 0 };
         let to = Place {
             since: after.since,
@@ -431,7 +477,7 @@ impl HistoryTables<'_> {
             index: before.index,
         };
         // Even a chosen start leaves a gap in a copy that has records from before it.
-        let is_gap = !start.is_chosen || from.version > self.missing(&run.stream)?.floor().version;
+        let is_gap = !start.is_chosen || from.version > missing.floor().version;
         if from < to && (from.version < to.version || before != head) {
             self.add_hole(&run.stream, Hole { from, to, is_gap })?;
         }
@@ -462,6 +508,18 @@ impl HistoryTables<'_> {
         } else {
             self.put(missing_key(stream), &missing);
         }
+        Ok(())
+    }
+
+    /// Deletes the holes of a deleted stream and the record of its last trim, for a tombstone to
+    /// take their place.
+    pub(super) fn delete_missing(&mut self, stream: &StreamRef) -> Result<()> {
+        let missing = self.missing(stream)?;
+        if let Some(trim) = missing.trim {
+            self.delete(trims().number(trim));
+        }
+        self.index_gap(stream, missing.has_gap(), &Missing::default());
+        self.delete(missing_key(stream));
         Ok(())
     }
 

@@ -5,6 +5,8 @@
 //! - `streams` has where each stream ends, and `apply_state` an embedding program's state for it.
 //! - `retire` moves old runs from rows to the files of the `archive`; `archive_cache` caches reads.
 //! - `missing` hides deleted or lost records from readers, and `erasing` then frees their space.
+//! - `hidden_deltas` erases the hidden records of a run that has to stay.
+//! - `tombstones` has the one small row to which a deleted stream shrinks at its host.
 //! - `forget` takes a stream back to an earlier point.
 //! - `aside` keeps the runs that conflict with a stream's history.
 //!
@@ -18,6 +20,8 @@ pub(crate) mod aside;
 pub(crate) mod commit_index;
 pub(crate) mod erasing;
 pub(crate) mod forget;
+pub(crate) mod hidden_deltas;
 pub(crate) mod missing;
 pub(crate) mod retire;
 pub(crate) mod streams;
+pub(crate) mod tombstones;

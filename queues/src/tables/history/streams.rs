@@ -2,13 +2,16 @@
 //!
 //! A stream's row says where its history ends, with the hash there. The caller must update it in
 //! the transaction that adds to that history. The row outlives a delete, because the history of the
-//! name goes on. A stream is broken when its history conflicts with another server's or fails
-//! verification, and it then commits nothing until it is repaired. The store's count of broken
-//! streams always equals the number of their rows.
+//! name goes on, until the host replaces it with a tombstone. A stream is broken when its history
+//! conflicts with another server's or fails verification, and it then commits nothing until it is
+//! repaired. The store's count of broken streams always equals the number of their rows.
+
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{ServerName, StreamName, StreamRef, StreamState};
 
+use super::tombstones::{row_of_tombstone, tombstones};
 use crate::base::error::Result;
 use crate::base::table::{Key, Table};
 use crate::engine::handle::HistoryTables;
@@ -53,6 +56,36 @@ fn broken() -> Key<Broken> {
     Key::new(Table::Broken)
 }
 
+/// The keys in `table` of the streams of `host` after the name `after`.
+fn of_host<V>(
+    table: fn() -> Key<V>,
+    host: &ServerName,
+    after: Option<&StreamName>,
+) -> Range<Key<V>> {
+    let start = match after {
+        Some(name) => table().stream(&name.at(host)).successor(),
+        None => table().server(host),
+    };
+    start..table().server(host).end()
+}
+
+/// The keys in `table` of the streams after `after`, of any host.
+fn of_any_host<V>(table: fn() -> Key<V>, after: Option<&StreamRef>) -> Range<Key<V>> {
+    after.map_or_else(table, |after| table().stream(after).successor())..table().end()
+}
+
+/// The first `limit` streams of two lists, in the order of their keys.
+fn merged(mut rows: Vec<StreamRow>, folded: Vec<StreamRow>, limit: usize) -> Vec<StreamRow> {
+    if !folded.is_empty() {
+        rows.extend(folded);
+        rows.sort_by(|a, b| {
+            (&a.stream.host, &a.stream.name).cmp(&(&b.stream.host, &b.stream.name))
+        });
+        rows.truncate(limit);
+    }
+    rows
+}
+
 impl Rows {
     /// A stream's committed state, which for an unknown name is the state before any history.
     pub fn stream_state(&self, stream: &StreamRef) -> Result<StreamState> {
@@ -61,18 +94,17 @@ impl Rows {
 
     /// A stream's committed state, and the total size of its payloads here.
     pub fn stream_state_and_bytes(&self, stream: &StreamRef) -> Result<(StreamState, u64)> {
-        Ok(self
-            .get(streams().stream(stream))?
-            .map_or_else(|| (StreamState::start(stream), 0), |row| (row.state, row.bytes)))
+        if let Some(row) = self.get(streams().stream(stream))? {
+            return Ok((row.state, row.bytes));
+        }
+        let tombstone = self.tombstone(stream)?;
+        Ok((tombstone.map_or_else(|| StreamState::start(stream), |found| found.state()), 0))
     }
 
     /// The first `limit` streams after `after`, of any host and including deleted ones.
     pub fn streams_after(&self, after: Option<&StreamRef>, limit: usize) -> Result<Vec<StreamRow>> {
-        self.scan(
-            after.map_or_else(streams, |after| streams().stream(after).successor())
-                ..streams().end(),
-            limit,
-        )
+        let folded = self.scan_with(of_any_host(tombstones, after), limit, row_of_tombstone)?;
+        Ok(merged(self.unfolded_streams_after(after, limit)?, folded, limit))
     }
 
     /// The first `limit` streams of `host` after the name `after`, including deleted ones.
@@ -82,11 +114,27 @@ impl Rows {
         after: Option<&StreamName>,
         limit: usize,
     ) -> Result<Vec<StreamRow>> {
-        let start = match after {
-            Some(name) => streams().stream(&name.at(host)).successor(),
-            None => streams().server(host),
-        };
-        self.scan(start..streams().server(host).end(), limit)
+        let folded = self.scan_with(of_host(tombstones, host, after), limit, row_of_tombstone)?;
+        Ok(merged(self.unfolded_streams_of(host, after, limit)?, folded, limit))
+    }
+
+    /// Like [`Self::streams_after`], without the streams of which only a tombstone is left.
+    pub fn unfolded_streams_after(
+        &self,
+        after: Option<&StreamRef>,
+        limit: usize,
+    ) -> Result<Vec<StreamRow>> {
+        self.scan(of_any_host(streams, after), limit)
+    }
+
+    /// Like [`Self::streams_of`], without the streams of which only a tombstone is left.
+    pub fn unfolded_streams_of(
+        &self,
+        host: &ServerName,
+        after: Option<&StreamName>,
+        limit: usize,
+    ) -> Result<Vec<StreamRow>> {
+        self.scan(of_host(streams, host, after), limit)
     }
 
     /// Why a stream is broken, or `None` if it is not.
@@ -131,19 +179,25 @@ impl HistoryTables<'_> {
         let since = state.mark.place.since;
         if since > 1 && old.as_ref().is_none_or(|old| old.state.mark.place.since != since) {
             self.hide_earlier_incarnations(&stream, since)?;
+            if old.is_none() && self.tombstone(&stream)?.is_some() {
+                self.delete(tombstones().stream(&stream));
+            }
         }
         let bytes = old.map_or(0, |old| old.bytes) + added;
         self.put(streams().stream(&stream), &StreamRow { stream, state, bytes });
         Ok(())
     }
 
-    /// Subtracts erased payload bytes from a stream's size.
-    pub(crate) fn subtract_stream_bytes(&mut self, stream: &StreamRef, erased: u64) -> Result<()> {
-        if let Some(row) = self.get(streams().stream(stream))?.filter(|_| erased > 0) {
-            self.put(
-                streams().stream(stream),
-                &StreamRow { bytes: row.bytes.saturating_sub(erased), ..row },
-            );
+    /// Changes a stream's size by the payload bytes that were `added` and `removed`.
+    pub(crate) fn change_stream_bytes(
+        &mut self,
+        stream: &StreamRef,
+        added: u64,
+        removed: u64,
+    ) -> Result<()> {
+        if let Some(row) = self.get(streams().stream(stream))?.filter(|_| added != removed) {
+            let bytes = (row.bytes + added).saturating_sub(removed);
+            self.put(streams().stream(stream), &StreamRow { bytes, ..row });
         }
         Ok(())
     }

@@ -5,12 +5,14 @@
 //! - `packed_keys`, `key_sweep`: the small form of old keys, and the work of packing them.
 //! - `quota`: how many streams each other server has created here.
 //! - `deadlines`: when streams expire.
+//! - `erasures`: which trimmed or deleted writes their origins have yet to erase.
 //! - `followers`: how far each server that copies these streams has come.
 //!
 //! These tables are written through `HostTables`. The caller must take a write off the queue in the
 //! same transaction that commits it and records its key, so that it commits once despite any crash.
 
 pub(crate) mod deadlines;
+pub(crate) mod erasures;
 pub(crate) mod fifo;
 pub(crate) mod followers;
 pub(crate) mod key_sweep;

@@ -217,7 +217,8 @@ impl MeshTables<'_> {
         Ok(())
     }
 
-    /// Deletes an item and frees its payload. The caller updates the queue's `ranges`.
+    /// Deletes an item and has its payload wiped, since a relay may never hear that the records
+    /// are deleted. The caller updates the queue's `ranges`.
     pub fn remove_relay_item(
         &mut self,
         relay_queue: &mut RelayQueue,
@@ -228,6 +229,7 @@ impl MeshTables<'_> {
             relay_queue.waiting_bytes -= item.tally().bytes;
         }
         self.delete(items(relay_queue).place(item.to));
+        self.request_erasure();
         self.release_payload(&item.payload)
     }
 

@@ -61,6 +61,8 @@ pub struct OutboxCursors {
     pub dropped: Tally,
     /// The part of `dropped` that lies before `acked`.
     pub dropped_acked: Tally,
+    /// By how much the batches between `floor` and `settled` have shrunk since they were stored.
+    pub erased_bytes: u64,
 }
 
 impl OutboxCursors {
@@ -77,6 +79,12 @@ impl OutboxCursors {
     /// All that has no outcome, whether acked or not, less what was dropped.
     pub fn waiting(&self) -> Tally {
         self.end - self.settled - self.dropped
+    }
+
+    /// What has its outcome and is still kept, at the size that it has now.
+    pub fn kept(&self) -> Tally {
+        let kept = self.settled - self.floor;
+        Tally { bytes: kept.bytes.saturating_sub(self.erased_bytes), ..kept }
     }
 
     /// Whether the host may have, or may yet get, this batch as it is now.
@@ -114,6 +122,11 @@ impl SentBatch {
     /// The log before this batch.
     pub fn start(&self) -> Tally {
         self.end - Tally { deltas: self.deltas, bytes: self.bytes }
+    }
+
+    /// By how much the batch has shrunk since it was first stored.
+    fn erased_bytes(&self) -> u64 {
+        self.bytes.saturating_sub(self.payload.length())
     }
 
     /// When the delta with this lane number was accepted.
@@ -317,7 +330,7 @@ impl OriginTables<'_> {
     ) -> Result<()> {
         let host = &batch.header().host;
         self.release_sent(old)?;
-        self.store.request_erasure();
+        self.request_erasure();
         let payload = self.put_payload(PayloadOwner::Sent(host.clone()), batch.bytes())?;
         let dropped_deltas = batch.runs().iter().flat_map(Run::empty_slots).count() as u64;
         let new = SentBatch { dropped_deltas, payload, keeps_payload: false, ..old.clone() };
@@ -346,7 +359,28 @@ impl OriginTables<'_> {
         self.store.receipts().mark_retirable(batch.last, 1);
         cursors.dropped -= batch.dropped();
         cursors.dropped_acked -= batch.dropped();
+        cursors.erased_bytes += batch.erased_bytes();
         self.set_outbox_cursors(host, cursors);
+    }
+
+    /// Replaces the bytes of `old`, which is settled, with those of the same batch after some of
+    /// its deltas have been erased.
+    pub(super) fn replace_kept(
+        &mut self,
+        host: &ServerName,
+        old: &SentBatch,
+        erased: &Batch,
+        cursors: &mut OutboxCursors,
+    ) -> Result<()> {
+        self.release_sent(old)?;
+        self.store.rewritten_kept_bytes += old.payload.length();
+        let payload = self.put_payload(PayloadOwner::Sent(host.clone()), erased.bytes())?;
+        let new = SentBatch { payload, ..old.clone() };
+        cursors.erased_bytes =
+            (cursors.erased_bytes + new.erased_bytes()).saturating_sub(old.erased_bytes());
+        self.put(log(host).number(new.end.deltas), &new);
+        self.set_outbox_cursors(host, cursors);
+        Ok(())
     }
 
     /// Removes the oldest batch of the log, which is settled, and raises the floor.
@@ -358,6 +392,8 @@ impl OriginTables<'_> {
     ) -> Result<()> {
         self.delete(log(host).number(batch.end.deltas));
         cursors.floor = batch.end;
+        // A batch that release 0.1.0 settled was never counted.
+        cursors.erased_bytes = cursors.erased_bytes.saturating_sub(batch.erased_bytes());
         self.set_outbox_cursors(host, cursors);
         self.release_sent(batch)
     }

@@ -89,6 +89,18 @@ impl OriginTables<'_> {
         Ok(())
     }
 
+    /// Deletes the count of this server's deletes of a stream, unless a row still compares with it.
+    pub(crate) fn forget_own_deletes(&mut self, stream: &StreamRef) -> Result<()> {
+        for table in [Table::UnsettledKeys, Table::OwnProducers] {
+            let rows = Key::<()>::new(table).stream(stream).all();
+            if !self.scan_with(rows, 1, |_, _| Ok(()))?.is_empty() {
+                return Ok(());
+            }
+        }
+        self.delete(deletes_key(stream));
+        Ok(())
+    }
+
     pub fn set_unsettled_key(
         &mut self,
         stream: &StreamRef,

@@ -85,7 +85,7 @@ pub use self::base::{
 use self::base::{Effects, Env, Random};
 use self::history::StateReplay;
 use self::host::HostFifo;
-use self::maintenance::{DiskWatch, Forgetting, Retention, StreamExpiry, Upkeep};
+use self::maintenance::{DiskWatch, Folding, Forgetting, Retention, StreamExpiry, Upkeep};
 use self::mesh::Mesh;
 use self::origin::{Lanes, Waiters};
 use self::peer::{Peers, Shared};
@@ -122,6 +122,7 @@ pub struct Core {
     upkeep: Upkeep,
     retention: Retention,
     expiry: StreamExpiry,
+    folding: Folding,
     disk_watch: DiskWatch,
     /// How the server's previous process ended, or `None` if that is not known.
     last_exit: Option<Exit>,
@@ -179,6 +180,7 @@ impl Core {
             upkeep: Upkeep::new(&seed),
             retention: Retention::default(),
             expiry: StreamExpiry::default(),
+            folding: Folding::default(),
             disk_watch: DiskWatch::default(),
             last_exit,
             is_configured: false,

@@ -93,7 +93,7 @@ impl Core {
         let mut bytes = QueueBytes { inbound: status.inbound.bytes, ..QueueBytes::default() };
         for cursors in present.chain(self.peers.former.values()).map(|outbox| outbox.cursors()) {
             bytes.waiting += cursors.waiting().bytes;
-            bytes.kept += (cursors.settled - cursors.floor).bytes;
+            bytes.kept += cursors.kept().bytes;
         }
         bytes
     }

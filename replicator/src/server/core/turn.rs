@@ -77,6 +77,7 @@ impl Core {
         // so they follow the links' work.
         let mut path = WritePath::new(&mut self.lanes, &mut self.peers, &mut self.shared);
         self.expiry.step(&mut self.store, &self.env, &mut self.out, &mut path, &self.mesh)?;
+        self.folding.queue_repeats(&mut self.store, &self.env, &mut self.out, &mut path)?;
         for group in self.parked.take_ready(&self.env, &self.peers) {
             self.submit(group)?;
         }
@@ -96,7 +97,7 @@ impl Core {
 
     /// Does what parts have left to the core, because it concerns parts that they cannot reach.
     pub(super) fn run_deferred_tasks(&mut self) -> Result<()> {
-        let Self { store, env, out, peers, shared, forgetting, .. } = self;
+        let Self { store, env, out, peers, shared, forgetting, folding, .. } = self;
         for task in out.take_tasks() {
             match task {
                 DeferredTask::MarkAllAsSent => {
@@ -106,6 +107,7 @@ impl Core {
                     let erasure = Erasure { stream, ticket, reply: Reply::Cut(peer_head) };
                     forgetting.add(store, env, out, peers, shared, erasure)?;
                 }
+                DeferredTask::RepeatDelete(stream) => folding.repeat_delete(stream),
                 DeferredTask::ResetLinks(stream) => {
                     reset_links_after_repair(store, env, out, peers, shared, &stream)
                 }
@@ -128,6 +130,7 @@ impl Core {
             let limit = env.space(store).limit(env.settings.untrimmed_bytes);
             env.full_streams.update(groups, limit);
         }
+        self.folding.step(&mut store.history(), env, out, FollowerProgress { peers, mesh })?;
         shared.fifo.apply(&mut store.host(), env, out, &mut shared.waiters)?;
         for host in peers.present.values_mut() {
             host.queues.inbound.commit(&mut store.follower(), env, out, &mut shared.waiters)?;
@@ -159,6 +162,9 @@ impl Core {
         if !self.env.is_read_only() {
             for outbox in self.peers.outboxes_mut() {
                 outbox.drop_expired(&mut self.store.origin(), &self.env)?;
+                if self.env.may_write() {
+                    outbox.maintain_kept_index(&mut self.store.origin())?;
+                }
             }
         }
         Ok(())
@@ -193,8 +199,12 @@ impl Core {
         // A part that gets no step in a turn must have no timer, or the driver would spin.
         let links = peers.present.values().filter(|_| env.has_links()).map(Peer::due);
         let sent_logs = peers.outboxes().filter(|_| !env.is_read_only()).map(Outbox::due);
-        let writers =
-            [self.upkeep.due(store, env), self.retention.due(store, env), self.mesh.due()];
+        let writers = [
+            self.upkeep.due(store, env),
+            self.retention.due(store, env),
+            self.folding.due(store),
+            self.mesh.due(),
+        ];
         let writers = writers.into_iter().filter(|_| env.may_write());
         let others = [
             self.out.has_more_work().then_some(env.elapsed()),

@@ -179,3 +179,41 @@ fn a_member_that_is_upgraded_alone_says_so_and_loses_nothing() {
     cluster.wait_for_in_sync(&NAMES[..3]);
     (0..3).for_each(|member| assert_eq!(cluster.read_at(member), numbers(0..2)));
 }
+
+#[test]
+#[ignore = "needs the program of 0.1.0"]
+fn as_the_former_program_of_a_host_that_had_trimmed_a_stream_to_its_end() {
+    let mut north = init("north", "north");
+    north.start(&[]);
+    for stream in ["trimmed", "whole"] {
+        assert_eq!(north.post_json(stream, &format!("\"the last record of {stream}\"")), 204);
+    }
+    north.ok(&["trim", "trimmed", "--before", "2"]);
+    north.stop();
+    north.set_program(&program());
+    north.start(&[]);
+    wait_until("the erasure", || north.find_in_files("last record of trimmed").is_empty());
+    assert!(!north.find_in_files("last record of whole").is_empty());
+}
+
+#[test]
+#[ignore = "needs the program of 0.1.0"]
+fn as_a_host_that_recovers_through_a_relay_from_a_follower_that_has_erased() {
+    let ([mut follower, mut relay, mut host], _proxy) =
+        relays::line_of(["a", "b", "c"].map(|name| init(name, "c")));
+    relay.ok(&["peer", "set", "c", "--clear", "follow"]);
+    for server in [&mut follower, &mut relay, &mut host] {
+        server.start(&[]);
+    }
+    assert_eq!(host.post_json("a", "1"), 204);
+    wait_until("the copy", || follower.version("a@c") == 1);
+    follower.ok(&["trim", "a@c", "--before", "2"]);
+    host.stop();
+    std::fs::remove_dir_all(host.dir().join("data")).unwrap();
+    host.start(&[]);
+    wait_until("the advice to upgrade", || follower.refusals("needs_upgrade") > 0);
+    host.stop();
+    host.set_program(&program());
+    host.start(&[]);
+    wait_until("the recovery", || host.version("a") == 1);
+}

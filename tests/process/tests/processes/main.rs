@@ -16,6 +16,7 @@ mod configuration;
 mod crashes;
 mod damage;
 mod disk_use;
+mod erasure;
 mod etcd;
 mod expiry;
 mod following;

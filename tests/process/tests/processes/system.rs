@@ -6,6 +6,7 @@
 //! `tests/sim/tests/simulated/reported_faults.rs`.
 
 mod log;
+mod remains;
 mod shares;
 
 use std::fs::{self, File};

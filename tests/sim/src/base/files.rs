@@ -12,8 +12,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use bytes::Bytes;
 use fastrand::Rng;
 use tidepost_queues::{
-    DiskSpace, File, FileName, FileSize, Files, Index, PAGE_BYTES, Result, RowChanges, RowIter,
-    StoreError,
+    Compaction, DiskSpace, File, FileName, FileSize, Files, Index, PAGE_BYTES, Result, RowChanges,
+    RowIter, StoreError,
 };
 
 use super::sabotage::Sabotage;
@@ -457,7 +457,7 @@ impl Index for SimFiles {
         state.count_write()
     }
 
-    fn compact(&self, _: u64, _: bool) -> Result<bool> {
+    fn compact(&self, _: u64, _: Compaction) -> Result<bool> {
         Ok(false)
     }
 

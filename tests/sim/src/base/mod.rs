@@ -5,7 +5,7 @@
 //! - `sabotage` lists the bugs that a test can plant.
 //! - `submissions` builds the writes that tests submit.
 //! - `ledger` is an example application, whose rules run on each write to its streams.
-//! - `traffic` records what the servers have sent each other.
+//! - `traffic` records what the servers have sent each other, and `trace` prints what happens.
 //!
 //! Nothing here does real I/O or imports another folder of the simulator. The caller supplies the
 //! time and the seeds, because a scenario must replay exactly from its seed.
@@ -18,4 +18,5 @@ pub(crate) mod ledger;
 pub(crate) mod network;
 pub(crate) mod sabotage;
 pub(crate) mod submissions;
+pub(crate) mod trace;
 pub(crate) mod traffic;

@@ -42,8 +42,15 @@ impl Balances {
         if stored.stream.name.as_str() != "stock" {
             return;
         }
-        let records: Vec<_> =
-            run.deltas().flat_map(|(_, delta)| delta.records().split().unwrap()).collect();
+        let mut records = Vec::new();
+        for (_, delta) in run.deltas() {
+            // Erased records commit only in a stream that has lost its rules with its create.
+            if delta.records().is_erased() {
+                records.resize(records.len() + delta.records().count() as usize, &[][..]);
+            } else {
+                records.extend(delta.records().split().unwrap());
+            }
+        }
         // A run that ends in a delete leaves no state to check.
         let Some(before) = (place.version as usize).checked_sub(records.len()) else { return };
         let movements = self.movements.entry((stored.stream.clone(), place.since)).or_default();

@@ -45,6 +45,10 @@ impl Conditions {
                 // The arms for a sequence and a producer also store the new value in the model.
                 let held = match condition {
                     Condition::AtTail { version, .. } => *version == used.version,
+                    // The host may repeat a delete, if that is still the stream's last delta.
+                    Condition::Expired { since, through } if used.since == 0 => {
+                        index > 0 && (*since, *through) == (index, index)
+                    }
                     Condition::Expired { since, through } => {
                         *since == used.since && *through >= index
                     }

@@ -13,6 +13,7 @@ use tidepost_queues::{Store, StoredRun};
 use tidepost_wire::{Hash, Place, Position, Run, ServerName, StreamRef, StreamState};
 
 use super::promise;
+use crate::base::trace::trace;
 
 /// What has been seen on one server's disk.
 #[derive(Clone, Default)]
@@ -48,6 +49,8 @@ struct HostHistory {
 pub(super) enum RunEvent<'a> {
     /// The run has entered the history.
     Committed(&'a StoredRun, &'a Run),
+    /// The host had lost the run, and has it in its old place again.
+    Returned(&'a StoredRun, &'a Run),
     /// The host lost the run, and the stream has gone on without it.
     Lost(&'a StoredRun, &'a Run),
     /// The host had also accepted the run's writes from clients, so no other server kept them, and
@@ -125,8 +128,17 @@ impl Histories {
                 run.as_ref().err()
             );
             let run = run.unwrap();
+            trace!(
+                "run {name} {} from {} {}+{} {:?} to {:?}",
+                stored.stream,
+                stored.placement.origin,
+                stored.placement.lane.delta(run.first),
+                run.slots.len(),
+                stored.placement.before.place,
+                stored.after.place
+            );
             let before = self.state_before(name, store, &seen, &stored, &mut report);
-            let state = stored.placement.state_after(before, &run);
+            let state = stored.placement.state_after(before.clone(), &run);
             let stream = stored.stream.clone();
             promise!(
                 4,
@@ -134,7 +146,8 @@ impl Histories {
                 "{name} holds a run of {stream} that does not match its hash"
             );
             if stream.host == *name {
-                self.committed_at_host(stored, run, &state, &mut report);
+                self.note_states_within(before, &stored, &run);
+                self.committed_at_host(stored, run, &mut report);
             } else {
                 self.committed_at_follower(name, &stored);
             }
@@ -198,21 +211,28 @@ impl Histories {
         earlier.unwrap().clone()
     }
 
+    /// Notes the state after each delta of a run. A follower that cannot decode erased deltas is
+    /// sent the rest of their run, which then begins at one of these.
+    fn note_states_within(&mut self, mut state: StreamState, stored: &StoredRun, run: &Run) {
+        for (number, delta) in run.deltas() {
+            stored.placement.advance(&mut state, run, number, delta);
+            self.signed.insert(state.mark.hash, state.clone());
+        }
+    }
+
     /// Extends the stream's history, unless the host has only taken back a run that it had lost.
     fn committed_at_host(
         &mut self,
         stored: StoredRun,
         run: Run,
-        state: &StreamState,
         report: &mut impl FnMut(RunEvent<'_>),
     ) {
         let history = self.hosted.entry(stored.stream.clone()).or_default();
         let loss = self.losses.get(&stored.stream.host);
         if loss.is_some() && history.holds(&stored) {
-            return;
+            return report(RunEvent::Returned(&stored, &run));
         }
         history.cut(stored.placement.before.place.index, loss == Some(&true), report);
-        self.signed.insert(state.mark.hash, state.clone());
         report(RunEvent::Committed(&stored, &run));
         history.runs.push((stored, run));
     }
@@ -245,6 +265,7 @@ impl Histories {
 
     /// Notes that the server's disk is again as it was when it had been `seen`.
     pub(super) fn put_back(&mut self, name: &ServerName, seen: Seen, is_unaware: bool) {
+        trace!("loss {name} back to {:?}", seen.position);
         self.servers.insert(name.clone(), seen);
         for history in self.hosted.values_mut() {
             history.copied.remove(name);

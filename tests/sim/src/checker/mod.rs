@@ -10,6 +10,7 @@
 //! - `outcomes` and `conditions` check promise 2: each accepted delta has exactly one outcome.
 //! - `history` checks promises 3 and 4: all copies have one order, and none diverges in silence.
 //! - `balances` checks promise 4 for an application's state.
+//! - `erasure` checks promise 8: trimmed and deleted records are erased, and no others.
 //! - `retention` tells `outcomes` whether an origin was allowed to discard a delta.
 //!
 //! Promise 7, that every queue drains once faults stop, is checked in `control/settle.rs`.
@@ -17,6 +18,7 @@
 mod balances;
 mod conditions;
 mod durability;
+mod erasure;
 mod history;
 mod outcomes;
 mod retention;
@@ -34,12 +36,14 @@ use self::balances::Balances;
 pub(crate) use self::balances::stored_balances;
 use self::conditions::Conditions;
 use self::durability::Durability;
+use self::erasure::Erasures;
 pub(crate) use self::history::Seen;
 use self::history::{Histories, RunEvent};
 use self::outcomes::Outcomes;
 pub(crate) use self::retention::AGE_ERROR;
 use self::retention::Retention;
 use crate::base::disk::SimDisk;
+use crate::base::trace::trace;
 
 /// Panics, naming the promise, unless the condition holds.
 macro_rules! promise {
@@ -58,6 +62,7 @@ pub(crate) struct Checker {
     conditions: Conditions,
     balances: Balances,
     retention: Retention,
+    erasures: Erasures,
 }
 
 /// Opens the store as a power cut would leave it.
@@ -109,6 +114,7 @@ impl Checker {
     /// Notes that an operator has asked a server to forget or repair a stream, so that its copy may
     /// go back.
     pub(crate) fn rewinding(&mut self, name: &ServerName, stream: &StreamRef) {
+        trace!("rewind {name} {stream}");
         self.histories.rewinding(name, stream);
         if stream.host == *name {
             self.outcomes.repairing(stream);
@@ -117,6 +123,7 @@ impl Checker {
 
     /// Notes that an operator has asked a server to remove the records through this version.
     pub(crate) fn trimming(&mut self, name: &ServerName, stream: &StreamRef, through: u64) {
+        trace!("trim {name} {stream} through {through}");
         if stream.host == *name {
             self.outcomes.trimming(stream, through);
         }
@@ -131,6 +138,7 @@ impl Checker {
         from: ConnectionId,
         frame: &Frame,
     ) -> Option<Message> {
+        trace!("frame {name} {from:?} {frame:?}");
         self.durability.sent(name, &synced(name, disk), from, frame)
     }
 
@@ -146,6 +154,7 @@ impl Checker {
         self.outcomes.begin_audit(now);
         self.histories.audit(name, &store, |event| {
             self.outcomes.note_run(&event);
+            self.erasures.note_run(&event);
             if let RunEvent::Committed(stored, run) = event {
                 // After a loss a delta commits again even if the deltas that its conditions counted
                 // on are gone, so conditions are no longer checked at that host.
@@ -157,6 +166,7 @@ impl Checker {
         });
         self.balances.audit(name, &store);
         self.retention.audit(name, &store, now);
+        self.erasures.audit(name, &store, now);
     }
 
     /// What has been seen on a server's disk so far, to be stored with a snapshot of that disk.
@@ -184,7 +194,30 @@ impl Checker {
             self.histories.settle(name, store, |event| self.outcomes.note_run(&event));
         }
         for name in stores.keys() {
-            self.outcomes.settled(name, &stores, &self.retention);
+            self.outcomes.settled(name, &stores, &self.retention, &self.erasures);
+        }
+    }
+
+    /// Whether a host that lost data has got back deleted records of this stream only as hashes.
+    pub(crate) fn came_back_erased(&self, stream: &StreamRef) -> bool {
+        self.erasures.came_back_erased(stream)
+    }
+
+    /// Checks, once all has drained, that a server has erased what it must and nothing else.
+    /// `is_told_by` says whether a host can ask it to erase the deltas that it keeps.
+    pub(crate) fn check_erasure(
+        &self,
+        name: &ServerName,
+        disk: &SimDisk,
+        now: Duration,
+        is_told_by: impl Fn(&ServerName) -> bool,
+    ) {
+        let store = synced(name, disk);
+        erasure::check_history(name, &store);
+        for (host, _) in store.outboxes().unwrap() {
+            // A backup brings back what its server had erased, and loses what it had yet to tell.
+            let has_lost = self.outcomes.has_lost(name) || self.outcomes.has_lost(&host);
+            self.erasures.check_kept(name, &store, &host, is_told_by(&host) && !has_lost, now);
         }
     }
 }

@@ -20,6 +20,7 @@ use tidepost_wire::{
     StreamRef,
 };
 
+use super::erasure::Erasures;
 use super::history::RunEvent;
 use super::promise;
 use super::retention::{AGE_ERROR, Retention};
@@ -83,6 +84,7 @@ struct Ending<'a> {
     stores: &'a BTreeMap<ServerName, Store>,
     letters: BTreeMap<&'a ServerName, Letters>,
     retention: &'a Retention,
+    erasures: &'a Erasures,
 }
 
 /// What has become of every delta so far.
@@ -224,6 +226,7 @@ impl Outcomes {
                 }
                 self.forget_keys(stored, run);
             }
+            RunEvent::Returned(..) => {}
             RunEvent::Vanished(stored, run) => self.forget_keys(stored, run),
         }
     }
@@ -352,11 +355,13 @@ impl Outcomes {
         origin: &ServerName,
         stores: &BTreeMap<ServerName, Store>,
         retention: &Retention,
+        erasures: &Erasures,
     ) {
         self.check_order_in_streams(origin);
         let end = Ending {
             stores,
             retention,
+            erasures,
             letters: stores.iter().map(|(name, store)| (name, dead_letters(store))).collect(),
         };
         for (id, accepted) in
@@ -519,7 +524,14 @@ impl Outcomes {
         let was_discarded =
             end.retention.allowed_discarding(origin, &stream.host, submitted.first_at)
                 && !kept.iter().any(|batch| batch.contains(id));
-        has_no_records || is_dead_letter || has_committed_as_retry || was_trimmed || was_discarded
+        // Once the host has trimmed or deleted a delta, its origin erases it too.
+        let was_erased = end.erasures.was_hidden(id);
+        has_no_records
+            || was_erased
+            || is_dead_letter
+            || has_committed_as_retry
+            || was_trimmed
+            || was_discarded
     }
 }
 

@@ -5,6 +5,7 @@
 //! This file starts servers, submits writes and lets time pass. The other files add methods:
 //!
 //! - `observe` reads a server's state, `ledger` an example application's, and `clocks` its time.
+//! - `search` finds where a server's disk still has a record.
 //! - `faults` crashes servers and breaks disks and links, and `puppet` plays a hostile peer.
 //! - `operator` and `history` do what an operator does to queues and to stored records.
 //! - `mesh` sets up servers that have no direct link, and `cluster` one server on several machines.
@@ -22,6 +23,7 @@ mod mesh;
 mod observe;
 mod operator;
 mod puppet;
+mod search;
 mod settle;
 
 use std::time::Duration;

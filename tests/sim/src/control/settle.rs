@@ -11,7 +11,7 @@ use std::time::Duration;
 use tidepost_queues::{Released, Transaction, referenced_payloads};
 use tidepost_replicator::ScrubCursor;
 use tidepost_replicator::protocol::Input;
-use tidepost_wire::{Pattern, ServerName, StreamRef};
+use tidepost_wire::{Capabilities, Pattern, ServerName, StreamRef};
 
 use super::{PATIENCE, Sim};
 use crate::checker::{promise, synced};
@@ -59,6 +59,7 @@ impl Sim {
             self.check_copies(name);
             self.check_references(name);
             self.check_caught_up(name);
+            self.check_erasure(name);
         }
     }
 
@@ -130,8 +131,23 @@ impl Sim {
         promise!(4, leaked.is_empty() || disk.is_damaged(), "{server} has leaked {leaked:?}");
     }
 
+    /// Requires that the server has erased what was trimmed or deleted. A host can tell it to only
+    /// if they are peers, and both offer that on their links.
+    fn check_erasure(&self, name: &ServerName) {
+        let servers = &self.world.servers;
+        let erases_with = |server: &ServerName, peer: &ServerName| {
+            servers.get(server).is_some_and(|server| {
+                server.settings.peers.contains_key(peer)
+                    && server.offer.is_some_and(|offer| offer.contains(Capabilities::ERASE))
+            })
+        };
+        let is_told_by = |host: &ServerName| erases_with(name, host) && erases_with(host, name);
+        self.world.checker.check_erasure(name, &servers[name].disk, self.now(), is_told_by);
+    }
+
     /// Requires that each copy which the server follows and may read has caught up with its host. A
     /// copy that is marked as broken, as after a fork, is exempt, because it waits for an operator.
+    /// A follower need not hear of a deleted stream that it never had.
     fn check_caught_up(&self, server: &ServerName) {
         let servers = &self.world.servers;
         let store = synced(server, &servers[server].disk);
@@ -144,7 +160,9 @@ impl Sim {
             for row in synced(host, &servers[host].disk).streams_of(host, None, usize::MAX).unwrap()
             {
                 if is_kept(&row.stream) && store.broken(&row.stream).unwrap().is_none() {
-                    let is_whole = store.stream_state(&row.stream).unwrap() == row.state;
+                    let copy = store.stream_state(&row.stream).unwrap();
+                    let never_had_deleted = row.state.life.is_none() && copy.mark.place.index == 0;
+                    let is_whole = copy == row.state || never_had_deleted;
                     promise!(7, is_whole, "the copy of {} at {server} stays behind", row.stream);
                 }
             }

@@ -139,6 +139,7 @@ impl Scenario {
             self.sim.kill(server);
             self.sim.set_applies(server, with_stock());
         }
+        self.upgrade_to_erasing();
         self.sim.heal_and_settle();
         if self.layout.is_some() {
             // A host that has no link to some peer spares idle streams for a minute after its
@@ -154,6 +155,30 @@ impl Scenario {
             self.check_end_state(server, is_honest);
         }
         self.sim
+    }
+
+    /// Makes every server offer erasing on its links. Without that, a server that has lost data may
+    /// have to wait for an upgrade, and a follower cannot reach the end of a wholly trimmed stream.
+    fn upgrade_to_erasing(&mut self) {
+        for server in self.servers {
+            let offer = self.sim.world.server(&name(server)).offer.unwrap_or_default();
+            self.sim.offer(server, Some(offer | Capabilities::ERASE));
+        }
+        for (n, a) in self.servers.iter().enumerate() {
+            for b in &self.servers[..n] {
+                let lacks = |server: &str, peer: &str| {
+                    self.sim.is_running(server)
+                        && self
+                            .sim
+                            .peer_status(server, peer)
+                            .lacks
+                            .is_none_or(|lacks| lacks.contains(&Capabilities::ERASE.names()[0]))
+                };
+                if lacks(a, b) || lacks(b, a) {
+                    self.sim.cut(a, b, PathState::Open);
+                }
+            }
+        }
     }
 
     /// Lets `time` pass, and then lets the deletes of the streams that have expired replicate.
@@ -182,7 +207,7 @@ impl Scenario {
             let is_whole = rows.missing(stream).unwrap().versions().next().is_none();
             promise!(
                 4,
-                is_whole || self.trims,
+                is_whole || self.trims || self.sim.world.checker.came_back_erased(stream),
                 "records of {stream} are missing at {server} unasked"
             );
             let lagging_state = rows.lagging_version(StateId { stream, since }).unwrap();

@@ -40,6 +40,7 @@ use self::witness::LogCall;
 pub use self::witness::WITNESS;
 use crate::base::ledger::with_stock;
 use crate::base::network::{Network, other};
+use crate::base::trace::trace;
 use crate::base::traffic::Traffic;
 use crate::checker::Checker;
 
@@ -411,6 +412,7 @@ impl World {
                 let sprung = self
                     .trap
                     .take_if(|trap| trap.reporter == *name && event == Event::Step(trap.step));
+                trace!("event {name} {:?} {event:?}", self.now);
                 self.events.push((self.now, name.clone(), event));
                 if let Some(Trap { victim, .. }) = sprung {
                     self.crash(&victim, Crash::Power);

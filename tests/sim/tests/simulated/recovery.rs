@@ -304,7 +304,7 @@ fn a_dead_letter_that_a_recovery_made_at_the_host_is_made_again_after_a_second_l
     sim.heal_and_settle();
     sim.wipe("north");
     sim.heal_and_settle();
-    assert_eq!(sim.committed("north", "a@north"), numbered(0..2));
+    assert_eq!(sim.committed("north", "a@north"), ["1"], "the delete erased the first record");
     assert_eq!(dead_letters(&sim, "north"), [Rejection::Overtaken]);
 }
 

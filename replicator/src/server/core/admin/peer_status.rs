@@ -57,7 +57,7 @@ pub(super) fn status_of_peer(
         outbound,
         unsettled,
         outcome_wait: queues.outbox.outcome_wait(now),
-        kept: depth_of(cursors.settled - cursors.floor, oldest_kept, env.steady()),
+        kept: depth_of(cursors.kept(), oldest_kept, env.steady()),
         is_kept_cut_short: queues.outbox.is_kept_cut_short(env),
         follower_lag: depth_of(lag, lag_since, env.steady()),
         lag_known: queues.lag.goal(store).is_some(),
@@ -71,6 +71,7 @@ pub(super) fn status_of_peer(
         lacks: peer.capabilities().map(|on_link| on_link.complement().names()),
         twins: peer.twin_statuses(env),
         full_streams: peer.exchange().map_or_else(Vec::new, |link| link.full_streams().to_vec()),
+        is_erasing: !store.owed_erasures(name, None, 1)?.is_empty(),
         has_damage: peer.exchange().is_some_and(|exchange| exchange.damage().is_some())
             || mesh.damage(name).is_some(),
         last_error: mesh.damage(name).cloned().or_else(|| peer.last_error(store, env)),

@@ -84,4 +84,7 @@ pub(crate) enum DeferredTask {
     EraseBranch { stream: StreamRef, ticket: Ticket, peer_head: Place },
     /// A stream has been repaired, so the links that carry it must start again.
     ResetLinks(StreamRef),
+    /// A follower still has a stream that is hosted and deleted here, and the run with the delete
+    /// is gone. The stream is to be deleted once more.
+    RepeatDelete(StreamRef),
 }

@@ -157,6 +157,11 @@ impl FollowerFifo {
         }
     }
 
+    /// The streams that may have a run with its commit notice.
+    pub(super) fn streams_with_notices(&self) -> impl Iterator<Item = &StreamName> {
+        self.streams_with_notices.iter()
+    }
+
     /// Whether some run has its commit notice, and so will commit with no further input.
     pub(crate) fn has_noticed(&self) -> bool {
         self.streams_with_notices.iter().any(|stream| self.runs.last_with_notice(stream).is_some())
@@ -490,6 +495,8 @@ impl FollowerFifo {
         while let Some(run) = self.runs.pop_newest_from(&stream, number) {
             tables.dequeue_run(&run);
             tables.release_payload(&run.run.payload)?;
+            // This server may never hear that these records are deleted.
+            tables.request_erasure();
         }
         self.save_row(tables);
         Ok(())

@@ -184,6 +184,11 @@ impl HistoryReceiver {
             }
             Disposition::Enqueue { before, start } => {
                 let after = applied.placement.state_after(before, &run);
+                let floor = start.as_ref().map_or(0, |start| start.floor);
+                ensure(
+                    run.erased_through(after.mark.place) <= floor,
+                    "a run lacks records that are not said to be gone",
+                )?;
                 let stored = store_run(tables, stream, applied, &run, &after)?;
                 tables.observe_lamport(stored.placement.lamport_of(&run, run.last()));
                 let statement = Statement::notice(&stored.placement, &run, &after);

@@ -7,6 +7,8 @@
 //! copy lacks. A page leaves only after a sync, because the host will not send again what a mark
 //! covers. The only write here removes the stored cursor.
 
+use std::collections::BTreeMap;
+
 use tidepost_queues::{FollowerTables, Result};
 use tidepost_wire::{Frame, StreamMark, StreamName, limits};
 
@@ -38,16 +40,23 @@ impl MarkPages {
         }
         // The host has no use for the cursor, and gives another once the copies have caught up.
         inbound.forget_cursor(tables);
-        let mut marks = Vec::new();
-        for row in
-            tables.streams_of(inbound.host(), self.last_stream.as_ref(), limits::PAGE_MARKS)?
+        let host = inbound.host();
+        let rows = tables.streams_of(host, self.last_stream.as_ref(), limits::PAGE_MARKS)?;
+        let mut ends: BTreeMap<_, _> =
+            rows.into_iter().map(|row| (row.stream.name, row.state.mark)).collect();
+        // A stream whose first runs are about to commit is listed too, or the host would not send
+        // its delete.
+        for name in
+            inbound.streams_with_notices().filter(|name| Some(*name) > self.last_stream.as_ref())
         {
-            let diverged = has_diverged(tables, &row.stream)?;
-            marks.push(StreamMark {
-                stream: row.stream.name,
-                mark: row.state.mark,
-                has_diverged: diverged,
-            });
+            if !ends.contains_key(name) {
+                ends.insert(name.clone(), tables.stream_state(&name.at(host))?.mark);
+            }
+        }
+        let mut marks = Vec::new();
+        for (stream, mark) in ends.into_iter().take(limits::PAGE_MARKS) {
+            let has_diverged = has_diverged(tables, &stream.at(host))?;
+            marks.push(StreamMark { stream, mark, has_diverged });
         }
         if let Some(last) = marks.last() {
             self.last_stream = Some(last.stream.clone());

@@ -64,6 +64,11 @@ pub(super) fn apply_run(
         }
         Err(error) => return Err(error),
     };
+    let begins_with_erased = deltas.first().is_none_or(|first| first.version > version_before + 1);
+    if begins_with_erased {
+        tables.set_lagging_state(state, version_before);
+        return Ok(());
+    }
     for delta in &deltas {
         if !apply_delta(tables, env, out, name, state, delta)? {
             break;

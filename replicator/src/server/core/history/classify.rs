@@ -80,9 +80,8 @@ fn has_same_run(
     queued: Option<&StoredRun>,
 ) -> Result<Option<bool>> {
     let before = run.placement.before;
-    let is_same = |ours: &StoredRun| {
-        ours.placement.before == before && ours.after.hash == run.placement.hash_after(deltas)
-    };
+    // The two may begin at different deltas, if one was sent without the erased ones at its front.
+    let is_same = |ours: &StoredRun| ours.after.hash == run.placement.hash_after(deltas);
     if let Some(queued) = queued {
         return Ok(Some(is_same(queued)));
     }

@@ -11,8 +11,8 @@
 use bytes::Bytes;
 use tidepost_queues::{Extent, HistoryEntry, Result, Rows, StoredRun};
 use tidepost_wire::{
-    AppliedRun, CommitProof, CommittedRun, Life, Mark, Placement, ProofVerifier, ResumePoint, Run,
-    Statement, StreamRef, StreamState, limits,
+    AppliedRun, CommitProof, CommittedRun, Life, Mark, Place, Placement, ProofVerifier,
+    ResumePoint, Run, Statement, StreamRef, StreamState, limits,
 };
 
 use super::classify::{Arriving, Fit, Identity, classify};
@@ -95,11 +95,26 @@ impl SignedRun {
         )
     }
 
-    /// Whether a stream that skips to this run loses no record. That is so if all before the run
-    /// was of an earlier incarnation, or held no record.
+    /// Whether a stream that skips to this run loses no record before it. That is so if all before
+    /// the run was of an earlier incarnation, or held no record.
     pub(crate) fn lacks_nothing(&self) -> bool {
         let before = self.placement.before.place;
         before.since != self.after.mark.place.since || before.version == 0
+    }
+
+    /// The version of the run's last erased record, or 0 if the stream needs none of those. No
+    /// signature shows who erased them.
+    pub(crate) fn erased_through(&self) -> u64 {
+        self.run.erased_through(self.after.mark.place)
+    }
+
+    /// The place after which the run has its records: its start, or the end of its erased deltas.
+    pub(crate) fn records_from(&self) -> Place {
+        let before = self.placement.before.place;
+        match self.erased_through() {
+            0 => before,
+            version => Place { since: self.after.mark.place.since, version, index: before.index },
+        }
     }
 
     /// The run as an entry of the history, once its bytes have been stored at `payload`.

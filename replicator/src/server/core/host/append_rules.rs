@@ -84,7 +84,7 @@ pub(super) fn check_append_rules(
             reject(Rejection::KeyReused)
         };
     }
-    if tail.is_none() && delta.change().creates().is_none() {
+    if tail.is_none() && delta.change().creates().is_none() && !repeats_delete(state, delta) {
         return reject(Rejection::NoStream);
     }
     if let Some(outcome) = check_change(state, delta, stored.last_write) {
@@ -118,6 +118,13 @@ fn is_outdated_expiry(state: &StreamState, delta: &Delta) -> bool {
         Condition::Expired { since, through } => *since != place.since || *through < place.index,
         _ => false,
     })
+}
+
+/// Whether the delta is the host's second delete of a deleted stream, which takes the place of the
+/// first for a follower that missed it. Its guard must have been found to be up to date.
+fn repeats_delete(state: &StreamState, delta: &Delta) -> bool {
+    let is_guard = |condition: &Condition| matches!(condition, Condition::Expired { .. });
+    state.mark.place.index > 0 && delta.conditions().iter().any(is_guard)
 }
 
 /// Whether the delta demands that the stream end somewhere other than where it does.

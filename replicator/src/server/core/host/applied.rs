@@ -11,7 +11,7 @@
 //! No outcome may depend on the clock or the configuration, only on the entry and the store. A
 //! replay after a crash must give the same history, because followers may already have seen it.
 
-use tidepost_queues::{DeadCause, Extent, HostTables, Result, Store, StoredRun};
+use tidepost_queues::{DeadCause, Extent, HostTables, PayloadOwner, Result, Store, StoredRun};
 use tidepost_wire::{
     Authorship, Batch, Delta, Hash, Incarnation, Outcome, Outcomes, Placement, Rejection, Run,
     RunOutcomes, Statement, StreamRef, StreamState,
@@ -21,6 +21,7 @@ use super::append_rules::{ConditionState, check_append_rules, record_conditions}
 use super::apply_hook::{Candidate, run_apply_hook};
 use super::deadlines::note_use;
 use super::entry::{DequeuedEntry, UnsignedRun};
+use super::erased::{hide_erased, may_commit_erased, owe_erasure_if_deleted};
 use super::replay_filter::{KnownOutcomes, PriorOutcome, ReplayFilter, create_again};
 use crate::api::Event;
 use crate::server::core::base::{Effect, Effects, Env};
@@ -111,8 +112,16 @@ impl AppliedEntry {
             before: state.mark,
             authorship,
         };
-        let mut applier =
-            RunApplier { dequeued, stream: &stream, run, placement, state, is_broken, records: 0 };
+        let mut applier = RunApplier {
+            dequeued,
+            stream: &stream,
+            run,
+            known,
+            placement,
+            state,
+            is_broken,
+            records: 0,
+        };
 
         let mut outcomes = Vec::with_capacity(run.slots.len());
         // The numbers of the deltas that do not commit, whose contents followers are not sent.
@@ -126,6 +135,10 @@ impl AppliedEntry {
             let prior = replay_filter.prior_outcome(tables, entry.last.lane.delta(number))?;
             match applier.check(tables, env, out, number, delta, &prior)? {
                 Some(outcome) => {
+                    let repeats_records = outcome.is_duplicate() && delta.records().count() > 0;
+                    if repeats_records && tables.may_lack_records(&stream)? {
+                        tables.request_erasure();
+                    }
                     withheld.push(number);
                     outcomes.push(outcome);
                 }
@@ -144,11 +157,24 @@ impl AppliedEntry {
         };
         self.outcomes.runs.push(RunOutcomes { stream: run.stream.clone(), index, outcomes });
         if !has_grown {
+            if let Some(known) = known {
+                owe_erasure_if_deleted(tables, &stream, entry, known, &state)?;
+            }
             return Ok(());
         }
 
         let notice = Statement::notice(&placement, run, &state);
-        let payload = entry.payload.part(batch.bytes(), batch.range_of(run_index));
+        let payload = if withheld.len() == run.empty_slots().count() {
+            let part = entry.payload.part(batch.bytes(), batch.range_of(run_index));
+            self.history_parts.get_or_insert_default().push(part);
+            part
+        } else {
+            // A delta that did not commit may repeat records of an earlier run, and must not keep
+            // them on disk when that run is trimmed.
+            let mut committed = run.clone();
+            committed.withhold(&withheld);
+            tables.put_payload(PayloadOwner::History, &committed.to_bytes())?
+        };
         let stored = StoredRun {
             stream: stream.clone(),
             placement,
@@ -157,7 +183,7 @@ impl AppliedEntry {
             withheld,
             loaded_payload: None,
         };
-        self.history_parts.get_or_insert_default().push(payload);
+        hide_erased(tables, &stored, run)?;
         self.runs.push(UnsignedRun { stored, state: state.clone(), notice });
         if let Some(life) = &state.life {
             note_use(tables, env, &stream.name, life, &entry.origin)?;
@@ -171,6 +197,8 @@ struct RunApplier<'a> {
     dequeued: &'a DequeuedEntry,
     stream: &'a StreamRef,
     run: &'a Run,
+    /// The outcomes that the run had before a loss of data, if its origin has given it back.
+    known: Option<KnownOutcomes<'a>>,
     /// Where the run starts in the stream's history, with its time and Lamport stamp.
     placement: Placement,
     /// The stream's state after the deltas that have committed so far.
@@ -195,6 +223,15 @@ impl RunApplier<'_> {
     ) -> Result<Option<Outcome>> {
         let mut outcome = prior
             .resolve(Some(delta), self.is_broken, || self.check_as_new(tables, number, delta))?;
+        if delta.records().is_erased() {
+            // It takes its old place again, or else keeps its old outcome and is left out.
+            let may_commit = outcome.is_none()
+                && *prior == PriorOutcome::Lost
+                && may_commit_erased(tables, self.stream, &self.state, delta)?;
+            let old = self.known.as_ref().and_then(|known| known.of(number)).cloned();
+            let otherwise = old.or(outcome).unwrap_or(Outcome::Rejected(Rejection::Malformed));
+            return Ok((!may_commit).then_some(otherwise));
+        }
         if outcome.is_none() {
             let candidate = Candidate {
                 dequeued: self.dequeued,

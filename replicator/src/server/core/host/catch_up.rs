@@ -10,6 +10,10 @@
 //! A copy whose mark is not in the host's history has *diverged*, and is sent nothing. Only one
 //! page is in memory at a time, and each stream is added at most once. The only write here restarts
 //! a stream that had stopped over a fork with this follower, once the follower's copy agrees again.
+//!
+//! A follower is sent nothing of a deleted stream that it never had. If it has a copy and the run
+//! with the delete is gone, the catch-up waits until the stream has been deleted once more, so that
+//! no cursor is given before that is in the commit index.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +22,9 @@ use tidepost_wire::{Place, Position, ServerName, StreamMark, StreamName, StreamR
 
 use super::rotation::Rotation;
 use super::view::View;
-use crate::server::core::base::{ConnectionId, Effects, Env, ImmediateFrame, PeerError, ensure};
+use crate::server::core::base::{
+    ConnectionId, DeferredTask, Effects, Env, ImmediateFrame, PeerError, ensure,
+};
 use crate::server::core::history::{broken, keep_own_branch};
 
 /// The most streams that are looked at in one turn of the core.
@@ -40,6 +46,9 @@ pub(super) struct CatchUpTarget<'a> {
     pub(super) view: &'a View,
     /// Where the follower's copies begin, if it has chosen to follow from "now".
     pub(super) follows_from: Option<Position>,
+    /// Whether the follower is sure to have nothing of a stream for which it gives no mark, and to
+    /// get nothing of it in any other way.
+    pub(super) lists_all_copies: bool,
 }
 
 /// How a follower's copy of one stream stands to the host's history.
@@ -47,6 +56,8 @@ pub(super) struct CatchUpTarget<'a> {
 enum CopyState {
     /// The follower has nothing of the stream.
     Absent,
+    /// The follower has committed nothing of the stream, and may have runs that it will commit.
+    Empty,
     /// The copy is part of the host's history, and ends here.
     EndsAt(Place),
     Diverged,
@@ -72,12 +83,16 @@ pub(super) struct CatchUp {
     page: Option<CheckedPage>,
     /// Every stream through this name has been looked at.
     listed: Option<StreamName>,
+    /// The streams that are being deleted once more, each with its place before that.
+    awaited: Vec<(StreamRef, Place)>,
+    /// Whether every stream has been looked at.
+    has_listed_all: bool,
 }
 
 impl CatchUp {
     /// Asks the follower for its next page of marks, if that is needed and has not been done.
     pub(super) fn ask(&mut self, out: &mut Effects, connection: ConnectionId) {
-        if self.page.is_none() && !self.has_asked {
+        if self.page.is_none() && !self.has_asked && !self.has_listed_all {
             self.has_asked = true;
             out.send(connection, ImmediateFrame::AskMarks { page: self.next_page });
         }
@@ -115,11 +130,12 @@ impl CatchUp {
             } else if had_diverged {
                 frames.push(ImmediateFrame::Agreed(name.clone()));
             }
-            if mark.place.index > 0 {
-                let copy =
-                    if is_ours { CopyState::EndsAt(mark.place) } else { CopyState::Diverged };
-                copies.insert(name, copy);
-            }
+            let copy = match mark.place {
+                Place { index: 0, .. } => CopyState::Empty,
+                place if is_ours => CopyState::EndsAt(place),
+                _ => CopyState::Diverged,
+            };
+            copies.insert(name, copy);
         }
         self.next_page += 1;
         self.has_asked = false;
@@ -137,6 +153,15 @@ impl CatchUp {
         target: &CatchUpTarget<'_>,
         rotation: &mut Rotation,
     ) -> Result<bool> {
+        while let Some((stream, place)) = self.awaited.last() {
+            if tables.stream_state(stream)?.mark.place == *place && !tables.is_broken(stream)? {
+                return Ok(false);
+            }
+            self.awaited.pop();
+        }
+        if self.has_listed_all {
+            return Ok(true);
+        }
         let Some(page) = self.page.as_ref().filter(|_| rotation.has_room()) else {
             return Ok(false);
         };
@@ -152,18 +177,30 @@ impl CatchUp {
             let stream = row.stream;
             let copy = page.copies.get(&stream.name).copied().unwrap_or(CopyState::Absent);
             let copy_end = match copy {
-                CopyState::Absent => Place::default(),
+                CopyState::Absent | CopyState::Empty => Place::default(),
                 CopyState::EndsAt(place) => place,
                 CopyState::Diverged => continue,
             };
             mend_if_agreed(tables, env, out, &stream, target.follower)?;
+            let head = row.state.mark.place;
+            if row.state.life.is_none() && copy_end < head {
+                let has_copy = !matches!(copy, CopyState::Absent);
+                if has_copy && tables.lacks_its_delete(&stream, &row.state)? {
+                    out.defer(DeferredTask::RepeatDelete(stream.clone()));
+                    self.awaited.push((stream, head));
+                    continue;
+                }
+                if !has_copy && target.lists_all_copies {
+                    continue;
+                }
+            }
             // A new copy that follows from "now" starts at the stream's last run before then.
-            if let (CopyState::Absent, Some(from)) = (copy, target.follows_from)
+            if let (CopyState::Absent | CopyState::Empty, Some(from)) = (copy, target.follows_from)
                 && let Some(position) =
                     tables.last_run_through(&stream, tables.missing(&stream)?.floor(), from)?
             {
                 rotation.join(stream.name, position);
-            } else if copy_end < row.state.mark.place {
+            } else if copy_end < head {
                 rotation.add_runs_after(tables, env, stream.name, copy_end)?;
             }
         }
@@ -171,9 +208,10 @@ impl CatchUp {
             out.work_again();
             return Ok(false);
         }
-        let was_last_page = page.through.is_none();
+        self.has_listed_all = page.through.is_none();
         self.page = None;
-        Ok(was_last_page)
+        out.work_again_if(!self.awaited.is_empty());
+        Ok(self.has_listed_all && self.awaited.is_empty())
     }
 }
 

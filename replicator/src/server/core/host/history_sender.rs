@@ -21,8 +21,8 @@ use tidepost_queues::{
     HistoryEntry, HostTables, Missing, Result, SteadyTime, Store, StoreError, StoredRun, Tally,
 };
 use tidepost_wire::{
-    AppliedRun, Cursor, Frame, Hash, Hello, Message, Place, Position, ResumePoint, ServerName,
-    StreamRef, limits,
+    AppliedRun, CommitProof, Cursor, Frame, Hash, Hello, Message, Place, Position, ResumePoint,
+    Run, ServerName, Statement, StreamRef, StreamState, limits,
 };
 
 use super::catch_up::{CatchUp, CatchUpTarget, MarksPage};
@@ -40,6 +40,11 @@ const SCAN_ENTRIES: u64 = 1024;
 /// A follower gets a new cursor after this many entries even if none was for it, so that a new
 /// connection does not scan them again.
 const CURSOR_INTERVAL: u64 = 1024;
+
+/// The hash of no view. A cursor that carries it is never valid.
+fn void_view() -> Hash {
+    Hash::of(&[])
+}
 
 /// A history message that has been sent, and that the follower has not committed.
 struct UncommittedMessage {
@@ -88,8 +93,15 @@ struct CachedHoles {
 pub(crate) struct HistorySender {
     connection: ConnectionId,
     follower: ServerName,
+    /// Whether the follower can decode erased deltas, which have only the hash of their records.
+    knows_erasing: bool,
+    /// Whether the follower's marks show every stream that it has or will have without this link.
+    lists_all_copies: bool,
+    /// The end of the commit index when the connection began.
+    position_at_start: Position,
     view: View,
-    /// The hash of `view` when the connection began, which every cursor carries.
+    /// The hash of `view` when the connection began, which every cursor carries. It is
+    /// [`void_view`] once a run has been passed over that another release could have taken.
     view_hash: Hash,
     /// Present while the follower's marks are being compared. The scan starts only after that.
     catch_up: Option<CatchUp>,
@@ -126,13 +138,21 @@ impl HistorySender {
         hello: &Hello,
         settings: &PeerSettings,
         lag: &mut Lag,
+        knows_erasing: bool,
     ) -> Result<Self> {
         let view = View { read: settings.grants.read.clone(), follow: hello.follow.clone() };
+        // Such a follower is sent a run without its erased deltas, and release 0.1.0 takes that for
+        // a fork if it has the whole run. Its marks keep it from being sent what it has.
+        let may_take_repeat_for_fork =
+            !knows_erasing && (tables.trims() > 0 || tables.has_recovered());
         // A follower that has just chosen to follow from "now" must say which streams it has no
         // copy of.
         let needs_marks = lag.is_far_past_its_cursor()
+            || may_take_repeat_for_fork
             || (hello.follows_from_now && lag.follows_from().is_none());
         let cursor = match hello.cursor {
+            // A deleted stream that has been folded is no longer in the commit index.
+            Some(cursor) if cursor.committed.position < tables.folded_through()? => None,
             Some(cursor) if view.is_valid_cursor(tables, env, &cursor)? && !needs_marks => {
                 Some(cursor.committed.position)
             }
@@ -143,6 +163,11 @@ impl HistorySender {
         Ok(Self {
             connection,
             follower: hello.from.clone(),
+            knows_erasing,
+            // Release 0.1.0 gives no mark for runs that wait in its FIFO, and relays may bring
+            // more.
+            lists_all_copies: knows_erasing && !hello.has_carried_history,
+            position_at_start: tables.position(),
             view_hash: view.hash(tables),
             view,
             catch_up: cursor.is_none().then(CatchUp::default),
@@ -157,6 +182,11 @@ impl HistorySender {
             resend: RetryTimer::new(settings.link.stall_after, settings.link.retry_max),
             replay_end: Some(tables.host_fifo().end),
         })
+    }
+
+    /// Whether the delete at `position` is sent even to a follower that never had its stream.
+    pub(crate) fn is_sure_to_send_delete(&self, position: Position) -> bool {
+        position > self.position_at_start
     }
 
     /// Takes a page of the follower's marks, and tells it which of those copies have diverged.
@@ -248,6 +278,7 @@ impl HistorySender {
                 follower: &self.follower,
                 view: &self.view,
                 follows_from: lag.follows_from(),
+                lists_all_copies: self.lists_all_copies,
             };
             let is_done = catch_up.list_streams(tables, env, out, &target, &mut self.rotation)?;
             if !is_done {
@@ -322,11 +353,18 @@ impl HistorySender {
                 }
             };
             self.rotation.pass(store, env, position, Some(entry.run.after.place), order)?;
+            let mut applied = AppliedRun { run, start, placement: entry.run.placement };
+            let mut notice = entry.notice;
+            if !self.knows_erasing && !leave_out_erased(env, &mut applied, &mut notice) {
+                self.view_hash = void_view();
+                draft.skipped += 1;
+                continue;
+            }
             draft.tally = tally;
             draft.time.get_or_insert(entry.time);
             draft.notices.needs = draft.notices.needs.max(position);
-            draft.notices.proofs.push(entry.notice);
-            draft.runs.push(AppliedRun { run, start, placement: entry.run.placement });
+            draft.notices.proofs.push(notice);
+            draft.runs.push(applied);
         }
         Ok(draft)
     }
@@ -506,6 +544,27 @@ impl HistorySender {
 fn replaces_history(run: &StoredRun) -> bool {
     let before = run.placement.before.place;
     before.index > 0 && before.since != run.after.place.since
+}
+
+/// Rewrites a run for a follower that cannot decode erased deltas, so that it begins after them
+/// under a new notice. Returns whether any delta is left to send.
+fn leave_out_erased(env: &Env, applied: &mut AppliedRun, notice: &mut CommitProof) -> bool {
+    // Erased deltas lie in a hole, and a run in which a hole ends always has a start.
+    let Some(start) = &mut applied.start else { return true };
+    let Some(mut run) = Run::from_bytes(&applied.run).ok().filter(Run::has_erased) else {
+        return true;
+    };
+    let placement = &mut applied.placement;
+    let mut state = StreamState { mark: placement.before, life: start.life.take() };
+    placement.pass_erased(&mut state, &mut run);
+    if run.deltas().next().is_none() {
+        return false;
+    }
+    start.life.clone_from(&state.life);
+    let statement = Statement::notice(placement, &run, &placement.state_after(state, &run));
+    *notice = CommitProof::seal(env.name(), &env.key, &[statement]).swap_remove(0);
+    applied.run = run.to_bytes();
+    true
 }
 
 /// Whether the unreadable run at `position` has been trimmed or given up, so that it is not missed.

@@ -19,6 +19,9 @@
 //! 4 finds a follower's runs with `view`, `catch_up` and `rotation`, and `lag` counts what it
 //! lacks.
 //!
+//! After a trim or a delete, `erasure_sender` has the origins erase the deltas that they keep, and
+//! `erased` deals with those if they come back after a loss.
+//!
 //! Each delta commits at most once, and a replay after a crash gives the same history. The folder
 //! writes the host's tables, history, receipts and dead letters, and does no I/O. It imports
 //! `base`, `history`, `link` and `origin`.
@@ -31,6 +34,8 @@ mod catch_up;
 mod damage;
 mod deadlines;
 mod entry;
+mod erased;
+mod erasure_sender;
 mod fifo;
 mod history_sender;
 mod lag;
@@ -45,6 +50,7 @@ pub(crate) use self::admit::{BatchSource, accept_lane_offers, admit, lane_mark, 
 pub(crate) use self::append_rules::record_conditions;
 pub(crate) use self::catch_up::MarksPage;
 pub(crate) use self::deadlines::{deadline_from_now, note_read, note_use, users_of};
+pub(crate) use self::erasure_sender::ErasureSender;
 pub(crate) use self::fifo::HostFifo;
 pub(crate) use self::history_sender::HistorySender;
 pub(crate) use self::lag::Lag;

@@ -77,6 +77,12 @@ impl PriorOutcome {
         outcome: Option<&Outcome>,
     ) -> Option<Rejection> {
         match (self, outcome) {
+            // The stream is gone, as the delete had left it.
+            (Self::Lost, Some(Outcome::Rejected(Rejection::NoStream)))
+                if delta.is_some_and(|delta| *delta.change() == Change::Delete) =>
+            {
+                None
+            }
             (Self::Lost, Some(Outcome::Rejected(reason))) => Some(reason.clone()),
             (Self::Lost, Some(outcome)) => untaken_reason(delta?, outcome),
             (Self::Stranded(_), _) => Some(Rejection::Overtaken),
@@ -112,6 +118,13 @@ pub(super) struct KnownOutcomes<'a> {
     pub(super) run: &'a RunOutcomes,
     /// The number of the delta that the first outcome is for.
     pub(super) first: u64,
+}
+
+impl KnownOutcomes<'_> {
+    /// The outcome of the delta with this number.
+    pub(super) fn of(&self, number: u64) -> Option<&Outcome> {
+        self.run.outcomes.get((number - self.first) as usize)
+    }
 }
 
 /// Finds the [`PriorOutcome`] of each delta in one run (consecutive deltas for one stream).
@@ -188,10 +201,17 @@ impl<'a> ReplayFilter<'a> {
             && let Some(&Some(tail)) = run.tails.get(slot as usize)
         {
             self.recovered_index = Some(run.index);
-            return Ok(PriorOutcome::Settled(Outcome::Committed(tail)));
+            // The peer that gave the run back may have erased this delta's records.
+            let is_in_a_gap = self.known.is_some() && self.is_in_a_gap(tables, tail)?;
+            let committed = Outcome::Committed(tail);
+            return Ok(if is_in_a_gap {
+                PriorOutcome::Stranded(committed)
+            } else {
+                PriorOutcome::Settled(committed)
+            });
         }
         if let Some(known) = self.known
-            && let Some(outcome) = known.run.outcomes.get((id.number - known.first) as usize)
+            && let Some(outcome) = known.of(id.number)
         {
             return match outcome {
                 Outcome::Committed(tail) => {

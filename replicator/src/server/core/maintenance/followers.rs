@@ -4,7 +4,7 @@
 //! Both the retention rules and an operator's trim ask this before they remove anything. A follower
 //! that misses records gets a permanent gap in its copy. This file only reads.
 
-use tidepost_queues::Store;
+use tidepost_queues::{Result, Store, StreamRow};
 use tidepost_wire::{Position, ServerName, StreamRef};
 
 use crate::server::core::base::Env;
@@ -44,5 +44,26 @@ impl FollowerProgress<'_> {
         };
         let lacking = self.peers.present.iter().filter(move |(name, peer)| lacks(name, peer));
         lacking.map(|(name, _)| name.clone())
+    }
+
+    /// Whether a follower that may have a copy of a deleted stream has yet to get its delete, which
+    /// is at `position`. A peer that has never connected, and has no other way here, has no copy.
+    pub(super) fn may_need_delete(
+        self,
+        store: &Store,
+        env: &Env,
+        row: &StreamRow,
+        position: Position,
+    ) -> Result<bool> {
+        for name in self.lacking(store, env, &row.stream, position) {
+            let is_reached = self
+                .peers
+                .get(&name)
+                .is_some_and(|peer| peer.exchange().is_some() || peer.queues.is_meshed);
+            if is_reached || store.follower_cursor(&name)?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(self.mesh.has_lagging_copy(&row.stream.name))
     }
 }

@@ -7,6 +7,7 @@
 //! | `untrimmed` | Counts what those rules have to leave for followers |
 //! | `upkeep` | Erases what was trimmed, compacts segments, and moves old history to the archive |
 //! | `lanes`, `keys` | For `upkeep`, reduce old lanes, receipts and idempotency keys to a few bytes each |
+//! | `folding` | Shrinks each deleted stream that is hosted here to one small row |
 //! | `forget` | Erases the local copy of a stream, or a discarded branch of one |
 //! | `space` | Reacts to measurements of the disk, and makes room for new data |
 //!
@@ -17,6 +18,7 @@
 //! `peer` and `writes`.
 
 mod expiry;
+mod folding;
 mod followers;
 mod forget;
 mod keys;
@@ -28,6 +30,7 @@ mod upkeep;
 mod users;
 
 pub(crate) use self::expiry::StreamExpiry;
+pub(crate) use self::folding::Folding;
 pub(crate) use self::followers::FollowerProgress;
 pub(crate) use self::forget::{Erasure, Forgetting, forget_copy};
 pub(crate) use self::retention::Retention;

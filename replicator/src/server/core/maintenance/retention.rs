@@ -122,7 +122,7 @@ impl Retention {
             self.is_partial = false;
             self.written_bytes = 0;
         }
-        let rows = tables.streams_after(self.after.as_ref(), STREAMS_PER_STEP)?;
+        let rows = tables.unfolded_streams_after(self.after.as_ref(), STREAMS_PER_STEP)?;
         let is_last_page = rows.len() < STREAMS_PER_STEP;
         let mut runs_left = RUNS_PER_STEP;
         for row in rows {

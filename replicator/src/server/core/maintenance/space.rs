@@ -8,6 +8,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::mem;
 use std::time::Duration;
 
 use tidepost_queues::{OriginTables, Result, SteadyTime, Store};
@@ -29,11 +30,13 @@ const CLEANING_TIME: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub(crate) struct DiskWatch {
     is_full: bool,
-    /// The size of the kept deltas that have been removed, and that no measurement shows as free
+    /// The size of the kept deltas that have been removed or rewritten, and that no measurement shows as free
     /// yet. Without this, each measurement in that time would remove as many again.
     expected_bytes: u64,
     /// Until when `expected_bytes` counts, on the monotonic clock.
     expected_until: Duration,
+    /// The store's count of rewritten kept bytes that `expected_bytes` has taken in.
+    rewritten_bytes: u64,
 }
 
 impl DiskWatch {
@@ -76,6 +79,8 @@ impl DiskWatch {
         wanted: u64,
     ) -> Result<()> {
         self.expected_bytes = self.expected_bytes(env);
+        let counted = mem::replace(&mut self.rewritten_bytes, tables.rewritten_kept_bytes());
+        self.expect(env, self.rewritten_bytes - counted);
         if env.reclaimable_bytes == 0 || env.is_read_only() {
             return Ok(());
         }
@@ -92,11 +97,16 @@ impl DiskWatch {
         }
         // A little more goes, so that a steady writer does not cause a removal in every commit.
         let removed = drop_kept(tables, space, peers, shortfall.saturating_add(headroom / 4))?;
-        if removed > 0 {
-            self.expected_bytes += removed;
+        self.expect(env, removed);
+        Ok(())
+    }
+
+    /// Notes that this many more bytes have been released.
+    fn expect(&mut self, env: &Env, bytes: u64) {
+        if bytes > 0 {
+            self.expected_bytes += bytes;
             self.expected_until = env.elapsed() + CLEANING_TIME;
         }
-        Ok(())
     }
 }
 

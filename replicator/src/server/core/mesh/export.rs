@@ -19,6 +19,7 @@ use super::{LocalQueues, Mesh};
 use crate::api::Exported;
 use crate::server::core::base::{Effects, Env, Reply, Ticket};
 use crate::server::core::mesh::channel::{Channel, ItemMessage};
+use crate::server::core::mesh::endpoint::Endpoint;
 use crate::server::core::mesh::routing::Medium;
 use crate::server::core::mesh::state::MeshState;
 use crate::server::core::peer::Peer;
@@ -29,6 +30,8 @@ const PART_BYTES: u64 = 1 << 20;
 const FRAMING_BYTES: u64 = 2048;
 /// The most exports that may be under way at once.
 const MAX_EXPORTS: usize = 8;
+/// The most steps of erasing that an export takes first.
+const ERASING_STEPS: usize = 4;
 
 /// What an operator has asked of a bundle.
 pub(crate) struct ExportRequest {
@@ -101,6 +104,11 @@ impl Mesh {
             )));
         }
         self.pair_by_bundle(store, env, out, queues.peers, &peer)?;
+        // The bundle is to name every delete so far, and there may be no other for weeks.
+        for _ in 0..ERASING_STEPS {
+            store.history().erase_hidden()?;
+        }
+        self.state.endpoints.values_mut().for_each(Endpoint::hurry_erasures);
         reconcile_fully(&mut self.state, store, env, out, queues)?;
         self.state.routing.announcements.sign_all_again();
         self.state.publish(&mut store.mesh(), env, out);

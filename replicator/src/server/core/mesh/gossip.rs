@@ -214,6 +214,8 @@ fn apply_announcement(
         }
         // The other kinds describe a state, so one that is only signed again changes nothing.
         _ if !has_changed => {}
+        // The review of the endpoint acts on these.
+        AnnouncementBody::Erase(..) | AnnouncementBody::Erased(..) => {}
         AnnouncementBody::RouteCard(_) => state.routes_are_outdated = true,
         AnnouncementBody::PairSettings(to, _) => {
             state.mark_history_dirty(author);

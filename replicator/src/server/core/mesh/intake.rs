@@ -136,6 +136,8 @@ fn take_item(
         return Ok(Disposition::Stale);
     }
     state.relay_store.discard_other_era(&mut store.mesh(), subject, item.era);
+    // Deleted records go at once, also if there is no room for the delete itself.
+    state.relay_store.discard_replaced(&mut store.mesh(), subject, item.to.since);
 
     let mut needs = state.needs_for_item(store, queues.peers, item)?;
     let own_need = needs.iter().find(|need| need.to == *env.name() && need.place < item.to);

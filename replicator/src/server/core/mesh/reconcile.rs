@@ -46,6 +46,9 @@ pub(super) fn reconcile_step(
         if let Some(era) = state.routing.required_era(&subject) {
             state.relay_store.discard_other_era(&mut store.mesh(), &subject, era);
         }
+        if let Some(copy) = state.copies.get(&subject).filter(|copy| !copy.is_broken) {
+            state.relay_store.discard_replaced(&mut store.mesh(), &subject, copy.mark.place.since);
+        }
         deliver_stored(state, store, env, out, queues, &subject)?;
         let needs = state.needs(store, queues.peers, &subject)?;
         drop_unneeded(state, &mut store.mesh(), env, &subject, &needs)?;

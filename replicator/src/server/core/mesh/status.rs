@@ -17,7 +17,7 @@ use tidepost_wire::{
 use super::Mesh;
 use crate::api::Depth;
 use crate::server::core::base::Env;
-use crate::server::core::mesh::endpoint::lagging_streams;
+use crate::server::core::mesh::endpoint::{has_lagging_copy, lagging_streams};
 use crate::server::core::peer::Peer;
 
 impl Mesh {
@@ -91,6 +91,15 @@ impl Mesh {
         };
         let mut lagging = lagging_streams(&routing.announcements, &self.state.copies, endpoint);
         lagging.find(|stream| !has_relay(stream.name)).map(|stream| stream.name.clone())
+    }
+
+    /// Whether any endpoint has announced a copy of this stream, which is hosted here, that is
+    /// behind.
+    pub(crate) fn has_lagging_copy(&self, stream: &StreamName) -> bool {
+        let state = &self.state;
+        state.endpoints.keys().any(|endpoint| {
+            has_lagging_copy(&state.routing.announcements, &state.copies, endpoint, stream)
+        })
     }
 
     /// Whether a drain has to wait, because mesh traffic for the peer `name` may be about to pass.

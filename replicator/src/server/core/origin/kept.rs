@@ -55,7 +55,7 @@ impl KeptExpiry {
         let batch = tables.sent_batch_after(&log.host, floor.deltas)?;
         tables.drop_sent(&log.host, &batch, &mut log.cursors)?;
         self.given_up_through = batch.settled_at;
-        Ok((batch.end - floor).bytes)
+        Ok(batch.payload.length())
     }
 
     /// Whether a batch that would still be kept has given way to new data.

@@ -87,7 +87,7 @@ impl Lanes {
         lane.bytes += delta.size();
         let slot = Slot::Delta(Box::new(delta));
         match lane.runs.last_mut() {
-            Some(run) if run.continues_with(&stream.name) => run.slots.push(slot),
+            Some(run) if run.continues_with(&stream.name, &slot) => run.slots.push(slot),
             _ => lane.runs.push(Run {
                 stream: stream.name.clone(),
                 first: lane.length,
@@ -180,7 +180,7 @@ mod tests {
     }
 
     #[test]
-    fn a_run_ends_at_another_stream_and_after_a_delete() {
+    fn a_run_ends_at_another_stream_and_a_delete_has_its_own() {
         let mut server = Fixture::new("south");
         let mut lanes = Lanes::new([1; 32]);
         for stream in ["a@north", "a@north", "b@north"] {
@@ -196,7 +196,7 @@ mod tests {
         let batch = seal(&mut lanes, &mut server);
         let runs: Vec<_> =
             batch.runs().iter().map(|run| (run.stream.as_str(), run.first..=run.last())).collect();
-        assert_eq!(runs, [("a", 1..=2), ("b", 3..=4), ("b", 5..=5)]);
+        assert_eq!(runs, [("a", 1..=2), ("b", 3..=3), ("b", 4..=4), ("b", 5..=5)]);
     }
 
     #[test]

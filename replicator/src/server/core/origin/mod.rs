@@ -13,6 +13,7 @@
 //! | `delete_search` | Finds a delete in the log, for a host whose disk is full |
 //! | `settle`, `abandon` | Record the host's outcomes, or that there will be none |
 //! | `waiters` | Answers the requests that waited for the outcome |
+//! | `eraser` | Erases the delta's records, once its host has trimmed or deleted them |
 //!
 //! An [`Outbox`] is made of parts that each own a little state: `sent_log` (the stored cursors),
 //! `send_mark` (what may have been sent), `gather` (merging small batches), `oldest` (the age of
@@ -26,6 +27,7 @@
 mod abandon;
 mod delete_search;
 mod delta_sender;
+mod eraser;
 mod export;
 mod gather;
 mod kept;
@@ -39,6 +41,7 @@ mod settle;
 mod waiters;
 
 pub(crate) use self::delta_sender::{DeltaSender, Wanted};
+pub(crate) use self::eraser::KeptEraser;
 pub(crate) use self::lanes::{Lanes, lane_id};
 pub(crate) use self::outbox::Outbox;
 pub(crate) use self::producers::KnownProducer;

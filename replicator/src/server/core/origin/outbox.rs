@@ -14,10 +14,10 @@ use std::ops::Deref;
 use std::time::Duration;
 
 use tidepost_queues::{
-    BatchReceipt, OriginTables, OutboxCursors, QueuedAt, Result, SentBatch, SteadyTime, Store,
-    Tally,
+    BatchReceipt, KeptIndex, OriginTables, OutboxCursors, QueuedAt, Result, SentBatch, SteadyTime,
+    Store, Tally,
 };
-use tidepost_wire::{Batch, Outcomes, ServerName};
+use tidepost_wire::{Batch, Erasure, Outcome, Outcomes, ServerName};
 
 use super::export::{ExportPage, ExportedBatch};
 use super::gather::Gatherer;
@@ -32,6 +32,10 @@ use crate::server::core::base::{Effect, Effects, Env, PeerError, SentLogMarks, e
 pub(super) const UNEXPECTED_OUTCOMES: &str =
     "outcomes came for deltas that are not the next to be settled";
 
+/// The kept deltas are indexed in the background once this many are not, so that an erasure never
+/// has many to index first.
+const UNINDEXED_DELTAS: u64 = 4096;
+
 /// The sent log for one host, with the state in memory that goes with it.
 ///
 /// It dereferences to the [`SentLog`] for queries. Every change goes through a method here.
@@ -41,6 +45,8 @@ pub(crate) struct Outbox {
     gatherer: Gatherer,
     oldest: OldestSearch,
     kept: KeptExpiry,
+    /// How far the kept batches are indexed by stream. It equals the stored row.
+    kept_index: KeptIndex,
     /// The log's end offset when it was loaded. Any later delta was accepted by this process.
     end_at_load: u64,
     /// When the wait for the next outcome began, on the monotonic clock.
@@ -74,6 +80,7 @@ impl Outbox {
             gatherer: Gatherer::default(),
             oldest: OldestSearch::default(),
             kept: KeptExpiry::default(),
+            kept_index: store.kept_index(host)?,
             awaited_since: Duration::ZERO,
         })
     }
@@ -330,6 +337,66 @@ impl Outbox {
         self.oldest.accepted_at(&self.log, store)
     }
 
+    /// Indexes one more block of the kept batches by stream. Returns whether all are indexed now.
+    pub(super) fn index_kept(&mut self, tables: &mut OriginTables) -> Result<bool> {
+        let SentLog { host, cursors, .. } = &mut self.log;
+        if self.kept_index.backlog(cursors) > 0 {
+            tables.index_kept_block(host, cursors, &mut self.kept_index)?;
+        }
+        Ok(self.kept_index.backlog(cursors) == 0)
+    }
+
+    /// Takes one step of erasing, and returns how many of `erasures` are finished. All kept batches
+    /// must be indexed.
+    pub(super) fn erase_kept(
+        &mut self,
+        tables: &mut OriginTables,
+        erasures: &[Erasure],
+        step_bytes: u64,
+    ) -> Result<usize> {
+        tables.erase_kept(&self.log.host, &mut self.log.cursors, erasures, step_bytes)
+    }
+
+    /// Erases the deltas that did not commit from the batch that ends at `end`, which has just been
+    /// settled with `outcomes`. No recovery needs them, and they may repeat records that are
+    /// trimmed.
+    pub(crate) fn erase_uncommitted(
+        &mut self,
+        tables: &mut OriginTables,
+        end: u64,
+        outcomes: &Outcomes,
+    ) -> Result<()> {
+        let SentLog { host, cursors, .. } = &mut self.log;
+        let mut numbers = Vec::new();
+        for (number, run, outcome) in outcomes.iter() {
+            if outcome.is_duplicate() && tables.may_lack_records(&run.stream.at(host))? {
+                tables.request_erasure();
+            }
+            if !matches!(outcome, Outcome::Committed(_)) {
+                numbers.push(number);
+            }
+        }
+        if numbers.is_empty() {
+            return Ok(());
+        }
+        let sent = tables.sent_batch_ending(host, end)?;
+        tables.erase_in_kept_batch(host, cursors, &sent, |_, number| {
+            numbers.binary_search(&number).is_ok()
+        })
+    }
+
+    /// Takes one step in keeping the index of kept batches level with both ends of the log. The
+    /// sync of one step brings the turn for the next.
+    pub(crate) fn maintain_kept_index(&mut self, tables: &mut OriginTables) -> Result<()> {
+        if self.kept_index.has_expired_block(&self.log.cursors) {
+            tables.drop_kept_block(&self.log.host, &mut self.kept_index)?;
+        }
+        if self.kept_index.backlog(&self.log.cursors) >= UNINDEXED_DELTAS {
+            self.index_kept(tables)?;
+        }
+        Ok(())
+    }
+
     /// When [`Outbox::drop_expired`] next has work, on the monotonic clock.
     pub(crate) fn due(&self) -> Option<Duration> {
         self.kept.due(&self.log)
@@ -348,7 +415,7 @@ impl Outbox {
 
     /// The size of the settled batches that are still kept.
     pub(crate) fn kept_bytes(&self) -> u64 {
-        (self.log.cursors.settled - self.log.cursors.floor).bytes
+        self.log.cursors.kept().bytes
     }
 
     /// When the oldest delta that is still kept was accepted.

@@ -34,7 +34,7 @@ use crate::server::core::base::{
 use crate::server::core::follower::{CommitNotices, HistoryReceiver, MarkPages};
 use crate::server::core::host::{HostFifo, MarksPage, note_read};
 use crate::server::core::link::{Receiver, Sender, inbound_limit};
-use crate::server::core::origin::{DeltaSender, OfferedLane, SendPosition, Wanted};
+use crate::server::core::origin::{DeltaSender, KeptEraser, OfferedLane, SendPosition, Wanted};
 use crate::server::core::recovery::{Questions, Repair};
 
 /// If the peer's welcome takes longer than this, the status says that the peer is recovering.
@@ -66,6 +66,7 @@ pub(crate) struct Exchange {
     scheduler: SendScheduler,
     ack_timer: AckTimer,
     delta_sender: DeltaSender,
+    eraser: KeptEraser,
     /// The host's part. It is `None` while this server is recovering lost data, or is comparing its
     /// data with the peer's to find out whether it has lost any.
     hosting: Option<Hosting>,
@@ -114,6 +115,7 @@ impl Exchange {
                 Duration::from_millis(hello.dead_after_ms),
             ),
             delta_sender: DeltaSender::new(offers),
+            eraser: KeptEraser::default(),
             hosting: None,
             questions: Questions::new(store, env, connection, &hello)?,
             history_receiver: HistoryReceiver::new(
@@ -248,8 +250,14 @@ impl Exchange {
             Frame::Flush(token) => {
                 self.flushes.requested(token, queues.outbox.cursors().end.deltas)
             }
+            Frame::Erase(list) => self.eraser.asked(list),
 
             // For this server as a host.
+            Frame::Erased(done) => self.hosting_or_error()?.erasure_sender.confirmed(
+                &mut store.host(),
+                &queues.peer,
+                &done,
+            )?,
             Frame::Marks { page, marks, more } => {
                 let page = MarksPage { number: page, marks, more };
                 self.hosting_or_error()?.history_sender.marks(store, env, out, page)?
@@ -435,6 +443,7 @@ impl Exchange {
                 .send_due(store, env, out, &queues.peer, self.connection)
                 .map_err(PeerError::unreadable)?;
         }
+        self.exchange_erasures(store, env, out, queues)?;
         self.report_reads_and_flush(env.elapsed(), out, queues);
         self.fill_window(store, env, out, queues)?;
         queues.outbox.set_sending(&mut store.origin(), out, self.send_position());
@@ -442,6 +451,31 @@ impl Exchange {
             hosting.history_sender.send_control_frames(store, env, out, self.sender.sent())?;
         }
         self.send_ack(store, env, out, queues);
+        Ok(())
+    }
+
+    /// As a host, tells the peer which of its deltas have been trimmed or deleted. As an origin,
+    /// erases what the peer has listed, and confirms that.
+    fn exchange_erasures(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        queues: &mut Queues,
+    ) -> Result<()> {
+        if let Some(Hosting { erasure_sender, .. }) = &mut self.hosting {
+            if !queues.knows_erasing {
+                erasure_sender.drop_excess(&mut store.host(), &queues.peer)?;
+            } else if let Some(page) =
+                erasure_sender.next_page(store, &queues.peer, env.elapsed())?
+                && !page.is_empty()
+            {
+                out.after_sync(store, Effect::Send(self.connection, Frame::Erase(page)));
+            }
+        }
+        if let Some(done) = self.eraser.step(&mut store.origin(), env, out, &mut queues.outbox)? {
+            out.after_sync(store, Effect::Send(self.connection, Frame::Erased(done)));
+        }
         Ok(())
     }
 
@@ -586,10 +620,19 @@ impl Exchange {
         let heartbeat = self.is_open.then_some(self.ack_timer.due());
         let renewals = queues.renewals.due().filter(|_| self.is_open);
         let history = self.hosting.as_ref().and_then(|hosting| hosting.history_sender.due());
-        [heartbeat, renewals, self.questions.due(), self.sender.due(), history]
-            .into_iter()
-            .flatten()
-            .min()
+        let erasures = self.hosting.as_ref().and_then(|hosting| hosting.erasure_sender.due());
+        [
+            heartbeat,
+            renewals,
+            self.questions.due(),
+            self.sender.due(),
+            history,
+            erasures,
+            self.eraser.due(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// Makes any resend that is backing off due at once.
@@ -658,6 +701,12 @@ impl Exchange {
     /// The streams hosted here that the peer asks to copy. Its grants may allow fewer.
     pub(crate) fn follow(&self) -> &[Pattern] {
         &self.hello.follow
+    }
+
+    /// Whether the link carries the delete at `position`, even if the peer never had its stream.
+    pub(crate) fn is_sure_to_send_delete(&self, position: Position) -> bool {
+        let hosting = self.hosting.as_ref();
+        hosting.is_some_and(|hosting| hosting.history_sender.is_sure_to_send_delete(position))
     }
 
     /// What the peer lets this server do with the peer's streams.

@@ -141,6 +141,7 @@ impl Peer {
         self.last.epoch = hello.epoch;
         self.queues.our_former_keys = hello.former_keys.clone();
         let offers = mem::take(offers);
+        self.queues.knows_erasing = connection.capabilities().contains(Capabilities::ERASE);
         let mut exchange =
             Exchange::new(store, env, out, &mut self.queues, connection.id, offers, hello)?;
         if connection.capabilities().contains(Capabilities::ROOM) {

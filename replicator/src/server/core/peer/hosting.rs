@@ -13,13 +13,15 @@ use tidepost_wire::{Ack, Batch, Frame, Hello};
 use super::queues::Queues;
 use crate::server::core::base::{ConnectionId, Effect, Effects, Env, PeerError};
 use crate::server::core::host::{
-    BatchSource, HistorySender, HostFifo, Lag, OutcomeSender, accept_lane_offers, admit,
+    BatchSource, ErasureSender, HistorySender, HostFifo, Lag, OutcomeSender, accept_lane_offers,
+    admit,
 };
 
 /// The host's senders on one connection.
 pub(super) struct Hosting {
     pub(super) outcome_sender: OutcomeSender,
     pub(super) history_sender: HistorySender,
+    pub(super) erasure_sender: ErasureSender,
 }
 
 impl Hosting {
@@ -41,11 +43,18 @@ impl Hosting {
     ) -> Result<Self, PeerError> {
         assert!(Self::is_possible(tables), "a server that is recovering welcomes no peer");
         let admitted = accept_lane_offers(tables, env, out, &queues.peer, &hello.lanes)?;
-        let history_sender =
-            HistorySender::new(tables, env, connection, hello, &queues.settings, &mut queues.lag)?;
+        let history_sender = HistorySender::new(
+            tables,
+            env,
+            connection,
+            hello,
+            &queues.settings,
+            &mut queues.lag,
+            queues.knows_erasing,
+        )?;
         let outcome_sender = OutcomeSender::new(tables, &hello.lanes, &admitted);
         out.after_sync(tables, Effect::Send(connection, Frame::Welcome { admitted }));
-        Ok(Self { outcome_sender, history_sender })
+        Ok(Self { outcome_sender, history_sender, erasure_sender: ErasureSender::default() })
     }
 
     /// Admits a message of encoded batches to the host's FIFO, in order.

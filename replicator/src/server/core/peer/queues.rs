@@ -55,6 +55,8 @@ pub(crate) struct Queues {
     /// This server's former keys, as the peer last listed them. The list is only shown to
     /// operators.
     pub(crate) our_former_keys: Vec<PublicKey>,
+    /// Whether the peer's release can decode erased deltas, by its link or else its announcements.
+    pub(crate) knows_erasing: bool,
     /// Whether the peer is also reached through relays or bundles. The mesh sets this.
     pub(crate) is_meshed: bool,
     /// Whether a relay has a path to the peer now. The mesh sets this.
@@ -84,6 +86,7 @@ impl Queues {
             turned_away_bytes: 0,
             overdraft: Overdraft::default(),
             our_former_keys: Vec::new(),
+            knows_erasing: false,
             is_meshed: false,
             is_near_by_relay: false,
         })
@@ -100,6 +103,7 @@ impl Queues {
         AskingPeer {
             peer: &self.peer,
             settings: &self.settings,
+            knows_erasing: self.knows_erasing,
             outbox: &self.outbox,
             inbound: &mut self.inbound,
         }
@@ -156,6 +160,9 @@ impl Queues {
             previous_last = Some(batch.last);
             let acked = self.outbox.settled(tables, env, &batch)?;
             self.drained.add(env.elapsed(), acked);
+            if self.knows_erasing {
+                self.outbox.erase_uncommitted(tables, batch.end.deltas, &outcomes)?;
+            }
         }
         Ok(())
     }

@@ -15,8 +15,8 @@ use std::mem;
 
 use tidepost_queues::{BatchReceipt, FollowerTables, Result, Store, unless_damaged};
 use tidepost_wire::{
-    Answer, AppliedRun, CommittedRun, KeptLane, Place, Question, ResumePoint, ServerName,
-    StreamName, StreamRef, StreamRuns, limits,
+    Answer, AppliedRun, Batch, CommittedRun, KeptLane, Place, Question, ResumePoint, Run,
+    ServerName, StreamName, StreamRef, StreamRuns, limits,
 };
 
 use crate::api::PeerSettings;
@@ -31,6 +31,8 @@ const ITEM_OVERHEAD_BYTES: u64 = 512;
 pub(crate) struct AskingPeer<'a> {
     pub(crate) peer: &'a ServerName,
     pub(crate) settings: &'a PeerSettings,
+    /// Whether the peer's release can decode erased deltas.
+    pub(crate) knows_erasing: bool,
     /// The sent log of the deltas for the peer's streams.
     pub(crate) outbox: &'a Outbox,
     /// The runs from the peer that have not yet committed here.
@@ -62,8 +64,16 @@ impl Budget {
     }
 }
 
-/// The answer to `question`, of about `target_bytes` at most, or `None` if it must be asked for
-/// again in a later turn.
+/// The result of trying to answer a question.
+pub(crate) enum Answering {
+    Ready(Answer),
+    /// The answer must be asked for again in a later turn.
+    NotYet,
+    /// The asker's release could not decode the answer. This says so to an operator.
+    NeedsUpgrade(String),
+}
+
+/// The answer to `question`, of about `target_bytes` at most.
 ///
 /// Marks, which say where the copies here end, wait until nothing from the asker is left in the
 /// inbound queue. The asker may have lost the unconfirmed runs there, and will then never commit
@@ -74,13 +84,13 @@ pub(crate) fn answer_when_ready(
     asker: AskingPeer<'_>,
     question: &Question,
     target_bytes: u64,
-) -> Result<Option<Answer>> {
+) -> Result<Answering> {
     let budget = Budget::new(target_bytes);
     let answer = match question {
         Question::Marks { after } => {
             let is_queue_empty = asker.inbound.discard_tentative(tables)?;
             if !is_queue_empty {
-                return Ok(None);
+                return Ok(Answering::NotYet);
             }
             let rows = tables.streams_of(asker.peer, after.as_ref(), limits::PAGE_MARKS)?;
             Answer::Marks(rows.into_iter().map(|row| (row.stream.name, row.state.mark)).collect())
@@ -89,7 +99,30 @@ pub(crate) fn answer_when_ready(
         Question::Lanes { from } => answer_lanes(tables, &asker, *from)?,
         Question::Kept { after, through } => answer_kept(tables, &asker, *after, *through, budget)?,
     };
-    Ok(Some(answer))
+    // To leave out what the peer cannot decode would lose the records that are stored with it.
+    if !asker.knows_erasing && has_erased(&answer) {
+        let peer = asker.peer;
+        return Ok(Answering::NeedsUpgrade(format!(
+            "{peer} asks for history in which {} has erased trimmed records, and its release \
+             cannot read that; upgrade {peer}",
+            env.name()
+        )));
+    }
+    Ok(Answering::Ready(answer))
+}
+
+/// Whether any run or batch in `answer` has an erased delta.
+fn has_erased(answer: &Answer) -> bool {
+    match answer {
+        Answer::Runs(streams) => streams.iter().flat_map(|stream| &stream.runs).any(|committed| {
+            Run::from_bytes(&committed.applied.run).is_ok_and(|run| run.has_erased())
+        }),
+        Answer::Kept { batches, .. } => batches.iter().any(|(bytes, _)| {
+            Batch::from_bytes(bytes.clone())
+                .is_ok_and(|batch| batch.runs().iter().any(Run::has_erased))
+        }),
+        Answer::Marks(_) | Answer::Lanes { .. } => false,
+    }
 }
 
 /// The runs after the given place in each of `host`'s streams, for as many streams as fit.

@@ -316,10 +316,9 @@ impl Comparison {
                 return Ok(false);
             }
             found_loss(tables, env, out, &self.peer);
-            if fit == Fit::AfterGap
-                && !run.lacks_nothing()
-                && self.defer_gap(tables, env, &run, head.place)?
-            {
+            let leaves_gap =
+                (fit == Fit::AfterGap && !run.lacks_nothing()) || run.erased_through() > 0;
+            if leaves_gap && self.defer_gap(tables, env, &run, head.place)? {
                 self.has_deferred = true;
                 return Ok(false);
             }
@@ -340,7 +339,7 @@ impl Comparison {
         run: &SignedRun,
         head: Place,
     ) -> Result<bool> {
-        let resumes_at = run.placement.before.place;
+        let resumes_at = run.records_from();
         if let Some((place, other)) = tables.recovered(&run.stream)?.nearest_resume
             && head < place
             && place < resumes_at

@@ -64,6 +64,12 @@ impl Mender {
     fn mend(&mut self, tables: &mut HistoryTables, env: &Env, run: SignedRun) -> Result<()> {
         let stream = run.stream.clone();
         let before = run.placement.before;
+        // The peer may have trimmed more than this server has.
+        let hidden_through = tables.missing(&stream)?.skip(before.place);
+        let erased_through = Place { index: 0, ..run.records_from() };
+        if run.erased_through() > 0 && hidden_through < erased_through {
+            return Ok(());
+        }
         let Some(position) = tables.history_after(&stream, before.place, 1)?.pop() else {
             return Ok(());
         };

@@ -28,7 +28,7 @@ mod repair;
 mod stage;
 mod take_back;
 
-pub(crate) use self::answer::{AskingPeer, answer_when_ready};
+pub(crate) use self::answer::{Answering, AskingPeer, answer_when_ready};
 pub(crate) use self::compare::Comparison;
 pub(crate) use self::progress::{await_new_peer, awaited_peers, begin_recovery, is_due_to_compare};
 pub(crate) use self::questions::Questions;

@@ -14,7 +14,7 @@ use std::time::Duration;
 use tidepost_queues::{FollowerTables, PendingPeer, RecoveryTables, Result, Store};
 use tidepost_wire::{Answer, Hello, Message, Question, ServerName, encode};
 
-use super::answer::{AskingPeer, answer_when_ready};
+use super::answer::{Answering, AskingPeer, answer_when_ready};
 use super::compare::Comparison;
 use super::progress::is_due_to_compare;
 use super::repair::Repair;
@@ -207,7 +207,13 @@ impl Questions {
         let Some(question) = &self.unanswered else { return Ok(None) };
         let answer = answer_when_ready(tables, env, asker, question, ANSWER_BYTES)
             .map_err(PeerError::unreadable)?;
-        let Some(answer) = answer else { return Ok(None) };
+        let answer = match answer {
+            Answering::Ready(answer) => answer,
+            Answering::NotYet => return Ok(None),
+            Answering::NeedsUpgrade(detail) => {
+                return Err(PeerError::Link { reason: "needs_upgrade", detail });
+            }
+        };
         self.unanswered = None;
         Ok(Some(Message::Answer(encode(&answer))))
     }

@@ -40,9 +40,10 @@ pub(super) fn take_back(
     let payload = tables.put_payload(PayloadOwner::History, &signed.bytes)?;
     let entry = signed.entry(env, payload);
     let skips = placement.before != head;
-    // The floor is 0 because the records of this run are here, whatever the peer has trimmed.
-    let gap = signed.start.clone().filter(|_| skips).map(|start| {
-        let start = ResumePoint { floor: 0, is_chosen: false, ..start };
+    // Only the erased records of this run are missing, however much of it the peer has trimmed.
+    let floor = signed.erased_through();
+    let gap = (skips || floor > 0).then(|| {
+        let start = ResumePoint { life: signed.life_before(), floor, is_chosen: false };
         Gap { head: head.place, start }
     });
 

@@ -191,17 +191,24 @@ impl Channel {
         needs.sort_by_key(|need| Reverse(need.place));
 
         // If the link itself feeds the neighbour this stream, the mesh only fills holes.
-        let exchange = peers.get(&self.neighbour).and_then(Peer::exchange);
-        let is_fed_by_link = is_ours
+        let mut limit = Place::END;
+        if let Some(exchange) = peers.get(&self.neighbour).and_then(Peer::exchange)
+            && let Some(copy) = state.copies.get(&subject)
+            && is_ours
             && self.medium.is_link()
-            && exchange
-                .zip(stream)
-                .is_some_and(|(exchange, stream)| Pattern::any_matches(exchange.follow(), stream));
-        let limit = if is_fed_by_link {
-            self.holding(&subject).map(|holding| holding.copied).unwrap_or_default()
-        } else {
-            Place::END
-        };
+            && Pattern::any_matches(exchange.follow(), &copy.name)
+        {
+            let copied = self.holding(&subject).map(|holding| holding.copied).unwrap_or_default();
+            // The link may leave out the delete of a stream that the neighbour never had.
+            let is_left_out = copy.is_deleted
+                && copied == Place::default()
+                && !exchange.is_sure_to_send_delete(
+                    store.position_through(&copy.name.at(from), copy.mark.place)?,
+                );
+            if !is_left_out {
+                limit = copied;
+            }
+        }
         Ok(TurnPlan { subject, needs, limit })
     }
 

@@ -8,6 +8,7 @@
 //! - `state` has [`Endpoint`], the stored and in-memory state for one such peer.
 //! - `review` applies the endpoint's status, and composes ours.
 //! - `comparison` detects that this server has lost data which the endpoint has, and gets it back.
+//! - `erasures` has the origin of trimmed or deleted deltas erase the copies that it keeps.
 //! - `lag` measures how far the endpoint's copies of our streams are behind.
 //! - `reads` keeps streams from expiring as idle while they are read at an endpoint.
 //!
@@ -16,12 +17,13 @@
 //! as acks. Of the mesh, the folder imports `routing` and `storage`.
 
 mod comparison;
+mod erasures;
 mod lag;
 mod reads;
 mod review;
 mod state;
 
-pub(crate) use self::lag::lagging_streams;
+pub(crate) use self::lag::{has_lagging_copy, lagging_streams};
 pub(crate) use self::reads::apply_announced_reads;
 pub(crate) use self::review::ReviewChanges;
 pub(crate) use self::state::Endpoint;

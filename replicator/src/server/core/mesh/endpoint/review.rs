@@ -15,7 +15,7 @@ use std::mem;
 use tidepost_queues::{FollowerTables, OutboxCursors, PendingPeer, Result, Store};
 use tidepost_wire::{AnnouncementBody, PairStatus, Serial, ServerName};
 
-use super::lag::measure_endpoint_lag;
+use super::lag::{measure_endpoint_lag, repeat_missed_deletes};
 use super::state::Endpoint;
 use crate::server::core::base::{Effects, Env};
 use crate::server::core::mesh::routing::Announcements;
@@ -40,13 +40,16 @@ struct ReviewInputs {
     awaited_peers: usize,
     is_linked: bool,
     is_closed: bool,
+    /// Whether the endpoint's release can decode erased deltas, for which an answer may wait.
+    knows_erasing: bool,
 }
 
 impl ReviewInputs {
-    fn read(store: &Store, name: &ServerName, peer: &Peer) -> Self {
+    fn read(store: &Store, name: &ServerName, peer: &Peer, announcements: &Announcements) -> Self {
         let pending = store.pending_peers();
         Self {
             outbox: *peer.queues.outbox.cursors(),
+            knows_erasing: announcements.knows_erasing(name),
             recovery: pending.get(name).copied(),
             awaited_peers: pending.values().filter(|peer| **peer == PendingPeer::Awaited).count(),
             is_linked: peer.exchange().is_some(),
@@ -84,7 +87,7 @@ impl Endpoint {
         announcements: &mut Announcements,
         copies: &LocalCopies,
     ) -> Result<ReviewChanges> {
-        let inputs = ReviewInputs::read(store, &self.name, peer);
+        let inputs = ReviewInputs::read(store, &self.name, peer, announcements);
         let host_progress =
             HostProgress { fifo_start: store.host_fifo().start, staged: store.staged_count() };
         let last =
@@ -104,8 +107,10 @@ impl Endpoint {
         }
         if self.lag_due.is_some_and(|due| due <= env.elapsed()) {
             self.lag_due = None;
+            repeat_missed_deletes(out, &self.name, announcements, copies);
             measure_endpoint_lag(&mut store.host(), env, &self.name, peer, announcements, copies)?;
         }
+        self.erasures.step(store, env, out, peer, announcements)?;
         Ok(changes)
     }
 

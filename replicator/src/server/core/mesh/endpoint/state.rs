@@ -19,6 +19,7 @@ use tidepost_wire::{
 };
 
 use super::comparison::StoredComparison;
+use super::erasures::Erasures;
 use super::reads::RecentReads;
 use super::review::LastReview;
 
@@ -50,6 +51,7 @@ pub(crate) struct Endpoint {
     pub(super) unchecked_pages: BTreeSet<u8>,
     /// The monotonic time at which the endpoint's follower lag is due to be measured, if it is.
     pub(super) lag_due: Option<Duration>,
+    pub(super) erasures: Erasures,
     /// The endpoint's streams that have lately been read here.
     pub(crate) reads: RecentReads,
     /// The last report of damaged data here that could not be sent to the endpoint.
@@ -70,6 +72,7 @@ impl Endpoint {
             released: SeriesOffset::default(),
             unchecked_pages: (0..=u8::MAX).collect(),
             lag_due: Some(Duration::ZERO),
+            erasures: Erasures::default(),
             reads: RecentReads::default(),
             damage: None,
         })
@@ -98,7 +101,12 @@ impl Endpoint {
 
     /// When the endpoint next needs a review without any input.
     pub(crate) fn due(&self) -> Option<Duration> {
-        self.lag_due
+        self.lag_due.into_iter().chain(self.erasures.due()).min()
+    }
+
+    /// Has the next review announce all erasures that are owed, because a bundle is being made.
+    pub(crate) fn hurry_erasures(&mut self) {
+        self.erasures.hurry();
     }
 
     /// Makes the next review do all its work, because settings, keys or routes have changed.

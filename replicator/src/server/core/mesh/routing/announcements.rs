@@ -15,8 +15,8 @@ use std::time::Duration;
 
 use tidepost_queues::{MeshTables, Result, Store};
 use tidepost_wire::{
-    Announcement, AnnouncementBody, CopyMark, MarkPage, PairSettings, PairStatus, RouteCard,
-    ServerName, StreamId, Topic, limits,
+    Announcement, AnnouncementBody, CopyMark, Erasure, MarkPage, PairSettings, PairStatus,
+    RouteCard, ServerName, StreamId, Topic, limits,
 };
 
 use super::pairs::Pairs;
@@ -199,6 +199,29 @@ impl Announcements {
             AnnouncementBody::PairStatus(_, status) => Some(status),
             _ => None,
         }
+    }
+
+    /// The deltas that `host` asks `origin` to erase from the copies that it keeps.
+    pub(crate) fn erasures_asked(&self, host: &ServerName, origin: &ServerName) -> &[Erasure] {
+        match self.body(Topic::Erase(origin.clone()), host) {
+            Some(AnnouncementBody::Erase(_, list)) => list,
+            _ => &[],
+        }
+    }
+
+    /// The last list of erasures that `origin` has carried out for `host`.
+    pub(crate) fn erasures_done(&self, origin: &ServerName, host: &ServerName) -> &[Erasure] {
+        match self.body(Topic::Erased(host.clone()), origin) {
+            Some(AnnouncementBody::Erased(_, list)) => list,
+            _ => &[],
+        }
+    }
+
+    /// Whether the route card of `author` shows a release that knows erased deltas.
+    pub(crate) fn knows_erasing(&self, author: &ServerName) -> bool {
+        let key = AnnouncementKey { topic: Topic::RouteCard, author: author.clone() };
+        let signed = self.entries.get(&key).and_then(|entry| entry.signed.as_ref());
+        signed.is_some_and(|signed| signed.announcement.knows_erasing())
     }
 
     /// One of the 256 pages of a follower's marks for a host's streams. A page that the follower's

@@ -25,7 +25,7 @@ use crate::server::core::mesh::endpoint::Endpoint;
 use crate::server::core::mesh::routing::Announcements;
 use crate::server::core::mesh::state::DirtySubjects;
 use crate::server::core::peer::Peer;
-use crate::server::core::recovery::answer_when_ready;
+use crate::server::core::recovery::{Answering, answer_when_ready};
 
 /// The target size of an answer. It is larger than on a link, since a round trip may take days.
 const ANSWER_BYTES: u64 = 8 << 20;
@@ -73,7 +73,7 @@ impl EnvelopeSource<'_> {
             EnvelopeKind::Deltas => Vec::new(),
             EnvelopeKind::Outcomes => outcome_bodies(store, env, route, chunk)?,
             EnvelopeKind::Answer => {
-                Vec::from_iter(self.answer_body(&mut store.follower(), env, chunk)?)
+                Vec::from_iter(self.answer_body(&mut store.follower(), env, out, chunk)?)
             }
         };
         let header_of = |body: &EnvelopeBody| EnvelopeHeader {
@@ -125,6 +125,7 @@ impl EnvelopeSource<'_> {
         &mut self,
         tables: &mut FollowerTables,
         env: &Env,
+        out: &mut Effects,
         chunk: &mut ItemChunk,
     ) -> Result<Option<EnvelopeBody>> {
         let route = self.route;
@@ -144,9 +145,16 @@ impl EnvelopeSource<'_> {
             return Ok(None);
         }
         let asker = self.peer.queues.as_asker();
-        let Some(answer) = answer_when_ready(tables, env, asker, question, ANSWER_BYTES)? else {
-            self.dirty.insert_delayed(env.elapsed(), Subject::Envelopes(route.clone()));
-            return Ok(None);
+        let answer = match answer_when_ready(tables, env, asker, question, ANSWER_BYTES)? {
+            Answering::Ready(answer) => answer,
+            Answering::NotYet => {
+                self.dirty.insert_delayed(env.elapsed(), Subject::Envelopes(route.clone()));
+                return Ok(None);
+            }
+            Answering::NeedsUpgrade(detail) => {
+                out.report_refusal(Some(&route.to), "needs_upgrade", detail);
+                return Ok(None);
+            }
         };
         let bytes = encode(&answer);
         let fits = chunk.reserve(bytes.len() as u64);

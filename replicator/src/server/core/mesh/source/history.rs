@@ -6,7 +6,8 @@
 //! relay that meets a gap in its copy, or a notice under a former key, gets
 //! [`StoreError::Damaged`]. Nothing here writes to the store.
 
-use tidepost_queues::{HistoryEntry, Result, Store, StoreError};
+use bytes::Bytes;
+use tidepost_queues::{HistoryEntry, Missing, Result, Store, StoreError, StoredRun};
 use tidepost_wire::{
     CarriedRun, CommitProof, Era, Item, Place, Run, Skip, Statement, StreamRef, StreamState, encode,
 };
@@ -34,9 +35,11 @@ impl HistorySource<'_> {
         if state.mark.place <= chunk.end {
             return Ok(());
         }
-        for position in
-            store.history_after(&self.stream, missing.skip(chunk.end), ROWS_PER_CHUNK)?
-        {
+        let mut from = missing.skip(chunk.end);
+        if self.is_host() {
+            from = self.pass_emptied_runs(&missing, from, state.mark.place)?;
+        }
+        for position in store.history_after(&self.stream, from, ROWS_PER_CHUNK)? {
             let HistoryEntry { run: stored, notice, .. } =
                 store.history_entry(position)?.ok_or_else(|| self.unservable())?;
             let place = chunk.end;
@@ -53,7 +56,7 @@ impl HistorySource<'_> {
 
             let has_gap = before > place && !is_reset;
             let known_version = if is_reset { 0 } else { before.version };
-            let skip = match missing.missing_before(&stored) {
+            let skip = match missing.floor_before(&stored) {
                 Some(floor) if self.is_host() && (has_gap || floor > known_version) => {
                     let proof = self.sign(Statement::skip(&self.stream.name, place, &after, floor));
                     Some(Skip { from: place, floor, proof })
@@ -64,7 +67,7 @@ impl HistorySource<'_> {
             let mut carried = CarriedRun {
                 host: self.stream.host.clone(),
                 era: self.era,
-                run: store.read_run_bytes(&stored)?,
+                run: self.run_bytes(&stored)?,
                 life: stored.life_before(&state),
                 placement: stored.placement,
                 notice,
@@ -78,6 +81,38 @@ impl HistorySource<'_> {
             chunk.push(encode(&Item::Run(carried.into())), from, after.place, deltas);
         }
         Ok(())
+    }
+
+    /// The place after the runs that follow `from` and have no record left. Such a run is needed
+    /// only if it is the last, which ends at `head`.
+    fn pass_emptied_runs(&self, missing: &Missing, mut from: Place, head: Place) -> Result<Place> {
+        while missing.hole_count() > 0
+            && let Some(position) = self.store.history_after(&self.stream, from, 1)?.pop()
+        {
+            let run = self.store.history_entry(position)?.ok_or_else(|| self.unservable())?.run;
+            let end = run.after.place;
+            let is_emptied = missing.floor_before(&run) >= Some(end.version.max(1));
+            if !is_emptied || end >= head {
+                break;
+            }
+            from = end;
+        }
+        Ok(from)
+    }
+
+    /// The encoded run. One that ends with a delete goes without its records, which may not have
+    /// been erased here yet, and which a relay would keep for as long as a follower is away.
+    fn run_bytes(&self, stored: &StoredRun) -> Result<Bytes> {
+        let after = stored.after.place;
+        let may_delete_own_records = after.since == after.index && stored.tally().deltas > 1;
+        if !may_delete_own_records {
+            return self.store.read_run_bytes(stored);
+        }
+        let mut run = self.store.read_run(stored)?;
+        if run.deletes_stream() {
+            run.erase(|_| true);
+        }
+        Ok(run.to_bytes())
     }
 
     /// Makes sure that a run's notice is under its host's present key, the only one that the mesh

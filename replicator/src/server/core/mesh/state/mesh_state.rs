@@ -193,10 +193,10 @@ impl MeshState {
             }
         }
         if host == *env.name()
-            && let Some(hosted) = mark
+            && let Some(hosted) = self.copies.find(&host, id)
         {
             for endpoint in self.endpoints.values_mut() {
-                endpoint.note_hosted_commit(announcements, id, hosted.mark.place);
+                endpoint.note_hosted_commit(announcements, id, hosted);
             }
         }
         self.dirty.insert(Subject::History(host, id));

@@ -26,6 +26,9 @@ pub(crate) struct LocalCopy {
     pub(crate) mark: Mark,
     /// Whether the stream takes no more history, as after a fork.
     pub(crate) is_broken: bool,
+    pub(crate) is_deleted: bool,
+    /// Whether the stream is deleted, and the run with its delete is gone.
+    pub(crate) lacks_its_delete: bool,
     /// The ranges of history that are still stored. It is empty for a broken copy.
     pub(crate) stored: RangeSet,
     /// A place from which the copy was found to serve runs under its host's present key. It is
@@ -104,7 +107,8 @@ impl LocalCopies {
 
     fn read(&mut self, store: &Store, out: &mut Effects, stream: &StreamRef) -> Result<CopyUpdate> {
         let id = StreamId::of(&stream.name);
-        let mark = store.stream_state(stream)?.mark;
+        let state = store.stream_state(stream)?;
+        let mark = state.mark;
         let is_broken = store.is_broken(stream)?;
         let subject = Subject::History(stream.host.clone(), id);
         let old = self.by_subject.remove(&subject);
@@ -123,9 +127,17 @@ impl LocalCopies {
             } else {
                 store.missing(stream)?.servable(mark.place)
             };
+            let lacks_its_delete = store.lacks_its_delete(stream, &state)?;
             let verified_from = old.map_or(Place::END, |old| old.verified_from);
-            let copy =
-                LocalCopy { name: stream.name.clone(), mark, is_broken, stored, verified_from };
+            let copy = LocalCopy {
+                name: stream.name.clone(),
+                mark,
+                is_broken,
+                is_deleted: state.life.is_none(),
+                lacks_its_delete,
+                stored,
+                verified_from,
+            };
             update.mark = Some(copy.copy_mark());
             self.by_subject.insert(subject, copy);
         }

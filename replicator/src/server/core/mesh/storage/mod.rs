@@ -19,7 +19,7 @@ mod quota;
 mod relay_store;
 mod verify;
 
-pub(crate) use self::copies::{CopyUpdate, LocalCopies, MAX_MESH_STREAMS};
+pub(crate) use self::copies::{CopyUpdate, LocalCopies, LocalCopy, MAX_MESH_STREAMS};
 pub(crate) use self::eviction::DestinationProgress;
 pub(crate) use self::quota::{ItemKind, RelayRoom};
 pub(crate) use self::relay_store::{RelayPriority, RelayStore};

@@ -355,6 +355,20 @@ impl RelayStore {
         }
     }
 
+    /// Discards the queue of a stream if all its items are from before the create or the delete at
+    /// the index `since`, which has replaced them.
+    pub(crate) fn discard_replaced(
+        &mut self,
+        tables: &mut MeshTables,
+        subject: &Subject,
+        since: u64,
+    ) {
+        let last = self.get(subject).and_then(|queue| queue.ranges.iter().next_back());
+        if last.is_some_and(|(_, end)| end.since < since) {
+            self.discard(tables, subject);
+        }
+    }
+
     /// Discards every queue whose items are not under their signer's present key. That is reported
     /// unless the key was rotated, in which case the signer resends them.
     pub(crate) fn discard_untrusted(

@@ -203,6 +203,11 @@ fn verify_run(
             .check(Statement::skip(&stream.name, skip.from, &after, skip.floor), &skip.proof)?;
     }
     ensure(before < after.place, "a run's place is impossible")?;
+    // Anybody can erase a delta without breaking a signature, so only the host's skip excuses it.
+    ensure(
+        signed.erased_through() <= skip.as_ref().map_or(0, |skip| skip.floor),
+        "a run lacks records that its host has not given up",
+    )?;
     let from = if before.since != after.place.since {
         // A create or a delete voids all earlier history, so it can be applied from any place.
         Place::default()
