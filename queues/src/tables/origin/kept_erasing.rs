@@ -16,6 +16,8 @@ use crate::engine::store::Store;
 
 /// A step reads no more batches once it has read this many.
 const STEP_BATCHES: usize = 1024;
+/// A step reads no more batches once it has read this many bytes.
+const STEP_BYTES: u64 = 8 << 20;
 
 impl Store {
     /// A counter of the bytes that erasing has released from kept batches, and that cleaning will
@@ -27,14 +29,14 @@ impl Store {
 
 impl OriginTables<'_> {
     /// Takes one step of carrying out `erasures` in the batches that are indexed. It reads no more
-    /// batches once it has read over `step_bytes`. Returns how many of the erasures, from the first
+    /// batches once it has written over `room` bytes. Returns how many of the erasures, from the first
     /// on, are finished.
     pub fn erase_kept(
         &mut self,
         host: &ServerName,
         cursors: &mut OutboxCursors,
         erasures: &[Erasure],
-        step_bytes: u64,
+        room: u64,
     ) -> Result<usize> {
         // Batches that are no longer kept may still be in the files.
         self.request_erasure();
@@ -46,6 +48,7 @@ impl OriginTables<'_> {
         }
         let mut visited = BTreeSet::new();
         let mut bytes = 0;
+        let unwritten_before = self.store.unwritten_bytes();
         for (finished, erasure) in erasures.iter().enumerate() {
             let last = erasure.through.number;
             while let Some(mut block) = self.oldest_stream_block(host, erasure)?
@@ -53,7 +56,9 @@ impl OriginTables<'_> {
             {
                 let mut is_spent = false;
                 for run in block.runs.iter_mut().take_while(|run| run.first <= last) {
-                    is_spent = visited.len() >= STEP_BATCHES || bytes > step_bytes;
+                    let written = self.store.unwritten_bytes().saturating_sub(unwritten_before);
+                    is_spent =
+                        visited.len() >= STEP_BATCHES || bytes >= STEP_BYTES || written > room;
                     if is_spent {
                         break;
                     }

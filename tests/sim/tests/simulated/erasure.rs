@@ -357,7 +357,7 @@ fn erased_deltas_count_at_their_new_size_and_push_out_no_others() {
     for round in 0..8 {
         one_by_one(&mut sim, "south", "logs@north", (0..8).map(|n| noise(8 * round + n, 300_000)));
         outcome(&mut sim, "south", change("logs@north", Change::Delete));
-        sim.run_for(30 * SECOND);
+        sim.run_for(2 * SECOND);
         assert!(sim.peer_status("south", "north").kept.bytes < 100_000);
     }
     sim.wipe("north");

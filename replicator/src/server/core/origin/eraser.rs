@@ -18,9 +18,9 @@ use crate::server::core::base::{Effects, Env};
 
 /// No step starts while this many bytes wait for the disk. The sync brings the next turn.
 const UNWRITTEN_BYTES: u64 = 4 << 20;
-/// The most bytes of batches that one step rewrites.
-const STEP_BYTES: u64 = 8 << 20;
-/// The pause after a step on a disk that is short of space, in which the old copies are freed.
+/// A step that writes less than this needs no pause, however full the disk is.
+const SMALL_STEP_BYTES: u64 = 16 << 10;
+/// The pause after a step that has used its share of the free space, in which the old copies go.
 const PAUSE: Duration = Duration::from_secs(1);
 
 /// The work on one host's lists of erasures.
@@ -70,10 +70,11 @@ impl KeptEraser {
             return Ok(None);
         }
         // A rewritten batch takes its space twice for a while, and must not push out other batches.
-        let step_bytes = (env.space(tables).spare_bytes() / 8).min(STEP_BYTES);
-        let finished = outbox.erase_kept(tables, &self.left, step_bytes)?;
+        let room = env.space(tables).spare_bytes() / 8;
+        let unwritten_before = tables.unwritten_bytes();
+        let finished = outbox.erase_kept(tables, &self.left, room)?;
         let unreached = self.left.split_off(finished);
-        if !unreached.is_empty() && step_bytes < STEP_BYTES {
+        if tables.unwritten_bytes().saturating_sub(unwritten_before) > room.max(SMALL_STEP_BYTES) {
             self.resumes_at = Some(env.elapsed() + PAUSE);
         }
         out.work_again_if(!unreached.is_empty());

@@ -352,9 +352,9 @@ impl Outbox {
         &mut self,
         tables: &mut OriginTables,
         erasures: &[Erasure],
-        step_bytes: u64,
+        room: u64,
     ) -> Result<usize> {
-        tables.erase_kept(&self.log.host, &mut self.log.cursors, erasures, step_bytes)
+        tables.erase_kept(&self.log.host, &mut self.log.cursors, erasures, room)
     }
 
     /// Erases the deltas that did not commit from the batch that ends at `end`, which has just been
