@@ -319,7 +319,12 @@ impl Store {
         if let Some(section) = section.filter(|section| self.read_section(section).is_err()) {
             return Ok(section.last);
         }
-        Ok(self.history_after(stream, just_before, 1)?.pop().unwrap_or(self.position()))
+        match self.history_after(stream, just_before, 1)?.pop() {
+            Some(position) => Ok(position),
+            // A folded stream has no run left, and must not pass for one that was just written to.
+            None if self.tombstone(stream)?.is_some() => self.folded_through(),
+            None => Ok(self.position()),
+        }
     }
 }
 

@@ -148,6 +148,25 @@ fn a_host_restored_from_before_a_folded_delete_gets_the_delete_back() {
 }
 
 #[test]
+fn a_host_restored_with_a_folded_stream_takes_back_a_later_delete_of_that_name() {
+    let mut sim = pair(1);
+    sim.append("north", "b@north", ["old"]);
+    sim.heal_and_settle();
+    delete(&mut sim, "b@north");
+    assert!(is_folded(&sim, "b@north"));
+    let backup = sim.snapshot("north");
+    // This comes back first, and so moves the commit index on before the other stream is compared.
+    sim.append("north", "a@north", ["lost"]);
+    sim.append("north", "b@north", ["new"]);
+    sim.heal_and_settle();
+    delete(&mut sim, "b@north");
+    let end = sim.head("north", "b@north").committed;
+    sim.restore("north", &backup);
+    sim.heal_and_settle();
+    assert_eq!(sim.head("north", "b@north").committed, end);
+}
+
+#[test]
 fn a_relay_that_follows_and_never_had_a_stream_still_carries_its_delete() {
     let mut sim = Sim::line(1, &["north", "hub", "south"]);
     sim.configure_peer("hub", "north", |peer| peer.follow = vec!["*".parse().unwrap()]);
