@@ -56,18 +56,24 @@ impl HistorySource<'_> {
 
             let has_gap = before > place && !is_reset;
             let known_version = if is_reset { 0 } else { before.version };
-            let skip = match missing.floor_before(&stored) {
+            let run = self.run_bytes(&stored)?;
+            // A follower accepts an erased record only with a skip that covers it.
+            let erased_through =
+                Run::from_bytes(&run).map_err(|_| self.unservable())?.erased_through(after.place);
+            let has_erased = erased_through > 0;
+            let floor = missing.floor_before(&stored).max(has_erased.then_some(erased_through));
+            let skip = match floor {
                 Some(floor) if self.is_host() && (has_gap || floor > known_version) => {
                     let proof = self.sign(Statement::skip(&self.stream.name, place, &after, floor));
                     Some(Skip { from: place, floor, proof })
                 }
-                _ if has_gap => return Err(self.unservable()),
+                _ if has_gap || has_erased => return Err(self.unservable()),
                 _ => None,
             };
             let mut carried = CarriedRun {
                 host: self.stream.host.clone(),
                 era: self.era,
-                run: self.run_bytes(&stored)?,
+                run,
                 life: stored.life_before(&state),
                 placement: stored.placement,
                 notice,
