@@ -239,7 +239,9 @@ impl Sent {
                     for run in &runs {
                         promise!(
                             1,
-                            queued.contains(run) || is_committed(store, run),
+                            queued.contains(run)
+                                || is_committed(store, run)
+                                || is_skipped(store, run),
                             "{name} acked {run:?} before its sync"
                         );
                     }
@@ -251,7 +253,7 @@ impl Sent {
         {
             promise!(
                 1,
-                is_committed(store, run),
+                is_committed(store, run) || is_skipped(store, run),
                 "{name} acked the notice of {run:?} before its commit"
             );
         }
@@ -368,6 +370,19 @@ fn can_be_dropped(store: &Store, last: DeltaId) -> bool {
 fn is_committed(store: &Store, RunEnd { stream, index }: &RunEnd) -> bool {
     store.stream_state(stream).unwrap().mark.place.index >= *index
         || store.broken(stream).unwrap().is_some()
+}
+
+/// Whether this run lies in a gap before a queued run that has its notice, and so is sure to commit.
+/// The follower will then never store this one.
+fn is_skipped(store: &Store, RunEnd { stream, index }: &RunEnd) -> bool {
+    let fifo = store.inbound_runs(&stream.host, 0, usize::MAX).unwrap();
+    fifo.iter()
+        .find(|queued| queued.run.stream == *stream && queued.run.after.place.index >= *index)
+        .is_some_and(|next| {
+            next.start.is_some()
+                && next.notice.is_some()
+                && next.run.placement.before.place.index >= *index
+        })
 }
 
 /// The runs in a follower's inbound FIFO from the host of these runs.

@@ -14,11 +14,11 @@ use std::collections::{BTreeSet, VecDeque};
 use std::mem;
 
 use tidepost_queues::{
-    Broken, BrokenUntil, FollowerTables, PayloadOwner, Result, Store, StoredRun,
+    Broken, BrokenUntil, FollowerTables, InboundRun, PayloadOwner, Result, Store, StoredRun,
 };
 use tidepost_wire::{
     AppliedRun, BranchPosition, CommitProof, Cursor, Hello, Pattern, Position, ProofVerifier,
-    ResumePoint, Run, Statement, StreamRef, StreamState,
+    ResumePoint, Run, Statement, StreamName, StreamRef, StreamState,
 };
 
 use super::fifo::{FollowerFifo, NewRun};
@@ -158,15 +158,8 @@ impl HistoryReceiver {
             Pattern::any_matches(&self.follow, &run.stream),
             "history came for a stream that is not followed",
         )?;
-        if applied.start.is_some() {
-            // The host no longer has what came before, so earlier runs will never get their
-            // notices.
-            let mut earlier = inbound.runs().of_stream(&run.stream).map(|queued| queued.number);
-            let first_unconfirmed = earlier.find(|number| self.unconfirmed.contains(number));
-            drop(earlier);
-            if let Some(number) = first_unconfirmed {
-                inbound.discard(tables, number)?;
-            }
+        if let Some(number) = self.first_superseded(inbound, &run.stream, &applied) {
+            inbound.discard(tables, number)?;
         }
         let disposition = decide(tables, env, inbound, &stream, &applied, &run)?;
         if matches!(disposition, Disposition::Queued { .. } | Disposition::Ignore) {
@@ -212,6 +205,23 @@ impl HistoryReceiver {
                 Ok(None)
             }
         }
+    }
+
+    /// The first of the stream's runs from earlier connections that must make way for `applied`.
+    /// Either the host now skips history, so that those runs will never get their notices, or it
+    /// now sends history that they had skipped.
+    fn first_superseded(
+        &self,
+        inbound: &FollowerFifo,
+        stream: &StreamName,
+        applied: &AppliedRun,
+    ) -> Option<u64> {
+        let is_superseded = |queued: &&InboundRun| {
+            let fills_its_gap = queued.start.is_some()
+                && applied.placement.before.place < queued.run.placement.before.place;
+            self.unconfirmed.contains(&queued.number) && (applied.start.is_some() || fills_its_gap)
+        };
+        inbound.runs().of_stream(stream).find(is_superseded).map(|queued| queued.number)
     }
 
     /// Takes commit notices if they are those of the next message, and tells whether they were.
@@ -324,7 +334,15 @@ fn decide(
     let queued = inbound.runs().holding_delta_after(&stream.name, before.place.index);
     let identity = Identity::Deltas { run, queued: queued.map(|queued| &queued.run) };
     let arriving = Arriving { stream, placement, may_skip: applied.start.is_some(), identity };
-    Ok(match classify(tables, &head.mark, &arriving)? {
+    // A run that is sure to commit may lie beyond a gap, which is not on record until it does.
+    // What arrives from inside that gap cannot be compared with anything.
+    let is_in_queued_gap = queued.is_none()
+        && before.place.index < head.mark.place.index
+        && before.place.index < inbound.noticed_head(tables, &stream.name)?.mark.place.index
+        && before.place.index >= tables.stream_state(stream)?.mark.place.index;
+    let fit =
+        if is_in_queued_gap { Fit::Unverifiable } else { classify(tables, &head.mark, &arriving)? };
+    Ok(match fit {
         Fit::Next | Fit::AfterGap if !env.keys.allow_author(placement, &stream.host, run) => {
             let origin = &placement.origin;
             let reason = format!(

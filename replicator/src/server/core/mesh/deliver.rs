@@ -286,7 +286,9 @@ fn deliver_run(
     }
     let has_gap = fit == Fit::AfterGap;
     // A link is feeding the same copy, and must not find it past what the link has yet to bring.
-    if is_linked && (has_gap || inbound.contradicts(run)) {
+    // It may never bring the delete of a stream that is unknown here, and no record outlives that.
+    let is_unknown_delete = head.place == Place::default() && run.after.life.is_none();
+    if is_linked && ((has_gap && !is_unknown_delete) || inbound.contradicts(run)) {
         return Ok(Delivery::Blocked);
     }
     if !is_linked {

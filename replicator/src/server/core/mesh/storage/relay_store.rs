@@ -321,7 +321,11 @@ impl RelayStore {
             // Until then the ranges show that there is more to delete. They claim some items that
             // are gone, but no destination asks for those.
             if is_done {
-                queue.ranges.remove(Place::default(), passed);
+                // A create or a delete still serves a destination that goes back, as after a loss.
+                let first = tables.relay_items_after(queue, through, 1)?.pop();
+                if first.is_none_or(|item| item.from > Place::default()) {
+                    queue.ranges.remove(Place::default(), passed);
+                }
             }
             queue.floor = passed;
             if is_past_unservable {
