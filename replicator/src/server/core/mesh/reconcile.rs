@@ -12,7 +12,7 @@
 use std::time::Duration;
 
 use tidepost_queues::{MeshTables, Result, Store, StoreError};
-use tidepost_wire::{EnvelopeKind, Holding, Subject};
+use tidepost_wire::{EnvelopeKind, Holding, Place, Subject};
 
 use super::LocalQueues;
 use super::deliver::{Delivery, deliver_item, is_delivery_blocked, lacks_room_to_copy};
@@ -21,7 +21,7 @@ use crate::server::core::mesh::endpoint::Endpoint;
 use crate::server::core::mesh::routing::Announcements;
 use crate::server::core::mesh::source::probe_copy;
 use crate::server::core::mesh::state::{MeshState, Need};
-use crate::server::core::mesh::storage::report_refused_input;
+use crate::server::core::mesh::storage::{ItemContent, report_refused_input};
 
 /// The most subjects that are reconciled in one step.
 const SUBJECTS_PER_STEP: usize = 4096;
@@ -30,7 +30,8 @@ const DELIVERIES_PER_STEP: usize = 64;
 /// A subject delivers no further item in a step once it has delivered this many bytes.
 const DELIVERY_BYTES_PER_STEP: u64 = 4 << 20;
 /// How long deltas are kept beyond a gap that their origin will not fill, because it has begun
-/// another series (numbering) of its deltas. Another relay may still bring the missing ones.
+/// another series (numbering) of its deltas. Another relay may still bring the missing ones. A
+/// delete that no follower takes is kept as long.
 const ORPHAN_WAIT: Duration = Duration::from_secs(600);
 
 /// Takes one bounded step towards having no dirty subject.
@@ -52,6 +53,7 @@ pub(super) fn reconcile_step(
         deliver_stored(state, store, env, out, queues, &subject)?;
         let needs = state.needs(store, queues.peers, &subject)?;
         drop_unneeded(state, &mut store.mesh(), env, &subject, &needs)?;
+        drop_unclaimed_delete(state, &mut store.mesh(), env, &subject, &needs)?;
         for need in needs.iter().filter(|need| need.to != *env.name()) {
             probe_copy(state, &mut store.mesh(), env, &subject, need.place)?;
         }
@@ -164,6 +166,45 @@ fn drop_unneeded(
     let is_done = state.relay_store.prune(tables, subject, passed)?;
     if !is_done {
         state.dirty.insert(subject.clone());
+    }
+    Ok(())
+}
+
+/// Drops a delete that is kept only for followers which have no copy of its stream, and which run
+/// but do not take it. Once the host has folded the stream, nothing else would end that wait. A
+/// follower that turns out to have a copy is sent the delete again.
+fn drop_unclaimed_delete(
+    state: &mut MeshState,
+    tables: &mut MeshTables,
+    env: &Env,
+    subject: &Subject,
+    needs: &[Need],
+) -> Result<()> {
+    let Some(queue) = state.relay_store.get(subject) else { return Ok(()) };
+    let Some((_, end)) = queue.ranges.iter().next_back() else { return Ok(()) };
+    let lacking = || needs.iter().filter(|need| need.place < end);
+    let is_create_or_delete = queue.stream.is_some() && end.since == end.index && end.version == 0;
+    if !is_create_or_delete || lacking().any(|need| need.place > Place::default()) {
+        return Ok(());
+    }
+    let is_running = |need: &Need| {
+        state.heartbeats.age(env.elapsed(), &need.to).is_some_and(|age| age < ORPHAN_WAIT)
+    };
+    if env.steady().since(queue.newest) < ORPHAN_WAIT || !lacking().all(is_running) {
+        state.dirty.insert_for_sweep(env.elapsed(), subject.clone());
+        return Ok(());
+    }
+    let Some(row) = tables.relay_item_ending(queue, end)? else { return Ok(()) };
+    let item = match tables.payload(&row.payload) {
+        Ok(bytes) => state.verifier.verify(env, &bytes).ok(),
+        Err(StoreError::Damaged(_)) => None,
+        Err(error) => return Err(error),
+    };
+    let is_create = item.is_some_and(
+        |item| matches!(item.content, ItemContent::Run { run, .. } if run.after.life.is_some()),
+    );
+    if !is_create {
+        state.relay_store.discard(tables, subject);
     }
     Ok(())
 }

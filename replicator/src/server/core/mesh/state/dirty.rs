@@ -13,14 +13,36 @@ use tidepost_wire::Subject;
 
 /// How long a subject waits if it is blocked by something that does not signal when it clears.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// How long a subject waits if all that can become of it is that it is dropped.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(300);
 
 /// The subjects to reconcile now, and those to reconcile after a pause.
 #[derive(Default)]
 pub(crate) struct DirtySubjects {
     ready: BTreeSet<Subject>,
-    delayed: BTreeSet<Subject>,
-    /// The monotonic time at which all of `delayed` become ready. The first to be delayed sets it.
-    delayed_until: Duration,
+    polled: Delayed,
+    swept: Delayed,
+}
+
+/// Subjects that all become ready at one time.
+#[derive(Default)]
+struct Delayed {
+    subjects: BTreeSet<Subject>,
+    /// That time, on the monotonic clock. The first subject sets it.
+    until: Duration,
+}
+
+impl Delayed {
+    fn insert(&mut self, until: Duration, subject: Subject) {
+        if self.subjects.is_empty() {
+            self.until = until;
+        }
+        self.subjects.insert(subject);
+    }
+
+    fn due(&self) -> Option<Duration> {
+        (!self.subjects.is_empty()).then_some(self.until)
+    }
 }
 
 impl DirtySubjects {
@@ -34,10 +56,12 @@ impl DirtySubjects {
 
     /// Marks a subject to be reconciled within [`POLL_INTERVAL`].
     pub(crate) fn insert_delayed(&mut self, now: Duration, subject: Subject) {
-        if self.delayed.is_empty() {
-            self.delayed_until = now + POLL_INTERVAL;
-        }
-        self.delayed.insert(subject);
+        self.polled.insert(now + POLL_INTERVAL, subject);
+    }
+
+    /// Marks a subject to be reconciled within [`SWEEP_INTERVAL`].
+    pub(crate) fn insert_for_sweep(&mut self, now: Duration, subject: Subject) {
+        self.swept.insert(now + SWEEP_INTERVAL, subject);
     }
 
     /// Whether any subject is to be reconciled at once. Delayed subjects do not count.
@@ -45,15 +69,17 @@ impl DirtySubjects {
         !self.ready.is_empty()
     }
 
-    /// When the delayed subjects become ready, if there are any.
+    /// When the next delayed subjects become ready, if there are any.
     pub(super) fn due(&self) -> Option<Duration> {
-        (!self.delayed.is_empty()).then_some(self.delayed_until)
+        self.polled.due().into_iter().chain(self.swept.due()).min()
     }
 
     /// Removes and returns up to `limit` of the subjects that are ready at `now`.
     pub(crate) fn take_ready(&mut self, now: Duration, limit: usize) -> Vec<Subject> {
-        if self.delayed_until <= now {
-            self.ready.append(&mut self.delayed);
+        for delayed in [&mut self.polled, &mut self.swept] {
+            if delayed.until <= now {
+                self.ready.append(&mut delayed.subjects);
+            }
         }
         let mut taken = Vec::new();
         while taken.len() < limit
