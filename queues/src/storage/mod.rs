@@ -8,7 +8,7 @@
 //! | Files | Job |
 //! |---|---|
 //! | `handle`, `journal`, `snapshot` | What a server, a cluster's member and a backup use |
-//! | `open`, `replay`, `rebuild` | Recovery |
+//! | `open`, `replay`, `rebuild`, `held_back` | Recovery |
 //! | `appender`, `entries`, `unflushed` | The write path |
 //! | `view`, `piece_reader` | The read path |
 //! | `saver`, `checkpoint`, `pieces`, `catalog` | Flushing, and the rows that locate payloads |
@@ -28,6 +28,7 @@ mod cleaner;
 mod entries;
 mod fuzzing;
 mod handle;
+mod held_back;
 mod journal;
 mod maintenance;
 mod open;

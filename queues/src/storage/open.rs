@@ -11,6 +11,7 @@ use tidepost_wire::DiskId;
 use super::appender::{Appender, FirstWrite, entry, statement};
 use super::catalog::Catalog;
 use super::checkpoint::{Frame, Marker};
+use super::held_back::HeldBack;
 use super::piece_reader::PieceReader;
 use super::rebuild::{Saved, catch_up, last_sound_save, rebuild};
 use super::replay::{Replayed, Rollback, replay};
@@ -110,10 +111,18 @@ pub(super) fn open(parts: Parts, permit: &dyn Fn(&Rollback) -> Result<()>) -> Re
     let reserve = Reserve::new(files.clone(), sizes.reserve_bytes, reserve_bytes);
 
     let mut mended = Vec::new();
-    let Loaded { saved, catalog, is_checkpoint_damaged } = reserve
-        .retry(Claim::Cleaning, || {
-            load_index(&*files, &mut *index, mark.saves, &listed, &mut mended)
-        })?;
+    let mut load =
+        |index: &mut dyn Index| load_index(&*files, index, mark.saves, &listed, &mut mended);
+    let Loaded { saved, catalog, is_checkpoint_damaged } =
+        match reserve.retry(Claim::Cleaning, || load(&mut *index)) {
+            Err(StoreError::Io { .. }) if reserve.is_spent()? => {
+                let mut held_back = HeldBack::new(index);
+                let loaded = load(&mut held_back)?;
+                index = held_back.opened();
+                loaded
+            }
+            loaded => loaded?,
+        };
     let marker = &saved.marker;
     let is_checkpoint_whole = !is_checkpoint_damaged
         && (marker.first_file..marker.file)

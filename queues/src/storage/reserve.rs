@@ -45,6 +45,11 @@ impl Reserve {
         self.is_in_use.load(Ordering::Relaxed)
     }
 
+    /// Whether the disk is nearly full, and the file has nothing left to give.
+    pub(super) fn is_spent(&self) -> Result<bool> {
+        Ok(self.held_bytes() == 0 && self.files.free_bytes()? < self.whole_bytes)
+    }
+
     /// The space that is owed to the reserve, and so is not free for new data.
     pub(super) fn lacking_bytes(&self) -> u64 {
         self.whole_bytes.saturating_sub(self.held_bytes())

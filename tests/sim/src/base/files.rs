@@ -229,6 +229,11 @@ impl SimFiles {
         state.rotten_rows = Some(start..end);
     }
 
+    /// Ends any rot of the index that no read has found.
+    pub(crate) fn end_index_rot(&self) {
+        self.state().rotten_rows = None;
+    }
+
     /// A file that holds these bytes, if any does.
     pub(crate) fn find(&self, wanted: &[u8]) -> Option<FileName> {
         let state = self.state();

@@ -234,6 +234,11 @@ impl Scenario {
         let mut unfinished = None;
         for _ in 0..self.rng.usize(..30) {
             let transaction = self.transaction();
+            if self.rng.bool() {
+                // The other program also takes what the reserve has given up.
+                self.files.set_free_bytes(Some(0));
+                let _ = self.storage.flush();
+            }
             let _ = self.storage.maintain(self.now);
             if self.storage.commit(&transaction).is_err() {
                 unfinished = Some(transaction);
@@ -241,10 +246,13 @@ impl Scenario {
             }
             self.note_committed(&transaction);
         }
-        self.files.set_free_bytes(None);
         if unfinished.is_some() {
+            // The storage must open although nothing can be written.
+            self.files.end_index_rot();
+            self.files.set_free_bytes(Some(0));
             self.restart(false, unfinished.as_ref());
         }
+        self.files.set_free_bytes(None);
     }
 
     /// Flips one bit of a file that `is_wanted`, if there is one.
@@ -277,8 +285,10 @@ impl Scenario {
                 harmed_bytes.push(length);
             }
         }
-        // The first and the last may reach beyond the block.
-        let inside: u64 = harmed_bytes.iter().skip(1).rev().skip(1).sum();
+        // Two may reach beyond the block's ends. The log mixes the arenas, so their addresses do
+        // not show which.
+        harmed_bytes.sort_unstable();
+        let inside: u64 = harmed_bytes.iter().rev().skip(2).sum();
         promise!(4, inside <= SIZES.file_bytes / 4, "one bit has harmed {harmed_bytes:?}");
         self.commit(&harmed);
         sound(self.storage.flush());
@@ -289,6 +299,7 @@ impl Scenario {
     fn rot_checkpoint(&mut self) {
         // The index must be sound meanwhile, since each is mended from the other.
         sound(Contents::of(&self.storage));
+        self.files.end_index_rot();
         self.flip_in(|name| matches!(name, FileName::Checkpoint(_)));
         let mut cursor = CheckCursor::default();
         while !cursor.is_done() {
