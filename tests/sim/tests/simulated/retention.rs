@@ -7,6 +7,7 @@
 
 use std::time::Duration;
 
+use tidepost_replicator::protocol::Input;
 use tidepost_replicator::{Event, RetentionRule};
 use tidepost_sim::{Sim, change, noise};
 use tidepost_wire::Change;
@@ -146,4 +147,23 @@ fn a_follower_from_now_gets_what_comes_after_its_first_link_and_shows_no_gap() {
         [numbered(10..15), numbered(20..25)]
     );
     assert!(sim.head("south", "a@north").gaps().is_empty());
+}
+
+#[test]
+fn history_from_before_a_queued_start_is_not_taken_for_a_fork() {
+    let mut sim = pair(1);
+    sim.kill("south");
+    one_by_one(&mut sim, "north", "a@north", numbered(0..10));
+    sim.configure_peer("south", "north", |peer| peer.follow_from_now = true);
+    sim.start("south");
+    sim.input("south", Input::Pause(true));
+    sim.run_for(10 * SECOND);
+    assert_eq!((sim.version("south", "a@north"), sim.status("south").inbound.deltas), (0, 1));
+
+    sim.configure_peer("south", "north", |peer| peer.follow_from_now = false);
+    sim.run_for(10 * SECOND);
+    one_by_one(&mut sim, "north", "a@north", numbered(10..12));
+    sim.heal_and_settle();
+    assert_eq!(sim.status("south").broken, []);
+    assert_eq!(sim.version("south", "a@north"), 12);
 }

@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use tidepost_replicator::protocol::Input;
-use tidepost_sim::{Sim, append, change};
+use tidepost_sim::{PathState, Sim, append, change};
 use tidepost_wire::Change;
 
 use crate::{SECOND, outcome, pair, trio};
@@ -178,5 +178,27 @@ fn a_relay_that_follows_and_never_had_a_stream_still_carries_its_delete() {
     sim.start("hub");
     sim.input("hub", Input::FinishRecovery);
     sim.heal_and_settle();
+    assert!(!exists(&sim, "south", "a@north"));
+}
+
+#[test]
+fn a_relay_drops_a_delete_whose_only_lacking_follower_has_lost_its_copy() {
+    let mut sim = Sim::line(1, &["north", "hub", "south"]);
+    sim.append("north", "a@north", ["old"]);
+    sim.heal_and_settle();
+    // The hub keeps the delete for south, and is away while south gets it on a link of its own.
+    sim.kill("south");
+    delete(&mut sim, "a@north");
+    assert!(sim.status("hub").relay.bytes > 0);
+    sim.kill("hub");
+    sim.link("north", "south");
+    sim.start("south");
+    sim.run_until("north folds the stream", |sim| is_folded(sim, "a@north"));
+    sim.wipe("south");
+    sim.start("south");
+    sim.run_for(10 * SECOND);
+    sim.cut("hub", "south", PathState::Refusing);
+    sim.start("hub");
+    sim.run_until("the hub keeps nothing", |sim| sim.status("hub").relay.bytes == 0);
     assert!(!exists(&sim, "south", "a@north"));
 }
