@@ -81,6 +81,7 @@ pub(crate) enum Table {
     KeptBlocks = 0x47,
     FoldedLanes = 0x48,
     TransientReceipts = 0x49,
+    DoubtOrder = 0x4a,
 
     UsedKeys = 0x61,
     Branches = 0x62,

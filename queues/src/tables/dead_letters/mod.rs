@@ -39,6 +39,9 @@ pub enum DeadCause {
     /// The delta had committed on a branch that a repair gave up, but the history that stayed is
     /// partly trimmed and may have the delta too.
     PerhapsForked,
+    /// The delta had committed before this server, its host, lost data. It has no place in the
+    /// history that came back.
+    Stranded,
 }
 
 impl DeadCause {
@@ -58,6 +61,10 @@ impl fmt::Display for DeadCause {
             Self::Forked => {
                 f.write_str("it was on the branch of a fork that a repair gave up; requeue it to append it again")
             }
+            Self::Stranded => f.write_str(
+                "it had committed before this server lost data, and has no place in the history \
+                 that came back; readers may have had it, so requeueing it needs --force",
+            ),
             Self::PerhapsForked => f.write_str("a repair gave it up with the branch of a fork, and a trim hides whether the history that stayed has it too"),
             Self::Abandoned { may_have_been_sent: true } => f.write_str("its outcome is unknown, since its host was removed or has lost the receipt; it may have committed there"),
             Self::Abandoned { may_have_been_sent: false } => f.write_str("its host was removed while its outcome was unknown; it was never sent"),

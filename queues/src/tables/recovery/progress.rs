@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{
-    DeltaId, Incarnation, Place, Position, SealedOutcomes, ServerName, StreamRef, Tail,
+    DeltaId, Incarnation, LaneId, Place, Position, SealedOutcomes, ServerName, StreamRef, Tail,
 };
 
 use crate::base::error::Result;
@@ -90,6 +90,11 @@ fn doubt_key(origin: &ServerName, id: DeltaId) -> Key<u64> {
     Key::new(Table::Doubts).server(origin).number(id.lane.0)
 }
 
+/// The prefix of the rows that give each lane in doubt with its offset in the origin's sent log.
+fn doubt_order(origin: &ServerName) -> Key<(LaneId, u64)> {
+    Key::new(Table::DoubtOrder).server(origin)
+}
+
 /// The key that marks an incarnation as deleted while a peer had yet to be compared with.
 fn ended_key(stream: &StreamRef, life: Incarnation) -> Key<bool> {
     Key::new(Table::Ended).stream(stream).number(life.0)
@@ -111,6 +116,24 @@ impl Rows {
     /// outcome.
     pub fn is_in_doubt(&self, origin: &ServerName, id: DeltaId) -> Result<bool> {
         Ok(self.get(doubt_key(origin, id))? >= Some(id.number))
+    }
+
+    /// Whether `stream` has a recovered run from a lane in doubt that `origin` began after `lane`.
+    pub fn has_run_of_later_lane(
+        &self,
+        stream: &StreamRef,
+        origin: &ServerName,
+        lane: LaneId,
+    ) -> Result<bool> {
+        let Some((_, start)) = self.get(doubt_order(origin).number(lane.0))? else {
+            return Ok(false);
+        };
+        for (other, other_start) in self.scan(doubt_order(origin).all(), usize::MAX)? {
+            if other_start > start && self.recovered_run(stream, other.delta(1))?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Whether this incarnation was deleted while a peer had yet to be compared with.
@@ -230,8 +253,10 @@ impl RecoveryTables<'_> {
         self.store.is_ordering = true;
     }
 
-    /// Records that the lane's deltas through `through` may have been applied in what was lost.
-    pub fn set_in_doubt(&mut self, origin: &ServerName, through: DeltaId) {
+    /// Records that the lane's deltas through `through` may have been applied in what was lost. The
+    /// lane begins at the offset `start` of the origin's sent log.
+    pub fn set_in_doubt(&mut self, origin: &ServerName, through: DeltaId, start: u64) {
+        self.put(doubt_order(origin).number(through.lane.0), &(through.lane, start));
         self.put(doubt_key(origin, through), &through.number);
     }
 

@@ -14,7 +14,7 @@ use tidepost_queues::{Store, StoredRun};
 use tidepost_wire::{DeltaId, LaneId, Outcome, Place, Position, Run, ServerName, StreamRef};
 
 use super::history::RunEvent;
-use super::outcomes::outcome;
+use super::outcomes::{Outcomes, outcome};
 use super::promise;
 
 /// The time that an origin with a working link has to erase a delta, once its host has hidden it.
@@ -58,7 +58,7 @@ impl Erasures {
                 self.lost.extend(lost);
             }
             RunEvent::Returned(stored, run) => self.note_return(stored, run),
-            RunEvent::Vanished(..) => {}
+            RunEvent::Vanished(..) | RunEvent::Skipped(..) => {}
         }
     }
 
@@ -106,6 +106,7 @@ impl Erasures {
         store: &Store,
         host: &ServerName,
         is_told: bool,
+        outcomes: &Outcomes,
         now: Duration,
     ) {
         for sent in store.sent_batches(host, 0, u64::MAX - 1, usize::MAX).unwrap() {
@@ -117,7 +118,10 @@ impl Erasures {
                 let id = sent.last.lane.delta(number);
                 if delta.records().is_erased() {
                     let has_committed = matches!(outcome(store, id), Some(Outcome::Committed(_)));
-                    let is_gone = self.was_hidden(id) || self.was_passed(run.stream.at(host), id);
+                    let stream = run.stream.at(host);
+                    let is_gone = self.was_hidden(id)
+                        || outcomes.is_untraceable(&stream, id)
+                        || self.was_passed(stream, id);
                     let may_go = sent.settled_at.is_some() && (!has_committed || is_gone);
                     promise!(
                         8,

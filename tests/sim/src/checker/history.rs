@@ -56,6 +56,8 @@ pub(super) enum RunEvent<'a> {
     /// The host had also accepted the run's writes from clients, so no other server kept them, and
     /// it lost the run after every follower had trimmed it. No disk has a trace of it.
     Vanished(&'a StoredRun, &'a Run),
+    /// The host lost the run after every follower had trimmed it. Its origin may still keep it.
+    Skipped(&'a StoredRun, &'a Run),
 }
 
 /// Every stream's history, and how much of it each server has.
@@ -203,9 +205,15 @@ impl Histories {
         {
             let gap = state.mark.place.index + 1..=before.place.index;
             for (skipped, run) in &history.runs {
-                if gap.contains(&skipped.after.place.index) && skipped.placement.origin == *name {
-                    report(RunEvent::Vanished(skipped, run));
+                if !gap.contains(&skipped.after.place.index) {
+                    continue;
                 }
+                let is_own = skipped.placement.origin == *name;
+                report(if is_own {
+                    RunEvent::Vanished(skipped, run)
+                } else {
+                    RunEvent::Skipped(skipped, run)
+                });
             }
         }
         earlier.unwrap().clone()

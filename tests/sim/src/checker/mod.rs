@@ -153,6 +153,7 @@ impl Checker {
         outcomes::check_fifo_is_unsettled(name, &store);
         self.outcomes.begin_audit(now);
         self.histories.audit(name, &store, |event| {
+            self.outcomes.forget_discarded_keys(name, &self.retention);
             self.outcomes.note_run(&event);
             self.erasures.note_run(&event);
             if let RunEvent::Committed(stored, run) = event {
@@ -217,7 +218,14 @@ impl Checker {
         for (host, _) in store.outboxes().unwrap() {
             // A backup brings back what its server had erased, and loses what it had yet to tell.
             let has_lost = self.outcomes.has_lost(name) || self.outcomes.has_lost(&host);
-            self.erasures.check_kept(name, &store, &host, is_told_by(&host) && !has_lost, now);
+            self.erasures.check_kept(
+                name,
+                &store,
+                &host,
+                is_told_by(&host) && !has_lost,
+                &self.outcomes,
+                now,
+            );
         }
     }
 }

@@ -100,6 +100,8 @@ pub(super) struct Outcomes {
     /// The idempotency keys in use, each with its stream and the index at which that incarnation
     /// began.
     committed_keys: BTreeSet<(StreamRef, u64, Key)>,
+    /// Those of the keys that were used in a gap, each with the delta that used it.
+    skipped_keys: BTreeMap<(StreamRef, u64, Key), DeltaId>,
     /// The shortest `key_age` that each host has had.
     key_ages: BTreeMap<ServerName, Duration>,
     /// The time of the latest audit of a disk.
@@ -117,6 +119,8 @@ pub(super) struct Outcomes {
     requeued: BTreeSet<DeltaId>,
     /// The number of commits so far.
     commits: usize,
+    /// The deltas that have left their stream's history in a loss, and how far each has come since.
+    strays: BTreeMap<StreamRef, BTreeMap<DeltaId, Stray>>,
     /// The servers that have lost data.
     losers: BTreeSet<ServerName>,
     /// For each stream, the highest version through which an operator has asked its host to trim.
@@ -219,7 +223,9 @@ impl Outcomes {
             RunEvent::Committed(stored, run) => self.committed(stored, run),
             RunEvent::Lost(stored, run) => {
                 for (number, delta) in run.deltas() {
-                    self.committed.remove(&stored.placement.lane.delta(number));
+                    let id = stored.placement.lane.delta(number);
+                    self.committed.remove(&id);
+                    self.strays.entry(stored.stream.clone()).or_default().insert(id, Stray::Lost);
                     if let Some(counts) = self.contents.get_mut(&delta.records().hash()) {
                         counts.committed = counts.committed.saturating_sub(1);
                     }
@@ -227,7 +233,30 @@ impl Outcomes {
                 self.forget_keys(stored, run);
             }
             RunEvent::Returned(..) => {}
+            RunEvent::Skipped(stored, run) => {
+                for (number, delta) in run.deltas() {
+                    let Some(key) = delta.idempotency_key() else { continue };
+                    let key = (stored.stream.clone(), stored.after.place.since, *key.as_bytes());
+                    self.skipped_keys.insert(key, stored.placement.lane.delta(number));
+                }
+            }
             RunEvent::Vanished(stored, run) => self.forget_keys(stored, run),
+        }
+    }
+
+    /// Frees the idempotency keys in a gap at `host` whose origins were allowed to discard their
+    /// deltas. No disk has a trace of those.
+    pub(super) fn forget_discarded_keys(&mut self, host: &ServerName, retention: &Retention) {
+        let is_discarded = |(stream, ..): &(StreamRef, u64, Key), id: &mut DeltaId| {
+            stream.host == *host
+                && self.accepted.get(id).is_some_and(|accepted| {
+                    let submitted_at = self.submitted[&accepted.ticket].first_at;
+                    !retention.is_recovering(host)
+                        && retention.allowed_discarding(&accepted.origin, host, submitted_at)
+                })
+        };
+        for (key, _) in self.skipped_keys.extract_if(.., is_discarded) {
+            self.committed_keys.remove(&key);
         }
     }
 
@@ -278,6 +307,12 @@ impl Outcomes {
                 );
             }
             self.compare(id);
+            if *delta.change() == Change::Delete {
+                for stray in self.strays.get_mut(stream).into_iter().flat_map(BTreeMap::values_mut)
+                {
+                    *stray = Stray::Deleted.max(*stray);
+                }
+            }
         }
     }
 
@@ -321,6 +356,17 @@ impl Outcomes {
             accepted.origin != *name && !(is_unaware && accepted.stream.host == *name)
         });
         self.losers.insert(name.clone());
+        let hosted = self.strays.iter_mut().filter(|(stream, _)| stream.host == *name);
+        for stray in hosted.flat_map(|(_, strays)| strays.values_mut()) {
+            if *stray == Stray::Deleted {
+                *stray = Stray::Untraceable;
+            }
+        }
+    }
+
+    /// Whether the host lost the delta, deleted its stream, and then lost data again.
+    pub(super) fn is_untraceable(&self, stream: &StreamRef, id: DeltaId) -> bool {
+        self.strays.get(stream).and_then(|strays| strays.get(&id)) == Some(&Stray::Untraceable)
     }
 
     pub(super) fn has_lost(&self, name: &ServerName) -> bool {
@@ -528,11 +574,24 @@ impl Outcomes {
         let was_erased = end.erasures.was_hidden(id);
         has_no_records
             || was_erased
+            || self.is_untraceable(stream, id)
             || is_dead_letter
             || has_committed_as_retry
             || was_trimmed
             || was_discarded
     }
+}
+
+/// What has happened since a committed delta left its stream's history in a loss.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Stray {
+    /// Nothing yet. It must commit again, or be a dead letter at the host.
+    Lost,
+    /// A client has deleted the stream. The dead letter stays all the same.
+    Deleted,
+    /// The host has then lost data again, with the dead letter. It cannot tell the delta from those
+    /// that the delete removed.
+    Untraceable,
 }
 
 fn dead_letters(store: &Store) -> Letters {

@@ -71,6 +71,10 @@ impl Retention {
         }
     }
 
+    pub(super) fn is_recovering(&self, host: &ServerName) -> bool {
+        matches!(self.recoveries.get(host), Some(Recovery::Running))
+    }
+
     /// Whether the origin was allowed to discard a delta at some time between its submission and
     /// the end of the host's latest recovery.
     pub(super) fn allowed_discarding(

@@ -12,7 +12,7 @@ use tidepost_wire::{
     Capabilities, Change, ContentType, Frame, IdempotencyKey, Message, Outcome, Records, Run,
 };
 
-use crate::{SECOND, count, dead_letters, numbered, one_by_one, outcome, pair, trio};
+use crate::{SECOND, count, dead_letters, numbered, one_by_one, outcome, pair, stranded, trio};
 
 const MARK: &str = "secret";
 /// The time that a server has to let go of records, once it can have heard that they are gone.
@@ -316,7 +316,7 @@ fn records_that_only_a_follower_had_trimmed_become_dead_letters_at_a_wiped_host(
     sim.heal_and_settle();
     assert_eq!(sim.head("north", "a@north").gaps(), [1..=4]);
     assert_eq!(sim.committed("north", "a@north"), marked(4..10));
-    assert_eq!(dead_letters(&sim, "north").len(), 4);
+    assert_eq!(stranded(&sim, "north"), 4);
 }
 
 #[test]

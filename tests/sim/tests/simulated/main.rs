@@ -32,6 +32,7 @@ mod retirement;
 mod seeds;
 mod shares;
 mod steps;
+mod stranding;
 mod streams;
 mod tombstones;
 mod trust;
@@ -95,13 +96,20 @@ fn outcome(sim: &mut Sim, server: &str, mut submission: Submission) -> Outcome {
     }
 }
 
+/// The reasons of the server's rejected deltas. It must have no stranded one.
 fn dead_letters(sim: &Sim, server: &str) -> Vec<Rejection> {
+    assert_eq!(stranded(sim, server), 0);
     let causes = sim.queued(server).into_iter().filter_map(|delta| delta.cause);
     causes
         .filter_map(
             |cause| if let DeadCause::Rejected(reason) = cause { Some(reason) } else { None },
         )
         .collect()
+}
+
+/// The number of dead letters at a host that had committed before it lost data.
+fn stranded(sim: &Sim, server: &str) -> usize {
+    sim.queued(server).iter().filter(|delta| delta.cause == Some(DeadCause::Stranded)).count()
 }
 
 fn has_finding(sim: &Sim, server: &str, is_wanted: impl Fn(&Cause) -> bool) -> bool {

@@ -12,7 +12,7 @@ use tidepost_wire::{
     Change, Condition, ContentType, Frame, IdempotencyKey, Outcome, Producer, Records, Rejection,
 };
 
-use crate::{SECOND, dead_letters, numbered, one_by_one, outcome, pair, progress, trio};
+use crate::{SECOND, dead_letters, numbered, one_by_one, outcome, pair, progress, stranded, trio};
 
 #[test]
 fn f5_a_host_that_was_put_back_takes_its_history_from_a_follower() {
@@ -255,7 +255,7 @@ fn of_two_trimmed_followers_the_longer_counts_and_what_an_origin_keeps_of_the_ga
         sim.wipe("north");
         sim.heal_and_settle();
         assert_eq!(
-            (sim.committed("north", "a@north"), dead_letters(&sim, "north").len()),
+            (sim.committed("north", "a@north"), stranded(&sim, "north")),
             (numbered(5..20), 5)
         );
     }
@@ -305,7 +305,7 @@ fn a_dead_letter_that_a_recovery_made_at_the_host_is_made_again_after_a_second_l
     sim.wipe("north");
     sim.heal_and_settle();
     assert_eq!(sim.committed("north", "a@north"), ["1"], "the delete erased the first record");
-    assert_eq!(dead_letters(&sim, "north"), [Rejection::Overtaken]);
+    assert_eq!(stranded(&sim, "north"), 1);
 }
 
 #[test]

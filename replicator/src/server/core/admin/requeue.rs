@@ -47,6 +47,9 @@ impl Requeue {
             .given_conditions()
             .cloned()
             .partition(|condition| must_leave_out(condition, &letter.cause));
+        if may_commit_twice(&delta, &letter.cause) && !force {
+            return Ok(Amended::Left(Obstacle::InDoubt));
+        }
         if !left_out.is_empty() && !force {
             return Ok(Amended::Left(Obstacle::Conditional));
         }
@@ -55,9 +58,6 @@ impl Requeue {
         submission.conditions = conditions;
         if let Some(refusal) = refusal_of_requeue(&path.checks(store, env), &submission)? {
             return Ok(Amended::Left(Obstacle::Refused(refusal)));
-        }
-        if may_commit_twice(&delta, &letter.cause) && !force {
-            return Ok(Amended::Left(Obstacle::InDoubt));
         }
         if delta.change().ends_stream() && !force {
             return Ok(Amended::Left(Obstacle::EndsStream));
@@ -88,7 +88,11 @@ fn change_for_requeue(delta: &Delta, stream_exists: bool) -> Change {
 
 /// Whether a letter that died of `cause` cannot be sent again with `condition`.
 fn must_leave_out(condition: &Condition, cause: &DeadCause) -> bool {
-    let DeadCause::Rejected(rejection) = cause else { return false };
+    let DeadCause::Rejected(rejection) = cause else {
+        // A stranded delta has used its key and its numbers, and would pass for a repeat of itself.
+        return *cause == DeadCause::Stranded
+            && !matches!(condition, Condition::Incarnation(_) | Condition::Expired { .. });
+    };
     match condition {
         // A producer's rejected sequence number is free for other records. The letter could then
         // pass for a repeat of those, and vanish.
@@ -111,6 +115,8 @@ fn may_commit_twice(delta: &Delta, cause: &DeadCause) -> bool {
         }
         // The key that the repair gave the letter was not on the delta that may have committed.
         DeadCause::PerhapsForked => true,
+        // The delta has committed once, and readers may have had it.
+        DeadCause::Stranded => true,
         _ => false,
     }
 }

@@ -12,7 +12,7 @@
 //! stream.
 
 use bytes::Bytes;
-use tidepost_queues::{HostTables, LastWrite, Result, Store, UsedKey};
+use tidepost_queues::{HostTables, LastWrite, MissingVersions, Result, Store, UsedKey};
 use tidepost_wire::{
     Change, Condition, Delta, Outcome, Producer, Rejection, StreamRef, StreamState, Tail,
 };
@@ -65,6 +65,28 @@ pub(crate) fn record_conditions(
     if let Some(sequence) = delta.sequence() {
         tables.set_last_sequence(stream, tail.incarnation, sequence);
     }
+}
+
+/// Stores the key of a delta that once brought its stream to `tail`, if that version is missing from
+/// the stream at `state`. A later delta that has used the key since keeps it.
+pub(super) fn record_key_if_missing(
+    tables: &mut HostTables,
+    stream: &StreamRef,
+    state: &StreamState,
+    tail: Tail,
+    delta: &Delta,
+) -> Result<()> {
+    let is_same_incarnation =
+        state.life.as_ref().is_some_and(|life| life.incarnation == tail.incarnation);
+    let has_tail =
+        |range: MissingVersions| range.after < tail.version && tail.version <= range.through;
+    if is_same_incarnation
+        && tables.missing(stream)?.versions().any(has_tail)
+        && ConditionState::load(tables, stream, state, delta)?.used_key.is_none()
+    {
+        tables.set_used_key(stream, delta, tail);
+    }
+    Ok(())
 }
 
 /// Returns the outcome of a delta that must not commit, or `None` if it may.

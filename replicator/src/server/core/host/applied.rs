@@ -11,13 +11,15 @@
 //! No outcome may depend on the clock or the configuration, only on the entry and the store. A
 //! replay after a crash must give the same history, because followers may already have seen it.
 
-use tidepost_queues::{DeadCause, Extent, HostTables, PayloadOwner, Result, Store, StoredRun};
+use tidepost_queues::{Extent, HostTables, PayloadOwner, Result, Store, StoredRun};
 use tidepost_wire::{
     Authorship, Batch, Delta, Hash, Incarnation, Outcome, Outcomes, Placement, Rejection, Run,
     RunOutcomes, Statement, StreamRef, StreamState,
 };
 
-use super::append_rules::{ConditionState, check_append_rules, record_conditions};
+use super::append_rules::{
+    ConditionState, check_append_rules, record_conditions, record_key_if_missing,
+};
 use super::apply_hook::{Candidate, run_apply_hook};
 use super::deadlines::note_use;
 use super::entry::{DequeuedEntry, UnsignedRun};
@@ -223,6 +225,9 @@ impl RunApplier<'_> {
     ) -> Result<Option<Outcome>> {
         let mut outcome = prior
             .resolve(Some(delta), self.is_broken, || self.check_as_new(tables, number, delta))?;
+        if let Some(tail) = prior.old_tail() {
+            record_key_if_missing(tables, self.stream, &self.state, tail, delta)?;
+        }
         if delta.records().is_erased() {
             // It takes its old place again, or else keeps its old outcome and is left out.
             let may_commit = outcome.is_none()
@@ -247,7 +252,7 @@ impl RunApplier<'_> {
         if let Some(reason) = prior.dead_letter_reason(Some(delta), outcome.as_ref()) {
             let entry = &self.dequeued.entry;
             let id = entry.last.lane.delta(number);
-            let cause = DeadCause::Rejected(reason.clone());
+            let cause = prior.dead_cause(&reason);
             tables.dead().add_dead_letter(id, self.stream.clone(), delta, cause, entry.arrived)?;
             let event = Event::DeadLetter { id, stream: self.stream.clone(), reason };
             out.after_sync(tables, Effect::Report(event));

@@ -8,7 +8,7 @@
 //! other entry. This file writes only the dead letters that the origin will not make. Nothing
 //! commits here, and the damaged bytes stay on disk.
 
-use tidepost_queues::{BatchReceipt, DeadCause, HostTables, Result, Span, StoreError};
+use tidepost_queues::{BatchReceipt, HostTables, Result, Span, StoreError};
 use tidepost_wire::{Hash, Outcome, Outcomes, Rejection, RunOutcomes};
 
 use super::applied::AppliedEntry;
@@ -94,7 +94,7 @@ fn reject_run(
         let outcome =
             prior.resolve(None, is_broken, || Ok(Some(rejected.clone())))?.unwrap_or(rejected);
         if let Some(reason) = prior.dead_letter_reason(None, Some(&outcome)) {
-            let cause = DeadCause::Rejected(reason.clone());
+            let cause = prior.dead_cause(&reason);
             tables.dead().add_damaged_letter(
                 id,
                 stream.clone(),

@@ -15,7 +15,8 @@
 //! create was lost.
 
 use tidepost_queues::{
-    HostEntry, HostTables, PayloadOwner, RecoveredRun, RecoveredStream, Result, Store, StoredRun,
+    DeadCause, HostEntry, HostTables, PayloadOwner, RecoveredRun, RecoveredStream, Result, Store,
+    StoredRun,
 };
 use tidepost_wire::{
     Change, Delta, DeltaId, Outcome, Placement, Records, Rejection, Run, RunOutcomes, Slot,
@@ -65,6 +66,24 @@ impl PriorOutcome {
                 _ => Some(Outcome::Rejected(Rejection::Overtaken)),
             },
         })
+    }
+
+    /// The cause of a dead letter that is made for `reason`.
+    pub(super) fn dead_cause(&self, reason: &Rejection) -> DeadCause {
+        match self {
+            Self::Stranded(_) => DeadCause::Stranded,
+            _ => DeadCause::Rejected(reason.clone()),
+        }
+    }
+
+    /// The stream's end after the delta, if it had committed and does not commit again.
+    pub(super) fn old_tail(&self) -> Option<Tail> {
+        match self {
+            Self::Settled(Outcome::Committed(tail)) | Self::Stranded(Outcome::Committed(tail)) => {
+                Some(*tail)
+            }
+            _ => None,
+        }
     }
 
     /// Why the delta must be kept for an operator as a dead letter at the host, if it must. That is
@@ -172,6 +191,11 @@ impl<'a> ReplayFilter<'a> {
             origin_stamp < recovered.resumed_at
                 && (predates_loss || store.is_in_doubt(&entry.origin, entry.last)?)
         };
+        // An origin's order holds across its starts, each of which has a lane of its own.
+        let may_be_overtaken = may_be_overtaken
+            || (recovered.index > 0
+                && store.is_in_doubt(&entry.origin, entry.last)?
+                && store.has_run_of_later_lane(stream, &entry.origin, entry.last.lane)?);
         Ok(Self {
             stream,
             recovered,

@@ -250,7 +250,7 @@ impl Comparison {
             let admitted = lane_mark(tables, env, &self.peer, lane.lane)?;
             // A delta that was sent and has no outcome may have committed in what was lost.
             if lane.sent > lane.settled.max(admitted) && tables.recovering().is_some() {
-                tables.set_in_doubt(&self.peer, lane.lane.delta(lane.sent));
+                tables.set_in_doubt(&self.peer, lane.lane.delta(lane.sent), lane.start);
             }
             let offsets =
                 lane.start.saturating_add(admitted)..lane.start.saturating_add(lane.settled);
