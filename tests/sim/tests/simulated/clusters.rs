@@ -150,6 +150,21 @@ fn a_coordinator_that_was_frozen_past_its_lease_steps_down_before_it_does_anythi
 }
 
 #[test]
+fn no_standby_takes_over_while_a_frozen_coordinator_would_still_serve_reads() {
+    // The freeze comes at different times between two renewals in the role log.
+    for step in 0..8 {
+        let mut sim = cluster();
+        sim.run_for(LEASE * step / 32);
+        let frozen_at = sim.now();
+        sim.freeze("m1", 2 * LEASE);
+        sim.next_coordinator("m1");
+        // Its last heartbeat, whose echo renewed its lease, was at most one tick before.
+        let waited = sim.now() - frozen_at;
+        assert!(waited >= LEASE - LEASE / 20, "{waited:?}");
+    }
+}
+
+#[test]
 fn writes_wait_when_the_set_cannot_shrink_and_go_on_when_a_wiped_member_has_been_rebuilt() {
     let mut sim = cluster();
     sim.kill("m3");

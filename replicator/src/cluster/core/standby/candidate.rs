@@ -3,11 +3,11 @@
 //! polls that log, times the lease, corrects its own addresses in the roster, and claims the lease
 //! when its turn has come. Nothing here does I/O: calls to the log are queued as actions.
 //!
-//! A standby times a lease on its own clock, from when it first saw the lease's newest renewal.
-//! That is later than the holder sent it, so the lease ends first for the holder. Only a disk in
-//! the *in-sync set*, those that every write has waited for, may claim, by an append that is
-//! conditional on the page it read. So the winner holds every acknowledged write, whatever the
-//! clocks do.
+//! A standby times a lease on its own clock, from when it first saw the lease's newest renewal or
+//! last heard its holder. That is later than the holder sent either, so the lease ends first for
+//! the holder. Only a disk in the *in-sync set*, those that every write has waited for, may claim,
+//! by an append that is conditional on the page it read. So the winner holds every acknowledged
+//! write, whatever the clocks do.
 
 use std::time::Duration;
 
@@ -40,7 +40,8 @@ pub(super) struct Candidate {
     twins: TwinDetector,
     /// No claim is made before this time.
     not_before: Duration,
-    /// When the lease was first seen at its present position. It runs from here.
+    /// When the lease was first seen at its present position, or its holder was last heard. It runs
+    /// from here.
     lease_seen_at: Duration,
     next_read: Duration,
     /// The claim or registration that the log has not answered.
@@ -82,6 +83,14 @@ impl Candidate {
         } else if hears_coordinator {
             // The coordinator is alive, and most likely cannot reach the log to renew either.
             self.lease_seen_at = env.now;
+        }
+    }
+
+    /// Notes that frames have come from the coordinator of `tenure`. It takes their echo for a
+    /// renewal, and serves reads for a lease from then.
+    pub(super) fn heard(&mut self, now: Duration, log: &RoleLogClient, tenure: Tenure) {
+        if log.role().lease().is_some_and(|lease| lease.tenure <= tenure) {
+            self.lease_seen_at = now;
         }
     }
 
@@ -284,6 +293,15 @@ mod tests {
 
         watcher.read(6000, read_answer(&first.amended([lease("a", 2)])), false);
         assert_eq!(watcher.turn(), Some(ms(16_000)));
+    }
+
+    #[test]
+    fn a_lease_also_runs_from_when_its_holder_was_last_heard() {
+        let mut watcher = Watcher::after_reading("b", &role(&ALL));
+        watcher.candidate.heard(ms(2000), &watcher.log, tenure(1));
+        assert_eq!(watcher.turn(), Some(ms(11_000)));
+        watcher.candidate.heard(ms(3000), &watcher.log, tenure(2));
+        assert_eq!(watcher.turn(), Some(ms(13_000)));
     }
 
     #[test]

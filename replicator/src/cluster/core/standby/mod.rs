@@ -58,7 +58,10 @@ impl Standby {
         match input {
             Input::Connected { connection, .. } => self.receiver.connected(env, connection),
             Input::Received(connection, frames) => {
-                self.receiver.received(env, disk, out, connection, frames)
+                self.receiver.received(env, disk, out, connection, frames);
+                if let Some(tenure) = self.receiver.tenure_on(connection) {
+                    self.candidate.heard(env.now, log, tenure);
+                }
             }
             Input::Disconnected { connection, .. } => self.receiver.disconnected(connection),
             Input::JobDone(result) => self.receiver.job_done(env.now, out, &result),

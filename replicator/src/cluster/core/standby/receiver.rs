@@ -57,6 +57,11 @@ impl EntryReceiver {
         Some((link.coordinator(), link.tenure()))
     }
 
+    /// The tenure that is followed on this connection, if it is the link.
+    pub(super) fn tenure_on(&mut self, connection: ConnectionId) -> Option<Tenure> {
+        self.link_on(connection).map(|link| link.tenure())
+    }
+
     pub(super) fn connected(&mut self, env: Env<'_>, connection: ConnectionId) {
         self.unidentified.insert(connection, env.now + env.silence_timeout());
     }
