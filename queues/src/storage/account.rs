@@ -4,6 +4,7 @@ use super::shared::Shared;
 use crate::base::address::Purpose;
 use crate::base::error::Result;
 use crate::base::files::FileName;
+use crate::base::index::Index;
 
 /// The disk space that a storage takes, in bytes as they are stored, and so after compression.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

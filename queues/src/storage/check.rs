@@ -57,7 +57,7 @@ pub(super) fn check_some(
     let mut checked = Checked { bytes: 0, is_checkpoint_damaged: false };
     match &cursor.0 {
         Stage::Index(from) => {
-            let (_, rest) = rows_from(&**shared.view.index(), from, STEP_BYTES)?;
+            let (_, rest) = rows_from(&*shared.view.index(), from, STEP_BYTES)?;
             checked.bytes = STEP_BYTES;
             cursor.0 = rest.map_or(Stage::Checkpoint(None), Stage::Index);
         }

@@ -52,7 +52,7 @@ impl Cleaner {
         room: u64,
     ) -> Result<()> {
         let file = shared.catalog().files()[&name].clone();
-        let pieces = || file.row.read_pieces(name, &**shared.view.index());
+        let pieces = || file.row.read_pieces(name, &*shared.view.index());
         let was_readable = match job {
             Job::Remove => {
                 shared.files.remove(name)?;

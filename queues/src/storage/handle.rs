@@ -26,7 +26,7 @@ use crate::base::address::{Address, Purpose};
 use crate::base::disk::Disk;
 use crate::base::error::{Result, StoreError};
 use crate::base::files::FileName;
-use crate::base::index::Compaction;
+use crate::base::index::{Compaction, Index};
 use crate::base::space::DiskSpace;
 use crate::base::transaction::{Transaction, check_keys};
 use crate::log::cursor::LogState;

@@ -1,20 +1,22 @@
-//! Lets a storage open on a disk that has no room for the rows which its index lacks.
+//! Keeps a storage readable on a disk that has no room for the rows which its index lacks.
 //!
-//! A crash may leave the index a save behind the checkpoint. If the index cannot take that save,
-//! its rows are *held back* in memory, where reads find them. They go to the index together with
-//! the next save. Nothing depends on them being there, since the checkpoint has them.
+//! A crash may leave the index a save behind the checkpoint, and damage makes it need all rows
+//! again. Those that it cannot take are *held back* in memory, where reads find them. They go to
+//! the index together with the next save. Nothing depends on them being there, since the checkpoint
+//! has them.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
 
+use super::reserve::{Claim, Reserve};
 use crate::base::error::{Result, StoreError};
 use crate::base::index::{Compaction, Index, RowIter};
 use crate::base::overlay::overlay;
 use crate::base::transaction::RowChanges;
 
-/// The most rows that are held back. Beyond that the opening fails.
+/// The most rows that are held back. Beyond that the filling fails.
 const MOST_ROWS: usize = 1 << 20;
 
 /// An index, and the changes that it has had no room for.
@@ -22,17 +24,30 @@ pub(super) struct HeldBack {
     index: Box<dyn Index>,
     changes: Mutex<Arc<RowChanges>>,
     /// Whether a change that cannot be written is held back. Otherwise it fails.
-    is_opening: bool,
+    may_hold_back: bool,
 }
 
 impl HeldBack {
     pub(super) fn new(index: Box<dyn Index>) -> Self {
-        Self { index, changes: Mutex::default(), is_opening: true }
+        Self { index, changes: Mutex::default(), may_hold_back: false }
     }
 
-    /// Ends the opening. From here on, a change succeeds only if it is on disk.
-    pub(super) fn opened(self) -> Box<dyn Index> {
-        Box::new(Self { is_opening: false, ..self })
+    /// Lets `fill` give the index rows from the checkpoint. If they do not fit even in the
+    /// `reserve`, it is run again, and they are held back.
+    pub(super) fn fill<T>(
+        &mut self,
+        reserve: &Reserve,
+        mut fill: impl FnMut(&mut dyn Index) -> Result<T>,
+    ) -> Result<T> {
+        match reserve.retry(Claim::Cleaning, || fill(self)) {
+            Err(StoreError::Io { .. }) if reserve.is_spent()? => {
+                self.may_hold_back = true;
+                let filled = fill(self);
+                self.may_hold_back = false;
+                filled
+            }
+            filled => filled,
+        }
     }
 
     fn changes(&self) -> MutexGuard<'_, Arc<RowChanges>> {
@@ -48,6 +63,9 @@ impl Index for HeldBack {
 
     fn range(&self, keys: Range<&[u8]>) -> RowIter {
         let held = self.changes().clone();
+        if held.is_empty() {
+            return self.index.range(keys);
+        }
         let mut from = keys.start.to_vec();
         let end = keys.end.to_vec();
         let changes = std::iter::from_fn(move || {
@@ -60,14 +78,14 @@ impl Index for HeldBack {
 
     fn ingest(&self, parts: &[&RowChanges]) -> Result<()> {
         let held = self.changes().clone();
-        if held.is_empty() && !self.is_opening {
+        if held.is_empty() && !self.may_hold_back {
             return self.index.ingest(parts);
         }
         let all = [&*held].into_iter().chain(parts.iter().copied()).flatten();
         let all: RowChanges = all.map(|(key, value)| (key.clone(), value.clone())).collect();
         let left = match self.index.ingest(&[&all]) {
             Ok(()) => RowChanges::new(),
-            Err(StoreError::Io { .. }) if self.is_opening && all.len() <= MOST_ROWS => all,
+            Err(StoreError::Io { .. }) if self.may_hold_back && all.len() <= MOST_ROWS => all,
             Err(error) => return Err(error),
         };
         *self.changes() = Arc::new(left);

@@ -17,7 +17,7 @@ use super::sizes::Sizes;
 use super::unflushed::Totals;
 use crate::base::error::Result;
 use crate::base::files::{FileName, PAGE_BYTES};
-use crate::base::index::Compaction;
+use crate::base::index::{Compaction, Index};
 
 /// A flush is due after this many entries, which bounds the time that a start takes.
 const FLUSH_ENTRIES: u64 = 16 << 10;

@@ -15,7 +15,7 @@ use super::held_back::HeldBack;
 use super::piece_reader::PieceReader;
 use super::rebuild::{Saved, catch_up, last_sound_save, rebuild};
 use super::replay::{Replayed, Rollback, replay};
-use super::reserve::{Claim, Reserve};
+use super::reserve::Reserve;
 use super::saver::Saver;
 use super::shared::Shared;
 use super::sizes::Sizes;
@@ -96,7 +96,7 @@ pub(super) fn create(parts: &mut Parts) -> Result<()> {
 
 /// Opens a storage. If its log has rolled back, `permit` decides whether to go on.
 pub(super) fn open(parts: Parts, permit: &dyn Fn(&Rollback) -> Result<()>) -> Result<Opened> {
-    let Parts { files, mut index, sizes, is_member, random } = parts;
+    let Parts { files, index, sizes, is_member, random } = parts;
     let high_water = unless_damaged(files.open(FileName::HighWater))?;
     let high_water =
         HighWater::new(high_water.map_or_else(|| files.create(FileName::HighWater), Ok)?);
@@ -111,18 +111,9 @@ pub(super) fn open(parts: Parts, permit: &dyn Fn(&Rollback) -> Result<()>) -> Re
     let reserve = Reserve::new(files.clone(), sizes.reserve_bytes, reserve_bytes);
 
     let mut mended = Vec::new();
-    let mut load =
-        |index: &mut dyn Index| load_index(&*files, index, mark.saves, &listed, &mut mended);
-    let Loaded { saved, catalog, is_checkpoint_damaged } =
-        match reserve.retry(Claim::Cleaning, || load(&mut *index)) {
-            Err(StoreError::Io { .. }) if reserve.is_spent()? => {
-                let mut held_back = HeldBack::new(index);
-                let loaded = load(&mut held_back)?;
-                index = held_back.opened();
-                loaded
-            }
-            loaded => loaded?,
-        };
+    let mut index = HeldBack::new(index);
+    let Loaded { saved, catalog, is_checkpoint_damaged } = index
+        .fill(&reserve, |index| load_index(&*files, index, mark.saves, &listed, &mut mended))?;
     let marker = &saved.marker;
     let is_checkpoint_whole = !is_checkpoint_damaged
         && (marker.first_file..marker.file)

@@ -83,7 +83,7 @@ impl Saver {
         let edited = {
             let catalog = shared.catalog();
             let mut edit = Edit::new(&catalog);
-            place_payloads(&flushed, &**shared.view.index(), &mut edit)?;
+            place_payloads(&flushed, &*shared.view.index(), &mut edit)?;
             edit.finish()
         };
         let marker = Marker { replay_from: self.flushing_through, ..self.next_marker(shared) };
@@ -158,7 +158,7 @@ impl Saver {
         }
         let is_beginning = self.must_renew;
         let from = last.renew_from.clone().filter(|_| !is_beginning).unwrap_or_default();
-        let (copied, rest) = rows_from(&**shared.view.index(), &from, shared.sizes.flush_rows())?;
+        let (copied, rest) = rows_from(&*shared.view.index(), &from, shared.sizes.flush_rows())?;
         let marker = Marker { renew_from: rest, ..self.next_marker(shared) };
         let mut save = Save { copied, ..Save::of(marker, Edit::new(&shared.catalog()).finish()) };
         if save.marker.renew_from.is_none() {
@@ -176,7 +176,7 @@ impl Saver {
         // The checkpoint may also have the unfinished save, which the index can take twice.
         let last = last_sound_save(&*shared.files, self.saved.marker.saves, cause)?;
         shared.view.replace_index(|index| {
-            shared.reserve.retry(Claim::Cleaning, || rebuild(&*shared.files, index, &last))
+            index.fill(&shared.reserve, |index| rebuild(&*shared.files, index, &last))
         })
     }
 
@@ -207,7 +207,7 @@ impl Saver {
             shared.view.recent_mut().unflushed = Unflushed::default();
             shared.catalog_mut().clear();
         } else {
-            ingest(&**shared.view.index())?;
+            ingest(&*shared.view.index())?;
         }
         if save.flushed.is_some() {
             shared.view.recent_mut().flushing = None;

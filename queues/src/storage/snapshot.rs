@@ -20,7 +20,7 @@ use super::shared::Hold;
 use crate::base::address::Address;
 use crate::base::error::{Result, StoreError, unless_damaged};
 use crate::base::files::PAGE_BYTES;
-use crate::base::index::RowIter;
+use crate::base::index::{Index, RowIter};
 use crate::base::overlay::overlay;
 use crate::base::snapshot::{CHUNK_BYTES, SnapshotChunk};
 use crate::base::transaction::{Payload, RowChanges};
@@ -78,7 +78,7 @@ impl Snapshot {
 
             let index = shared.view.index();
             let rows: RowIter = Box::new(overlay(index.range(&[1][..]..&[u8::MAX][..]), rows));
-            let pieces = Box::new(overlay(stored_pieces(&**index, Address::default()), pieces));
+            let pieces = Box::new(overlay(stored_pieces(&*index, Address::default()), pieces));
             let mut holds = shared.holds();
             holds.last_id += 1;
             let hold = holds.last_id;

@@ -11,6 +11,7 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use bytes::{Bytes, BytesMut};
 
 use super::entries::Entries;
+use super::held_back::HeldBack;
 use super::piece_reader::PieceReader;
 use super::pieces::{Piece, piece_at, stored_pieces};
 use super::unflushed::Unflushed;
@@ -47,14 +48,14 @@ pub(super) enum ReadError {
 pub(super) struct View {
     recent: RwLock<Recent>,
     /// The index. It is locked for writing only while it is rebuilt.
-    index: RwLock<Box<dyn Index>>,
+    index: RwLock<HeldBack>,
     pub(super) payloads: PieceReader,
     /// The number of times that the index has been told of bytes that are about to be wiped.
     changes_of_place: AtomicU64,
 }
 
 impl View {
-    pub(super) fn new(recent: Recent, index: Box<dyn Index>, payloads: PieceReader) -> Self {
+    pub(super) fn new(recent: Recent, index: HeldBack, payloads: PieceReader) -> Self {
         Self { recent: recent.into(), index: index.into(), payloads, changes_of_place: 0.into() }
     }
 
@@ -66,7 +67,7 @@ impl View {
         self.recent.write().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn index(&self) -> RwLockReadGuard<'_, Box<dyn Index>> {
+    pub(super) fn index(&self) -> RwLockReadGuard<'_, HeldBack> {
         self.index.read().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -74,12 +75,12 @@ impl View {
     /// index may lack rows, and so every later use of it fails too.
     pub(super) fn replace_index(
         &self,
-        refill: impl FnOnce(&mut dyn Index) -> Result<()>,
+        refill: impl FnOnce(&mut HeldBack) -> Result<()>,
     ) -> Result<()> {
         let mut index = self.index.write().unwrap_or_else(PoisonError::into_inner);
-        let refilled = refill(&mut **index);
+        let refilled = refill(&mut index);
         if let Err(error) = &refilled {
-            *index = Box::new(Unusable(StoreError::io("rebuild the index", error)));
+            *index = HeldBack::new(Box::new(Unusable(StoreError::io("rebuild the index", error))));
         }
         refilled
     }
@@ -126,7 +127,7 @@ impl View {
         let mut found = self.recent().layers().find_map(|layer| piece_at(&layer.pieces, address));
         if found.is_none() {
             let index = self.index();
-            found = stored_pieces(&**index, address).next().transpose()?;
+            found = stored_pieces(&*index, address).next().transpose()?;
         }
         Ok(found.filter(|(start, _)| *start <= address).map(|(start, piece)| {
             let skip = address.offset - start.offset;

@@ -154,12 +154,9 @@ impl Sim {
     }
 
     /// Makes some rows of the server's index unreadable, which its storage must mend unnoticed.
-    /// The next read of them may come at any time, so this is done only on a disk with room.
     pub fn rot_index(&mut self, server: &str) {
         let disk = &self.world.servers[&name(server)].disk;
-        if disk.files().capacity().is_none() {
-            disk.random(|rng| disk.files().rot_index(rng));
-        }
+        disk.random(|rng| disk.files().rot_index(rng));
     }
 
     /// Whether any file of the server holds these bytes as they are.

@@ -248,9 +248,14 @@ impl Scenario {
         }
         if unfinished.is_some() {
             // The storage must open although nothing can be written.
-            self.files.end_index_rot();
             self.files.set_free_bytes(Some(0));
             self.restart(false, unfinished.as_ref());
+        }
+        if self.rng.bool() {
+            // A damaged index must be rebuilt too.
+            self.files.rot_index(&mut self.rng);
+            self.files.set_free_bytes(Some(0));
+            self.check_reads();
         }
         self.files.set_free_bytes(None);
     }
