@@ -20,7 +20,7 @@ use super::promise;
 /// The time that an origin with a working link has to erase a delta, once its host has hidden it.
 const TIME_TO_ERASE: Duration = Duration::from_secs(5);
 
-/// A committed delta that has records.
+/// A committed delta.
 struct Placed {
     id: DeltaId,
     /// The stream's place after the delta's last record. The index is left at 0.
@@ -32,6 +32,9 @@ struct Placed {
 pub(super) struct Erasures {
     /// The deltas of each stream that its host has not hidden.
     shown: BTreeMap<StreamRef, Vec<Placed>>,
+    /// The last delta of each run that its host has not hidden, with the place after the run. It
+    /// may have no records, as a delete has none.
+    run_ends: BTreeMap<StreamRef, Vec<Placed>>,
     /// When each delta's host was first seen to hide all of its records.
     hidden_at: BTreeMap<DeltaId, Duration>,
     /// The number of the last hidden delta of each stream and lane.
@@ -49,11 +52,17 @@ impl Erasures {
             RunEvent::Committed(stored, run) => {
                 self.note_return(stored, run);
                 self.shown.entry(stored.stream.clone()).or_default().extend(placed(stored, run));
+                let id = stored.placement.lane.delta(run.last());
+                let end = Place { index: 0, ..stored.after.place };
+                self.run_ends.entry(stored.stream.clone()).or_default().push(Placed { id, end });
             }
             RunEvent::Lost(stored, run) => {
                 let lost: Vec<_> = placed(stored, run).map(|delta| delta.id).collect();
                 if let Some(shown) = self.shown.get_mut(&stored.stream) {
                     shown.retain(|delta| !lost.contains(&delta.id));
+                }
+                if let Some(ends) = self.run_ends.get_mut(&stored.stream) {
+                    ends.retain(|last| last.id != stored.placement.lane.delta(run.last()));
                 }
                 self.lost.extend(lost);
             }
@@ -77,9 +86,21 @@ impl Erasures {
     pub(super) fn audit(&mut self, host: &ServerName, store: &Store, now: Duration) {
         for (stream, shown) in self.shown.iter_mut().filter(|(stream, _)| stream.host == *host) {
             let floor = store.missing(stream).unwrap().floor();
+            let mut gone = Vec::new();
             for delta in shown.extract_if(.., |delta| delta.end <= floor) {
                 self.hidden_at.entry(delta.id).or_insert(now);
-                self.hidden_through.insert((stream.clone(), delta.id.lane), delta.id.number);
+                gone.push(delta.id);
+            }
+            // An empty stream's floor is at its create, which is not hidden until a delete.
+            let is_deleted = || store.stream_state(stream).unwrap().life.is_none();
+            let is_gone = |last: &mut Placed| {
+                last.end < floor || (last.end == floor && (floor.version > 0 || is_deleted()))
+            };
+            let ends = self.run_ends.entry(stream.clone()).or_default();
+            gone.extend(ends.extract_if(.., is_gone).map(|last| last.id));
+            for id in gone {
+                let through = self.hidden_through.entry((stream.clone(), id.lane)).or_default();
+                *through = id.number.max(*through);
             }
         }
     }
