@@ -72,6 +72,14 @@ impl Appender {
         matches!(self.stage, Stage::Writing(_))
     }
 
+    /// The error with which every write now fails, if there is one.
+    pub(super) fn failure(&self) -> Option<&StoreError> {
+        match &self.stage {
+            Stage::Failed(error) => Some(error),
+            Stage::Opened(_) | Stage::Writing(_) => None,
+        }
+    }
+
     /// How the file that is being written has been used.
     pub(super) fn usage(&self) -> Usage {
         match &self.stage {

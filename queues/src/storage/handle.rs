@@ -138,6 +138,13 @@ impl Storage {
         self.step(Effort::Routine)
     }
 
+    /// The error of a write to the log that has failed, which may have been one of the background
+    /// work's. Nothing more can then be written until the storage has been opened again.
+    pub fn failed_write(&self) -> Option<StoreError> {
+        let appender = lock(&self.appender);
+        appender.failure().filter(|error| matches!(error, StoreError::Io { .. })).cloned()
+    }
+
     /// Whether a later step may find work although nothing more is written.
     pub fn has_timed_work(&self) -> bool {
         lock(&self.maintenance).is_waiting(&self.shared)

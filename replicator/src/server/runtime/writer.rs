@@ -50,9 +50,7 @@ impl WriterState {
                     self.mailbox.wakeups.finish_write();
                     Some(written)
                 }
-                WriterTask::Step if measured_at.elapsed() >= MEASURE_EVERY => {
-                    self.check_files_exist()
-                }
+                WriterTask::Step if measured_at.elapsed() >= MEASURE_EVERY => self.check_log(),
                 WriterTask::Step => None,
                 WriterTask::End => return,
             };
@@ -83,14 +81,14 @@ impl WriterState {
         Written { result, took: began.elapsed() }
     }
 
-    /// Reports a failed write if the data files have been removed, so that an idle server notices.
-    fn check_files_exist(&self) -> Option<Written> {
-        match self.writer.check_in_place() {
-            Err(error @ StoreError::Removed(_)) => {
-                Some(Written { result: Err(error), took: Duration::ZERO })
-            }
-            _ => None,
-        }
+    /// Reports a failed write if the data files have been removed, or if the storage's background
+    /// work could not write the log. An idle server would not notice either before its next commit.
+    fn check_log(&self) -> Option<Written> {
+        let error = match self.writer.check_in_place() {
+            Err(error @ StoreError::Removed(_)) => error,
+            _ => self.disk.storage().failed_write()?,
+        };
+        Some(Written { result: Err(error), took: Duration::ZERO })
     }
 }
 

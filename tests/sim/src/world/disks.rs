@@ -55,6 +55,10 @@ impl World {
             server.disk.files().fail_after_writes(None);
             return self.crash(name, Crash::Power);
         }
+        if server.is_limited() && storage.failed_write().is_some() {
+            // The real runtime opens its data again, as after a commit that has failed.
+            return self.crash(name, Crash::Process);
+        }
         let has_space_changed = server.disk.space().free != free_before;
         match stepped {
             Ok(true) => self.wake_storage(name),
