@@ -87,7 +87,12 @@ impl Sim {
         self.kill(server);
         let disk = disk.copy();
         if let Some(loss) = loss {
+            // A restore that has ended had room for the mark, however full its disk is afterwards.
+            let files = disk.files();
+            let free = files.capacity().map(|capacity| capacity.saturating_sub(files.used_bytes()));
+            files.set_free_bytes(None);
             disk.commit(&Transaction::of_rows(loss.as_rows())).unwrap();
+            files.set_free_bytes(free);
         }
         let old = &self.world.servers[&name(server)].disk;
         if old.has_sabotage(Sabotage::UsedKeysOutliveLoss) {
