@@ -259,8 +259,9 @@ pub enum Frame {
     /// The message at this offset frees space at the receiver, or must precede one that does.
     Freeing { offset: u64 },
     /// The sender has trimmed or deleted these deltas of the receiver's, which is to erase the
-    /// copies that it keeps. The frame replaces an earlier one on which work has not begun.
-    Erase(#[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")] Vec<Erasure>),
+    /// copies that it keeps. The frame replaces one with a lower number on which work has not
+    /// begun.
+    Erase(u64, #[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")] Vec<Erasure>),
     /// Repeats the list of an `Erase`, once those deltas are erased on the sender's disk.
     Erased(#[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")] Vec<Erasure>),
 }
@@ -272,7 +273,7 @@ impl Frame {
             Self::Probe(_) | Self::ProbeReply(_) | Self::Twins(_) => Capabilities::TWINS,
             Self::Flush(_) | Self::Flushed(_) => Capabilities::FLUSH,
             Self::Full { .. } | Self::Freeing { .. } => Capabilities::ROOM,
-            Self::Erase(_) | Self::Erased(_) => Capabilities::ERASE,
+            Self::Erase(..) | Self::Erased(_) => Capabilities::ERASE,
             _ => Capabilities::empty(),
         }
     }
@@ -291,7 +292,7 @@ impl Frame {
             Self::Lineage(lineage) => lineage.steps() * ITEM,
             Self::Gossip(_, gossip) => gossip.memory_bytes(),
             Self::Renew(streams) | Self::Full { streams, .. } => streams.len() * ITEM,
-            Self::Erase(erasures) | Self::Erased(erasures) => erasures.len() * ITEM,
+            Self::Erase(_, erasures) | Self::Erased(erasures) => erasures.len() * ITEM,
             Self::Question(_, Question::Runs { after, .. }) => after.len() * ITEM,
             _ => 0,
         };

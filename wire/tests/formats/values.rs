@@ -480,7 +480,7 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
             |(number, delete_room, streams)| Frame::Full { number, delete_room, streams }
         ),
         number().prop_map(|offset| Frame::Freeing { offset }),
-        erasures().prop_map(Frame::Erase),
+        (number(), erasures()).prop_map(|(number, list)| Frame::Erase(number, list)),
         erasures().prop_map(Frame::Erased),
         number().prop_map(Frame::Probe),
         number().prop_map(Frame::ProbeReply),

@@ -156,7 +156,7 @@ fn frames() -> Vec<Frame> {
         Frame::Flushed(41),
         Frame::Full { number: 51, delete_room: Some(52), streams: vec!["logs".parse().unwrap()] },
         Frame::Freeing { offset: 53 },
-        Frame::Erase(erasures()),
+        Frame::Erase(54, erasures()),
         Frame::Erased(erasures()),
     ]
 }

@@ -141,7 +141,7 @@ fn an_origin_that_was_away_or_crashes_still_erases() {
     sim.start("east");
     sim.meddle(
         "north",
-        |frame| if matches!(frame, Frame::Erase(_)) { vec![] } else { vec![frame] },
+        |frame| if matches!(frame, Frame::Erase(..)) { vec![] } else { vec![frame] },
     );
     sim.run_for(60 * SECOND);
     assert_eq!(sim.holders_of("east", MARK), ["sent"]);

@@ -67,6 +67,8 @@ pub(crate) struct Exchange {
     ack_timer: AckTimer,
     delta_sender: DeltaSender,
     eraser: KeptEraser,
+    /// The number of the last `Erase` frame, so that a repeat cannot replace a newer list.
+    last_erase: u64,
     /// The host's part. It is `None` while this server is recovering lost data, or is comparing its
     /// data with the peer's to find out whether it has lost any.
     hosting: Option<Hosting>,
@@ -116,6 +118,7 @@ impl Exchange {
             ),
             delta_sender: DeltaSender::new(offers),
             eraser: KeptEraser::default(),
+            last_erase: 0,
             hosting: None,
             questions: Questions::new(store, env, connection, &hello)?,
             history_receiver: HistoryReceiver::new(
@@ -250,7 +253,11 @@ impl Exchange {
             Frame::Flush(token) => {
                 self.flushes.requested(token, queues.outbox.cursors().end.deltas)
             }
-            Frame::Erase(list) => self.eraser.asked(list),
+            Frame::Erase(number, list) if number > self.last_erase => {
+                self.last_erase = number;
+                self.eraser.asked(list);
+            }
+            Frame::Erase(..) => {}
 
             // For this server as a host.
             Frame::Erased(done) => self.hosting_or_error()?.erasure_sender.confirmed(
@@ -463,14 +470,16 @@ impl Exchange {
         out: &mut Effects,
         queues: &mut Queues,
     ) -> Result<()> {
-        if let Some(Hosting { erasure_sender, .. }) = &mut self.hosting {
+        if let Some(Hosting { erasure_sender, erase_frames, .. }) = &mut self.hosting {
             if !queues.knows_erasing {
                 erasure_sender.drop_excess(&mut store.host(), &queues.peer)?;
             } else if let Some(page) =
                 erasure_sender.next_page(store, &queues.peer, env.elapsed())?
                 && !page.is_empty()
             {
-                out.after_sync(store, Effect::Send(self.connection, Frame::Erase(page)));
+                *erase_frames += 1;
+                let frame = Frame::Erase(*erase_frames, page);
+                out.after_sync(store, Effect::Send(self.connection, frame));
             }
         }
         if let Some(done) = self.eraser.step(&mut store.origin(), env, out, &mut queues.outbox)? {

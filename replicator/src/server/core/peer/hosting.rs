@@ -22,6 +22,8 @@ pub(super) struct Hosting {
     pub(super) outcome_sender: OutcomeSender,
     pub(super) history_sender: HistorySender,
     pub(super) erasure_sender: ErasureSender,
+    /// The number of `Erase` frames that have been sent.
+    pub(super) erase_frames: u64,
 }
 
 impl Hosting {
@@ -54,7 +56,12 @@ impl Hosting {
         )?;
         let outcome_sender = OutcomeSender::new(tables, &hello.lanes, &admitted);
         out.after_sync(tables, Effect::Send(connection, Frame::Welcome { admitted }));
-        Ok(Self { outcome_sender, history_sender, erasure_sender: ErasureSender::default() })
+        Ok(Self {
+            outcome_sender,
+            history_sender,
+            erasure_sender: ErasureSender::default(),
+            erase_frames: 0,
+        })
     }
 
     /// Admits a message of encoded batches to the host's FIFO, in order.
