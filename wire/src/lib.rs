@@ -54,7 +54,7 @@ pub use {
     data::message::Message,
     data::outcome::{Outcomes, RunOutcomes, SealedOutcomes},
     data::proof::{CommitProof, ProofVerifier, Statement},
-    data::question::{Answer, CommittedRun, KeptLane, Question, StreamRuns},
+    data::question::{Ages, Answer, CommittedRun, KeptLane, Question, StreamRuns},
     data::run::{Run, Slot},
     link::capability::{Capabilities, Instance, Introduction, Twin, Twins},
     link::frame::{

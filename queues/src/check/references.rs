@@ -28,7 +28,7 @@ pub fn referenced_payloads(key: &[u8], value: &[u8]) -> Result<Vec<(Range<Addres
     Ok(if is(Table::HostFifo) {
         one(HostEntry::from_row(key, value)?.payload, Purpose::History)
     } else if is(Table::Staged) {
-        one(decode_row::<Staged>(key, value)?.entry.payload, Purpose::History)
+        one(Staged::from_row(key, value)?.entry.payload, Purpose::History)
     } else if is(Table::FollowerFifo) {
         one(decode_row::<InboundRun>(key, value)?.run.payload, Purpose::History)
     } else if is(Table::History) {

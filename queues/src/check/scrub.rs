@@ -76,7 +76,7 @@ impl Holder {
             let entry = HostEntry::from_row(key, value)?;
             needed(format!("the inbound batch that ends with {}", entry.last), Some(entry.payload))
         } else if is(Table::Staged) {
-            let Staged { entry, .. } = decode_row(key, value)?;
+            let Staged { entry, .. } = Staged::from_row(key, value)?;
             needed(
                 format!("the recovered batch that ends with {}", entry.last),
                 Some(entry.payload),

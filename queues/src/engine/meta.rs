@@ -138,6 +138,9 @@ pub enum PendingPeer {
     Deferred,
     /// The recovery ended without this peer.
     Late,
+    /// All of the peer's history is back. The batches that it has kept and has yet to give back
+    /// have Lamport stamps above `through`.
+    Staging { through: u64 },
 }
 
 pub(crate) fn meta_key() -> Key<Meta> {

@@ -65,6 +65,13 @@ pub enum Answer {
     },
 }
 
+/// How long the sender of an [`Answer`] has had each run or batch in it, in order and in seconds. It
+/// follows the answer on a link with the capability `ages`.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ages(
+    #[serde(deserialize_with = "at_most::<{ limits::ANSWER_RUNS }, _, _>")] pub Vec<u64>,
+);
+
 /// A part of one stream's history.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamRuns {

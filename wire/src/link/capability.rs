@@ -35,6 +35,9 @@ bitflags::bitflags! {
         const ERASE = 1 << 2;
         /// Lets a server say what it has no room for, and lets deletes reach its full disk.
         const ROOM = 1 << 3;
+        /// Lets an answer say how old its history is, so that retention rules count from the
+        /// commit and not from the recovery.
+        const AGES = 1 << 4;
     }
 }
 

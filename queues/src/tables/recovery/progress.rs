@@ -20,9 +20,10 @@ use tidepost_wire::{
 use crate::base::error::Result;
 use crate::base::loss::{Loss, loss_key};
 use crate::base::table::{Key, Table};
+use crate::engine::clock::SteadyTime;
 use crate::engine::handle::RecoveryTables;
 use crate::engine::meta::{PendingPeer, RecoveryState, pending_peers_key};
-use crate::engine::rows::Rows;
+use crate::engine::rows::{Rows, decode_row};
 use crate::engine::store::Store;
 use crate::tables::host::fifo::HostEntry;
 
@@ -67,6 +68,20 @@ pub struct Staged {
     pub entry: HostEntry,
     /// The outcomes that this server signed for the batch before the loss.
     pub outcomes: SealedOutcomes,
+    /// When the batch first committed at the latest. In a row it follows all other fields, and a row
+    /// of format 1 lacks it.
+    #[serde(skip)]
+    pub committed_at: Option<SteadyTime>,
+}
+
+impl Staged {
+    /// Decodes the row of a staged batch.
+    pub(crate) fn from_row(key: &[u8], value: &[u8]) -> Result<Self> {
+        match decode_row(key, value) {
+            Ok((staged, committed_at)) => Ok(Self { committed_at, ..staged }),
+            Err(_) => decode_row(key, value),
+        }
+    }
 }
 
 fn recovered_key(stream: &StreamRef) -> Key<RecoveredStream> {
@@ -102,7 +117,7 @@ fn ended_key(stream: &StreamRef, life: Incarnation) -> Key<bool> {
 
 /// The key of a staged batch. Keys sort by stamp, which is the order in which the batches were
 /// first applied.
-fn staged_key(entry: &HostEntry) -> Key<Staged> {
+fn staged_key(entry: &HostEntry) -> Key<(Staged, Option<SteadyTime>)> {
     Key::new(Table::Staged).number(entry.lamport).delta(entry.last)
 }
 
@@ -205,7 +220,8 @@ impl Store {
         if staged == 0 {
             return Ok(None);
         }
-        self.first(Key::new(Table::Staged).number(staged_from)..Key::new(Table::Staged).end())
+        let table = || Key::<()>::new(Table::Staged);
+        Ok(self.scan_with(table().number(staged_from)..table().end(), 1, Staged::from_row)?.pop())
     }
 }
 
@@ -310,11 +326,12 @@ impl RecoveryTables<'_> {
     }
 
     /// Stores a batch that came back from its origin, to be applied again.
-    pub fn stage(&mut self, staged: &Staged) {
+    pub fn stage(&mut self, staged: Staged) {
         let recovery = &mut self.store.meta.recovery;
         recovery.staged += 1;
         recovery.staged_from = recovery.staged_from.min(staged.entry.lamport);
-        self.put(staged_key(&staged.entry), staged);
+        let committed_at = staged.committed_at;
+        self.put(staged_key(&staged.entry), &(staged, committed_at));
     }
 
     /// Removes the first staged batch, whose entry this is. Its payload now belongs to the caller.

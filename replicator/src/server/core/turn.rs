@@ -24,6 +24,7 @@ use crate::server::core::maintenance::{Erasure, FollowerProgress, StreamExpiry};
 use crate::server::core::mesh::LocalQueues;
 use crate::server::core::origin::Outbox;
 use crate::server::core::peer::Peer;
+use crate::server::core::recovery::early_replay_limit;
 use crate::server::core::writes::{WritePath, answer_expired_waiters};
 
 /// How long lazy writes, which nobody waits for, may wait for a commit that is needed anyway.
@@ -126,12 +127,13 @@ impl Core {
         }
         end_recovery_if_complete(&mut store.recovery(), env, out);
         self.retention.step(&mut store.history(), env, out, FollowerProgress { peers, mesh })?;
-        if let Some(groups) = self.retention.take_untrimmed(store, env) {
+        if let Some(groups) = self.retention.take_untrimmed(env) {
             let limit = env.space(store).limit(env.settings.untrimmed_bytes);
             env.full_streams.update(groups, limit);
         }
         self.folding.step(&mut store.history(), env, out, FollowerProgress { peers, mesh })?;
-        shared.fifo.apply(&mut store.host(), env, out, &mut shared.waiters)?;
+        let replay_limit = early_replay_limit(store, env);
+        shared.fifo.apply(&mut store.host(), env, out, &mut shared.waiters, replay_limit)?;
         for host in peers.present.values_mut() {
             host.queues.inbound.commit(&mut store.follower(), env, out, &mut shared.waiters)?;
         }

@@ -29,7 +29,7 @@ use std::time::Duration;
 
 use tidepost_queues::Store;
 use tidepost_replicator::protocol::{ConnectionId, Reply, Ticket};
-use tidepost_replicator::{Amendment, Head, Submission};
+use tidepost_replicator::{Amendment, Head, RetentionRule, Submission};
 use tidepost_wire::{Delta, DeltaId, Frame, Message, ServerName, StreamRef};
 
 use self::balances::Balances;
@@ -86,9 +86,9 @@ impl Checker {
         self.retention.set(origin, now, keeps_for);
     }
 
-    /// Notes that a host has been told to forget idempotency keys of this age.
-    pub(crate) fn allow_key_age(&mut self, host: &ServerName, age: Duration) {
-        self.outcomes.allow_key_age(host, age);
+    /// Notes the retention rules that a host has been given.
+    pub(crate) fn note_rules(&mut self, host: &ServerName, rules: &[RetentionRule]) {
+        self.outcomes.note_rules(host, rules);
     }
 
     /// Checks a reply that a server gives to a client.

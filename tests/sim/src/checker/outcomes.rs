@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use tidepost_queues::{BatchReceipt, DeadCause, Store, StoredRun};
 use tidepost_replicator::protocol::Ticket;
-use tidepost_replicator::{Amendment, Progress, Receipt, Submission};
+use tidepost_replicator::{Amendment, Progress, Receipt, RetentionRule, Submission};
 use tidepost_wire::{
     Change, Condition, Delta, DeltaId, Hash, Outcome, Records, Rejection, Run, ServerName,
     StreamRef,
@@ -102,8 +102,8 @@ pub(super) struct Outcomes {
     committed_keys: BTreeSet<(StreamRef, u64, Key)>,
     /// Those of the keys that were used in a gap, each with the delta that used it.
     skipped_keys: BTreeMap<(StreamRef, u64, Key), DeltaId>,
-    /// The shortest `key_age` that each host has had.
-    key_ages: BTreeMap<ServerName, Duration>,
+    /// Every retention rule that each host has had.
+    rules: BTreeMap<ServerName, Vec<RetentionRule>>,
     /// The time of the latest audit of a disk.
     audited_at: Duration,
     /// For each origin and host, the `order` of each commit, in the order of submission.
@@ -153,10 +153,35 @@ impl Outcomes {
         self.contents.entry(records).or_default().submitted += 1;
     }
 
-    /// Notes that a host may forget idempotency keys of this age.
-    pub(super) fn allow_key_age(&mut self, host: &ServerName, age: Duration) {
-        let shortest = self.key_ages.entry(host.clone()).or_insert(age);
-        *shortest = age.min(*shortest);
+    /// Notes the retention rules that a host has now.
+    pub(super) fn note_rules(&mut self, host: &ServerName, rules: &[RetentionRule]) {
+        let known = self.rules.entry(host.clone()).or_default();
+        for rule in rules {
+            if !known.contains(rule) {
+                known.push(rule.clone());
+            }
+        }
+    }
+
+    fn rules_of(&self, host: &ServerName) -> impl Iterator<Item = &RetentionRule> {
+        self.rules.get(host).into_iter().flatten()
+    }
+
+    /// Whether a rule of its host's may have removed a delta that was submitted at `submitted_at`
+    /// and committed at `version`. A limit on size always leaves the newest records.
+    fn may_be_past_rule(
+        &self,
+        stream: &StreamRef,
+        submitted_at: Duration,
+        version: u64,
+        end: &Ending<'_>,
+    ) -> bool {
+        let head = end.stores[&stream.host].stream_state(stream).unwrap().mark.place;
+        let has_later_records = head.version > version || head.since > 1;
+        self.rules_of(&stream.host).filter(|rule| rule.pattern.matches(&stream.name)).any(|rule| {
+            rule.max_age.is_some_and(|age| submitted_at + age <= self.audited_at + AGE_ERROR)
+                || (rule.max_bytes.is_some() && has_later_records)
+        })
     }
 
     /// Notes the time at which the next runs are found on a disk.
@@ -167,7 +192,8 @@ impl Outcomes {
     /// Whether a host may have forgotten a key by now.
     fn may_have_expired(&self, host: &ServerName, key: &Key) -> bool {
         let first_used = self.submitted_keys.get(key).copied().unwrap_or_default();
-        self.key_ages.get(host).is_some_and(|age| first_used + *age <= self.audited_at + AGE_ERROR)
+        let mut key_ages = self.rules_of(host).filter_map(|rule| rule.key_age);
+        key_ages.any(|age| first_used + age <= self.audited_at + AGE_ERROR)
     }
 
     /// Notes that an operator has asked to drop or requeue a delta.
@@ -578,6 +604,7 @@ impl Outcomes {
             || is_dead_letter
             || has_committed_as_retry
             || was_trimmed
+            || self.may_be_past_rule(stream, submitted.first_at, version, end)
             || was_discarded
     }
 }

@@ -228,9 +228,7 @@ impl World {
         let keeps_for =
             if server.is_limited() { Duration::ZERO } else { server.settings.keep_sent };
         self.checker.set_retention(&server.settings.name, self.now, keeps_for);
-        for age in server.settings.retention.iter().filter_map(|rule| rule.key_age) {
-            self.checker.allow_key_age(&server.settings.name, age);
-        }
+        self.checker.note_rules(&server.settings.name, &server.settings.retention);
     }
 
     /// Tells the core how large its disk is, and how much of it is free.

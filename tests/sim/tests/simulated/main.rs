@@ -24,6 +24,7 @@ mod hostile;
 mod keys;
 mod operator;
 mod recovery;
+mod recovery_room;
 mod relays;
 mod repairs;
 mod reported_faults;

@@ -97,6 +97,11 @@ impl Space {
         self.disk.size.saturating_sub(self.disk.free) < self.largest_share()
     }
 
+    /// Whether less than one share of the disk is left for new data.
+    pub(crate) fn is_short(self) -> bool {
+        self.available_bytes() < self.largest_share()
+    }
+
     /// Whether this much new data may be accepted. The last write that is accepted may reach into
     /// the first half of the reserve.
     pub(crate) fn has_room_for(self, bytes: u64) -> bool {

@@ -16,8 +16,8 @@ use std::collections::BTreeSet;
 use std::mem;
 
 use tidepost_queues::{
-    Broken, BrokenUntil, FollowerTables, Following, InboundRun, PayloadOwner, Result, SteadyTime,
-    Store, StoredRun, Tally,
+    Broken, BrokenUntil, FollowerTables, Following, HistoryEntry, InboundRun, PayloadOwner, Result,
+    SteadyTime, Store, StoredRun, Tally,
 };
 use tidepost_wire::{
     BranchPosition, CommitProof, Cursor, Life, Message, Pattern, ResumePoint, Run, ServerName,
@@ -395,8 +395,7 @@ impl FollowerFifo {
                 &mut tables.history(),
                 env,
                 out,
-                ready.run,
-                notice,
+                HistoryEntry { run: ready.run, notice, time: env.steady() },
                 Source::Received(received),
             )?;
             waiters.copied(tables, out, &stream, end);

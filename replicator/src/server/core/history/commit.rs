@@ -13,7 +13,7 @@
 use std::ops::RangeInclusive;
 
 use tidepost_queues::{HistoryEntry, HistoryTables, Result, StateId, StoredRun};
-use tidepost_wire::{CommitProof, Life, Place, ResumePoint, StreamRef, StreamState};
+use tidepost_wire::{Life, Place, ResumePoint, StreamRef, StreamState};
 
 use super::apply_state::apply_run;
 use crate::api::Event;
@@ -46,19 +46,18 @@ pub(crate) struct Gap {
     pub(crate) start: ResumePoint,
 }
 
-/// Adds `run` to its stream and to the commit index, this server's log of the runs of all streams.
-/// `notice` is the host's proof that it committed.
+/// Adds a run to its stream and to the commit index, this server's log of the runs of all streams.
 pub(crate) fn commit_run(
     tables: &mut HistoryTables,
     env: &Env,
     out: &mut Effects,
-    run: StoredRun,
-    notice: CommitProof,
+    entry: HistoryEntry,
     source: Source<'_>,
 ) -> Result<()> {
+    let run = &entry.run;
     if let Source::Received(Received { slots, records, life, gap }) = source {
         if let Some(gap) = gap {
-            record_gap(tables, out, &run, &gap, life)?;
+            record_gap(tables, out, run, &gap, life)?;
         }
         // The repair of a fork keeps the losing branch's deltas as dead letters, for an operator to
         // requeue. Those that are in this history too must go, or requeueing them would commit them
@@ -67,10 +66,10 @@ pub(crate) fn commit_run(
         let ids = committed.map(|number| run.placement.lane.delta(number));
         tables.dead().remove_fork_letters(&run.stream.host, ids)?;
         if let Some(apply) = life.and_then(|life| life.apply.as_ref()) {
-            apply_run(tables, env, out, apply, &run, records)?;
+            apply_run(tables, env, out, apply, run, records)?;
         }
     }
-    tables.append_history(HistoryEntry { run, notice, time: env.steady() });
+    tables.append_history(entry);
     Ok(())
 }
 

@@ -4,7 +4,7 @@
 //! Each run (a group of consecutive writes) holds one record. The same records always give the same
 //! hashes, so two chains agree up to their first differing record and fork there.
 
-use tidepost_queues::{PayloadOwner, StoredRun};
+use tidepost_queues::{HistoryEntry, PayloadOwner, StoredRun};
 use tidepost_wire::{
     Change, CommitProof, ContentType, Delta, LaneId, Placement, Records, ResumePoint, Run, Slot,
     Statement, StreamRef, StreamState, Timestamp,
@@ -85,8 +85,7 @@ pub(crate) fn commit(server: &mut Fixture, runs: &[TestRun]) {
             &mut tables,
             &server.env,
             &mut server.out,
-            stored,
-            notice.clone(),
+            HistoryEntry { run: stored, notice: notice.clone(), time: server.env.steady() },
             Source::Received(received),
         )
         .unwrap();

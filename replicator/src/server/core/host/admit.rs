@@ -221,7 +221,7 @@ mod tests {
         /// Applies what may be applied, and returns the stream's version after that.
         fn apply(&mut self) -> u64 {
             let Fixture { store, env, out, .. } = &mut self.server;
-            self.fifo.apply(&mut store.host(), env, out, &mut Waiters::default()).unwrap();
+            self.fifo.apply(&mut store.host(), env, out, &mut Waiters::default(), None).unwrap();
             store.stream_state(&"a@north".parse().unwrap()).unwrap().mark.place.version
         }
     }

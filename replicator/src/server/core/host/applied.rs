@@ -25,6 +25,7 @@ use super::deadlines::note_use;
 use super::entry::{DequeuedEntry, UnsignedRun};
 use super::erased::{hide_erased, may_commit_erased, owe_erasure_if_deleted};
 use super::replay_filter::{KnownOutcomes, PriorOutcome, ReplayFilter, create_again};
+use super::stranded::rule_would_remove;
 use crate::api::Event;
 use crate::server::core::base::{Effect, Effects, Env};
 
@@ -227,6 +228,12 @@ impl RunApplier<'_> {
             .resolve(Some(delta), self.is_broken, || self.check_as_new(tables, number, delta))?;
         if let Some(tail) = prior.old_tail() {
             record_key_if_missing(tables, self.stream, &self.state, tail, delta)?;
+        }
+        if let PriorOutcome::Stranded(Outcome::Committed(tail)) = *prior
+            && let Some(committed_at) = self.dequeued.first_committed_at()
+            && rule_would_remove(tables, env, self.stream, delta, tail, committed_at)?
+        {
+            return Ok(outcome);
         }
         if delta.records().is_erased() {
             // It takes its old place again, or else keeps its old outcome and is left out.

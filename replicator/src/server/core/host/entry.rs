@@ -7,15 +7,16 @@
 //! has given it back with the outcomes that this host once signed, and it waits in a table of its
 //! own. These are plain values, and nothing here writes to the store.
 
-use tidepost_queues::{HostEntry, Store, StoredRun};
+use tidepost_queues::{HostEntry, SteadyTime, Store, StoredRun};
 use tidepost_wire::{ApplyName, Outcome, Outcomes, RunOutcomes, Statement, StreamState};
 
 /// Which queue an entry was taken from.
 pub(super) enum EntrySource {
     /// The entry had this number in the FIFO.
     Fifo { number: u64 },
-    /// A recovery staged the entry, with the outcomes that this host once signed for it.
-    Staged { outcomes: Outcomes },
+    /// A recovery staged the entry, with the outcomes that this host signed for it at
+    /// `committed_at` or earlier.
+    Staged { outcomes: Outcomes, committed_at: SteadyTime },
 }
 
 /// One batch that the open transaction has removed from its queue, and so must also apply.
@@ -29,7 +30,15 @@ impl DequeuedEntry {
     pub(super) fn known_outcomes(&self) -> Option<&Outcomes> {
         match &self.source {
             EntrySource::Fifo { .. } => None,
-            EntrySource::Staged { outcomes } => Some(outcomes),
+            EntrySource::Staged { outcomes, .. } => Some(outcomes),
+        }
+    }
+
+    /// When the batch first committed at the latest, if it was staged.
+    pub(super) fn first_committed_at(&self) -> Option<SteadyTime> {
+        match self.source {
+            EntrySource::Fifo { .. } => None,
+            EntrySource::Staged { committed_at, .. } => Some(committed_at),
         }
     }
 

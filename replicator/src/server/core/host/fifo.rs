@@ -90,17 +90,23 @@ impl HostFifo {
     /// Applies the synced entries that fit in the open transaction: step 3 of `docs/protocol.md`,
     /// and the writes of step 7. A crash leaves either all their results or the entries still
     /// queued.
+    ///
+    /// A host that is recovering lost data applies only what it had applied before the loss, and
+    /// only through the Lamport stamp `replay_limit`.
     pub(crate) fn apply(
         &mut self,
         tables: &mut HostTables,
         env: &Env,
         out: &mut Effects,
         waiters: &mut Waiters,
+        replay_limit: Option<u64>,
     ) -> Result<()> {
+        let Some(limit) = tables.is_ordering().then_some(u64::MAX).or(replay_limit) else {
+            return Ok(());
+        };
         let mut round = Vec::new();
-        // A host orders nothing while it recovers lost data, or while an operator has paused it.
-        while tables.is_ordering() && !tables.paused() && self.applied_cost < TRANSACTION_COST {
-            let Some(dequeued) = self.dequeue(tables, env)? else { break };
+        while !tables.paused() && self.applied_cost < TRANSACTION_COST {
+            let Some(dequeued) = self.dequeue(tables, env, limit)? else { break };
             round.push(self.apply_entry(tables, env, out, dequeued)?);
         }
         if round.is_empty() {
@@ -109,20 +115,29 @@ impl HostFifo {
         sign_and_record(tables, env, out, waiters, round)
     }
 
-    /// Removes the next entry from its queue, in the open transaction.
+    /// Removes the next entry from its queue, in the open transaction, unless its stamp is above
+    /// `limit`.
     ///
     /// After a loss of data, other servers give back batches that this host once applied, and the
     /// recovery *stages* those in a table of their own. They are merged with the FIFO by their
     /// Lamport stamps, which gives the order in which they were applied the first time.
-    fn dequeue(&self, tables: &mut HostTables, env: &Env) -> Result<Option<DequeuedEntry>> {
-        let front = self.synced_front(tables)?;
+    fn dequeue(
+        &self,
+        tables: &mut HostTables,
+        env: &Env,
+        limit: u64,
+    ) -> Result<Option<DequeuedEntry>> {
+        let front = self.synced_front(tables)?.filter(|front| front.lamport <= limit);
         if let Some(staged) = tables.first_staged()?
+            && staged.entry.lamport <= limit
             && front.as_ref().is_none_or(|front| staged.entry.lamport < front.lamport)
         {
             tables.recovery().unstage(&staged.entry);
             let outcomes = BatchReceipt::outcomes(&staged.outcomes)?;
+            let committed_at = staged.committed_at.unwrap_or(env.steady());
+            let source = EntrySource::Staged { outcomes, committed_at };
             let entry = HostEntry { arrived: env.steady(), ..staged.entry };
-            return Ok(Some(DequeuedEntry { entry, source: EntrySource::Staged { outcomes } }));
+            return Ok(Some(DequeuedEntry { entry, source }));
         }
         let Some(entry) = front else { return Ok(None) };
         let number = tables.host_fifo().start;
@@ -131,7 +146,8 @@ impl HostFifo {
         Ok(Some(DequeuedEntry { entry, source: EntrySource::Fifo { number } }))
     }
 
-    /// Reads the front entry with its final Lamport stamp, if there is one and it is on disk.
+    /// Reads the front entry with its final Lamport stamp, if there is one, it is on disk and that
+    /// stamp is known.
     fn synced_front(&self, store: &Store) -> Result<Option<HostEntry>> {
         let number = store.host_fifo().start;
         if number >= self.synced {
@@ -139,6 +155,9 @@ impl HostFifo {
         }
         let mut entry = store.host_entry(number)?;
         if entry.came_in_recovery {
+            if !store.is_ordering() {
+                return Ok(None);
+            }
             // Such an entry stores a relative stamp, so that it follows all that was recovered.
             entry.lamport += store.stamp_base();
         }

@@ -20,7 +20,8 @@
 //! lacks.
 //!
 //! After a trim or a delete, `erasure_sender` has the origins erase the deltas that they keep, and
-//! `erased` deals with those if they come back after a loss.
+//! `erased` deals with those if they come back after a loss. `stranded` leaves out the deltas
+//! that come back for a part of a stream which a retention rule would have removed.
 //!
 //! Each delta commits at most once, and a replay after a crash gives the same history. The folder
 //! writes the host's tables, history, receipts and dead letters, and does no I/O. It imports
@@ -44,6 +45,7 @@ mod replay_filter;
 mod rotation;
 mod round;
 mod signed_outcomes;
+mod stranded;
 mod view;
 
 pub(crate) use self::admit::{BatchSource, accept_lane_offers, admit, lane_mark, refused_deltas};

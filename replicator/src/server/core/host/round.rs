@@ -12,7 +12,7 @@
 
 use std::collections::BTreeMap;
 
-use tidepost_queues::{BatchReceipt, HostTables, Result};
+use tidepost_queues::{BatchReceipt, HistoryEntry, HostTables, Result};
 use tidepost_wire::{CommitProof, Outcome, Rejection, SealedOutcomes, Statement, encode};
 
 use super::applied::AppliedEntry;
@@ -50,9 +50,11 @@ pub(super) fn sign_and_record(
             let drops_records = parts.len() < applied.outcomes.runs.len();
             tables.divide_payload(&applied.dequeued.entry.payload, parts, drops_records);
         }
+        let time = applied.dequeued.first_committed_at().unwrap_or(env.steady());
         for UnsignedRun { stored, state, .. } in applied.runs {
             let stream = stored.stream.clone();
-            commit_run(&mut tables.history(), env, out, stored, next_proof(), Source::Applied)?;
+            let entry = HistoryEntry { run: stored, notice: next_proof(), time };
+            commit_run(&mut tables.history(), env, out, entry, Source::Applied)?;
             changed.push(Changed { stream, newest: Some((tables.position(), state)) });
         }
     }

@@ -5,6 +5,7 @@
 //! | `expiry`, `users` | Deletes the streams hosted here whose time is up |
 //! | `retention`, `followers` | Trims old records by the retention rules |
 //! | `untrimmed` | Counts what those rules have to leave for followers |
+//! | `recovery_trims` | Says how far those rules trim at a host that is recovering |
 //! | `upkeep` | Erases what was trimmed, compacts segments, and moves old history to the archive |
 //! | `lanes`, `keys` | For `upkeep`, reduce old lanes, receipts and idempotency keys to a few bytes each |
 //! | `folding` | Shrinks each deleted stream that is hosted here to one small row |
@@ -23,6 +24,7 @@ mod followers;
 mod forget;
 mod keys;
 mod lanes;
+mod recovery_trims;
 mod retention;
 mod space;
 mod untrimmed;

@@ -5,6 +5,9 @@
 //! a stream. It never trims a run that a follower has yet to copy, or a damaged run that a repair
 //! could still restore, and it lists such streams for the status and for `untrimmed`.
 //!
+//! A host that is recovering from a loss does not know what its followers lack. It trims its own
+//! streams only as far as `recovery_trims` allows.
+//!
 //! A trim only hides records. `upkeep` erases them later.
 
 use std::mem;
@@ -14,9 +17,11 @@ use tidepost_queues::{HistoryTables, Result, SteadyTime, Store, StoreError, Stre
 use tidepost_wire::{Place, Position, ServerName, StreamRef};
 
 use super::followers::FollowerProgress;
+use super::recovery_trims::{Measured, RecoveryTrims, TrimPlan};
 use super::untrimmed::{BlockedTrim, Untrimmed};
 use crate::api::{HeldTrim, RetentionRule};
 use crate::server::core::base::{Effects, Env, UntrimmedGroup};
+use crate::server::core::peer::Peers;
 
 /// The most streams that one step looks at.
 const STREAMS_PER_STEP: usize = 256;
@@ -50,6 +55,8 @@ pub(crate) struct Retention {
     /// The trims that have been blocked so far in the current pass.
     blocked_so_far: Vec<HeldTrim>,
     untrimmed: Untrimmed,
+    /// Present if the current or last pass began in a recovery.
+    recovery: Option<RecoveryTrims>,
     /// The sums of the last pass to end, until the core has taken them.
     sums: Option<Vec<UntrimmedGroup>>,
     /// The bytes that have been committed since the current or last pass began.
@@ -60,8 +67,8 @@ impl Retention {
     /// Begins a new pass at once. Gives the count for [`Retention::has_completed`] that stands for
     /// the next complete pass.
     pub(crate) fn restart(&mut self) -> u64 {
-        let untrimmed = mem::take(&mut self.untrimmed);
-        *self = Self { complete_passes: self.complete_passes, untrimmed, ..Self::default() };
+        let Self { complete_passes, untrimmed, recovery, .. } = mem::take(self);
+        *self = Self { complete_passes, untrimmed, recovery, ..Self::default() };
         self.complete_passes + 1
     }
 
@@ -82,17 +89,13 @@ impl Retention {
 
     /// Takes the sums of what cannot be trimmed, if a pass has ended since the last call. They are
     /// empty while no rule applies.
-    pub(crate) fn take_untrimmed(
-        &mut self,
-        store: &Store,
-        env: &Env,
-    ) -> Option<Vec<UntrimmedGroup>> {
-        if is_active(store, env) { self.sums.take() } else { Some(self.untrimmed.end_pass()) }
+    pub(crate) fn take_untrimmed(&mut self, env: &Env) -> Option<Vec<UntrimmedGroup>> {
+        if is_active(env) { self.sums.take() } else { Some(self.untrimmed.end_pass()) }
     }
 
     /// Whether this many passes are complete, or no pass can run now.
-    pub(super) fn has_completed(&self, store: &Store, env: &Env, passes: u64) -> bool {
-        self.complete_passes >= passes || !is_active(store, env)
+    pub(super) fn has_completed(&self, env: &Env, passes: u64) -> bool {
+        self.complete_passes >= passes || !is_active(env)
     }
 
     /// The streams that are over their limits and could not be trimmed.
@@ -104,7 +107,7 @@ impl Retention {
     pub(crate) fn due(&self, store: &Store, env: &Env) -> Option<Duration> {
         // A partial pass sets no timer until its trims are on disk. The sync brings the next turn.
         let awaits_sync = self.is_partial && !store.is_synced();
-        (is_active(store, env) && !awaits_sync).then_some(self.next_at)
+        (is_active(env) && !awaits_sync).then_some(self.next_at)
     }
 
     /// Applies the rules to the next streams of the pass, if a step is due.
@@ -115,8 +118,14 @@ impl Retention {
         out: &mut Effects,
         followers: FollowerProgress<'_>,
     ) -> Result<()> {
-        if !is_active(tables, env) || env.elapsed() < self.next_at {
+        if !is_active(env) || env.elapsed() < self.next_at {
             return Ok(());
+        }
+        let is_recovering = !tables.is_ordering();
+        if is_recovering != self.recovery.is_some() {
+            // The two kinds of pass count different things, so none is part one and part the other.
+            self.restart();
+            self.recovery = is_recovering.then(RecoveryTrims::default);
         }
         if self.after.is_none() {
             self.is_partial = false;
@@ -128,7 +137,10 @@ impl Retention {
         for row in rows {
             if let Some(rule) = env.settings.retention.iter().find(|rule| rule.matches(&row.stream))
             {
-                let scan = Scan { env, followers, row: &row, rule };
+                let is_hosted = row.stream.host == *env.name();
+                let recovery = self.recovery.as_ref().filter(|_| is_hosted);
+                let plan = recovery.map(|recovery| recovery.plan);
+                let scan = Scan { env, followers, plan, row: &row, rule };
                 self.trim_stream(tables, out, &scan, &mut runs_left)?;
             }
             self.after = Some(row.stream);
@@ -139,6 +151,15 @@ impl Retention {
             }
         }
         if is_last_page {
+            let mut sums = self.untrimmed.end_pass();
+            // What a recovery leaves is no reason to refuse writes.
+            if let Some(recovery) = &mut self.recovery {
+                let excess_bytes = sums.drain(..).map(|group| group.bytes).sum();
+                let is_full = is_full(tables, env, followers.peers);
+                let measured = (!self.is_partial).then_some(Measured { excess_bytes, is_full });
+                self.is_partial |= recovery.end_pass(tables, env, measured);
+            }
+            self.sums = Some(sums);
             self.end_pass(env.elapsed());
         }
         Ok(())
@@ -149,7 +170,6 @@ impl Retention {
         let streams = mem::take(&mut self.streams_seen);
         self.after = None;
         self.blocked = mem::take(&mut self.blocked_so_far);
-        self.sums = Some(self.untrimmed.end_pass());
         if self.is_partial {
             self.next_at = now;
         } else {
@@ -183,17 +203,26 @@ impl Retention {
             tables.trim(stream, cut.place.version, cut.position)?;
             out.publish_change(tables, stream);
         }
+        let mut recovery = self.recovery.as_mut().filter(|_| scan.plan.is_some());
+        if let Some(recovery) = &mut recovery {
+            recovery.note_trimmed(cut.bytes);
+            if let Stop::BeyondPlan { stamp } = stop {
+                recovery.note_left(stamp);
+            }
+        }
         let follower = match stop {
             Stop::Done => return Ok(()),
             Stop::NeededBy(follower) => Some(follower),
-            Stop::Damaged => None,
+            Stop::Damaged | Stop::BeyondPlan { .. } => None,
             Stop::SkippedLoss => {
                 // The next pass goes on beyond the lost runs, once their bytes no longer count.
                 self.is_partial |= cut.place.version > floor.version;
                 return Ok(());
             }
         };
-        self.note_blocked(stream, follower.clone());
+        if recovery.is_none() {
+            self.note_blocked(stream, follower.clone());
+        }
         let Scan { env, row, rule, .. } = *scan;
         let trim = BlockedTrim { row, rule, follower, old_floor: floor, trimmed_bytes: cut.bytes };
         self.untrimmed.count(tables, env, trim, runs_left)
@@ -206,9 +235,15 @@ impl Retention {
     }
 }
 
-/// Whether there are rules to apply. A server that is recovering from a loss trims nothing.
-fn is_active(store: &Store, env: &Env) -> bool {
-    !env.settings.retention.is_empty() && store.is_ordering()
+/// Whether there are rules to apply.
+fn is_active(env: &Env) -> bool {
+    !env.settings.retention.is_empty()
+}
+
+/// Whether the disk has no room for what a peer is to send next.
+fn is_full(store: &Store, env: &Env, peers: &Peers) -> bool {
+    env.space(store).available_bytes() == 0
+        || peers.present.values().any(|peer| peer.queues.turned_away(store, env).is_some())
 }
 
 /// The point through which a stream is to be trimmed.
@@ -227,6 +262,8 @@ enum Stop {
     Done,
     /// This follower has yet to copy the next run.
     NeededBy(ServerName),
+    /// The next run has this Lamport stamp, and a recovery keeps it for now.
+    BeyondPlan { stamp: u64 },
     /// The next run is damaged, and waits for a repair.
     Damaged,
     /// The cut has moved past damaged runs that an operator has given up.
@@ -237,6 +274,9 @@ enum Stop {
 struct Scan<'a> {
     env: &'a Env,
     followers: FollowerProgress<'a>,
+    /// Present if the stream is hosted here and a recovery is under way. It then decides what
+    /// stays, in place of `followers`.
+    plan: Option<TrimPlan>,
     row: &'a StreamRow,
     rule: &'a RetentionRule,
 }
@@ -265,6 +305,9 @@ impl Scan<'_> {
     }
 
     fn follower_that_needs(&self, store: &Store, position: Position) -> Option<ServerName> {
+        if self.plan.is_some() {
+            return None;
+        }
         self.followers.lacking(store, self.env, &self.row.stream, position).next()
     }
 
@@ -297,6 +340,10 @@ impl Scan<'_> {
                 }
                 if let Some(follower) = self.follower_that_needs(store, position) {
                     return Ok(Stop::NeededBy(follower));
+                }
+                let stamp = entry.run.placement.lamport;
+                if self.plan.is_some_and(|plan| !plan.allows(stamp, cut.bytes)) {
+                    return Ok(Stop::BeyondPlan { stamp });
                 }
                 let bytes = cut.bytes + entry.run.payload.length();
                 *cut = Cut { place: entry.run.after.place, position, bytes };

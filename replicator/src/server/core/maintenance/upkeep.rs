@@ -194,7 +194,7 @@ impl Upkeep {
         let is_folding = self.lanes.is_in_a_pass() || self.keys.is_in_a_pass();
         let is_all_retired =
             records == 0 && !request.has_receipts && !is_folding && through == request.through;
-        if is_all_retired && retention.has_completed(store, env, request.passes) {
+        if is_all_retired && retention.has_completed(env, request.passes) {
             let RetireRequest { ticket, retired, .. } = self.requests.remove(0);
             self.reply_after_chores(ticket, Reply::Retired(retired));
             out.work_again();

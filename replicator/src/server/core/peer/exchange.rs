@@ -18,7 +18,6 @@ use bytes::Bytes;
 use tidepost_queues::{HostTables, OriginTables, Result, SteadyTime, Store, Tally};
 use tidepost_wire::{
     Ack, Frame, Gossip, Grants, Hello, Message, Pattern, Position, ProofVerifier, StreamName,
-    decode,
 };
 
 use super::ack_timer::AckTimer;
@@ -162,6 +161,11 @@ impl Exchange {
     /// Makes this server tell the peer what it has no room for.
     pub(super) fn report_fullness(&mut self) {
         self.own_fullness = Some(OwnFullness::default());
+    }
+
+    /// Makes the answers to questions say how old their history is.
+    pub(super) fn exchange_ages(&mut self) {
+        self.questions.exchange_ages();
     }
 
     /// Notes that our side of the handshake has left, so that other frames may follow.
@@ -381,7 +385,7 @@ impl Exchange {
                 cost,
             )?,
             Message::Answer(bytes) => {
-                self.questions.answered(&mut store.recovery(), env, out, decode(&bytes)?)?
+                self.questions.answered(&mut store.recovery(), env, out, &bytes)?
             }
             Message::Carried(items) => return Ok(Some(Arrival::Items(items))),
         }

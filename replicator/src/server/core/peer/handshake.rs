@@ -147,6 +147,9 @@ impl Peer {
         if connection.capabilities().contains(Capabilities::ROOM) {
             exchange.report_fullness();
         }
+        if connection.capabilities().contains(Capabilities::AGES) {
+            exchange.exchange_ages();
+        }
         connection.stage = Stage::Established(Box::new(exchange));
         self.twins.linked(env.instance, connection.introduction.map(|theirs| theirs.instance));
         self.dial.linked();

@@ -13,9 +13,9 @@
 
 use std::mem;
 
-use tidepost_queues::{BatchReceipt, FollowerTables, Result, Store, unless_damaged};
+use tidepost_queues::{BatchReceipt, FollowerTables, Result, SteadyTime, Store, unless_damaged};
 use tidepost_wire::{
-    Answer, AppliedRun, Batch, CommittedRun, KeptLane, Place, Question, ResumePoint, Run,
+    Ages, Answer, AppliedRun, Batch, CommittedRun, KeptLane, Place, Question, ResumePoint, Run,
     ServerName, StreamName, StreamRef, StreamRuns, limits,
 };
 
@@ -44,11 +44,13 @@ struct Budget {
     bytes: u64,
     items: usize,
     target_bytes: u64,
+    /// The age of each item that has been put in the answer.
+    ages: Ages,
 }
 
 impl Budget {
     fn new(target_bytes: u64) -> Self {
-        Self { bytes: 0, items: 0, target_bytes }
+        Self { bytes: 0, items: 0, target_bytes, ages: Ages::default() }
     }
 
     /// Counts an item, and tells whether it fits. The first always does, so the asker makes
@@ -59,6 +61,11 @@ impl Budget {
         self.items == 1 || !self.is_full()
     }
 
+    /// Notes that an item has been put in the answer, which has been here since `time`.
+    fn note_age(&mut self, env: &Env, time: SteadyTime) {
+        self.ages.0.push(env.steady().since(time).as_secs());
+    }
+
     fn is_full(&self) -> bool {
         self.bytes > self.target_bytes || self.items > limits::ANSWER_RUNS
     }
@@ -66,7 +73,7 @@ impl Budget {
 
 /// The result of trying to answer a question.
 pub(crate) enum Answering {
-    Ready(Answer),
+    Ready(Answer, Ages),
     /// The answer must be asked for again in a later turn.
     NotYet,
     /// The asker's release could not decode the answer. This says so to an operator.
@@ -85,7 +92,7 @@ pub(crate) fn answer_when_ready(
     question: &Question,
     target_bytes: u64,
 ) -> Result<Answering> {
-    let budget = Budget::new(target_bytes);
+    let mut budget = Budget::new(target_bytes);
     let answer = match question {
         Question::Marks { after } => {
             let is_queue_empty = asker.inbound.discard_tentative(tables)?;
@@ -95,9 +102,13 @@ pub(crate) fn answer_when_ready(
             let rows = tables.streams_of(asker.peer, after.as_ref(), limits::PAGE_MARKS)?;
             Answer::Marks(rows.into_iter().map(|row| (row.stream.name, row.state.mark)).collect())
         }
-        Question::Runs { host, after } => answer_runs(tables, env, &asker, host, after, budget)?,
+        Question::Runs { host, after } => {
+            answer_runs(tables, env, &asker, host, after, &mut budget)?
+        }
         Question::Lanes { from } => answer_lanes(tables, &asker, *from)?,
-        Question::Kept { after, through } => answer_kept(tables, &asker, *after, *through, budget)?,
+        Question::Kept { after, through } => {
+            answer_kept(tables, env, &asker, *after, *through, &mut budget)?
+        }
     };
     // To leave out what the peer cannot decode would lose the records that are stored with it.
     if !asker.knows_erasing && has_erased(&answer) {
@@ -108,7 +119,7 @@ pub(crate) fn answer_when_ready(
             env.name()
         )));
     }
-    Ok(Answering::Ready(answer))
+    Ok(Answering::Ready(answer, budget.ages))
 }
 
 /// Whether any run or batch in `answer` has an erased delta.
@@ -132,7 +143,7 @@ fn answer_runs(
     asker: &AskingPeer<'_>,
     host: &ServerName,
     after: &[(StreamName, Place)],
-    mut budget: Budget,
+    budget: &mut Budget,
 ) -> Result<Answer> {
     let mut streams = Vec::new();
     for (name, place) in after {
@@ -140,7 +151,7 @@ fn answer_runs(
         let may_read = host == asker.peer
             || (host == env.name() && asker.settings.grants.may_read(name) && store.is_ordering());
         if may_read {
-            streams.push(runs_after(store, env, &name.at(host), *place, &mut budget)?);
+            streams.push(runs_after(store, env, &name.at(host), *place, budget)?);
         } else {
             streams.push(StreamRuns::default());
         }
@@ -175,10 +186,11 @@ fn answer_lanes(store: &Store, asker: &AskingPeer<'_>, from: u64) -> Result<Answ
 /// The batches between two offsets of the sent log, each with the outcomes that the asker signed.
 fn answer_kept(
     store: &Store,
+    env: &Env,
     asker: &AskingPeer<'_>,
     after: u64,
     through: u64,
-    mut budget: Budget,
+    budget: &mut Budget,
 ) -> Result<Answer> {
     let cursors = asker.outbox.cursors();
     let end = through.min(cursors.settled.deltas);
@@ -204,6 +216,7 @@ fn answer_kept(
             && let Some(bytes) = unless_damaged(store.payload(&sent.payload))?
         {
             batches.push((bytes, sealed.clone()));
+            budget.note_age(env, sent.settled_at.unwrap_or(env.steady()));
         }
     }
     Ok(Answer::Kept { batches, reached })
@@ -261,6 +274,7 @@ fn runs_after(
                 floor.map(|floor| ResumePoint { life: life.clone(), floor, is_chosen: false });
             let applied = AppliedRun { placement: entry.run.placement, start, run };
             answer.runs.push(CommittedRun { applied, life, notice: entry.notice });
+            budget.note_age(env, entry.time);
         }
     }
     Ok(answer)

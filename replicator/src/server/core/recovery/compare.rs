@@ -25,11 +25,13 @@ use tidepost_queues::{
     Broken, BrokenUntil, PendingPeer, RecoveredStream, RecoveryTables, Result, Store,
 };
 use tidepost_wire::{
-    Answer, KeptLane, Mark, Place, Position, Question, SealedOutcomes, ServerName, StreamName,
-    StreamRef, StreamRuns,
+    Ages, Answer, KeptLane, Mark, Place, Position, Question, SealedOutcomes, ServerName,
+    StreamName, StreamRef, StreamRuns,
 };
 
-use super::progress::{awaited_peers, found_loss};
+use super::ages::ReturnedAges;
+use super::early_replay::{is_too_far_ahead, note_history_returning, note_staged};
+use super::progress::{found_loss, may_return_history};
 use super::stage::stage;
 use super::take_back::take_back;
 use crate::server::core::base::{Effects, Env, PeerError, ensure};
@@ -97,6 +99,11 @@ impl Comparison {
         }
     }
 
+    /// Whether the next question has to wait, because there is no room for its answer.
+    pub(crate) fn waits_for_room(&self, store: &Store, env: &Env) -> bool {
+        !self.wanted_offsets.is_empty() && is_too_far_ahead(store, env, &self.peer)
+    }
+
     /// The next question, or `None` if the caller is now to call [`Self::end`].
     pub(crate) fn question(&mut self, store: &Store, env: &Env) -> Result<Option<Question>> {
         let after = self.streams_to_ask_for(store, env)?;
@@ -105,6 +112,10 @@ impl Comparison {
         }
         if let MarksCursor::After(after) = &self.marks {
             return Ok(Some(Question::Marks { after: after.clone() }));
+        }
+        // The peer will be asked again, and its batches could not be applied before that.
+        if self.has_deferred {
+            return Ok(None);
         }
         if let Some(offsets) = self.wanted_offsets.front() {
             return Ok(Some(Question::Kept { after: offsets.start, through: offsets.end }));
@@ -198,14 +209,18 @@ impl Comparison {
         env: &Env,
         out: &mut Effects,
         answer: Answer,
+        ages: Ages,
     ) -> Result<(), PeerError> {
+        let mut ages = ReturnedAges::new(ages);
         match answer {
             Answer::Marks(marks) => self.take_marks(marks),
             Answer::Runs(streams) => {
                 ensure((1..=self.unknown_marks.len()).contains(&streams.len()), WRONG_ANSWER)?;
                 let asked: Vec<_> = self.unknown_marks.drain(..streams.len()).collect();
                 for ((name, mark), runs) in asked.into_iter().zip(streams) {
-                    let has_more = self.take_runs(tables, env, out, &name.at(env.name()), runs)?;
+                    let stream = name.at(env.name());
+                    let ages = ages.take(runs.runs.len());
+                    let has_more = self.take_runs(tables, env, out, &stream, runs, ages)?;
                     if has_more {
                         self.unknown_marks.push_front((name, mark));
                     }
@@ -213,7 +228,9 @@ impl Comparison {
                 Ok(())
             }
             Answer::Lanes { lanes, next } => self.take_lanes(tables, env, lanes, next),
-            Answer::Kept { batches, reached } => self.take_kept(tables, env, out, batches, reached),
+            Answer::Kept { batches, reached } => {
+                self.take_kept(tables, env, out, batches, reached, ages)
+            }
         }
     }
 
@@ -246,6 +263,7 @@ impl Comparison {
             WRONG_ANSWER,
         )?;
         self.lanes_from = next;
+        note_staged(tables, &self.peer, 0);
         for lane in lanes {
             let admitted = lane_mark(tables, env, &self.peer, lane.lane)?;
             // A delta that was sent and has no outcome may have committed in what was lost.
@@ -270,15 +288,19 @@ impl Comparison {
         out: &mut Effects,
         batches: Vec<(Bytes, SealedOutcomes)>,
         reached: u64,
+        mut ages: ReturnedAges,
     ) -> Result<(), PeerError> {
         let Some(offsets) =
             self.wanted_offsets.pop_front().filter(|offsets| reached > offsets.start)
         else {
             return Err(PeerError::protocol(WRONG_ANSWER));
         };
+        let mut highest_stamp = None;
         for (bytes, sealed) in batches {
-            stage(tables, env, out, &self.peer, bytes, sealed)?;
+            let stamp = stage(tables, env, out, &self.peer, bytes, sealed, ages.take(1))?;
+            highest_stamp = highest_stamp.max(stamp);
         }
+        note_staged(tables, &self.peer, highest_stamp.unwrap_or(0));
         if reached < offsets.end {
             self.wanted_offsets.push_front(reached..offsets.end);
         }
@@ -293,11 +315,13 @@ impl Comparison {
         out: &mut Effects,
         stream: &StreamRef,
         answer: StreamRuns,
+        mut ages: ReturnedAges,
     ) -> Result<bool, PeerError> {
         let StreamRuns { runs, head: peer_head, more } = answer;
         let runs = verify_runs(env, stream, runs)?;
         let answer_end = runs.last().map(|run| run.after.mark.place);
         for run in runs {
+            let committed_at = ages.next_commit_time(env, run.placement.time);
             let head = tables.stream_state(stream)?.mark;
             let recovered = tables.recovered(stream)?;
             let fit = run.classify(tables, &head, run.start.is_some())?;
@@ -316,13 +340,14 @@ impl Comparison {
                 return Ok(false);
             }
             found_loss(tables, env, out, &self.peer);
+            note_history_returning(tables, &self.peer);
             let leaves_gap =
                 (fit == Fit::AfterGap && !run.lacks_nothing()) || run.erased_through() > 0;
             if leaves_gap && self.defer_gap(tables, env, &run, head.place)? {
                 self.has_deferred = true;
                 return Ok(false);
             }
-            take_back(tables, env, out, run)?;
+            take_back(tables, env, out, run, committed_at)?;
         }
         // The next question starts from the stream's end here. If that lies before the end of this
         // answer, asking again would only bring the same runs.
@@ -344,7 +369,7 @@ impl Comparison {
             && head < place
             && place < resumes_at
             && other != self.peer
-            && awaited_peers(tables, env).any(|peer| *peer == other)
+            && may_return_history(tables, env, &other)
         {
             return Ok(true);
         }
@@ -413,7 +438,7 @@ mod tests {
         /// Gives an answer, and tells whether it was accepted.
         fn accepts(&mut self, answer: Answer) -> bool {
             let Fixture { store, env, out, .. } = &mut self.fixture;
-            self.comparison.take(&mut store.recovery(), env, out, answer).is_ok()
+            self.comparison.take(&mut store.recovery(), env, out, answer, Ages::default()).is_ok()
         }
     }
 

@@ -12,6 +12,8 @@
 //! | `questions` | Carries the questions and answers of one connection |
 //! | `compare` | Asks one peer for all that it has and this server lacks |
 //! | `take_back`, `stage` | Store the history and the kept deltas that come back |
+//! | `ages` | Decides how old those are, for the retention rules |
+//! | `early_replay` | Says when kept deltas are applied before the recovery ends, to save space |
 //! | `repair`, `mend` | Repair one stream from one peer, at an operator's request |
 //! | `answer` | Answers a peer's questions |
 //!
@@ -19,8 +21,10 @@
 //! Nothing here does I/O: the code writes the open transaction and queues frames. The folder
 //! imports `base`, `history`, `origin`, `host` and `follower`.
 
+mod ages;
 mod answer;
 mod compare;
+mod early_replay;
 mod mend;
 mod progress;
 mod questions;
@@ -30,6 +34,7 @@ mod take_back;
 
 pub(crate) use self::answer::{Answering, AskingPeer, answer_when_ready};
 pub(crate) use self::compare::Comparison;
+pub(crate) use self::early_replay::{early_replay_limit, is_too_far_ahead};
 pub(crate) use self::progress::{await_new_peer, awaited_peers, begin_recovery, is_due_to_compare};
 pub(crate) use self::questions::Questions;
 pub(crate) use self::repair::Repair;

@@ -72,7 +72,7 @@ pub(crate) fn is_due_to_compare(store: &Store, env: &Env, peer: &ServerName) -> 
         Some(PendingPeer::Deferred) => {
             pending_peers(store, env).all(|(_, state)| state != PendingPeer::Awaited)
         }
-        Some(PendingPeer::Awaited | PendingPeer::Late) => true,
+        Some(PendingPeer::Awaited | PendingPeer::Staging { .. } | PendingPeer::Late) => true,
         None => false,
     }
 }
@@ -85,8 +85,15 @@ pub(crate) fn awaited_peers<'a>(
     pending_peers(store, env).filter(|(_, state)| *state != PendingPeer::Late).map(|(peer, _)| peer)
 }
 
+/// Whether the recovery waits for history that `peer` may have.
+pub(super) fn may_return_history(store: &Store, env: &Env, peer: &ServerName) -> bool {
+    pending_peers(store, env).any(|(name, state)| {
+        name == peer && matches!(state, PendingPeer::Awaited | PendingPeer::Deferred)
+    })
+}
+
 /// The peers that are still to be compared with, without those that have left the settings.
-fn pending_peers<'a>(
+pub(super) fn pending_peers<'a>(
     store: &'a Store,
     env: &'a Env,
 ) -> impl Iterator<Item = (&'a ServerName, PendingPeer)> {

@@ -12,7 +12,7 @@
 use std::time::Duration;
 
 use tidepost_queues::{FollowerTables, PendingPeer, RecoveryTables, Result, Store};
-use tidepost_wire::{Answer, Hello, Message, Question, ServerName, encode};
+use tidepost_wire::{Ages, Answer, Hello, Message, Question, ServerName, decode, encode};
 
 use super::answer::{Answering, AskingPeer, answer_when_ready};
 use super::compare::Comparison;
@@ -43,6 +43,8 @@ pub(crate) struct Questions {
     comparison: Option<Comparison>,
     /// Whether the peer has had commit notices from this server that are not on record here.
     peer_is_ahead: bool,
+    /// Whether the link has the capability `ages`, so that each answer ends with its ages.
+    has_ages: bool,
     /// Until this time, on the monotonic clock, a deferred peer is not asked again.
     paused_until: Option<Duration>,
     /// The repair that is under way. A connection serves one at a time.
@@ -80,6 +82,7 @@ impl Questions {
             comparison: may_have_lost_data
                 .then(|| Comparison::new(store, &hello.from, peer_is_ahead)),
             peer_is_ahead,
+            has_ages: false,
             paused_until: None,
             repair: None,
             open: None,
@@ -87,6 +90,11 @@ impl Questions {
             received: 0,
             unanswered: None,
         })
+    }
+
+    /// Makes the answers in both directions end with their ages.
+    pub(crate) fn exchange_ages(&mut self) {
+        self.has_ages = true;
     }
 
     pub(crate) fn is_comparing(&self) -> bool {
@@ -137,6 +145,9 @@ impl Questions {
         peer: &ServerName,
     ) -> Result<Option<Question>> {
         let Some(comparison) = &mut self.comparison else { return Ok(None) };
+        if comparison.waits_for_room(tables, env) {
+            return Ok(None);
+        }
         let question = comparison.question(tables, env)?;
         for stream in comparison.take_diverged() {
             out.send(self.connection, ImmediateFrame::Diverged(stream));
@@ -172,17 +183,19 @@ impl Questions {
         self.sent += 1;
     }
 
-    /// Hands the peer's answer to the part that asked the open question.
+    /// Hands the peer's encoded answer to the part that asked the open question.
     pub(crate) fn answered(
         &mut self,
         tables: &mut RecoveryTables,
         env: &Env,
         out: &mut Effects,
-        answer: Answer,
+        encoded: &[u8],
     ) -> Result<(), PeerError> {
+        let (answer, ages): (Answer, Ages) =
+            if self.has_ages { decode(encoded)? } else { (decode(encoded)?, Ages::default()) };
         match (self.open.take(), &mut self.comparison, &mut self.repair) {
             (Some(Asker::Comparison), Some(comparison), _) => {
-                comparison.take(tables, env, out, answer)
+                comparison.take(tables, env, out, answer, ages)
             }
             (Some(Asker::Repair), _, Some(repair)) => repair.take(tables, env, out, answer),
             _ => Err(PeerError::protocol("an answer came with no question")),
@@ -207,15 +220,16 @@ impl Questions {
         let Some(question) = &self.unanswered else { return Ok(None) };
         let answer = answer_when_ready(tables, env, asker, question, ANSWER_BYTES)
             .map_err(PeerError::unreadable)?;
-        let answer = match answer {
-            Answering::Ready(answer) => answer,
+        let encoded = match answer {
+            Answering::Ready(answer, ages) if self.has_ages => encode(&(answer, ages)),
+            Answering::Ready(answer, _) => encode(&answer),
             Answering::NotYet => return Ok(None),
             Answering::NeedsUpgrade(detail) => {
                 return Err(PeerError::Link { reason: "needs_upgrade", detail });
             }
         };
         self.unanswered = None;
-        Ok(Some(Message::Answer(encode(&answer))))
+        Ok(Some(Message::Answer(encoded)))
     }
 
     /// Tells the operator that an unfinished repair has failed, because the connection has ended.

@@ -324,7 +324,7 @@ impl Repair {
                 _ if !self.is_hosted(env) => return Ok(Phase::Closing),
                 Fit::Next | Fit::AfterGap => {
                     walk.common = run.after.mark;
-                    take_back(tables, env, out, run)?;
+                    take_back(tables, env, out, run, env.steady())?;
                 }
                 Fit::Early | Fit::Fork => return Ok(Phase::Closing),
             }

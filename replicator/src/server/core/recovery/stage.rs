@@ -14,12 +14,14 @@ use bytes::Bytes;
 use tidepost_queues::{HostEntry, Lane, PayloadOwner, RecoveryTables, Staged};
 use tidepost_wire::{Batch, Hash, Outcomes, Run, SealedOutcomes, ServerName, Statement, decode};
 
+use super::ages::ReturnedAges;
 use super::progress::found_loss;
 use crate::api::Event;
 use crate::server::core::base::{Effects, Env, PeerError, ensure};
 use crate::server::core::host::{lane_mark, refused_deltas};
 
 /// Stages the encoded batch that `origin` has returned, if it is genuine and this host lacks it.
+/// Returns its Lamport stamp if so.
 pub(super) fn stage(
     tables: &mut RecoveryTables,
     env: &Env,
@@ -27,7 +29,8 @@ pub(super) fn stage(
     origin: &ServerName,
     bytes: Bytes,
     sealed: SealedOutcomes,
-) -> Result<(), PeerError> {
+    mut age: ReturnedAges,
+) -> Result<Option<u64>, PeerError> {
     let batch = Batch::from_bytes(bytes)?;
     let header = batch.header();
     ensure(
@@ -40,10 +43,10 @@ pub(super) fn stage(
     // An origin that was itself restored may hold other batches than those that it had sent. That
     // is no fault of the link, so the batch is passed over, and shows later as a gap in its lane.
     let Some(outcomes) = verified_outcomes(env, &batch, &sealed) else {
-        return Ok(());
+        return Ok(None);
     };
     if first.number <= admitted {
-        return Ok(());
+        return Ok(None);
     }
     found_loss(tables, env, out, origin);
     if first.number > admitted + 1 {
@@ -75,8 +78,9 @@ pub(super) fn stage(
     tables.observe_lamport(outcomes.lamport + batch.delta_count());
     let lane = Lane { origin: origin.clone(), host: env.name().clone(), admitted: last.number };
     tables.host().receipts().set_lane(last.lane, &lane);
-    tables.stage(&Staged { entry, outcomes: sealed });
-    Ok(())
+    let committed_at = Some(age.next_commit_time(env, outcomes.time));
+    tables.stage(Staged { entry, outcomes: sealed, committed_at });
+    Ok(Some(outcomes.lamport))
 }
 
 /// The decoded outcomes, if this server signed them for `batch` and its origin signed `batch`.

@@ -10,7 +10,9 @@
 //! It also records which deltas have come back. If their origin sends them again, they then get
 //! their old outcomes and do not commit twice.
 
-use tidepost_queues::{HostTables, PayloadOwner, RecoveredRun, RecoveryTables, Result};
+use tidepost_queues::{
+    HistoryEntry, HostTables, PayloadOwner, RecoveredRun, RecoveryTables, Result, SteadyTime,
+};
 use tidepost_wire::{ResumePoint, StreamState, Tail};
 
 use crate::server::core::base::{Effects, Env};
@@ -28,17 +30,19 @@ struct Replayed {
     records: u64,
 }
 
-/// Commits `signed` as the next run of its stream.
+/// Commits `signed` as the next run of its stream. Retention rules count its age from
+/// `committed_at`.
 pub(super) fn take_back(
     tables: &mut RecoveryTables,
     env: &Env,
     out: &mut Effects,
     signed: SignedRun,
+    committed_at: SteadyTime,
 ) -> Result<()> {
     let SignedRun { stream, placement, run, .. } = &signed;
     let head = tables.stream_state(stream)?.mark;
     let payload = tables.put_payload(PayloadOwner::History, &signed.bytes)?;
-    let entry = signed.entry(env, payload);
+    let entry = HistoryEntry { time: committed_at, ..signed.entry(env, payload) };
     let skips = placement.before != head;
     // Only the erased records of this run are missing, however much of it the peer has trimmed.
     let floor = signed.erased_through();
@@ -81,14 +85,7 @@ pub(super) fn take_back(
 
     let received =
         Received { slots: run.first..=run.last(), records, life: state.life.as_ref(), gap };
-    commit_run(
-        &mut tables.history(),
-        env,
-        out,
-        entry.run,
-        entry.notice,
-        Source::Received(received),
-    )?;
+    commit_run(&mut tables.history(), env, out, entry, Source::Received(received))?;
     move_head(&mut tables.history(), stream, state, payload.length())?;
     out.publish_change(tables, stream);
     Ok(())

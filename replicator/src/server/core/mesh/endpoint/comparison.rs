@@ -17,7 +17,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidepost_queues::{HostTables, MeshPeerState, Result, Store};
 use tidepost_wire::{
-    CopyMark, DeltaId, Era, LaneOffer, Mark, Question, Serial, ServerName, StreamId, decode, encode,
+    Ages, CopyMark, DeltaId, Era, LaneOffer, Mark, Question, Serial, ServerName, StreamId, decode,
+    encode,
 };
 
 use super::state::Endpoint;
@@ -80,7 +81,9 @@ impl Endpoint {
     ) -> Result<(), PeerError> {
         let Some(mut stored) = self.comparison.take() else { return Ok(()) };
         let result = match decode(encoded) {
-            Ok(answer) => stored.comparison.take(&mut store.recovery(), env, out, answer),
+            Ok(answer) => {
+                stored.comparison.take(&mut store.recovery(), env, out, answer, Ages::default())
+            }
             Err(malformed) => Err(PeerError::from(malformed)),
         };
         if result.is_ok() {
@@ -121,7 +124,10 @@ impl Endpoint {
         if self.comparison.is_none() {
             self.begin_comparison_if_needed(store, env, announcements, copies, last_settled)?;
         }
-        let Some(mut stored) = self.comparison.take_if(|stored| stored.question.is_none()) else {
+        let may_ask = |stored: &mut StoredComparison| {
+            stored.question.is_none() && !stored.comparison.waits_for_room(store, env)
+        };
+        let Some(mut stored) = self.comparison.take_if(may_ask) else {
             return Ok(());
         };
         if let Some(question) = stored.comparison.question(store, env)? {

@@ -21,6 +21,7 @@ use crate::server::core::base::{Effects, Env};
 use crate::server::core::mesh::routing::Announcements;
 use crate::server::core::mesh::storage::LocalCopies;
 use crate::server::core::peer::Peer;
+use crate::server::core::recovery::is_too_far_ahead;
 
 /// What the last review saw of the rest of this server, so that the next can tell what changed.
 #[derive(Default)]
@@ -38,6 +39,8 @@ struct ReviewInputs {
     recovery: Option<PendingPeer>,
     /// The number of peers that the recovery still waits for.
     awaited_peers: usize,
+    /// Whether the recovery has no room for more of the batches that the endpoint has kept.
+    is_too_far_ahead: bool,
     is_linked: bool,
     is_closed: bool,
     /// Whether the endpoint's release can decode erased deltas, for which an answer may wait.
@@ -45,13 +48,20 @@ struct ReviewInputs {
 }
 
 impl ReviewInputs {
-    fn read(store: &Store, name: &ServerName, peer: &Peer, announcements: &Announcements) -> Self {
+    fn read(
+        store: &Store,
+        env: &Env,
+        name: &ServerName,
+        peer: &Peer,
+        announcements: &Announcements,
+    ) -> Self {
         let pending = store.pending_peers();
         Self {
             outbox: *peer.queues.outbox.cursors(),
             knows_erasing: announcements.knows_erasing(name),
             recovery: pending.get(name).copied(),
             awaited_peers: pending.values().filter(|peer| **peer == PendingPeer::Awaited).count(),
+            is_too_far_ahead: is_too_far_ahead(store, env, name),
             is_linked: peer.exchange().is_some(),
             is_closed: peer.is_closed(),
         }
@@ -87,7 +97,7 @@ impl Endpoint {
         announcements: &mut Announcements,
         copies: &LocalCopies,
     ) -> Result<ReviewChanges> {
-        let inputs = ReviewInputs::read(store, &self.name, peer, announcements);
+        let inputs = ReviewInputs::read(store, env, &self.name, peer, announcements);
         let host_progress =
             HostProgress { fifo_start: store.host_fifo().start, staged: store.staged_count() };
         let last =

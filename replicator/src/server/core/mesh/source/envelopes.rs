@@ -146,7 +146,7 @@ impl EnvelopeSource<'_> {
         }
         let asker = self.peer.queues.as_asker();
         let answer = match answer_when_ready(tables, env, asker, question, ANSWER_BYTES)? {
-            Answering::Ready(answer) => answer,
+            Answering::Ready(answer, _) => answer,
             Answering::NotYet => {
                 self.dirty.insert_delayed(env.elapsed(), Subject::Envelopes(route.clone()));
                 return Ok(None);
