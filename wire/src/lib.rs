@@ -23,7 +23,6 @@ mod mesh;
 
 pub use base::hash::Hash;
 pub use base::id::{DeltaId, LaneId, Position, Timestamp};
-pub use base::invite::{Invite, InviteError, Joining, MemberInvite};
 pub use base::key::{KeyError, PublicKey, SecretKey};
 pub use base::name::{
     ApplyName, MemberName, NameError, RoleName, ServerName, StreamName, StreamRef,
@@ -36,12 +35,12 @@ pub use data::grant::{Grants, Pattern};
 pub use data::outcome::{Outcome, Rejection};
 pub use data::records::{Framing, Records, RecordsError};
 pub use data::stream::{Expiry, Incarnation, Life, Mark, Place, StreamState, Tail};
+pub use link::invite::{Invite, InviteError, Joining, MemberInvite, Replacement, Terms};
 pub use mesh::bundle::BundleError;
 // Only for Tidepost's other crates.
 #[doc(hidden)]
 pub use {
     base::codec::{Malformed, decode, encode},
-    base::invite::JoinRequest,
     base::key::{BadSignature, Signature},
     base::limits,
     base::lineage::{KeyHistory, Lineage},
@@ -61,6 +60,7 @@ pub use {
         Ack, BranchPosition, Cursor, Frame, Goodbye, Hello, JOIN_PROTOCOL, LaneOffer, PROTOCOLS,
         PartialMessage, StreamMark,
     },
+    link::invite::JoinRequest,
     mesh::announcement::{
         Announcement, AnnouncementBody, CopyMark, Era, Heartbeat, MarkPage, PairSettings,
         PairStatus, RouteCard, Serial, SeriesProgress, StreamId, Topic,

@@ -59,8 +59,10 @@ impl Home {
         let homes = path.ancestors().skip(1).map(|dir| Self::new(dir.into(), None));
         homes.filter(|home| home.key_file().exists()).any(|home| {
             let of_a_member = member_files::NAMES.map(|name| home.dir.join(name));
-            [home.data(), home.key_file(), home.token_file(), home.made_file(), home.config]
+            let keys = [home.key_file(), home.peer_keys_file()];
+            [home.data(), home.token_file(), home.made_file(), home.config]
                 .iter()
+                .chain(&keys)
                 .chain(&of_a_member)
                 .any(|own| path.starts_with(own))
         })
@@ -92,6 +94,11 @@ impl Home {
 
     pub(crate) fn key_file(&self) -> PathBuf {
         self.dir.join("server.key")
+    }
+
+    /// The keys that peers have changed to, which are kept here in case `data/` is lost.
+    pub(crate) fn peer_keys_file(&self) -> PathBuf {
+        self.dir.join("peer-keys.json")
     }
 
     pub(crate) fn token_file(&self) -> PathBuf {
@@ -188,7 +195,9 @@ impl Home {
     /// Reads the server's private key.
     pub(crate) fn key(&self) -> Result<SecretKey> {
         self.check_exists()?;
-        let remedy = "put the key back, or if it is lost for good, make a new one with `tidepost key rotate`";
+        let remedy = "put the key back, or if it is lost for good, make a new one with `tidepost \
+                      key rotate`; if data/ is lost too, `tidepost join` what `tidepost invite \
+                      NAME --replace` prints at a peer";
         read_key(&self.key_file()).map_err(|why| with_remedy(why, remedy))
     }
 

@@ -9,14 +9,14 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use clap::Args;
 use data_encoding::HEXLOWER;
-use tidepost_wire::{SecretKey, ServerName};
+use tidepost_wire::{PublicKey, SecretKey, ServerName};
 
 use super::common::flags::Ports;
 use crate::base::home::{Home, read_key, write_file};
 use crate::base::output::{self, tell};
 use crate::base::random::random_bytes;
 use crate::base::user::as_invoker;
-use crate::config::{Config, template};
+use crate::config::{API_LISTEN, Config, LINK_LISTEN, Listen, METRICS_LISTEN, template};
 
 /// The arguments of `tidepost init`.
 #[derive(Debug, Args)]
@@ -57,13 +57,7 @@ pub(super) fn run(home: &Home, args: InitArgs, json: bool) -> Result<()> {
         let path = home.config.display();
         bail!("{path} is for a server with another name; give that name, or another --dir");
     }
-    let key = keep_or_write_key(home, given_key)?.public();
-    if !home.token_file().exists() {
-        write_file(&home.token_file(), &(HEXLOWER.encode(&random_bytes::<32>()?) + "\n"))?;
-    }
-    if !has_config {
-        home.write_config(&text)?;
-    }
+    let key = write_missing_files(home, given_key, &text)?;
 
     let name = &config.node.name;
     if json {
@@ -77,7 +71,45 @@ pub(super) fn run(home: &Home, args: InitArgs, json: bool) -> Result<()> {
         Err(why) if !has_config => tell!("before it can run: {why}"),
         _ => tell!("next: `tidepost peer add` for each peer, and `tidepost serve`"),
     }
+    if is_new {
+        tell!(
+            "or, if it replaces a lost server, `tidepost join` a peer's `invite {name} --replace`"
+        );
+    }
     Ok(())
+}
+
+/// Makes whatever the directory lacks of a server called `name`, with the default settings. It
+/// leaves a whole server alone.
+pub(super) fn complete(home: &Home, name: &ServerName) -> Result<()> {
+    if home.has_config() && home.key_file().exists() && home.token_file().exists() {
+        return Ok(());
+    }
+    home.make_dir()?;
+    let _config_lock = home.lock_config()?;
+    if home.has_config() && Config::load(home, &[])?.node.name != *name {
+        bail!("{} is not for the server {name}; give another --dir", home.config.display());
+    }
+    let listen = |address: &str| anyhow::Ok(Listen(Some(address.parse()?)));
+    let auth = true;
+    let text =
+        template(name, listen(LINK_LISTEN)?, API_LISTEN.parse()?, listen(METRICS_LISTEN)?, auth);
+    let key = write_missing_files(home, None, &text)?;
+    tell!("made the server {name} in {}, with the key {key}", home.dir.display());
+    Ok(())
+}
+
+/// Writes those of the key, the admin token and the configuration that are missing, and gives the
+/// directory's public key. The caller has locked the configuration.
+fn write_missing_files(home: &Home, key: Option<SecretKey>, config: &str) -> Result<PublicKey> {
+    let key = keep_or_write_key(home, key)?.public();
+    if !home.token_file().exists() {
+        write_file(&home.token_file(), &(HEXLOWER.encode(&random_bytes::<32>()?) + "\n"))?;
+    }
+    if !home.has_config() {
+        home.write_config(config)?;
+    }
+    Ok(key)
 }
 
 /// Gives the directory's key. If it has none, this writes the `given` key, or else a new one.

@@ -80,6 +80,10 @@ fn replace_lost_key(home: &Home) -> Result<Option<Rotated>> {
     }
     let busy = || format!("another tidepost command has {} open; wait for it", home.dir.display());
     let _data_lock = home.try_lock()?.with_context(busy)?;
+    // A server that has lost its key has run before. If its data is gone too, it must recover.
+    if !home.data().exists() {
+        home.note_data_made()?;
+    }
     let key = SecretKey::from_seed(random_bytes()?);
     match home.replace_key(&key)? {
         Some(aside) => tell!("server.key held no usable key, and is kept as {}", aside.display()),

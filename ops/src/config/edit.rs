@@ -8,6 +8,7 @@
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result, bail};
+use tidepost_replicator::PeerKeys;
 use tidepost_wire::ServerName;
 use toml_edit::{Array, DocumentMut, Item, Table, TableLike, value};
 
@@ -77,8 +78,23 @@ pub(crate) fn rehearse_peer(home: &Home, change: &PeerChange) -> Result<()> {
 
 /// Replaces the settings that `change` names, and tells whether that made a difference.
 pub(crate) fn set_peer(home: &Home, change: &PeerChange) -> Result<bool> {
-    let name = &change.name;
+    change_peer(&Edit::begin(home)?, change)
+}
+
+/// Writes a peer's present key if the file has one from before the peer was replaced, and tells
+/// whether it did.
+pub(crate) fn replace_peer_key(home: &Home, name: &ServerName, keys: &PeerKeys) -> Result<bool> {
     let edit = Edit::begin(home)?;
+    let written = edit.parse(&edit.before)?.node.peers.remove(name);
+    if !written.is_some_and(|peer| keys.replaced.contains(&peer.key)) {
+        return Ok(false);
+    }
+    change_peer(&edit, &PeerChange::new(name.clone(), keys.present))
+}
+
+fn change_peer(edit: &Edit, change: &PeerChange) -> Result<bool> {
+    let name = &change.name;
+    let home = &edit.home;
     let present = edit.peer_before(name)?;
     let mut document = edit.document()?;
     let peers = document.get_mut("peers").and_then(Item::as_table_like_mut);

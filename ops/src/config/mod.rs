@@ -7,6 +7,7 @@
 //! - `keys` looks settings up by name, and `values` and `origin` parse single values.
 //! - [`edit`] changes the file, and `comments` keeps the operator's comments meanwhile.
 //! - [`shared`] separates what all machines of a cluster share from what is each one's own.
+//! - `learned_keys` corrects the keys of peers that have changed them since.
 //!
 //! In this folder only `edit` writes the file, and it saves a change only if the result parses.
 //! Nothing here applies a configuration to a running server, which is left to the caller's reload.
@@ -16,6 +17,7 @@ mod comments;
 mod edit;
 mod entries;
 mod keys;
+mod learned_keys;
 mod origin;
 mod peers;
 mod rules;
@@ -37,10 +39,11 @@ use tidepost_wire::ServerName;
 
 pub(crate) use self::cluster::{ClusterConfig, MemberIdentity, parse_lease};
 pub(crate) use self::edit::{
-    Edit, add_peer, add_token, adopt_peer, rehearse_peer, remove_peer, remove_token, set_peer,
-    template,
+    Edit, add_peer, add_token, adopt_peer, rehearse_peer, remove_peer, remove_token,
+    replace_peer_key, set_peer, template,
 };
 pub(crate) use self::entries::Override;
+pub(crate) use self::learned_keys::LearnedKeys;
 pub(crate) use self::origin::Origin;
 pub(crate) use self::shared::{
     ClusterSetting, RolesHint, fingerprint, for_sharing, roles_hint, with_cleartext, with_cluster,

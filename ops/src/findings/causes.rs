@@ -52,6 +52,20 @@ pub(super) fn describe(cause: &Cause) -> String {
             };
             format!("the recovery compares with {peer} {how}")
         }
+        Cause::PeersMayLackKey { peers } => {
+            format!(
+                "{} may know this server only by the key that it has replaced",
+                first_few(peers)
+            )
+        }
+        Cause::RecoveryAwaitsStrangers { servers } => format!(
+            "the recovery waits for {}, which used the streams hosted here, and which this server \
+             does not have as a peer",
+            first_few(servers)
+        ),
+        Cause::KeyClaimed { peer } => {
+            format!("a server with an unknown key says that it has replaced {peer}, and is refused")
+        }
         Cause::Paused { inbound } => format!("applying is paused, with {}", backlog(*inbound)),
         Cause::Stopped { deltas } => {
             format!("the server is stopped, with {} waiting", count(*deltas, "delta"))
@@ -190,6 +204,7 @@ pub(crate) fn cause_of(loss: Loss) -> &'static str {
         Loss::Restored => "it was restored from a backup",
         Loss::Missing => "its data/ was missing",
         Loss::RolledBack => "a damaged log lost its newest commits",
+        Loss::Replaced => "it has replaced a server that was lost",
         Loss::Forced => {
             "its cluster was recovered by force, from a member that may have been behind"
         }

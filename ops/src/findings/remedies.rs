@@ -17,7 +17,7 @@ use tidepost_replicator::findings::{
 };
 use tidepost_wire::ServerName;
 
-use super::phrases::{Clause, after, and, or, sentence, step};
+use super::phrases::{Clause, after, and, first_few, or, sentence, step};
 use crate::base::wording::{age, listed};
 
 /// Says what to do about `cause`.
@@ -95,9 +95,22 @@ fn clause(remedy: &Remedy, cause: &Cause) -> Clause {
             "send what `tidepost id` prints to the operator of {peer}, who must add it \
                           as {own_name}"
         )),
+        Remedy::SetKeyAt { peers, own_name, key } => step(format!(
+            "run `tidepost peer set {own_name} --key {key}` at {}, unless that has been done",
+            first_few(peers)
+        )),
+        Remedy::SetKeyIfConfirmed { peer, key } => step(format!(
+            "anyone can say that, so ask the operator of {peer} what `tidepost id` prints; only if \
+             it is this key, run `tidepost peer set {peer} --key {key}`"
+        )),
+        Remedy::JoinAsReplacement { inviters, own_name } => step(format!(
+            "run `tidepost invite {own_name} --replace` at {}, and here `tidepost join` what that \
+             prints",
+            first_few(inviters)
+        )),
         Remedy::AddFormerKeys { keys } => {
             let quoted: Vec<_> = keys.iter().map(|key| format!("\"{key}\"")).collect();
-            step(format!(
+            or(format!(
                 "if it was this server's, put former_keys = [{}] at the top of \
                  tidepost.toml and reload",
                 quoted.join(", ")

@@ -18,8 +18,12 @@ pub(crate) struct Invitation {
     /// The server that may use the invite.
     #[schema(value_type = String)]
     pub(crate) name: ServerName,
-    /// Where the invited server can dial this one.
-    pub(crate) address: String,
+    /// Where the invited server can dial this one. It is required, unless `replace` is set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) address: Option<String>,
+    /// Whether the server takes the place of the peer of that name, whose grants then stay.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) replace: bool,
     #[schema(value_type = Option<Vec<String>>)]
     pub(crate) read: Option<Vec<Pattern>>,
     #[schema(value_type = Option<Vec<String>>)]
@@ -46,6 +50,10 @@ pub(crate) struct Invited {
 #[serde(deny_unknown_fields)]
 pub(crate) struct JoinRequest {
     pub(crate) invite: String,
+    /// For an invite to replace a server: do not dial the inviter, whose operator must then set
+    /// this server's key.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) no_dial: bool,
     #[schema(value_type = Option<Vec<String>>)]
     pub(crate) read: Option<Vec<Pattern>>,
     #[schema(value_type = Option<Vec<String>>)]

@@ -119,8 +119,8 @@ impl From<&Health> for State {
 /// A recovery: the server may have lost data, and compares what it has with its peers.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Recovery {
-    /// `restored`, `missing`, `rolled_back`, `forced` or `shown`. Null once the server has compared
-    /// with every peer.
+    /// `restored`, `missing`, `rolled_back`, `forced`, `replaced` or `shown`. Null once the server
+    /// has compared with every peer.
     pub(crate) cause: Option<String>,
     /// The peers that the server has yet to compare with.
     #[schema(value_type = Vec<String>)]
@@ -133,6 +133,7 @@ impl From<&Recovering> for Recovery {
             Loss::Restored => "restored",
             Loss::Missing => "missing",
             Loss::RolledBack => "rolled_back",
+            Loss::Replaced => "replaced",
             Loss::Forced => "forced",
             _ => "shown",
         };

@@ -26,6 +26,8 @@ pub enum Loss {
     Shown,
     /// The server is a cluster, and was handed by force to a member that was not in sync.
     Forced,
+    /// The server has taken the place of one that was lost, by an invite.
+    Replaced,
 }
 
 pub(crate) fn loss_key() -> Key<Loss> {

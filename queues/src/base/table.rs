@@ -83,6 +83,12 @@ pub(crate) enum Table {
     TransientReceipts = 0x49,
     DoubtOrder = 0x4a,
 
+    ReplacingInvites = 0x50,
+    ReplacedKeys = 0x51,
+    AcceptedInvites = 0x52,
+    PeerTerms = 0x53,
+    Writers = 0x54,
+
     UsedKeys = 0x61,
     Branches = 0x62,
     Directories = 0x63,

@@ -141,6 +141,15 @@ pub enum PendingPeer {
     /// All of the peer's history is back. The batches that it has kept and has yet to give back
     /// have Lamport stamps above `through`.
     Staging { through: u64 },
+    /// Like `Awaited`, but waited for even while it is no peer, because an invite has named it.
+    Named,
+}
+
+impl PendingPeer {
+    /// Whether the recovery waits for a first comparison with the server.
+    pub fn is_awaited(self) -> bool {
+        matches!(self, Self::Awaited | Self::Named)
+    }
 }
 
 pub(crate) fn meta_key() -> Key<Meta> {

@@ -133,6 +133,10 @@ pub struct PeerSettings {
     /// The peer's public key. A connection counts as the peer's only if it proves this key, or one
     /// that this was rotated to.
     pub key: PublicKey,
+    /// Keys that the peer has had before `key`. They verify old history, and are never accepted for
+    /// a connection again. The data directory records them too, so they matter only after its loss.
+    /// [`Node::peer_keys`](crate::Node::peer_keys) gives them, and the settings in force omit them.
+    pub retired_keys: Vec<PublicKey>,
     /// The peer's addresses as `HOST:PORT`, which are tried in turn. A peer with none is never
     /// dialled.
     pub addresses: Vec<String>,
@@ -160,6 +164,7 @@ impl PeerSettings {
     pub fn new(key: PublicKey) -> Self {
         Self {
             key,
+            retired_keys: Vec::new(),
             addresses: Vec::new(),
             relay: false,
             via: Vec::new(),

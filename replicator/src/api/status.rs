@@ -25,6 +25,9 @@ use super::upkeep::{FullStreams, HeldTrim};
 pub struct Status {
     /// The server's name.
     pub name: ServerName,
+    /// The server's key, if it has succeeded one that was lost. A peer does not learn such a key by
+    /// itself.
+    pub new_key: Option<PublicKey>,
     /// Whether the node takes writes, and if not, why.
     pub health: Health,
     /// False while the data cannot be opened. The other fields are then the last that were known,
@@ -126,7 +129,8 @@ pub struct Recovering {
     /// Why the server is recovering. It is `None` once it only has to commit again the deltas that
     /// their origins had kept.
     pub cause: Option<Loss>,
-    /// The peers that the server has yet to compare its data with.
+    /// The servers that it has yet to compare its data with. One that an invite has named may not
+    /// be a peer yet.
     pub awaited: Vec<ServerName>,
 }
 
@@ -239,6 +243,9 @@ pub struct PeerStatus {
     pub link: LinkState,
     /// The peer's present key. After a rotation it differs from the one in the settings.
     pub key: PublicKey,
+    /// A key that says it has replaced the peer's, unless the peer has been heard since. Anyone can
+    /// say that, so only the peer's operator can confirm it.
+    pub claimed_key: Option<PublicKey>,
     /// The keys that the peer says this server once had, and that are not known here. See
     /// [`Settings::former_keys`](crate::Settings::former_keys).
     pub forgotten_keys: Vec<PublicKey>,
@@ -310,6 +317,18 @@ pub struct PeerStatus {
     pub twins: Vec<TwinStatus>,
 }
 
+/// The key that a peer has now, and those that are never accepted for it again.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PeerKeys {
+    /// The key in force.
+    pub present: PublicKey,
+    /// The keys that the peer has rotated away from.
+    pub rotated: Vec<PublicKey>,
+    /// The keys that the peer had before an invite replaced it.
+    pub replaced: Vec<PublicKey>,
+}
+
 /// Two running copies of one server's directory.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -352,6 +371,7 @@ impl Status {
     pub(crate) fn unknown(name: ServerName, started_at: Timestamp) -> Self {
         Self {
             name,
+            new_key: None,
             health: Health::Ready,
             is_current: false,
             time: started_at,

@@ -41,6 +41,10 @@ pub enum Cause {
     /// A recovery awaits a peer that may take long or never answer, because of how it is reached.
     /// [`Route::Direct`] here means a relay that this server has no address for.
     RecoveryAwaitsDistantPeer { peer: ServerName, route: Route },
+    /// This server has replaced a lost one, and these peers may know only the lost server's key.
+    PeersMayLackKey { peers: Vec<ServerName> },
+    /// This server has replaced a lost one, whose streams these servers used. They are not peers.
+    RecoveryAwaitsStrangers { servers: Vec<ServerName> },
     /// An operator has paused applying.
     Paused { inbound: Depth },
     /// The server is stopped with deltas queued.
@@ -81,6 +85,8 @@ pub enum Cause {
     UnusedRelay { peer: ServerName, relay: ServerName, is_peer: bool },
     /// The peer knows this server by a former key that this server has no record of.
     UnknownFormerKey { peer: ServerName },
+    /// A server with an unknown key says that it has replaced the peer.
+    KeyClaimed { peer: ServerName },
     /// What this server keeps for others as a relay fills four fifths of its limit or more.
     RelayStoreNearlyFull { used_bytes: u64, limit_bytes: u64 },
     /// An item that this server should relay is larger than the limit of its whole relay store.

@@ -11,6 +11,7 @@
 
 use std::collections::BTreeMap;
 
+use tidepost_queues::Loss;
 use tidepost_wire::{ServerName, StreamRef};
 
 use super::cause::Cause;
@@ -38,9 +39,44 @@ pub(super) fn of_recovery(status: &Status, settings: &Settings, is_running: bool
     };
     let remedies = vec![meet_peers, Remedy::FinishRecovery];
     let mut found = vec![Finding::blocking(Severity::Error, cause, remedies)];
+    found.extend(of_awaited_strangers(status, settings, awaited));
+    if recovery.cause == Some(Loss::Replaced) {
+        found.extend(of_unheard_peers(status, awaited));
+    }
     let named = status.peers.iter().filter(|peer| awaited.contains(&peer.name)).take(MAX_NAMED);
     found.extend(named.filter_map(|peer| of_awaited_peer(peer, settings)));
     found
+}
+
+/// The finding about the awaited servers that are not peers, which an invite has named.
+fn of_awaited_strangers(
+    status: &Status,
+    settings: &Settings,
+    awaited: &[ServerName],
+) -> Option<Finding> {
+    let is_stranger = |name: &&ServerName| {
+        !settings.peers.contains_key(name) && status.peers.iter().all(|peer| peer.name != **name)
+    };
+    let servers: Vec<_> = awaited.iter().filter(is_stranger).cloned().collect();
+    if servers.is_empty() {
+        return None;
+    }
+    let join =
+        Remedy::JoinAsReplacement { inviters: servers.clone(), own_name: status.name.clone() };
+    Some(Finding::blocking(Severity::Error, Cause::RecoveryAwaitsStrangers { servers }, vec![join]))
+}
+
+/// The finding about the awaited peers that have not been heard since this server got a new key.
+fn of_unheard_peers(status: &Status, awaited: &[ServerName]) -> Option<Finding> {
+    let key = status.new_key?.into();
+    let unheard = status.peers.iter().filter(|peer| peer.heard.is_none());
+    let peers: Vec<_> =
+        unheard.map(|peer| peer.name.clone()).filter(|name| awaited.contains(name)).collect();
+    if peers.is_empty() {
+        return None;
+    }
+    let set_key = Remedy::SetKeyAt { peers: peers.clone(), own_name: status.name.clone(), key };
+    Some(Finding::blocking(Severity::Warning, Cause::PeersMayLackKey { peers }, vec![set_key]))
 }
 
 /// A note on an awaited peer for which bringing up a link is not the remedy.

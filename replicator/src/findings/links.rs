@@ -39,6 +39,14 @@ pub(super) fn of_twins(peer: &PeerStatus) -> impl Iterator<Item = Finding> {
     })
 }
 
+/// The finding that a server with another key says it has replaced `peer`, if one does.
+pub(super) fn of_claimed_key(peer: &PeerStatus) -> Option<Finding> {
+    let key = peer.claimed_key?.into();
+    let cause = Cause::KeyClaimed { peer: peer.name.clone() };
+    let remedies = vec![Remedy::SetKeyIfConfirmed { peer: peer.name.clone(), key }];
+    Some(Finding::advisory(Severity::Warning, cause, remedies).about(&peer.name))
+}
+
 /// The finding about the link to `peer`, unless that link is up and keeps pace.
 pub(super) fn of_link(status: &Status, settings: &Settings, peer: &PeerStatus) -> Option<Finding> {
     let name = || peer.name.clone();
@@ -52,7 +60,11 @@ pub(super) fn of_link(status: &Status, settings: &Settings, peer: &PeerStatus) -
             Finding::blocking(severity, cause, vec![Remedy::ReleasePeer { peer: name() }])
         }
         LinkState::Refused => {
-            let remedies = vec![Remedy::SendKey { peer: name(), own_name: status.name.clone() }];
+            let own_name = status.name.clone();
+            let remedies = vec![match status.new_key {
+                Some(key) => Remedy::SetKeyAt { peers: vec![name()], own_name, key: key.into() },
+                None => Remedy::SendKey { peer: name(), own_name },
+            }];
             Finding::blocking(Severity::Error, Cause::LinkRefused(outage(peer)), remedies)
         }
         LinkState::Stalled => {

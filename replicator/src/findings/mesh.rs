@@ -49,7 +49,13 @@ pub(super) fn of_former_keys(status: &Status) -> Vec<Finding> {
     }
     let finding = |peer: &PeerStatus| {
         let cause = Cause::UnknownFormerKey { peer: peer.name.clone() };
-        let remedies = vec![Remedy::AddFormerKeys { keys: peer.forgotten_keys.clone() }];
+        let remedies = vec![
+            Remedy::JoinAsReplacement {
+                inviters: vec![peer.name.clone()],
+                own_name: status.name.clone(),
+            },
+            Remedy::AddFormerKeys { keys: peer.forgotten_keys.clone() },
+        ];
         Finding::blocking(Severity::Error, cause, remedies).about(&peer.name)
     };
     status.peers.iter().filter(|peer| !peer.forgotten_keys.is_empty()).map(finding).collect()

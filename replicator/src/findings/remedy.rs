@@ -70,6 +70,12 @@ pub enum Remedy {
     AskPeer { peer: ServerName },
     /// Have the operator of `peer` add this server's key under `own_name`.
     SendKey { peer: ServerName, own_name: ServerName },
+    /// At each of `peers`, set this key for the server `own_name`.
+    SetKeyAt { peers: Vec<ServerName>, own_name: ServerName, key: Box<PublicKey> },
+    /// Set this key for the peer, if the peer's operator confirms that it is theirs.
+    SetKeyIfConfirmed { peer: ServerName, key: Box<PublicKey> },
+    /// At each of `inviters`, make an invite to replace `own_name`, and join by it here.
+    JoinAsReplacement { inviters: Vec<ServerName>, own_name: ServerName },
     /// Put these into `Settings::former_keys`, if they were this server's.
     AddFormerKeys { keys: Vec<PublicKey> },
     /// Say how long the peer may be away, so that such waits raise no warning.

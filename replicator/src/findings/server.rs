@@ -32,6 +32,7 @@ pub fn of_server(status: &Status, settings: &Settings, is_running: bool) -> Vec<
     if status.is_current {
         for peer in &status.peers {
             found.extend(links::of_twins(peer));
+            found.extend(links::of_claimed_key(peer));
             found.extend(of_path(status, settings, peer, is_running));
             found.extend(of_quota(status, &peer.name, peer.outbound + peer.unsettled));
             found.extend(of_kept(peer, settings));

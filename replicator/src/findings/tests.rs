@@ -50,6 +50,7 @@ impl Server {
             name: name(peer),
             link: LinkState::Up,
             key,
+            claimed_key: None,
             forgotten_keys: Vec::new(),
             live: true,
             heard: None,

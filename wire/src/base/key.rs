@@ -26,7 +26,7 @@ use super::name::ServerName;
 use super::text_form::{TextError, TextForm};
 
 /// The text form of a public key, which starts with `tp1`.
-const KEY_TEXT: TextForm = TextForm { kind: "tp", check_bytes: 3 };
+const KEY_TEXT: TextForm = TextForm { kind: "tp", format: 1, check_bytes: 3 };
 /// The start of every PEM block that Tidepost defines. A later format uses other labels after this
 /// prefix, which is how this release recognises a newer key file.
 const OWN_BLOCK: &str = "-----BEGIN TIDEPOST ";
@@ -202,6 +202,13 @@ impl SecretKey {
         }
         lost.merge(&self.lineage);
         lost
+    }
+
+    /// This key at a server `name` that takes the place of one which had the `former` keys, newest
+    /// first. Its lineage then names them, so that its key file keeps them through a loss of data.
+    pub fn replacing(&self, name: &ServerName, former: &[PublicKey]) -> Self {
+        let others: Vec<_> = former.iter().copied().filter(|key| *key != self.public()).collect();
+        Self { lineage: self.lineage_from(name, &others), ..self.clone() }
     }
 
     /// Reads a key file: a PKCS#8 private key, and after a rotation the block with its lineage.

@@ -47,6 +47,8 @@ pub const ANSWER_RUNS: usize = 4096;
 pub const PATTERNS: usize = 1024;
 /// The most former keys that a server's lineage of key rotations names.
 pub const FORMER_KEYS: usize = 256;
+/// The most other servers that an invite to replace a server names.
+pub const INVITE_SERVERS: usize = 256;
 /// The most bytes in one item that relays carry: the largest run, with its proofs.
 pub const ITEM_BYTES: usize = RUN_BYTES + 128 * KIB;
 /// The most bytes in the body of one announcement, a signed status that relays pass on.

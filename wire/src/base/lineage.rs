@@ -123,6 +123,19 @@ impl Lineage {
         keys.split_off(known.len())
     }
 
+    /// Whether some step is from a key that was lost. No signature is checked.
+    pub fn has_lost_key(&self) -> bool {
+        self.0.iter().any(|step| step.by_old.is_none())
+    }
+
+    /// The newest key, if it names `pinned` among the keys that came before it. Anyone can make a
+    /// key that does, so this is only a claim, for an operator to check.
+    pub fn claimant(&self, name: &ServerName, pinned: &PublicKey) -> Option<PublicKey> {
+        let newest = self.0.last()?.new;
+        let history = (newest != *pinned).then(|| self.key_history(name, newest))?;
+        history.former.contains(pinned).then_some(history.present)
+    }
+
     /// Works out the present and former keys of the server `name`, for a peer that trusts `pinned`.
     ///
     /// The walks forwards and backwards each stop at the first bad signature, so a forged lineage

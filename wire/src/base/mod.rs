@@ -4,8 +4,7 @@
 //! - `hash` and `merkle` build what is hashed and signed.
 //! - `key` has a server's keys, and `lineage` the signed chain of their rotations.
 //! - `name` and `id` have the validated names and the numeric identifiers.
-//! - `invite` has the codes with which servers join each other, and `text_form` the text of those
-//!   codes and of public keys.
+//! - `text_form` has the text of public keys and invites.
 //!
 //! These values are stored on disk and read by other releases, so a released encoding never
 //! changes. The folder does no I/O, and imports nothing from the rest of the crate.
@@ -13,7 +12,6 @@
 pub(crate) mod codec;
 pub(crate) mod hash;
 pub(crate) mod id;
-pub(crate) mod invite;
 pub(crate) mod key;
 pub mod limits;
 pub(crate) mod lineage;

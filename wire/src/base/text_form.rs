@@ -11,13 +11,12 @@ use data_encoding::BASE32_NOPAD;
 
 use super::hash::Hash;
 
-/// The format digit that this release writes and reads.
-const FORMAT: u32 = 1;
-
 /// The text form of one kind of value.
 pub(crate) struct TextForm {
     /// The prefix, in lower case.
     pub(crate) kind: &'static str,
+    /// The digit after the prefix.
+    pub(crate) format: u32,
     /// How many bytes of the value's hash follow it as the checksum.
     pub(crate) check_bytes: usize,
 }
@@ -26,7 +25,7 @@ pub(crate) struct TextForm {
 pub(crate) enum TextError {
     /// The text does not start with this kind's prefix and a format digit.
     OtherKind,
-    /// The text has this format, which a later release wrote.
+    /// The text has this format, which is later than the one asked for.
     Newer(u32),
     /// The base32 or the checksum is wrong.
     Mistyped,
@@ -35,7 +34,8 @@ pub(crate) enum TextError {
 impl TextForm {
     pub(crate) fn write(&self, f: &mut fmt::Formatter<'_>, bytes: &[u8]) -> fmt::Result {
         let checked = [bytes, &Hash::of(bytes).0[..self.check_bytes]].concat();
-        write!(f, "{}{FORMAT}{}", self.kind, BASE32_NOPAD.encode(&checked).to_ascii_lowercase())
+        let digits = BASE32_NOPAD.encode(&checked).to_ascii_lowercase();
+        write!(f, "{}{}{digits}", self.kind, self.format)
     }
 
     /// Returns the value's bytes, without the checksum. Letter case is ignored.
@@ -43,8 +43,8 @@ impl TextForm {
         let text = text.to_ascii_lowercase();
         let mut rest = text.strip_prefix(self.kind).ok_or(TextError::OtherKind)?.chars();
         match rest.next().and_then(|digit| digit.to_digit(10)) {
-            Some(FORMAT) => {}
-            Some(format) if format > FORMAT => return Err(TextError::Newer(format)),
+            Some(format) if format == self.format => {}
+            Some(format) if format > self.format => return Err(TextError::Newer(format)),
             _ => return Err(TextError::OtherKind),
         }
         let digits = rest.as_str().to_ascii_uppercase();

@@ -14,10 +14,10 @@ use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
 use super::capability::{Capabilities, Introduction, Twins};
+use super::invite::{JoinRequest, Joining};
 use crate::base::codec::{Malformed, at_most, ensure, read_framed, write_framed};
 use crate::base::hash::Hash;
 use crate::base::id::{DeltaId, LaneId, Position};
-use crate::base::invite::{JoinRequest, Joining};
 use crate::base::key::PublicKey;
 use crate::base::limits;
 use crate::base::lineage::Lineage;

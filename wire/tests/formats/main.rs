@@ -228,6 +228,14 @@ proptest! {
     }
 
     #[test]
+    fn an_invite_reads_back_whole_or_not_at_all(invite in invite(), end: Index) {
+        let text = invite.to_string();
+        prop_assert_eq!(text.starts_with("tpi1"), invite.replacement.is_none());
+        prop_assert_eq!(text.parse(), Ok(invite));
+        prop_assert!(text[..end.index(text.len())].parse::<Invite>().is_err());
+    }
+
+    #[test]
     fn a_name_with_any_part_starred_out_matches_it(name in stream(), from: Index, to: Index) {
         let characters: Vec<_> = name.as_str().chars().collect();
         let [from, to] = [from, to].map(|at| at.index(characters.len() + 1));

@@ -394,6 +394,28 @@ fn erasures() -> impl Strategy<Value = Vec<Erasure>> {
     vec(erasure, 0..3)
 }
 
+/// An invite to become a peer, or to replace one.
+pub(crate) fn invite() -> impl Strategy<Value = Invite> {
+    let key = || any::<[u8; 32]>().prop_map(|seed| SecretKey::from_seed(seed).public());
+    let terms = (patterns(), patterns(), patterns(), patterns(), any::<bool>()).prop_map(
+        |(read, append, write, follow, follows_from_now)| Terms {
+            grants: Grants { read, append, write },
+            follow,
+            follows_from_now,
+        },
+    );
+    let replacement = (vec(key(), 0..3), vec(server(), 0..3), terms)
+        .prop_map(|(former_keys, others, terms)| Replacement { former_keys, others, terms });
+    let replacement = proptest::option::of(replacement);
+    (server(), key(), "[a-z.:0-9]{0,20}", server(), any::<[u8; 16]>(), replacement).prop_map(
+        |(inviter, key, address, guest, secret, replacement)| {
+            let mut invite = Invite::new(inviter, key, address, guest, secret);
+            invite.replacement = replacement;
+            invite
+        },
+    )
+}
+
 fn hello() -> impl Strategy<Value = Hello> {
     let lane = (any::<u64>(), number(), number()).prop_map(|(lane, a, b)| LaneOffer {
         lane: LaneId(lane),

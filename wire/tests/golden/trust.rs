@@ -18,6 +18,14 @@ pub(crate) fn check(samples: &mut Samples) {
     samples.text("word/south", south_key().public());
     samples.text("word/north", north_key().public());
     samples.text("word/invite", invite());
+    let mut replacing = invite();
+    let grants = Grants { read: vec![Pattern::all()], ..Grants::default() };
+    replacing.replacement = Some(Replacement {
+        former_keys: vec![south_key().public()],
+        others: vec![of("east")],
+        terms: Terms { grants, follow: vec![of("prices/*")], follows_from_now: true },
+    });
+    samples.text("word/invite-to-replace", replacing);
     let address = "a.example:7402".into();
     let key = north_key().public();
     samples.text(

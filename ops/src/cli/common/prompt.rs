@@ -10,8 +10,9 @@ use crate::base::output::tell;
 use crate::base::text;
 use crate::client::Client;
 
-/// The most that is read as an invite. None comes near this, however its lines were wrapped.
-const MAX_INVITE_BYTES: u64 = 64 << 10;
+/// The most that is read as an invite. Even one to replace a server, which lists keys, names and
+/// grants, stays below this.
+const MAX_INVITE_BYTES: u64 = 4 << 20;
 
 /// Asks on the terminal, and fails unless the answer is yes. If the command has opened a stopped
 /// server's data, that is closed first, since the user may take any time to answer and the server

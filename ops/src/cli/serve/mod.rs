@@ -74,8 +74,8 @@ pub(super) async fn run(home: Home, args: ServeArgs) -> Result<()> {
 
     let certificate = config.api.tls.as_ref().map(Certificate::load).transpose()?;
     let monitor = Arc::new(Monitor::new(config.node.name.clone()));
-    let peer_joined = Arc::new(Notify::new());
-    let observer = observer(monitor.clone(), peer_joined.clone());
+    let peers_changed = Arc::new(Notify::new());
+    let observer = observer(monitor.clone(), peers_changed.clone());
     let metrics_are_local =
         config.metrics_listen.0.is_some_and(|address| address.ip().is_loopback());
     let monitor_routes = monitor.clone().router(metrics_are_local);
@@ -94,7 +94,7 @@ pub(super) async fn run(home: Home, args: ServeArgs) -> Result<()> {
         certificate,
         monitor,
         observer,
-        peer_joined,
+        peers_changed,
         systemd,
     };
     if config.cluster.is_some() {
@@ -104,13 +104,13 @@ pub(super) async fn run(home: Home, args: ServeArgs) -> Result<()> {
     }
 }
 
-/// An observer that gives every event to the monitor, and notifies `peer_joined` when a server
-/// becomes a peer by invite.
-fn observer(monitor: Arc<Monitor>, peer_joined: Arc<Notify>) -> Observer {
+/// An observer that gives every event to the monitor, and notifies `peers_changed` when a server
+/// becomes a peer by invite, or a peer changes its key.
+fn observer(monitor: Arc<Monitor>, peers_changed: Arc<Notify>) -> Observer {
     Arc::new(move |event: &Event| {
         monitor.observe(event);
-        if matches!(event, Event::Joined { .. }) {
-            peer_joined.notify_one();
+        if matches!(event, Event::Joined { .. } | Event::KeyChanged { .. }) {
+            peers_changed.notify_one();
         }
     })
 }

@@ -48,9 +48,9 @@ pub(super) struct Process {
     pub(super) monitor: Arc<Monitor>,
     /// The callback that gives the replicator's events to `monitor`.
     pub(super) observer: Observer,
-    /// Notified whenever there may be a peer that has joined by invite and is not yet in the
-    /// configuration file.
-    pub(super) peer_joined: Arc<Notify>,
+    /// Notified whenever there may be a peer that has joined by invite or changed its key, and
+    /// that only the data knows of.
+    pub(super) peers_changed: Arc<Notify>,
     pub(super) systemd: Systemd,
 }
 
@@ -117,17 +117,18 @@ impl Process {
     }
 
     /// The background work for an open server: logging its backlog, and writing each peer that has
-    /// joined by invite into the configuration file. It never ends.
+    /// joined by invite, and each new key, into the files outside `data/`. It never ends.
     pub(super) async fn run_server_upkeep(&self, server: &Server) {
-        let record_joined_peers = async {
+        let record_peers = async {
             loop {
                 if let Err(why) = server.adopt_guests().await {
                     warn!("{why:#}; mend that and reload, or add its table to the file yourself");
                 }
-                self.peer_joined.notified().await;
+                server.keep_peer_keys().await;
+                self.peers_changed.notified().await;
             }
         };
-        let _: (_, Infallible) = tokio::join!(log_backlog(&server.node), record_joined_peers);
+        let _: (_, Infallible) = tokio::join!(log_backlog(&server.node), record_peers);
     }
 
     /// Runs `reload`, which applies a new configuration to the server and gives it. This then
@@ -150,7 +151,7 @@ impl Process {
         };
         self.systemd.notify(&[NotifyState::Ready, NotifyState::Status(&status)]);
         // If the file could not take a peer that had joined, it may have been mended now.
-        self.peer_joined.notify_one();
+        self.peers_changed.notify_one();
     }
 
     /// Ends a reload that has succeeded so far, and gives the status line for systemd.

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
+use tidepost_wire::SecretKey;
 use tokio::task::block_in_place;
 
 use crate::base::random::random_bytes;
@@ -34,6 +35,19 @@ pub(crate) async fn rotate(State(server): State<Arc<Server>>) -> Answer<Rotated>
 /// Does the rotation, with the key locked against backups and other rotations.
 async fn replace(server: &Server) -> Result<Rotated, Problem> {
     let mut key = server.key.lock().await;
+    let former = key.public();
+    let new = key.rotated(&server.config().node.name, random_bytes().map_err(Problem::conflict)?);
+    install(server, &mut key, new).await?;
+    tracing::info!("an operator rotated the key to {}; take a new backup", key.public());
+    Ok(Rotated { key: key.public().to_string(), former_key: Some(former.to_string()) })
+}
+
+/// Stores `new` and puts it in force in place of `key`, which is the server's and is locked.
+pub(super) async fn install(
+    server: &Server,
+    key: &mut SecretKey,
+    new: SecretKey,
+) -> Result<(), Problem> {
     let home = &server.home;
     let former = key.public();
     // A valid key that somebody else has put in the file must not be overwritten. A file that
@@ -45,14 +59,11 @@ async fn replace(server: &Server) -> Result<Rotated, Problem> {
             path.display()
         )));
     }
-    let new = key.rotated(&server.config().node.name, random_bytes().map_err(Problem::conflict)?);
     if let Some(member) = &server.member {
         member.share_key(&server.node, &new).await.map_err(Problem::not_in_force)?;
     }
     block_in_place(|| home.replace_key(&new)).map_err(Problem::conflict)?;
     *key = new.clone();
     let late = "the new key is in server.key, and comes into force with the next start or rotation";
-    server.node.rotate_key(new).await.map_err(|error| Problem::from(error).and(late))?;
-    tracing::info!("an operator rotated the key to {}; take a new backup", key.public());
-    Ok(Rotated { key: key.public().to_string(), former_key: Some(former.to_string()) })
+    server.node.rotate_key(new).await.map_err(|error| Problem::from(error).and(late))
 }

@@ -1,8 +1,8 @@
 //! The handlers under `/v1/admin`, which the operator's commands call.
 //!
 //! - `status`, `streams` and `verify` report on the server; `streams` also deletes a local copy.
-//! - `peers`, `invites`, `tokens` and `key` change whom the server trusts and its own key, and so
-//!   write `tidepost.toml` or `server.key`.
+//! - `peers`, `invites`, `join`, `tokens` and `key` change whom the server trusts and its own key,
+//!   and so write `tidepost.toml` or `server.key`.
 //! - `links` and `queue` control the connections to other servers and the writes that are queued.
 //! - `backup` and `bundles` stream data out as files, and `bundles` takes such a file in.
 //! - `recovery` repairs lost or damaged data, and `retention` frees space.
@@ -17,6 +17,7 @@ pub(crate) mod backup;
 pub(crate) mod bundles;
 pub(crate) mod cluster;
 pub(crate) mod invites;
+pub(crate) mod join;
 pub(crate) mod key;
 pub(crate) mod links;
 pub(crate) mod peers;

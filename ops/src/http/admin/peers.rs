@@ -117,6 +117,9 @@ pub(super) async fn apply(
     }
     let changed = block_in_place(|| edit(&server.home, change)).map_err(Problem::conflict)?;
     server.reload().await.map_err(Problem::not_in_force)?;
+    if change.key.is_some() {
+        server.keep_peer_keys().await;
+    }
     Ok(changed)
 }
 
@@ -134,7 +137,7 @@ pub(super) async fn answer(
     let mut warnings = findings::unused_relay_warnings(&config.node, Some(name));
     if key.is_some_and(|key| key != peer.key) {
         warnings.push(format!(
-            "{name} has rotated away from that key, so the one in force stays {}",
+            "{name} has rotated away from that key or been replaced, so the one in force stays {}",
             peer.key
         ));
     }

@@ -12,7 +12,7 @@ use utoipa_axum::routes;
 
 use super::openapi;
 use crate::http::admin::{
-    backup, bundles, cluster, invites, key, links, peers, queue, recovery, retention, status,
+    backup, bundles, cluster, invites, join, key, links, peers, queue, recovery, retention, status,
     streams, tokens, verify,
 };
 use crate::http::response::problem::Problem;
@@ -52,7 +52,7 @@ pub(super) fn described_routes() -> OpenApiRouter<Arc<Server>> {
         .routes(routes!(links::hold))
         .routes(routes!(links::release))
         .routes(routes!(invites::invite))
-        .routes(routes!(invites::join))
+        .routes(routes!(join::join))
         .routes(routes!(key::rotate))
         .routes(routes!(bundles::export))
         .routes(routes!(bundles::import))

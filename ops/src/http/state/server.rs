@@ -24,7 +24,7 @@ use super::read_budget::ReadBudget;
 use crate::base::home::{Home, Lock};
 use crate::base::user::as_invoker;
 use crate::cluster::{Member, files};
-use crate::config::{self, Config, Listen, Override};
+use crate::config::{self, Config, LearnedKeys, Listen, Override};
 use crate::findings;
 use crate::migration::migrate;
 use crate::schema::{PeerChange, StatusBody};
@@ -105,7 +105,8 @@ impl Server {
             }
         }
         let key = home.key()?;
-        let mut options = Options::new(home.data(), key.clone(), config.node.clone());
+        let settings = LearnedKeys::load(&home)?.applied_to(&config.node);
+        let mut options = Options::new(home.data(), key.clone(), settings);
         options.mode = mode;
         options.listener = listener;
         options.observer = observer.clone();
@@ -222,6 +223,41 @@ impl Server {
         if guests.is_empty() { Ok(()) } else { self.put_in_force().await }
     }
 
+    /// Copies what the node has learned of its peers' keys to `peer-keys.json`, where it outlives
+    /// `data/`. The key of a peer that has been replaced goes into the configuration file too,
+    /// because no signature leads to it from the key that is there. A failure is only logged, since
+    /// the keys are in force all the same, and the next call tries again.
+    pub(crate) async fn keep_peer_keys(&self) {
+        if self.mode != Mode::Inspect
+            && let Err(why) = self.write_peer_keys().await
+        {
+            tracing::warn!("{why:#}; mend that, and start or reload the server");
+        }
+    }
+
+    async fn write_peer_keys(&self) -> Result<()> {
+        let _turn = self.reloading.lock().await;
+        // While the data cannot be opened, nothing is learned.
+        let Ok(peers) = self.node.peer_keys().await else { return Ok(()) };
+        let written = LearnedKeys::load(&self.home)?;
+        let mut learned = written.clone();
+        for (name, keys) in &peers {
+            learned.learn(name, keys.present, &[&keys.rotated[..], &keys.replaced].concat());
+        }
+        if learned != written {
+            block_in_place(|| learned.save(&self.home))
+                .context("a peer has a new key, which is known only in data/")?;
+        }
+        let mut is_edited = false;
+        for (name, peer) in &self.config().node.peers {
+            if let Some(keys) = peers.get(name).filter(|keys| keys.replaced.contains(&peer.key)) {
+                is_edited |= block_in_place(|| config::replace_peer_key(&self.home, name, keys))
+                    .with_context(|| format!("{name} has a new key, which tidepost.toml lacks"))?;
+            }
+        }
+        if is_edited { self.put_in_force().await } else { Ok(()) }
+    }
+
     /// Removes a guest, which is in no file that could be edited.
     pub(crate) async fn dismiss(
         &self,
@@ -246,10 +282,11 @@ impl Server {
         // that a running server cannot make.
         let new = Config::parse(&self.home.config, &text, &self.overrides)?
             .reloaded_over(&self.config())?;
+        let settings = LearnedKeys::load(&self.home)?.applied_to(&new.node);
         if let Some(member) = &self.member {
             member.share_config(&self.node, &new, text).await?;
         }
-        self.node.configure(new.node.clone()).await?;
+        self.node.configure(settings).await?;
         *self.config.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(new);
         Ok(())
     }

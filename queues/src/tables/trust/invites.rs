@@ -9,6 +9,7 @@
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Era, Grants, Hash, PublicKey, ServerName};
 
+use super::replacement::replacing_invite;
 use crate::base::error::Result;
 use crate::base::table::{Key, Table};
 use crate::engine::clock::SteadyTime;
@@ -77,14 +78,18 @@ impl TrustTables<'_> {
 
     pub fn remove_invite(&mut self, id: &Hash) {
         self.delete(open().bytes(id.as_bytes()));
+        self.delete(replacing_invite(id));
     }
 
-    /// Spends an invite, and makes the server with `key` a guest. Both are in one transaction, so a
-    /// crash leaves both or neither.
-    pub fn use_invite(&mut self, OpenInvite { id, guest, grants, .. }: OpenInvite, key: PublicKey) {
-        self.remove_invite(&id);
-        self.put(used(&id), &(guest.clone(), key));
-        self.put(guests().server(&guest), &Guest { name: guest, key, grants });
+    /// Records that the server with `key` has used an invite. The caller makes it a peer in the
+    /// same transaction, so a crash leaves both or neither.
+    pub fn use_invite(&mut self, invite: &OpenInvite, key: PublicKey) {
+        self.remove_invite(&invite.id);
+        self.put(used(&invite.id), &(invite.guest.clone(), key));
+    }
+
+    pub fn add_guest(&mut self, guest: &Guest) {
+        self.put(guests().server(&guest.name), guest);
     }
 
     /// Deletes a guest's row. The record that it used its invite stays.

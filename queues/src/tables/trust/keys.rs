@@ -4,8 +4,8 @@
 //! Connections and relayed traffic are accepted only under a server's present key. But history that
 //! an earlier key signed stays for ever and must still verify, so keys are never forgotten. Keys
 //! come from the configuration, and from lineages, the signed chains of key rotations that the
-//! caller has verified. Once a server has rotated away from a key, nothing makes that key its
-//! present one again.
+//! caller has verified. Once a server has rotated away from a key, or has been replaced by one with
+//! another key, nothing makes the old key its present one again.
 
 use std::collections::BTreeMap;
 
@@ -67,6 +67,11 @@ fn keyrings() -> Key<Keyring> {
     Key::new(Table::Keys)
 }
 
+/// The key of the row with all the keys that `server` had before it was last replaced.
+fn replaced_keys(server: &ServerName) -> Key<Vec<PublicKey>> {
+    Key::new(Table::ReplacedKeys).server(server)
+}
+
 impl Keyring {
     /// Moves or adds `key` to the front of the keys.
     fn make_present(&mut self, key: PublicKey) {
@@ -86,6 +91,17 @@ impl Rows {
             .collect())
     }
 
+    /// The keys that `server` had before an invite last replaced it.
+    pub fn replaced_keys(&self, server: &ServerName) -> Result<Vec<PublicKey>> {
+        Ok(self.get(replaced_keys(server))?.unwrap_or_default())
+    }
+
+    /// Whether `key` can never again be the present key of `server`.
+    pub fn is_key_retired(&self, server: &ServerName, key: &PublicKey) -> Result<bool> {
+        let ring = self.get(keyrings().server(server))?.unwrap_or_default();
+        Ok(ring.superseded.contains(key) || self.replaced_keys(server)?.contains(key))
+    }
+
     /// Checks that the server `name` has run on these rows with `key`, if it has run on them at
     /// all.
     pub fn check_own_key(&self, name: &ServerName, key: &PublicKey) -> Result<()> {
@@ -97,7 +113,7 @@ impl Rows {
 }
 
 impl TrustTables<'_> {
-    /// Makes each configured key its server's present one, unless it is superseded. Returns all the
+    /// Makes each configured key its server's present one, unless it is retired. Returns all the
     /// keys that these servers have had.
     pub fn learn_keys(
         &mut self,
@@ -106,7 +122,7 @@ impl TrustTables<'_> {
         let mut known = KnownKeys::default();
         for (server, key) in given {
             let mut ring = self.get(keyrings().server(&server))?.unwrap_or_default();
-            if ring.keys.first() != Some(&key) && !ring.superseded.contains(&key) {
+            if ring.keys.first() != Some(&key) && !self.is_key_retired(&server, &key)? {
                 ring.make_present(key);
                 self.put_lazily(keyrings().server(&server), &ring);
                 // A first key can be read from the configuration again, but a former one cannot.
@@ -119,11 +135,21 @@ impl TrustTables<'_> {
         Ok(known)
     }
 
+    /// Makes `key` the present key of `server`, and retires all its others. They still verify
+    /// history.
+    pub fn replace_key(&mut self, server: &ServerName, key: PublicKey) -> Result<()> {
+        let mut ring = self.get(keyrings().server(server))?.unwrap_or_default();
+        ring.make_present(key);
+        self.put(replaced_keys(server), &ring.keys[1..].to_vec());
+        self.put(keyrings().server(server), &ring);
+        Ok(())
+    }
+
     /// Stores what a verified lineage has proved of `server`. Returns whether any of it was new.
     pub fn learn_descent(&mut self, server: &ServerName, descent: &KeyHistory) -> Result<bool> {
         let old = self.get(keyrings().server(server))?.unwrap_or_default();
         let mut ring = old.clone();
-        if ring.superseded.contains(&descent.present) {
+        if self.is_key_retired(server, &descent.present)? {
             return Ok(false);
         }
         ring.make_present(descent.present);

@@ -7,11 +7,11 @@
 //! hold.
 
 use tidepost_queues::Result;
-use tidepost_wire::{Goodbye, Lineage, SecretKey};
+use tidepost_wire::{Goodbye, Hash, Lineage, Replacement, SecretKey, ServerName};
 
 use super::Core;
 use crate::server::core::admin::{
-    Reconfiguration, known_lineages, reconfigure_peers, send_new_lineages,
+    Reconfiguration, accept_replacement, known_lineages, reconfigure_peers, send_new_lineages,
 };
 
 impl Core {
@@ -60,21 +60,37 @@ impl Core {
     /// the old key is signed again whenever it is sent.
     pub(super) fn rekey(&mut self, key: SecretKey) -> Result<()> {
         self.seal_all()?;
+        self.env.key = key;
+        self.store.request_commit();
+        for peer in self.peers.present.values_mut() {
+            peer.queues.outbox.note_key(&self.env);
+        }
+        self.restart_links("this server has a new key");
+        self.configure()
+    }
+
+    /// Takes the place of the lost server that the invite `id` describes.
+    pub(super) fn replace(
+        &mut self,
+        id: &Hash,
+        inviter: ServerName,
+        replacement: Replacement,
+    ) -> Result<()> {
+        self.seal_all()?;
+        let Self { store, env, out, .. } = self;
+        if !accept_replacement(store, env, out, id, inviter, replacement)? {
+            return Ok(());
+        }
+        self.restart_links("this server replaces one that was lost");
+        self.configure()
+    }
+
+    /// Ends every connection for this `cause`, and dials again at once.
+    fn restart_links(&mut self, cause: &str) {
         let Self { store, env, out, peers, shared, .. } = self;
-        env.key = key;
-        store.request_commit();
         for peer in peers.present.values_mut() {
-            peer.leave(
-                &mut store.origin(),
-                env,
-                out,
-                shared,
-                Goodbye::Leaving,
-                "this server has a new key",
-            );
-            peer.queues.outbox.note_key(env);
+            peer.leave(&mut store.origin(), env, out, shared, Goodbye::Leaving, cause);
             peer.retry(env.elapsed());
         }
-        self.configure()
     }
 }

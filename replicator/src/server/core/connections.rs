@@ -15,7 +15,7 @@ use tidepost_wire::{Frame, Goodbye, JoinRequest, Joining, Malformed, PublicKey, 
 
 use super::Core;
 use crate::api::Event;
-use crate::server::core::admin::{JoinResult, admit_guest};
+use crate::server::core::admin::{JoinResult, Trust, admit_guest};
 use crate::server::core::base::{Connected, ConnectionId, Effect, Effects, Env, ImmediateFrame};
 use crate::server::core::mesh::{LinkTraffic, LocalQueues};
 use crate::server::core::peer::Peer;
@@ -40,7 +40,7 @@ impl Core {
         {
             return peer.connected(&mut store.origin(), env, out, new);
         }
-        let goodbye = turn_away(env, out, &new.key);
+        let goodbye = turn_away(env, out, &self.trust, &new.key);
         out.close_with(new.connection, goodbye);
         Ok(())
     }
@@ -124,9 +124,9 @@ impl Core {
             Some(Frame::Join(request)) => Frame::Joined(self.join(&request, key)?),
             Some(Frame::Lineage(lineage)) => {
                 self.learn_lineage(lineage)?;
-                Frame::Goodbye(turn_away(&self.env, &mut self.out, key))
+                Frame::Goodbye(turn_away(&self.env, &mut self.out, &self.trust, key))
             }
-            _ => Frame::Goodbye(turn_away(&self.env, &mut self.out, key)),
+            _ => Frame::Goodbye(turn_away(&self.env, &mut self.out, &self.trust, key)),
         };
         self.out.after_sync(&self.store, Effect::SendLast(connection, answer));
         Ok(())
@@ -147,7 +147,7 @@ impl Core {
 
 /// Reports a connection under an unknown key, and gives the goodbye that tells its operator what to
 /// do. A stranger that has just proved to be a peer with a new key is only told to dial again.
-fn turn_away(env: &Env, out: &mut Effects, key: &PublicKey) -> Goodbye {
+fn turn_away(env: &Env, out: &mut Effects, trust: &Trust, key: &PublicKey) -> Goodbye {
     let peers = &env.settings.peers;
     if peers.values().any(|peer| peer.key == *key) {
         return Goodbye::Leaving;
@@ -160,6 +160,8 @@ fn turn_away(env: &Env, out: &mut Effects, key: &PublicKey) -> Goodbye {
             "it knows this server by a later key than {key}; \
              run `tidepost peer set --key` there after `tidepost key rotate` here"
         )
+    } else if let Some(name) = trust.claimed_by(key) {
+        format!("it knows {name} only by an earlier key")
     } else {
         format!("it has no peer with the key {key}; run `tidepost peer add` there")
     })

@@ -11,7 +11,8 @@ use tidepost_queues::Result;
 use super::Core;
 use crate::server::core::admin::{
     AmendRequest, InviteRequest, RepairRequest, TrimRequest, abandon_former_peer, amend_deltas,
-    cancel_repair, create_invite, start_repair, stop_awaiting_absent_peers, trim_on_request,
+    cancel_repair, create_invite, describe_lost_peer, start_repair, stop_awaiting_absent_peers,
+    trim_on_request,
 };
 use crate::server::core::base::{Input, Now, Reply, Ticket};
 use crate::server::core::maintenance::{FollowerProgress, forget_copy, report_read};
@@ -73,9 +74,14 @@ impl Core {
                 self.configure()?;
             }
             Input::Rekey(key) => self.rekey(*key)?,
-            Input::Invite { ticket, id, guest, grants, valid_for } => {
-                let request = InviteRequest { ticket, id, guest, grants, valid_for };
+            Input::Invite { ticket, id, guest, grants, valid_for, replaces } => {
+                let describe = || describe_lost_peer(store, env, &self.mesh, &guest);
+                let replacement = replaces.then(describe).transpose()?;
+                let request = InviteRequest { ticket, id, guest, grants, valid_for, replacement };
                 create_invite(&mut store.trust(), env, out, request)?;
+            }
+            Input::Replace { id, inviter, replacement } => {
+                self.replace(&id, inviter, *replacement)?
             }
             Input::Dismiss(name) => {
                 store.trust().remove_guest(&name);
@@ -174,6 +180,7 @@ fn writes_without_reply(input: &Input) -> bool {
     matches!(
         input,
         Input::Dismiss(_)
+            | Input::Replace { .. }
             | Input::GiveUp(_)
             | Input::FinishRecovery
             | Input::Share(_)

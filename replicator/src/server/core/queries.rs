@@ -13,11 +13,15 @@
 //! which fixes its place, and then *commits* it to its disk. A follower may have the run in
 //! between.
 
+use std::collections::BTreeMap;
+
 use tidepost_queues::{KnownKeys, Result, Rows};
-use tidepost_wire::{DeltaId, Lineage, Position, Producer, StreamRef};
+use tidepost_wire::{DeltaId, Lineage, Position, Producer, ServerName, StreamRef};
 
 use super::Core;
-use crate::api::{Head, OpenedDelta, QueueBytes, QueuedDelta, Selection, Settings, Status};
+use crate::api::{
+    Head, OpenedDelta, PeerKeys, QueueBytes, QueuedDelta, Selection, Settings, Status,
+};
 use crate::server::core::admin::{
     QueueCursor, StatusSources, committed_head, head_after_change, list_queue_page, open_delta,
     tentative_head,
@@ -40,6 +44,22 @@ impl Core {
     /// Every key that this server and its present peers have had.
     pub fn keys(&self) -> &KnownKeys {
         &self.env.keys
+    }
+
+    /// Each peer's present key, and its retired ones.
+    pub fn peer_keys(&self) -> Result<BTreeMap<ServerName, PeerKeys>> {
+        let known = &self.env.keys;
+        let mut all = BTreeMap::new();
+        for (name, peer) in &self.env.settings.peers {
+            let rotated = known.of(name).iter().filter(|key| known.is_superseded(name, key));
+            let keys = PeerKeys {
+                present: peer.key,
+                rotated: rotated.copied().collect(),
+                replaced: self.store.replaced_keys(name)?,
+            };
+            all.insert(name.clone(), keys);
+        }
+        Ok(all)
     }
 
     /// The signed chain from this server's former keys to its present one.
@@ -79,6 +99,7 @@ impl Core {
             env: &self.env,
             peers: &self.peers,
             mesh: &self.mesh,
+            trust: &self.trust,
             refusals: self.out.refusals(),
             blocked_trims: self.retention.blocked(),
             is_disk_full: self.disk_watch.is_full(),

@@ -1,11 +1,13 @@
 //! The node's calls that change who trusts whom: inviting a server to become a *peer* (a server
-//! whose key this one accepts), joining by an invite, and rotating this server's key.
+//! whose key this one accepts), joining by an invite, replacing a lost server, and rotating this
+//! server's key.
 //!
 //! The methods pass their requests to the protocol's state machine, which keeps invites and keys on
 //! disk. `join` needs no node: it dials the inviter itself, and sends the invite's secret only to
 //! the key in the invite, or to one that a chain of signed rotations (a *lineage*) leads to from
 //! that key.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
@@ -16,7 +18,7 @@ use tidepost_wire::{
 
 use super::Node;
 use super::engine::OpenData;
-use crate::api::{Error, Settings};
+use crate::api::{Error, PeerKeys, Settings};
 use crate::server::core::{Input, Reply};
 use crate::transport::{STRANGER_BYTES, Tls, printable, read_frame, within, write_frame};
 
@@ -40,6 +42,31 @@ impl Node {
         grants: Grants,
         valid_for: Duration,
     ) -> Result<Invite, Error> {
+        let replaces = false;
+        self.open_invite(guest, address, grants, valid_for, replaces).await
+    }
+
+    /// Makes an invite with which a new server can take the place of the peer named `lost`, once
+    /// and within `valid_for`. From then on that peer's former keys are refused, whatever the
+    /// settings say. `address` may be empty.
+    pub async fn invite_replacement(
+        &self,
+        lost: ServerName,
+        address: String,
+        valid_for: Duration,
+    ) -> Result<Invite, Error> {
+        let replaces = true;
+        self.open_invite(lost, address, Grants::default(), valid_for, replaces).await
+    }
+
+    async fn open_invite(
+        &self,
+        guest: ServerName,
+        address: String,
+        grants: Grants,
+        valid_for: Duration,
+        replaces: bool,
+    ) -> Result<Invite, Error> {
         self.check_writable().await?;
         let mut secret = [0; 16];
         getrandom::fill(&mut secret).map_err(|error| StoreError::io("get random bytes", error))?;
@@ -48,7 +75,7 @@ impl Node {
             Ok((name.clone(), data.core.keys().of(name)[0]))
         };
         let (name, key) = self.read_unsynced(identity).await?;
-        let invite = Invite::new(name, key, address, guest.clone(), secret);
+        let mut invite = Invite::new(name, key, address, guest.clone(), secret);
         match self
             .request(|ticket| Input::Invite {
                 ticket,
@@ -56,13 +83,37 @@ impl Node {
                 guest,
                 grants,
                 valid_for,
+                replaces,
             })
             .await?
         {
             Reply::Synced => Ok(invite),
+            Reply::Replacing(replacement) => {
+                invite.replacement = Some(*replacement);
+                Ok(invite)
+            }
             Reply::Declined(why) => Err(Error::Declined(why)),
             _ => Err(Error::Stopped),
         }
+    }
+
+    /// Makes this server the replacement that `invite` asks for. It takes the former keys in the
+    /// invite as its own, and orders nothing until it has compared with its peers and with the
+    /// servers that the invite names. Call this before [`join`], and store the key that
+    /// [`SecretKey::replacing`] gives. Any other invite, or the same one again, changes nothing.
+    pub async fn accept_replacement(&self, invite: &Invite) -> Result<(), Error> {
+        let Some(replacement) = invite.replacement.clone() else { return Ok(()) };
+        self.check_writable().await?;
+        let id = invite.request().id();
+        let inviter = invite.inviter.clone();
+        self.apply(Input::Replace { id, inviter, replacement: replacement.into() }).await
+    }
+
+    /// The keys of each peer, as they are on disk. A program that stores them outside the data
+    /// directory, and gives them back in [`PeerSettings`](crate::PeerSettings), goes on refusing
+    /// the retired ones after a loss of that directory.
+    pub async fn peer_keys(&self) -> Result<BTreeMap<ServerName, PeerKeys>, Error> {
+        self.read_synced(|core| core.peer_keys()).await
     }
 
     /// Removes a peer that has joined by invite and that the given settings do not name. Its invite

@@ -89,6 +89,36 @@ fn both_sides_rotate_while_apart_and_no_reload_or_restart_brings_back_an_old_key
 }
 
 #[test]
+fn a_key_that_was_rotated_away_stays_out_after_the_peer_has_lost_its_data() {
+    for is_by_bundle in [false, true] {
+        let (mut north, mut south, _proxy) = stopped_pair();
+        let mut thief = init("south");
+        thief.roll_back(&south.snapshot());
+        rotate(&south);
+        if is_by_bundle {
+            south.carry_to(&north);
+        } else {
+            north.start(&[]);
+            south.start(&[]);
+            south.wait_for_peer("link", "up");
+            wait_until("the key to be written", || north.dir().join("peer-keys.json").exists());
+            north.stop();
+            south.stop();
+        }
+        fs::remove_dir_all(north.dir().join("data")).unwrap();
+        north.start(&[]);
+        assert_eq!(north.listed_peer("south")["key"], south.key());
+        thief.queue(STREAM, "666");
+        thief.start(&[]);
+        thief.wait_for_peer("link", "refused");
+        thief.stop();
+        south.queue(STREAM, "1");
+        south.ok(DRAIN);
+        assert_eq!(north.ok(&["read", STREAM]), "1\n");
+    }
+}
+
+#[test]
 fn rotations_at_once_take_turns_and_a_backup_holds_the_last() {
     let (north, south, _proxy) = pair();
     north.ok(&["append", STREAM, "--create", "1"]);

@@ -43,6 +43,7 @@ mod recovery;
 mod relays;
 mod releases;
 mod repair;
+mod replacement;
 mod requests;
 mod retention;
 mod retirement;

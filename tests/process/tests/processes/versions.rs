@@ -252,7 +252,7 @@ fn a_member_settles_on_this_version_or_is_refused_by_name() {
     let machine = Server::vacant(None, &crate::program(), "b");
     machine
         .run(&["cluster", "join", word.trim(), "--cluster-listen", "127.0.0.1:0"])
-        .expect(1, "has format 2, and this release reads 1");
+        .expect(1, "has format 2, which this release cannot read");
     assert!(!machine.dir().exists());
 }
 
@@ -262,8 +262,8 @@ fn an_invite_of_a_newer_format_is_refused_and_changes_nothing() {
     let word = north.ok(&["invite", "south", "--address", &north.address("link").to_string()]);
     let before = south.config_text();
     south
-        .run(&["join", &word.replacen("tpi1", "tpi2", 1)])
-        .expect(1, "has format 2, and this release reads 1");
+        .run(&["join", &word.replacen("tpi1", "tpi3", 1)])
+        .expect(1, "has format 3, which this release cannot read");
     assert_eq!(south.config_text(), before);
     south.run(&["join", &word]).expect(0, "joined north");
 }

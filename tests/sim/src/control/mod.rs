@@ -8,6 +8,7 @@
 //! - `search` finds where a server's disk still has a record.
 //! - `faults` crashes servers and breaks disks and links, and `puppet` plays a hostile peer.
 //! - `operator` and `history` do what an operator does to queues and to stored records.
+//! - `replacement` loses a site with its key, and replaces it by an invite.
 //! - `mesh` sets up servers that have no direct link, and `cluster` one server on several machines.
 //! - `settle` ends all faults, and requires that every queue drains.
 //!
@@ -23,6 +24,7 @@ mod mesh;
 mod observe;
 mod operator;
 mod puppet;
+mod replacement;
 mod search;
 mod settle;
 

@@ -431,7 +431,7 @@ impl Scenario {
         }
     }
 
-    /// Backs up, restores or wipes the victim.
+    /// Backs up, restores, wipes or replaces the victim.
     fn back_up_or_lose(&mut self) {
         let choice = self.rng.u8(..5);
         let Some(Victim { name: victim, backup }) = &mut self.victim else { return };
@@ -440,7 +440,9 @@ impl Scenario {
             3 => self.sim.restore(victim, backup),
             _ => {
                 *backup = Snapshot::default();
-                self.sim.wipe(victim);
+                if self.rng.u8(..3) > 0 || !self.sim.replace_site(victim) {
+                    self.sim.wipe(victim);
+                }
             }
         }
     }

@@ -27,6 +27,7 @@ mod recovery;
 mod recovery_room;
 mod relays;
 mod repairs;
+mod replacement;
 mod reported_faults;
 mod retention;
 mod retirement;

@@ -1,4 +1,6 @@
-//! Invites, each of which lets one server, the *guest*, become a peer.
+//! Invites, each of which lets one server, the *guest*, become a peer, or take the place of a peer
+//! that has been lost. Such a replacement changes only the peer's key, so its grants and queues
+//! stay.
 //!
 //! An invite can be used once, and only until it expires. It is also valid only in the *era* in
 //! which it was made. A new era begins when this server finds that it has lost data, so a restored
@@ -7,8 +9,8 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{OpenInvite, Result, TrustTables};
-use tidepost_wire::{Grants, Hash, JoinRequest, Joining, PublicKey, ServerName};
+use tidepost_queues::{Guest, OpenInvite, Result, Store, TrustTables};
+use tidepost_wire::{Grants, Hash, JoinRequest, Joining, PublicKey, Replacement, ServerName};
 
 use crate::server::core::base::{Effects, Env, Reply, Ticket};
 
@@ -24,6 +26,8 @@ pub(crate) struct InviteRequest {
     pub(crate) guest: ServerName,
     pub(crate) grants: Grants,
     pub(crate) valid_for: Duration,
+    /// Present if the guest is to replace the peer of its name.
+    pub(crate) replacement: Option<Replacement>,
 }
 
 /// What came of a guest's request to join. The guest must not be told before the next sync.
@@ -41,7 +45,7 @@ pub(crate) fn create_invite(
     out: &mut Effects,
     request: InviteRequest,
 ) -> Result<()> {
-    let InviteRequest { ticket, id, guest, grants, valid_for } = request;
+    let InviteRequest { ticket, id, guest, grants, valid_for, replacement } = request;
     let now = env.steady();
     let era = tables.era();
     let mut invites = tables.open_invites()?;
@@ -53,13 +57,20 @@ pub(crate) fn create_invite(
             tables.remove_invite(&invalid.id);
         }
     }
+    let present_key = env.present_key(&guest);
     let reply = if !env.may_write() {
         Reply::Unknown
     } else if guest == *env.name() {
         Reply::Declined(format!("{guest} is this server; give the name of the one that is to join"))
-    } else if env.settings.peers.contains_key(&guest) {
+    } else if present_key.is_some() && replacement.is_none() {
         Reply::Declined(format!(
-            "{guest} is a peer already; change it with `tidepost peer set`, or remove it first"
+            "{guest} is a peer already; change it with `tidepost peer set`, or give --replace if a \
+             new machine is to take its place"
+        ))
+    } else if present_key.is_none() && replacement.is_some() {
+        Reply::Declined(format!(
+            "{guest} is not a peer, so there is nothing to replace; check the name with `tidepost \
+             peer list`, or leave out --replace"
         ))
     } else if invites.len() >= MOST_OPEN {
         Reply::Declined(format!(
@@ -68,7 +79,10 @@ pub(crate) fn create_invite(
         ))
     } else {
         tables.add_invite(&OpenInvite { id, guest, grants, expires_at: now.after(valid_for), era });
-        Reply::Synced
+        if let Some(key) = present_key {
+            tables.set_key_to_replace(&id, key);
+        }
+        replacement.map_or(Reply::Synced, |replacement| Reply::Replacing(replacement.into()))
     };
     out.reply(tables, ticket, reply);
     Ok(())
@@ -93,7 +107,7 @@ pub(crate) fn admit_guest(
         (Some((name, user)), _) if user == *key && key_holder == Some(&name) => Joining::Again,
         (Some(_), _) => Joining::Used,
         (None, None) => Joining::Unknown,
-        (None, Some(invite)) => match objection_to(env, &invite, key_holder) {
+        (None, Some(invite)) => match objection_to(tables, env, &invite, key, key_holder)? {
             Some(objection) => objection,
             None => return Ok(JoinResult::Joined(redeem(tables, invite, key)?)),
         },
@@ -108,33 +122,55 @@ pub(crate) fn admit_guest(
     Ok(JoinResult::Unchanged(answer))
 }
 
-/// Why an open invite cannot be used. `key_holder` is the known server that has the guest's key.
+/// Why the guest with `key` cannot use an open invite. `key_holder` is the known server that has
+/// that key.
 fn objection_to(
+    store: &Store,
     env: &Env,
     invite: &OpenInvite,
+    key: &PublicKey,
     key_holder: Option<&ServerName>,
-) -> Option<Joining> {
+) -> Result<Option<Joining>> {
     let guest = &invite.guest;
     if invite.expires_at <= env.steady() {
-        Some(Joining::Expired)
-    } else if let Some(name) = key_holder {
-        Some(Joining::Refused(format!("it knows this key as {name} already")))
-    } else if env.settings.peers.contains_key(guest) {
-        Some(Joining::Refused(format!("it has a peer named {guest} already, with another key")))
-    } else {
-        None
+        return Ok(Some(Joining::Expired));
     }
+    let to_replace = store.key_to_replace(&invite.id)?;
+    // The server that replaces a peer may have that peer's key.
+    let other_holder = key_holder.filter(|name| *name != guest || to_replace.is_none());
+    let why = match (other_holder, to_replace, env.present_key(guest)) {
+        (Some(name), _, _) => format!("it knows this key as {name} already"),
+        _ if store.is_key_retired(guest, key)? => format!(
+            "it never takes this former key of {guest} again; run `tidepost key rotate` here first"
+        ),
+        (None, None, Some(_)) => format!("it has a peer named {guest} already, with another key"),
+        (None, Some(_), None) => format!("it has removed {guest} since; ask for a new invite"),
+        // A rotation does not void the invite, or whoever has stolen the old key could do so.
+        (None, Some(old), Some(present))
+            if ![old, *key].contains(present) && !env.keys.is_superseded(guest, &old) =>
+        {
+            format!("it has been given another key for {guest} since; ask for a new invite")
+        }
+        _ => return Ok(None),
+    };
+    Ok(Some(Joining::Refused(why)))
 }
 
 /// Uses up an invite, records its guest under `key`, and gives the guest's name.
 fn redeem(tables: &mut TrustTables, invite: OpenInvite, key: &PublicKey) -> Result<ServerName> {
     let guest = invite.guest.clone();
+    let is_replacement = tables.key_to_replace(&invite.id)?.is_some();
     // Any other invite for this name would let the guest back in after it has been removed.
     for other in tables.open_invites()? {
         if other.guest == guest {
             tables.remove_invite(&other.id);
         }
     }
-    tables.use_invite(invite, *key);
+    tables.use_invite(&invite, *key);
+    if is_replacement {
+        tables.replace_key(&guest, *key)?;
+    } else {
+        tables.add_guest(&Guest { name: invite.guest, key: *key, grants: invite.grants });
+    }
     Ok(guest)
 }

@@ -26,6 +26,7 @@ mod peer_status;
 mod reconfigure;
 mod recovery;
 mod repair;
+mod replace;
 mod requeue;
 mod status;
 mod trim;
@@ -48,6 +49,7 @@ pub(crate) use self::recovery::{
 pub(crate) use self::repair::{
     RepairRequest, cancel_repair, reset_links_after_repair, start_repair,
 };
+pub(crate) use self::replace::{accept_replacement, describe_lost_peer};
 pub(crate) use self::status::StatusSources;
 pub(crate) use self::trim::{TrimRequest, trim_on_request};
 pub(crate) use self::trust::Trust;

@@ -11,6 +11,7 @@ use tidepost_queues::{Result, Store};
 use tidepost_wire::{PublicKey, ServerName};
 
 use super::depth::{SentLogDepths, depth_of};
+use super::trust::Trust;
 use crate::api::{Depth, PeerStatus};
 use crate::server::core::base::Env;
 use crate::server::core::mesh::Mesh;
@@ -22,6 +23,7 @@ pub(super) fn status_of_peer(
     env: &Env,
     peers: &Peers,
     mesh: &Mesh,
+    trust: &Trust,
     peer: &Peer,
     relay: &BTreeMap<ServerName, Depth>,
 ) -> Result<PeerStatus> {
@@ -39,10 +41,14 @@ pub(super) fn status_of_peer(
     let is_behind =
         || peer.is_behind(now - env.opened_at) || mesh.is_behind(env, &peers.present, name);
     let lags_without_link = lag.deltas > 0 && sender.is_none();
+    // A peer that has been heard under its present key since the claim has not been lost.
+    let claim = trust.claim_to(name);
+    let claim = claim.filter(|claim| silence.is_none_or(|age| age >= now - claim.heard_at));
     Ok(PeerStatus {
         name: name.clone(),
         link: peer.state(),
         key: queues.settings.key,
+        claimed_key: claim.map(|claim| claim.key),
         forgotten_keys: forgotten_keys(env, peer),
         uncarried: if lags_without_link { mesh.uncarried(env, name) } else { None },
         live: silence.is_some_and(|age| age < expire_after),

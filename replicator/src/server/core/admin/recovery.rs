@@ -9,7 +9,7 @@ use tidepost_queues::{OriginTables, PendingPeer, RecoveryTables, Result, Store};
 
 use crate::api::{Event, Recovering};
 use crate::server::core::base::{DeferredTask, Effect, Effects, Env, Milestone};
-use crate::server::core::peer::Peers;
+use crate::server::core::peer::{Peer, Peers};
 use crate::server::core::recovery::{awaited_peers, begin_recovery};
 
 /// Begins a recovery if the store was found, when it opened, to have lost something.
@@ -73,7 +73,7 @@ pub(crate) fn resume_after_recovery(tables: &mut RecoveryTables, out: &mut Effec
 pub(crate) fn stop_awaiting_absent_peers(tables: &mut RecoveryTables, env: &Env, peers: &Peers) {
     let awaited: Vec<_> = awaited_peers(tables, env).cloned().collect();
     for name in awaited {
-        if peers.present[&name].exchange().is_none() {
+        if peers.get(&name).and_then(Peer::exchange).is_none() {
             tables.set_pending_peer(&name, Some(PendingPeer::Late));
         }
     }

@@ -13,6 +13,7 @@ use tidepost_wire::ServerName;
 use super::depth::{SentLogDepths, depth_of};
 use super::peer_status::status_of_peer;
 use super::recovery::recovery_status;
+use super::trust::Trust;
 use crate::api::{
     DeadLetters, Depth, DiskStatus, Exit, FormerPeer, Health, HeldTrim, Recovering, Refusals,
     Status,
@@ -32,6 +33,7 @@ pub(crate) struct StatusSources<'a> {
     pub(crate) env: &'a Env,
     pub(crate) peers: &'a Peers,
     pub(crate) mesh: &'a Mesh,
+    pub(crate) trust: &'a Trust,
     /// The refusals since the start, counted by reason.
     pub(crate) refusals: &'a [Refusals],
     /// The streams that the retention rules could not trim.
@@ -44,14 +46,15 @@ pub(crate) struct StatusSources<'a> {
 
 impl StatusSources<'_> {
     pub(crate) fn status(&self) -> Result<Status> {
-        let Self { store, env, peers, mesh, .. } = *self;
+        let Self { store, env, peers, mesh, trust, .. } = *self;
         let inbound_from = self.inbound_by_sender()?;
         let recovering = recovery_status(store, env);
         let relay = mesh.relay_depths(env);
         let space = env.space(store);
-        let status_of = |peer| status_of_peer(store, env, peers, mesh, peer, &relay);
+        let status_of = |peer| status_of_peer(store, env, peers, mesh, trust, peer, &relay);
         Ok(Status {
             name: env.name().clone(),
+            new_key: env.lineage.has_lost_key().then(|| env.key.public()),
             health: self.health(recovering.as_ref()),
             recovering,
             relay: total(&relay),

@@ -6,11 +6,15 @@
 //! signs its successor. A lineage proves itself, so it is accepted from whoever brings it. No
 //! lineage can give a peer the key that another known server has now.
 //!
+//! A key that succeeds a lost one has no such proof. Its lineage is only a *claim*, which the
+//! status shows to the operator.
+//!
 //! This file writes only the trust tables and the keys in [`Env`]. The caller must run
 //! `Core::configure` whenever something new is learned.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::mem;
+use std::time::Duration;
 
 use tidepost_queues::{Result, TrustTables};
 use tidepost_wire::{KeyHistory, Lineage, PublicKey, ServerName, limits};
@@ -28,11 +32,33 @@ pub(crate) struct Trust {
     /// Lineages that mention no peer's key, oldest first. They are kept in memory in case their
     /// server is added later under one of its former keys.
     unclaimed: VecDeque<Lineage>,
+    /// The newest claim to each peer's name. There is at most one for each peer.
+    claims: BTreeMap<ServerName, KeyClaim>,
+}
+
+/// A key that says it has succeeded a peer's present key, and cannot prove it.
+#[derive(Clone, Copy)]
+pub(super) struct KeyClaim {
+    pub(super) key: PublicKey,
+    /// The peer's key at the time.
+    against: PublicKey,
+    /// When the claim was last heard, on the monotonic clock.
+    pub(super) heard_at: Duration,
 }
 
 impl Trust {
     pub(crate) fn new(given: Settings) -> Self {
-        Self { given, unclaimed: VecDeque::new() }
+        Self { given, unclaimed: VecDeque::new(), claims: BTreeMap::new() }
+    }
+
+    /// The last claim to the present key of `peer`, if there has been one since the start.
+    pub(super) fn claim_to(&self, peer: &ServerName) -> Option<KeyClaim> {
+        self.claims.get(peer).copied()
+    }
+
+    /// The peer whose key `key` claims to have succeeded, if any.
+    pub(crate) fn claimed_by(&self, key: &PublicKey) -> Option<&ServerName> {
+        self.claims.iter().find(|(_, claim)| claim.key == *key).map(|(peer, _)| peer)
     }
 
     /// Replaces the operator's settings. They take effect at the next [`Trust::resolve`].
@@ -52,9 +78,17 @@ impl Trust {
         add_guests(tables, &mut settings)?;
         settings.peers.remove(&name);
 
-        let mut former = env.key.lineage().key_history(&name, env.key.public()).former;
+        let KeyHistory { present, superseded, mut former, .. } =
+            env.key.lineage().key_history(&name, env.key.public());
+        env.trusted_own_keys = [&[present], &superseded[..], &settings.former_keys].concat();
         former.extend(&settings.former_keys);
         record_own_former_keys(tables, env, former)?;
+        for (name, peer) in &mut settings.peers {
+            // They are taken out, so that a longer list is no change of settings, which ends a
+            // link.
+            let retired = mem::take(&mut peer.retired_keys);
+            retire_keys(tables, name, peer.key, retired)?;
+        }
 
         let peer_keys = settings.peers.iter().map(|(name, peer)| (name.clone(), peer.key));
         let given_keys: Vec<_> = peer_keys.chain([(name.clone(), env.key.public())]).collect();
@@ -70,6 +104,7 @@ impl Trust {
                 peer.key = *present;
             }
         }
+        self.claims.retain(|peer, claim| env.present_key(peer) == Some(&claim.against));
         env.lineage = env.key.lineage_from(&name, &env.keys.of(&name)[1..]);
         env.lineages = tables.lineages()?;
         Ok(settings)
@@ -98,6 +133,13 @@ impl Trust {
             let descent = lineage.key_history(name, *known_key);
             if is_key_of_another(env, settings, name, &descent.present) {
                 continue;
+            }
+            if let Some(key) = lineage.claimant(name, &descent.present)
+                && !tables.is_key_retired(name, &key)?
+                && !is_key_of_another(env, settings, name, &key)
+            {
+                let claim = KeyClaim { key, against: descent.present, heard_at: env.elapsed() };
+                self.claims.insert(name.clone(), claim);
             }
             let is_new_descent = tables.learn_descent(name, &descent)?;
             is_new |= is_new_descent;
@@ -147,6 +189,27 @@ fn add_guests(tables: &mut TrustTables, settings: &mut Settings) -> Result<()> {
     Ok(())
 }
 
+/// Records those of the keys that `peer` had before `present` which are not yet known as retired.
+fn retire_keys(
+    tables: &mut TrustTables,
+    peer: &ServerName,
+    present: PublicKey,
+    retired: Vec<PublicKey>,
+) -> Result<()> {
+    let mut former = Vec::new();
+    for key in retired {
+        if key != present && !tables.is_key_retired(peer, &key)? {
+            former.push(key);
+        }
+    }
+    if !former.is_empty() {
+        let superseded = former.clone();
+        let descent = KeyHistory { present, former, superseded, proof: Lineage::default() };
+        tables.learn_descent(peer, &descent)?;
+    }
+    Ok(())
+}
+
 /// Whether `key` is the present key of this server, or of a peer other than `peer`.
 fn is_key_of_another(env: &Env, settings: &Settings, peer: &ServerName, key: &PublicKey) -> bool {
     let mut servers = settings.peers.keys().chain([env.name()]);
@@ -155,7 +218,7 @@ fn is_key_of_another(env: &Env, settings: &Settings, peer: &ServerName, key: &Pu
 
 /// Records that this server has had these keys, and tells whether that is new. The key file alone
 /// decides which key is the present one.
-fn record_own_former_keys(
+pub(super) fn record_own_former_keys(
     tables: &mut TrustTables,
     env: &Env,
     former: Vec<PublicKey>,

@@ -38,6 +38,9 @@ pub(crate) struct Env {
     pub(crate) epoch: u64,
     /// Every key that this server and its present peers have had.
     pub(crate) keys: KnownKeys,
+    /// Those of this server's keys that are not known to be lost: the present one, those that it
+    /// was rotated from, and those that the settings vouch for.
+    pub(crate) trusted_own_keys: Vec<PublicKey>,
     /// The signed chain from this server's former keys to its present one.
     pub(crate) lineage: Lineage,
     /// The chains of the other servers that have had more than one key.
@@ -87,6 +90,7 @@ impl Env {
             instance,
             epoch: 0,
             keys: KnownKeys::default(),
+            trusted_own_keys: Vec::new(),
             lineage: Lineage::default(),
             lineages: Vec::new(),
             applies,

@@ -19,7 +19,7 @@ use std::time::Duration;
 use tidepost_queues::{CommitNumber, DiskSpace, Durable, Fault, Flaw, ServerFiles, Uptime};
 use tidepost_wire::{
     BundleError, BundleId, Capabilities, DeltaId, Frame, Grants, Hash, Lineage, Place, Position,
-    PublicKey, SealedPart, SecretKey, ServerName, StreamRef, StreamState, Timestamp,
+    PublicKey, Replacement, SealedPart, SecretKey, ServerName, StreamRef, StreamState, Timestamp,
 };
 
 use crate::api::{
@@ -86,8 +86,8 @@ pub enum Input {
     /// Copies the contents of `tidepost.toml`, `server.key` and `admin.token` into the database, so
     /// that they are replicated to the other members of the server's cluster.
     Share(ServerFiles),
-    /// Opens an invite, with which one server may become a peer. The reply is [`Reply::Synced`] or
-    /// [`Reply::Declined`].
+    /// Opens an invite, with which one server may become a peer. The reply is [`Reply::Synced`],
+    /// [`Reply::Replacing`] or [`Reply::Declined`].
     Invite {
         ticket: Ticket,
         /// The id of the join request that the guest will present.
@@ -96,7 +96,12 @@ pub enum Input {
         guest: ServerName,
         grants: Grants,
         valid_for: Duration,
+        /// Whether the guest is to take the place of the peer of that name, whose grants then stay.
+        replaces: bool,
     },
+    /// Makes this server the replacement that the invite with this id describes, which begins a
+    /// recovery. The same invite a second time changes nothing.
+    Replace { id: Hash, inviter: ServerName, replacement: Box<Replacement> },
     /// Removes a peer that joined by an invite and that the settings do not name.
     Dismiss(ServerName),
     /// Begins a bundle, which is a file of replication traffic for one peer. The reply is
@@ -263,6 +268,8 @@ pub enum Reply {
     Again,
     /// Nothing was done, for this reason, which is in words for an operator.
     Declined(String),
+    /// An invite to replace a peer is open, and this is what it must tell the guest.
+    Replacing(Box<Replacement>),
     /// Gives the next part of a bundle.
     Exported {
         /// The bytes to append to the bundle's file.

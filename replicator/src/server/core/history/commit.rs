@@ -59,6 +59,11 @@ pub(crate) fn commit_run(
         if let Some(gap) = gap {
             record_gap(tables, out, run, &gap, life)?;
         }
+        let host = &run.stream.host;
+        let origin = &run.placement.origin;
+        if host != env.name() && origin != host && origin != env.name() {
+            tables.note_writer(host, origin)?;
+        }
         // The repair of a fork keeps the losing branch's deltas as dead letters, for an operator to
         // requeue. Those that are in this history too must go, or requeueing them would commit them
         // twice.

@@ -79,6 +79,11 @@ impl SignedRun {
         Ok(Self { stream: stream.clone(), placement, start, bytes, run, before, after, notice })
     }
 
+    /// Whether the run's commit notice is under one of the keys of `host`.
+    pub(crate) fn is_noticed_by(&self, host: &mut ProofVerifier) -> bool {
+        host.check(Statement::notice(&self.placement, &self.run, &self.after), &self.notice).is_ok()
+    }
+
     /// What the stream was before the run, or `None` if it did not exist.
     pub(crate) fn life_before(&self) -> Option<Life> {
         self.before.life.clone()

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use tidepost_queues::Store;
 use tidepost_wire::{
-    EnvelopeKind, Position, Route, ServerName, StreamId, StreamName, StreamRef, Subject,
+    EnvelopeKind, Position, Route, ServerName, StreamId, StreamName, StreamRef, Subject, Topic,
 };
 
 use super::Mesh;
@@ -46,6 +46,16 @@ impl Mesh {
     /// The size of an item that cannot be relayed because it exceeds that limit, if there is one.
     pub(crate) fn relay_oversize(&self, store: &Store, env: &Env) -> Option<u64> {
         self.state.relay_store.oversize(store, env)
+    }
+
+    /// The servers that are known to replicate with `server` through relays or bundles. One may be
+    /// given twice.
+    pub(crate) fn partners_of(&self, server: &ServerName) -> impl Iterator<Item = &ServerName> {
+        self.state.routing.announcements.keys().filter_map(move |key| match &key.topic {
+            Topic::PairSettings(to) if to == server => Some(&key.author),
+            Topic::PairSettings(to) if key.author == *server => Some(to),
+            _ => None,
+        })
     }
 
     /// The time since a heartbeat last showed `server` to be running.

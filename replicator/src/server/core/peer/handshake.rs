@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use tidepost_queues::{OriginTables, Result, Store};
 use tidepost_wire::{
-    Capabilities, Frame, Goodbye, Hash, Hello, Introduction, PartialMessage, Twins,
+    Capabilities, Frame, Goodbye, Hash, Hello, Introduction, PartialMessage, Terms, Twins,
 };
 
 use super::connection::{Connection, Stage, is_preferred_direction};
@@ -140,6 +140,12 @@ impl Peer {
 
         self.last.epoch = hello.epoch;
         self.queues.our_former_keys = hello.former_keys.clone();
+        let terms = Terms {
+            grants: hello.grants.clone(),
+            follow: hello.follow.clone(),
+            follows_from_now: hello.follows_from_now,
+        };
+        store.trust().note_terms(&peer, &terms)?;
         let offers = mem::take(offers);
         self.queues.knows_erasing = connection.capabilities().contains(Capabilities::ERASE);
         let mut exchange =

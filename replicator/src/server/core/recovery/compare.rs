@@ -31,7 +31,7 @@ use tidepost_wire::{
 
 use super::ages::ReturnedAges;
 use super::early_replay::{is_too_far_ahead, note_history_returning, note_staged};
-use super::progress::{found_loss, may_return_history};
+use super::progress::{found_loss, may_return_history, own_verifier};
 use super::stage::stage;
 use super::take_back::take_back;
 use crate::server::core::base::{Effects, Env, PeerError, ensure};
@@ -330,6 +330,13 @@ impl Comparison {
             }
             let is_of_abandoned_branch = run.placement.lamport <= recovered.abandoned_lamport;
             if is_of_abandoned_branch {
+                return Ok(false);
+            }
+            // `verify_runs` has accepted every key that a pending peer's history may have.
+            let is_pending = tables.pending_peers().contains_key(&self.peer);
+            if !is_pending && !run.is_noticed_by(&mut own_verifier(tables, env, &self.peer)) {
+                let detail = format!("history of {stream} that only a lost key has signed");
+                out.report_refusal(Some(&self.peer), "removed_key", detail);
                 return Ok(false);
             }
             let continues_stream = fit == Fit::Next

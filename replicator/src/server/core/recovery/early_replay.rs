@@ -18,7 +18,7 @@ use crate::server::core::base::Env;
 /// Records that all of `peer`'s history is back, and its kept batches through `stamp`.
 pub(super) fn note_staged(tables: &mut RecoveryTables, peer: &ServerName, stamp: u64) {
     let through = match tables.pending_peers().get(peer) {
-        Some(PendingPeer::Awaited | PendingPeer::Deferred) => stamp,
+        Some(PendingPeer::Awaited | PendingPeer::Named | PendingPeer::Deferred) => stamp,
         Some(PendingPeer::Staging { through }) => stamp.max(*through),
         Some(PendingPeer::Late) | None => return,
     };
@@ -41,7 +41,7 @@ pub(crate) fn early_replay_limit(store: &Store, env: &Env) -> Option<u64> {
     let mut limit = None;
     for (_, state) in pending_peers(store, env) {
         match state {
-            PendingPeer::Awaited | PendingPeer::Deferred => return None,
+            PendingPeer::Awaited | PendingPeer::Named | PendingPeer::Deferred => return None,
             PendingPeer::Staging { through } => limit = Some(through.min(limit.unwrap_or(through))),
             PendingPeer::Late => {}
         }

@@ -7,10 +7,11 @@
 //!
 //! A peer whose history begins beyond a gap is deferred. It is asked again only after every other
 //! peer, since one of those may be able to fill the gap. A *late* peer is one that a recovery ended
-//! without. It is not waited for, but is compared with when it connects.
+//! without. It is not waited for, but is compared with when it connects. A server that has left the
+//! settings is not waited for either, unless an invite to replace this server has *named* it.
 
 use tidepost_queues::{Loss, PendingPeer, RecoveryTables, Store};
-use tidepost_wire::{Position, ServerName};
+use tidepost_wire::{Position, ProofVerifier, ServerName};
 
 use crate::api::Event;
 use crate::server::core::base::{DeferredTask, Effects, Env};
@@ -66,13 +67,25 @@ pub(super) fn found_loss(
     }
 }
 
+/// The verifier for this server's own signature on lost data that `peer` returns.
+///
+/// A key that was lost may be in other hands, and can sign anything at any later time. So it counts
+/// only until a recovery has compared with the peer, and can never start one.
+pub(super) fn own_verifier(store: &Store, env: &Env, peer: &ServerName) -> ProofVerifier {
+    if store.pending_peers().contains_key(peer) {
+        env.keys.verifier(env.name())
+    } else {
+        ProofVerifier::new(env.name().clone(), &env.trusted_own_keys)
+    }
+}
+
 /// Whether a recovery has yet to compare with `peer`, and may do so now.
 pub(crate) fn is_due_to_compare(store: &Store, env: &Env, peer: &ServerName) -> bool {
     match store.pending_peers().get(peer) {
         Some(PendingPeer::Deferred) => {
-            pending_peers(store, env).all(|(_, state)| state != PendingPeer::Awaited)
+            pending_peers(store, env).all(|(_, state)| !state.is_awaited())
         }
-        Some(PendingPeer::Awaited | PendingPeer::Staging { .. } | PendingPeer::Late) => true,
+        Some(_) => true,
         None => false,
     }
 }
@@ -87,18 +100,19 @@ pub(crate) fn awaited_peers<'a>(
 
 /// Whether the recovery waits for history that `peer` may have.
 pub(super) fn may_return_history(store: &Store, env: &Env, peer: &ServerName) -> bool {
-    pending_peers(store, env).any(|(name, state)| {
-        name == peer && matches!(state, PendingPeer::Awaited | PendingPeer::Deferred)
-    })
+    pending_peers(store, env)
+        .any(|(name, state)| name == peer && (state.is_awaited() || state == PendingPeer::Deferred))
 }
 
-/// The peers that are still to be compared with, without those that have left the settings.
+/// The peers and the named servers that are still to be compared with.
 pub(super) fn pending_peers<'a>(
     store: &'a Store,
     env: &'a Env,
 ) -> impl Iterator<Item = (&'a ServerName, PendingPeer)> {
     let stored = store.pending_peers().iter().map(|(peer, state)| (peer, *state));
-    stored.filter(|(peer, _)| env.settings.peers.contains_key(*peer))
+    stored.filter(|(peer, state)| {
+        *state == PendingPeer::Named || env.settings.peers.contains_key(*peer)
+    })
 }
 
 #[cfg(test)]

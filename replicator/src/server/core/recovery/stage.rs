@@ -11,11 +11,11 @@
 //! delta is admitted twice.
 
 use bytes::Bytes;
-use tidepost_queues::{HostEntry, Lane, PayloadOwner, RecoveryTables, Staged};
+use tidepost_queues::{HostEntry, Lane, PayloadOwner, RecoveryTables, Staged, Store};
 use tidepost_wire::{Batch, Hash, Outcomes, Run, SealedOutcomes, ServerName, Statement, decode};
 
 use super::ages::ReturnedAges;
-use super::progress::found_loss;
+use super::progress::{found_loss, own_verifier};
 use crate::api::Event;
 use crate::server::core::base::{Effects, Env, PeerError, ensure};
 use crate::server::core::host::{lane_mark, refused_deltas};
@@ -42,7 +42,7 @@ pub(super) fn stage(
     let admitted = lane_mark(tables, env, origin, last.lane)?;
     // An origin that was itself restored may hold other batches than those that it had sent. That
     // is no fault of the link, so the batch is passed over, and shows later as a gap in its lane.
-    let Some(outcomes) = verified_outcomes(env, &batch, &sealed) else {
+    let Some(outcomes) = verified_outcomes(tables, env, &batch, &sealed) else {
         return Ok(None);
     };
     if first.number <= admitted {
@@ -84,10 +84,15 @@ pub(super) fn stage(
 }
 
 /// The decoded outcomes, if this server signed them for `batch` and its origin signed `batch`.
-fn verified_outcomes(env: &Env, batch: &Batch, sealed: &SealedOutcomes) -> Option<Outcomes> {
+fn verified_outcomes(
+    store: &Store,
+    env: &Env,
+    batch: &Batch,
+    sealed: &SealedOutcomes,
+) -> Option<Outcomes> {
     let origin = &batch.header().origin;
     let statement = Statement::outcomes(origin, &sealed.encoded);
-    let is_signed_here = env.keys.verifier(env.name()).check(statement, &sealed.proof).is_ok();
+    let is_signed_here = own_verifier(store, env, origin).check(statement, &sealed.proof).is_ok();
     let is_signed_by_origin = env.keys.of(origin).iter().any(|key| batch.verify(key).is_ok());
     if !is_signed_here || !is_signed_by_origin {
         return None;

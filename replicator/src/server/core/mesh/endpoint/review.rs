@@ -60,7 +60,7 @@ impl ReviewInputs {
             outbox: *peer.queues.outbox.cursors(),
             knows_erasing: announcements.knows_erasing(name),
             recovery: pending.get(name).copied(),
-            awaited_peers: pending.values().filter(|peer| **peer == PendingPeer::Awaited).count(),
+            awaited_peers: pending.values().filter(|peer| peer.is_awaited()).count(),
             is_too_far_ahead: is_too_far_ahead(store, env, name),
             is_linked: peer.exchange().is_some(),
             is_closed: peer.is_closed(),

@@ -12,16 +12,21 @@ use std::str::FromStr;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::codec::{decode, encode};
-use super::hash::{Domain, Fields, Hash};
-use super::key::PublicKey;
-use super::name::{MemberName, ServerName};
-use super::text_form::{TextError, TextForm};
+use crate::base::codec::{at_most, decode, encode};
+use crate::base::hash::{Domain, Fields, Hash};
+use crate::base::key::PublicKey;
+use crate::base::limits;
+use crate::base::name::{MemberName, ServerName};
+use crate::base::text_form::{TextError, TextForm};
+use crate::data::grant::{Grants, Pattern};
 
 /// The text form of an invite to become a peer.
-const PEER_TEXT: TextForm = TextForm { kind: "tpi", check_bytes: 4 };
+const PEER_TEXT: TextForm = TextForm { kind: "tpi", format: 1, check_bytes: 4 };
+/// The text form of an invite to replace a peer. Only these have format 2, so that a server of
+/// 0.1.0 can use all others.
+const REPLACEMENT_TEXT: TextForm = TextForm { format: 2, ..PEER_TEXT };
 /// The text form of an invite to join a cluster.
-const MEMBER_TEXT: TextForm = TextForm { kind: "tpm", check_bytes: 4 };
+const MEMBER_TEXT: TextForm = TextForm { kind: "tpm", format: 1, check_bytes: 4 };
 
 /// Text that is not a usable invite.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -38,7 +43,8 @@ pub enum InviteError {
     #[error("this invite was cut or mistyped: copy all of it again")]
     Mistyped,
     #[error(
-        "this invite has format {0}, and this release reads 1; run a newer release of tidepost here"
+        "this invite has format {0}, which this release cannot read; run a newer release of \
+         tidepost here"
     )]
     Newer(u32),
 }
@@ -50,11 +56,41 @@ pub struct Invite {
     pub inviter: ServerName,
     /// The inviter's public key.
     pub key: PublicKey,
-    /// Where the inviter listens for links.
+    /// Where the inviter listens for links. It may be empty in an invite to replace a server.
     pub address: String,
     /// The name under which the invited server joins.
     pub guest: ServerName,
     secret: [u8; 16],
+    /// Present if the guest is to take the place of the inviter's peer of that name.
+    // The fields above are format 1, and in format 2 this follows them.
+    #[serde(skip)]
+    pub replacement: Option<Replacement>,
+}
+
+/// What an inviter knows of a peer that has been lost, for the server that takes its place. None of
+/// it is proved: to join is to take the inviter's word for it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Replacement {
+    /// The keys that the lost server has had, newest first.
+    #[serde(deserialize_with = "at_most::<{ limits::FORMER_KEYS }, _, _>")]
+    pub former_keys: Vec<PublicKey>,
+    /// The servers, apart from the inviter, that are known to have used the lost server's streams.
+    #[serde(deserialize_with = "at_most::<{ limits::INVITE_SERVERS }, _, _>")]
+    pub others: Vec<ServerName>,
+    /// The lost server's settings for the inviter.
+    pub terms: Terms,
+}
+
+/// The part of a server's settings for a peer that it states to that peer.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
+    /// What the peer may do with the server's streams.
+    pub grants: Grants,
+    /// Which of the peer's streams the server copies.
+    #[serde(deserialize_with = "at_most::<{ limits::PATTERNS }, _, _>")]
+    pub follow: Vec<Pattern>,
+    /// Whether those copies go without old records.
+    pub follows_from_now: bool,
 }
 
 impl Invite {
@@ -66,7 +102,7 @@ impl Invite {
         guest: ServerName,
         secret: [u8; 16],
     ) -> Self {
-        Self { inviter, key, address, guest, secret }
+        Self { inviter, key, address, guest, secret, replacement: None }
     }
 
     /// What the guest sends to present this invite.
@@ -78,7 +114,10 @@ impl Invite {
 
 impl fmt::Display for Invite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        PEER_TEXT.write(f, &encode(self))
+        match &self.replacement {
+            None => PEER_TEXT.write(f, &encode(self)),
+            Some(replacement) => REPLACEMENT_TEXT.write(f, &encode(&(self, replacement))),
+        }
     }
 }
 
@@ -92,7 +131,14 @@ impl FromStr for Invite {
     type Err = InviteError;
 
     fn from_str(text: &str) -> Result<Self, InviteError> {
-        let invite = read_code::<Self>(text, &PEER_TEXT)?;
+        let invite = match read_code::<(Self, Replacement)>(text, &REPLACEMENT_TEXT)? {
+            Some((invite, replacement)) => Some(Self { replacement: Some(replacement), ..invite }),
+            None => read_code::<Self>(text, &PEER_TEXT).or_else(|error| match error {
+                // The text has format 2, and its content is no invite.
+                InviteError::Newer(_) => Ok(None),
+                other => Err(other),
+            })?,
+        };
         invite
             .filter(|invite| !invite.address.chars().any(char::is_control))
             .ok_or(InviteError::NotAnInvite)
