@@ -53,8 +53,8 @@ pub use api::{
     FeedRun, Forced, FormerPeer, FullStreams, Head, Health, HeldTrim, Imported, LamportPage,
     LinkSettings, LinkState, MemberLink, MemberSettings, MemberState, MemberStatus, MemberTwin,
     Observer, Obstacle, OpenedDelta, PeerKeys, PeerSettings, PeerStatus, Progress, Queue,
-    QueuedDelta, Receipt, Recovering, Refusal, Refusals, RepairError, RetentionRule, Retired,
-    Selection, Settings, State, StatePage, Status, Step, StoredDelta, Submission, Trimmed,
+    QueuedDelta, Receipt, Recovering, Refusal, Refusals, RepairError, RepeatedFault, RetentionRule,
+    Retired, Selection, Settings, State, StatePage, Status, Step, StoredDelta, Submission, Trimmed,
     TwinCopy, TwinStatus,
 };
 #[doc(hidden)]

@@ -74,6 +74,12 @@ pub(super) fn describe(cause: &Cause) -> String {
             format!("{peer} is no longer a peer, and has {} queued", count(*deltas, "delta"))
         }
         Cause::Twin { peer, twins } => twin(peer, twins),
+        Cause::RepeatedFault { peer, fault, .. } => format!(
+            "the exchange with {peer} has failed {} times in a row, for {}: {}",
+            fault.count,
+            age(fault.duration),
+            fault.cause
+        ),
         Cause::LinkHeld { peer, waiting } => {
             format!("the link to {peer} is held{}", backlog_if_any(*waiting))
         }

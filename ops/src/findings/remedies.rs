@@ -234,6 +234,13 @@ fn retry_peer(peer: &ServerName, cause: &Cause) -> Clause {
     let (verb, retry_in) = match cause {
         Cause::LinkStalled(outage) => ("resends", outage.retry_in),
         Cause::LinkDown(outage) => ("dials", outage.retry_in),
+        Cause::RepeatedFault { retry_in: None, .. } => {
+            return step(format!(
+                "once the cause is mended, `tidepost peer retry {peer}` tries again now, or if \
+                 {peer} dials, `peer retry` there"
+            ));
+        }
+        Cause::RepeatedFault { retry_in, .. } => ("dials", *retry_in),
         _ => ("dials", None),
     };
     // Rounded up to a whole second, so that a try that is still to come is never "in 0s".

@@ -315,6 +315,20 @@ pub struct PeerStatus {
     pub lacks: Option<Vec<String>>,
     /// Two running copies of the peer, or of this server, that compete for this link.
     pub twins: Vec<TwinStatus>,
+    /// Present while the exchanges with the peer keep failing, even if the link is up just now.
+    pub repeated_fault: Option<RepeatedFault>,
+}
+
+/// Several exchanges in a row that have ended because one end could not accept what the other sent.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct RepeatedFault {
+    /// Why the last one ended. It may quote the peer.
+    pub cause: String,
+    /// How many have ended so.
+    pub count: u32,
+    /// The time since the first.
+    pub duration: Duration,
 }
 
 /// The key that a peer has now, and those that are never accepted for it again.

@@ -14,7 +14,7 @@ use tidepost_queues::Loss;
 use tidepost_wire::{ServerName, StreamRef};
 
 use super::route::Route;
-use crate::api::{DeadLetters, Depth, FullStreams, TwinStatus};
+use crate::api::{DeadLetters, Depth, FullStreams, RepeatedFault, TwinStatus};
 
 /// Why a finding was raised.
 #[derive(Debug, Clone)]
@@ -85,6 +85,9 @@ pub enum Cause {
     UnusedRelay { peer: ServerName, relay: ServerName, is_peer: bool },
     /// The peer knows this server by a former key that this server has no record of.
     UnknownFormerKey { peer: ServerName },
+    /// The exchanges with the peer keep ending in a fault. The next begins in `retry_in`, if this
+    /// server dials.
+    RepeatedFault { peer: ServerName, fault: RepeatedFault, retry_in: Option<Duration> },
     /// A server with an unknown key says that it has replaced the peer.
     KeyClaimed { peer: ServerName },
     /// What this server keeps for others as a relay fills four fifths of its limit or more.

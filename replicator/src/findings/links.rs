@@ -47,6 +47,16 @@ pub(super) fn of_claimed_key(peer: &PeerStatus) -> Option<Finding> {
     Some(Finding::advisory(Severity::Warning, cause, remedies).about(&peer.name))
 }
 
+/// The finding that the exchanges with `peer` keep failing, if they do. Waiting does not cure that,
+/// so the peer's `expect_offline` does not count.
+pub(super) fn of_repeated_fault(peer: &PeerStatus) -> Option<Finding> {
+    let name = || peer.name.clone();
+    let fault = peer.repeated_fault.clone()?;
+    let cause = Cause::RepeatedFault { peer: name(), fault, retry_in: peer.retry_in };
+    let remedies = vec![Remedy::AskPeer { peer: name() }, Remedy::RetryPeer { peer: name() }];
+    Some(Finding::blocking(Severity::Error, cause, remedies).about(&peer.name))
+}
+
 /// The finding about the link to `peer`, unless that link is up and keeps pace.
 pub(super) fn of_link(status: &Status, settings: &Settings, peer: &PeerStatus) -> Option<Finding> {
     let name = || peer.name.clone();

@@ -64,6 +64,11 @@ fn of_path(
         // The finding about the twin already says why the link is refused.
         return None;
     }
+    if peer.link != LinkState::Refused
+        && let Some(finding) = links::of_repeated_fault(peer)
+    {
+        return Some(finding);
+    }
     let is_down = peer.link == LinkState::Down;
     match Route::of(peer, settings) {
         Route::Relay if is_down && is_running => mesh::of_relayed_peer(status, peer),

@@ -51,6 +51,7 @@ impl Server {
             link: LinkState::Up,
             key,
             claimed_key: None,
+            repeated_fault: None,
             forgotten_keys: Vec::new(),
             live: true,
             heard: None,

@@ -97,6 +97,7 @@ impl Core {
                 for (name, peer) in &mut peers.present {
                     if only.as_ref().is_none_or(|only| only == name) {
                         peer.retry(now.elapsed);
+                        self.mesh.retry(name);
                     }
                 }
             }

@@ -173,3 +173,21 @@ fn a_replacement_is_refused_for_a_stranger_with_grants_or_in_another_servers_dir
     assert_eq!(east.json(&["status"])["recovering"], json!(null));
     assert_eq!(south.listed_peer("north")["key"], north.key());
 }
+
+#[test]
+fn a_site_made_anew_by_hand_shows_its_failing_link_at_both_ends_until_it_joins() {
+    let (mut north, south, _proxy) = pair();
+    north.queue(STREAM, &numbers(0..10));
+    assert_agree(&[&north, &south]);
+    lose(&mut north, &["tidepost.toml"]);
+    north.ok(&["init", "--name", "north"]);
+    south.ok(&["peer", "set", "north", "--key", &north.key()]);
+    north.start(&[]);
+    let is_failing = |server: &Server| server.run(&["status"]).text().contains("times in a row");
+    wait_until("the findings", || is_failing(&north) && is_failing(&south));
+
+    north.ok(&["join", &run(&south, &advised(&north, "tidepost invite"))]);
+    wait_until("the findings to go", || !is_failing(&north) && !is_failing(&south));
+    assert_agree(&[&north, &south]);
+    assert_eq!(north.ok(&["read", STREAM]), numbers(0..10));
+}

@@ -4,11 +4,11 @@
 
 use tidepost_replicator::findings::{Cause, Remedy, of_server};
 use tidepost_replicator::protocol::Input;
-use tidepost_replicator::{LinkState, Loss, PeerSettings};
+use tidepost_replicator::{Event, LinkState, Loss, PeerSettings};
 use tidepost_sim::{PathState, Sim};
 use tidepost_wire::ServerName;
 
-use crate::{SECOND, has_finding, numbered, one_by_one, pair, trio};
+use crate::{SECOND, count, has_finding, numbered, one_by_one, pair, trio};
 
 const STREAM: &str = "a@north";
 
@@ -242,4 +242,57 @@ fn retired_keys_in_the_settings_stay_known_and_stay_out_after_a_loss_of_data() {
         peer.retired_keys.clear();
     });
     assert_eq!(sim.peer_status("north", "south").key, keys.present);
+}
+
+/// Gives north a new key and no data, tells its peers that key, and tells north nothing.
+fn make_anew_by_hand(sim: &mut Sim, peers: &[&str]) {
+    one_by_one(sim, "north", STREAM, numbered(0..10));
+    sim.heal_and_settle();
+    sim.lose_site("north");
+    let key = sim.key("north").public();
+    for peer in peers {
+        sim.configure_peer(peer, "north", |settings| settings.key = key);
+    }
+    sim.start("north");
+}
+
+/// Requires that each of `servers` shows the fault for an hour, and that north asks few times for
+/// the history which it refuses. The invite that its finding advises must then mend it all.
+fn assert_backs_off_until_joined(mut sim: Sim, servers: &[&str]) {
+    let is_repeated = |cause: &Cause| matches!(cause, Cause::RepeatedFault { .. });
+    sim.run_for(120 * SECOND);
+    for _ in 0..2000 {
+        for server in servers {
+            assert!(has_finding(&sim, server, is_repeated), "at {server}, {:?}", sim.now());
+        }
+        sim.run_for(3600 * SECOND / 2000);
+    }
+    let is_refusal = |event: &Event| matches!(event, Event::Refused { reason: "bad_seal", .. });
+    let refused = count(&sim, "north", is_refusal);
+    assert!((3..90).contains(&refused), "{refused}");
+
+    let [own_name, inviter] = ["north", "south"].map(|name| name.parse().unwrap());
+    let advised = Remedy::JoinAsReplacement { inviters: vec![inviter], own_name };
+    assert!(remedies(&sim, "north").contains(&advised));
+    join(&mut sim, "south");
+    sim.run_for(60 * SECOND);
+    assert_eq!(sim.committed("north", STREAM), numbered(0..10));
+    assert!(!servers.iter().any(|server| has_finding(&sim, server, is_repeated)));
+}
+
+#[test]
+fn a_link_that_keeps_failing_backs_off_and_both_ends_keep_a_finding() {
+    for round_trip in [SECOND / 100, 2 * SECOND] {
+        let mut sim = pair(1);
+        sim.path("north", "south").delay = round_trip / 2;
+        make_anew_by_hand(&mut sim, &["south"]);
+        assert_backs_off_until_joined(sim, &["north", "south"]);
+    }
+}
+
+#[test]
+fn a_comparison_through_a_relay_that_keeps_failing_backs_off_too() {
+    let mut sim = Sim::line(1, &["north", "relay", "south"]);
+    make_anew_by_hand(&mut sim, &["relay", "south"]);
+    assert_backs_off_until_joined(sim, &["north"]);
 }

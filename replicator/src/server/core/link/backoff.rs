@@ -61,6 +61,11 @@ impl RetryTimer {
         self.due = Some(at);
     }
 
+    /// Moves a timer that is set to `at`, if that is later.
+    pub(crate) fn put_off(&mut self, at: Duration) {
+        self.due = self.due.map(|due| due.max(at));
+    }
+
     /// Unsets the timer because a try is under way. If that fails, the next wait is a longer one.
     pub(crate) fn clear(&mut self) {
         self.due = None;

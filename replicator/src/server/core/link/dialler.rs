@@ -89,6 +89,11 @@ impl Dialler {
         }
     }
 
+    /// Puts the next dial off until `at`, if it is due before then.
+    pub(crate) fn put_off(&mut self, at: Duration) {
+        self.retry.put_off(at);
+    }
+
     /// There is a connection, whichever side dialled. The waits stay long until it has worked.
     pub(crate) fn connected(&mut self) {
         self.retry.clear();

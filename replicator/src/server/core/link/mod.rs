@@ -6,6 +6,7 @@
 //! - `receiver` joins the pieces again, acks them, and gives the peer credit to send more.
 //! - `progress` counts cumulative acks, for every kind of traffic.
 //! - `dialler` decides when to dial, and `backoff` is the retry timer.
+//! - `faults` slows down a link whose connections keep ending in a fault.
 //!
 //! A whole message is acked only once it is on the receiver's disk. Nothing here looks at what a
 //! message holds, writes a table or touches a socket: the caller passes in the time, and frames and
@@ -14,6 +15,7 @@
 mod backoff;
 mod compressor;
 mod dialler;
+mod faults;
 mod pacer;
 mod progress;
 mod receiver;
@@ -22,6 +24,7 @@ mod window;
 
 pub(crate) use self::backoff::RetryTimer;
 pub(crate) use self::dialler::Dialler;
+pub(crate) use self::faults::Faults;
 pub(crate) use self::progress::SendProgress;
 pub(crate) use self::receiver::Receiver;
 pub(crate) use self::sender::Sender;

@@ -109,6 +109,13 @@ impl Mesh {
             .post_always(AnnouncementBody::Reads(stream.host.clone(), streams));
     }
 
+    /// Ends any pause before the next comparison with the peer `name`.
+    pub(super) fn retry(&mut self, name: &ServerName) {
+        if let Some(endpoint) = self.state.endpoints.get_mut(name) {
+            endpoint.retry();
+        }
+    }
+
     /// Whether this server has no part in a mesh. It then does no work for one, and has no timer.
     fn is_idle(&self) -> bool {
         self.channels.is_empty() && self.state.is_idle()

@@ -15,7 +15,7 @@ use tidepost_wire::{
 };
 
 use super::Mesh;
-use crate::api::Depth;
+use crate::api::{Depth, RepeatedFault};
 use crate::server::core::base::Env;
 use crate::server::core::mesh::endpoint::{has_lagging_copy, lagging_streams};
 use crate::server::core::peer::Peer;
@@ -89,6 +89,11 @@ impl Mesh {
     /// The last report of damaged data here that could not be sent to the peer.
     pub(crate) fn damage(&self, name: &ServerName) -> Option<&String> {
         self.state.endpoints.get(name)?.damage.as_ref()
+    }
+
+    /// The fault in which the last comparisons with an endpoint have all ended, if they have.
+    pub(crate) fn repeated_fault(&self, now: Duration, name: &ServerName) -> Option<RepeatedFault> {
+        self.state.endpoints.get(name)?.faults.status(now)
     }
 
     /// A stream hosted here that `endpoint` lacks, and that none of its relays may read. It is

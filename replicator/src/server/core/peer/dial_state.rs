@@ -46,6 +46,8 @@ pub(super) struct LinkFailure {
     pub(super) is_refusal: bool,
     /// Whether the peer is a cluster, in which another member may be about to take over.
     pub(super) may_be_failover: bool,
+    /// The earliest time for the next dial, if this is one of many faults in a row.
+    pub(super) paused_until: Option<Duration>,
 }
 
 impl LinkFailure {
@@ -136,6 +138,9 @@ impl DialState {
         }
         if failure.may_be_failover {
             self.dialler.expect_failover(now, failure.heard_at);
+        }
+        if let Some(until) = failure.paused_until {
+            self.dialler.put_off(until);
         }
         self.failed_at = now;
         self.is_trying = false;

@@ -60,12 +60,14 @@ use self::twins::KnownTwins;
 use crate::api::{Event, LinkState, PeerSettings};
 use crate::server::core::base::{ConnectionId, Effects, Env, ImmediateFrame, PeerError, ensure};
 use crate::server::core::host::Lag;
+use crate::server::core::link::Faults;
 use crate::server::core::origin::Waiters;
 
 /// This server's state for one peer. All times are on the monotonic clock.
 pub(crate) struct Peer {
     pub(crate) queues: Queues,
     dial: DialState,
+    faults: Faults,
     connection: Option<Connection>,
     /// A second connection, which waits until it is known whether it comes from a twin: another
     /// running copy of the peer.
@@ -128,6 +130,7 @@ impl Peer {
         Ok(Self {
             queues: Queues::load(store, env, out, name, settings)?,
             dial: DialState::new(settings, now),
+            faults: Faults::default(),
             connection: None,
             contender: None,
             twins: KnownTwins::default(),
@@ -165,6 +168,7 @@ impl Peer {
         self.queues.settings = settings.clone();
         self.queues.lag = Lag::load(tables, &self.queues.peer, settings)?;
         self.dial.restart(settings, env.elapsed());
+        self.faults.clear();
         Ok(())
     }
 
@@ -240,8 +244,9 @@ impl Peer {
                 }
             }
         }
-        if self.exchange().is_some() {
+        if let Some(connection) = self.connection.as_ref().filter(|it| it.exchange().is_some()) {
             self.last.heard_at = Some(env.elapsed());
+            self.faults.note_working(env.elapsed(), connection.began);
         }
         Ok(arrivals)
     }
@@ -391,8 +396,15 @@ impl Peer {
         ending: Ending,
     ) {
         let is_lost = matches!(ending, Ending::Lost(_));
+        let began = self.connection.as_ref().map(|connection| connection.began);
+        let mut paused_until = None;
+        if let (Ending::Fault(cause), Some(began)) = (&ending, began) {
+            self.faults.record(env.elapsed(), began, cause);
+            paused_until = self.faults.paused_until();
+        }
         let failure = LinkFailure {
-            began: self.connection.as_ref().map(|connection| connection.began),
+            began,
+            paused_until,
             heard_at: self.last.heard_at,
             had_worked: is_lost && self.exchange().is_some(),
             is_refusal: matches!(ending, Ending::Refused(_)),

@@ -16,7 +16,7 @@ use super::Peer;
 use super::closed::Closed;
 use super::exchange::Exchange;
 use super::twins::RefusedAsTwin;
-use crate::api::{LinkState, Refusal, TwinStatus};
+use crate::api::{LinkState, Refusal, RepeatedFault, TwinStatus};
 use crate::server::core::base::Env;
 
 /// A peer's report that makes this server refuse all writes, if there is one: a peer refuses it as
@@ -58,6 +58,11 @@ impl Peer {
     /// How long the link has not been up, counted from the peer's loading at most.
     pub(crate) fn down_for(&self, now: Duration) -> Option<Duration> {
         (self.state() != LinkState::Up).then(|| now - self.last.up_at)
+    }
+
+    /// The fault in which the last connections have all ended, unless the link is closed.
+    pub(crate) fn repeated_fault(&self, now: Duration) -> Option<RepeatedFault> {
+        self.faults.status(now).filter(|_| !self.is_closed())
     }
 
     /// When the peer was last heard on a link since it was loaded, on the monotonic clock.

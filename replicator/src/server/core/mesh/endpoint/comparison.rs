@@ -71,7 +71,8 @@ impl Endpoint {
         self.is_unsaved = true;
     }
 
-    /// Takes the encoded answer to the open question. After a bad one the comparison starts over.
+    /// Takes the encoded answer to the open question. After a bad one the comparison starts over,
+    /// and after several in a row it pauses first.
     pub(crate) fn take_answer(
         &mut self,
         store: &mut Store,
@@ -94,6 +95,10 @@ impl Endpoint {
             self.recheck_all_pages();
             self.set_comparison(None);
         }
+        if let Err(PeerError::Link { detail, .. }) = &result {
+            self.faults.record(env.elapsed(), env.elapsed(), detail);
+            self.paused_until = self.faults.paused_until();
+        }
         self.save(&mut store.mesh());
         result
     }
@@ -104,6 +109,8 @@ impl Endpoint {
             self.set_comparison(None);
         }
         self.unchecked_pages.clear();
+        self.faults.clear();
+        self.paused_until = None;
     }
 
     /// Begins a comparison if one is called for, and takes its next step unless it waits for an
@@ -121,8 +128,12 @@ impl Endpoint {
             self.set_comparison(None);
             self.recheck_all_pages();
         }
-        if self.comparison.is_none() {
+        if self.comparison.is_none() && self.paused_until.is_none() {
             self.begin_comparison_if_needed(store, env, announcements, copies, last_settled)?;
+            if self.comparison.is_none() {
+                // The last comparison has ended well, or what it failed on is wanted no more.
+                self.faults.clear();
+            }
         }
         let may_ask = |stored: &mut StoredComparison| {
             stored.question.is_none() && !stored.comparison.waits_for_room(store, env)

@@ -97,6 +97,9 @@ impl Endpoint {
         announcements: &mut Announcements,
         copies: &LocalCopies,
     ) -> Result<ReviewChanges> {
+        if self.paused_until.is_some_and(|until| until <= env.elapsed()) {
+            self.retry();
+        }
         let inputs = ReviewInputs::read(store, env, &self.name, peer, announcements);
         let host_progress =
             HostProgress { fifo_start: store.host_fifo().start, staged: store.staged_count() };

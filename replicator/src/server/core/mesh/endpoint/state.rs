@@ -22,6 +22,7 @@ use super::comparison::StoredComparison;
 use super::erasures::Erasures;
 use super::reads::RecentReads;
 use super::review::LastReview;
+use crate::server::core::link::Faults;
 
 /// The most series of one origin that are remembered. If an older one comes again, the ids of its
 /// deltas still show which are duplicates.
@@ -47,6 +48,10 @@ pub(crate) struct Endpoint {
     released: SeriesOffset,
     /// The comparison with the endpoint that is under way. `row.comparison` is its encoding.
     pub(super) comparison: Option<StoredComparison>,
+    /// The comparisons in a row that have ended in an answer which was refused.
+    pub(crate) faults: Faults,
+    /// The monotonic time until which those faults put off the next comparison.
+    pub(super) paused_until: Option<Duration>,
     /// The pages of the endpoint's marks that have yet to be checked against the history here.
     pub(super) unchecked_pages: BTreeSet<u8>,
     /// The monotonic time at which the endpoint's follower lag is due to be measured, if it is.
@@ -70,6 +75,8 @@ impl Endpoint {
             last_review: LastReview::default(),
             series_in_transit: BTreeSet::new(),
             released: SeriesOffset::default(),
+            faults: Faults::default(),
+            paused_until: None,
             unchecked_pages: (0..=u8::MAX).collect(),
             lag_due: Some(Duration::ZERO),
             erasures: Erasures::default(),
@@ -101,7 +108,7 @@ impl Endpoint {
 
     /// When the endpoint next needs a review without any input.
     pub(crate) fn due(&self) -> Option<Duration> {
-        self.lag_due.into_iter().chain(self.erasures.due()).min()
+        [self.lag_due, self.erasures.due(), self.paused_until].into_iter().flatten().min()
     }
 
     /// Has the next review announce all erasures that are owed, because a bundle is being made.
@@ -113,6 +120,12 @@ impl Endpoint {
     pub(crate) fn request_review(&mut self) {
         self.needs_review = true;
         self.lag_due = Some(Duration::ZERO);
+        self.retry();
+    }
+
+    /// Ends any pause before the next comparison.
+    pub(crate) fn retry(&mut self) {
+        self.needs_review |= self.paused_until.take().is_some();
     }
 
     /// Notes a changed announcement that the endpoint has addressed to this server.
