@@ -52,10 +52,10 @@ pub use api::{
     DiskStatus, DiskUse, Enough, Error, Event, Exit, Exported, FeedCursor, FeedPage, FeedRecord,
     FeedRun, Forced, FormerPeer, FullStreams, Head, Health, HeldTrim, Imported, LamportPage,
     LinkSettings, LinkState, MemberLink, MemberSettings, MemberState, MemberStatus, MemberTwin,
-    Observer, Obstacle, OpenedDelta, PeerKeys, PeerSettings, PeerStatus, Progress, Queue,
-    QueuedDelta, Receipt, Recovering, Refusal, Refusals, RepairError, RepeatedFault, RetentionRule,
-    Retired, Selection, Settings, State, StatePage, Status, Step, StoredDelta, Submission, Trimmed,
-    TwinCopy, TwinStatus,
+    Observer, Obstacle, OpenedDelta, PeerKeys, PeerSettings, PeerStatus, PendingRepair, Progress,
+    Queue, QueuedDelta, Receipt, Recovering, Refusal, Refusals, RepairError, RepeatedFault,
+    RetentionRule, Retired, Selection, Settings, State, StatePage, Status, Step, StoredDelta,
+    Submission, Trimmed, TwinCopy, TwinStatus,
 };
 #[doc(hidden)]
 pub use cluster::core as member;

@@ -5,13 +5,14 @@
 //! are not in that history become dead letters, which an operator can requeue. With `--accept-loss`
 //! it gives up what is damaged, which leaves a permanent gap in the stream. The server does the
 //! work in one request. On a terminal this command shows the plan first wherever something would be
-//! discarded. It fails unless the stream ends up sound.
+//! discarded. It fails unless the stream ends up sound. A repair through relays or bundles may
+//! still be under way then, and goes on without the command.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
 use clap::{ArgGroup, Args};
-use tidepost_replicator::Mode;
+use tidepost_replicator::{Mode, RepairError};
 use tidepost_wire::ServerName;
 
 use super::common::flags::{Discarding, parse_stream};
@@ -148,6 +149,9 @@ fn report(repaired: &Repaired, from: Option<&ServerName>) {
 
 /// Fails, with what to try next, if the stream is still broken or damage is left.
 fn check_nothing_is_left(repaired: &Repaired, from: Option<&ServerName>) -> Result<()> {
+    if let Some(peer) = from.filter(|_| repaired.pending) {
+        bail!(RepairError::Pending(peer.clone()));
+    }
     for damage in &repaired.left {
         tell!("damage: {damage}");
     }

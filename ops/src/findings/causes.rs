@@ -80,6 +80,12 @@ pub(super) fn describe(cause: &Cause) -> String {
             age(fault.duration),
             fault.cause
         ),
+        Cause::RepairsAwaitPeer { peer, streams } => {
+            format!("the repair of {} waits for an answer from {peer}", first_few(streams))
+        }
+        Cause::RepairFailed { stream, error } => {
+            format!("the repair of {stream} has failed: {error}")
+        }
         Cause::LinkHeld { peer, waiting } => {
             format!("the link to {peer} is held{}", backlog_if_any(*waiting))
         }

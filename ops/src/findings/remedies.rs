@@ -164,14 +164,6 @@ fn clause(remedy: &Remedy, cause: &Cause) -> Clause {
              at {} first",
             stream.host
         )),
-        Remedy::SaveRecords { stream } => step(format!(
-            "a repair needs a direct link to {}; without one, save what \
-             `tidepost read STREAM` gives",
-            stream.host
-        )),
-        Remedy::Forget { .. } => {
-            and("`tidepost forget STREAM` then copies the host's history in its place")
-        }
         Remedy::ListStreams => step("`tidepost streams` lists them"),
         Remedy::ListGaps => step("`tidepost streams --json` gives the versions"),
         Remedy::TrimPastGaps { .. } => {
@@ -192,6 +184,11 @@ fn wait(cause: &Cause) -> Clause {
         Cause::LinkDown(outage) => {
             step(format!("nothing yet, since it may be away for {}", age(outage.expect_offline)))
         }
+        Cause::BrokenStream { .. } => step("its repair is under way"),
+        Cause::RepairsAwaitPeer { .. } => step(
+            "it goes on by itself; if it stays, check that the stream's host lets each relay \
+             --read the stream",
+        ),
         Cause::NoProgress { .. } => step("on a thin line a large delta takes time"),
         Cause::QueueFull { .. } | Cause::QueueNearlyFull { .. } => step("let it drain"),
         Cause::DirectLinkDown { .. } => step("nothing, unless that link should be up"),

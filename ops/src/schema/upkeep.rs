@@ -141,6 +141,9 @@ pub(crate) struct Repaired {
     pub(crate) left: Vec<Damage>,
     /// Why the stream is still broken.
     pub(crate) broken: Option<String>,
+    /// Whether the repair goes on, and waits for the peer's answer through a relay or a bundle.
+    #[serde(default)]
+    pub(crate) pending: bool,
     /// The number of dead letters made during the repair, such as from the losing branch of a fork.
     pub(crate) dead_letters: u64,
     /// The stream's version after the repair.

@@ -88,6 +88,7 @@ pub(crate) enum Table {
     AcceptedInvites = 0x52,
     PeerTerms = 0x53,
     Writers = 0x54,
+    MeshRepairs = 0x55,
 
     UsedKeys = 0x61,
     Branches = 0x62,

@@ -41,8 +41,8 @@ pub use self::queued::{Amended, Amendment, Obstacle, OpenedDelta, Queue, QueuedD
 pub use self::reading::{Enough, Head, StoredDelta};
 pub use self::settings::{LinkSettings, PeerSettings, RetentionRule, Settings};
 pub use self::status::{
-    DeadLetters, Depth, Exit, FormerPeer, Health, LinkState, PeerKeys, PeerStatus, Recovering,
-    Refusals, RepeatedFault, Status, TwinCopy, TwinStatus,
+    DeadLetters, Depth, Exit, FormerPeer, Health, LinkState, PeerKeys, PeerStatus, PendingRepair,
+    Recovering, Refusals, RepeatedFault, Status, TwinCopy, TwinStatus,
 };
 pub use self::submission::{Progress, Receipt, Refusal, Submission};
 pub use self::upkeep::{FullStreams, HeldTrim, RepairError, Retired, Trimmed};

@@ -317,6 +317,18 @@ pub struct PeerStatus {
     pub twins: Vec<TwinStatus>,
     /// Present while the exchanges with the peer keep failing, even if the link is up just now.
     pub repeated_fault: Option<RepeatedFault>,
+    /// The repairs from this peer through relays or bundles that have not succeeded yet.
+    pub repairs: Vec<PendingRepair>,
+}
+
+/// A repair through relays or bundles, which goes on with no call waiting for it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PendingRepair {
+    /// The stream that is being repaired.
+    pub stream: StreamRef,
+    /// Why the repair has ended without success, if it has.
+    pub failure: Option<String>,
 }
 
 /// Several exchanges in a row that have ended because one end could not accept what the other sent.

@@ -73,6 +73,22 @@ pub enum RepairError {
         "{0} has no copy of the stream, or does not grant it; name another peer, or give --accept-loss"
     )]
     NoCopy(ServerName),
+    /// The server to repair from is reached through relays or bundles, and has not answered yet.
+    /// The repair is on disk, and [`PeerStatus::repairs`](crate::PeerStatus::repairs) lists it.
+    #[error(
+        "the repair waits for {0} to answer through a relay or a bundle, and goes on by itself; \
+         `tidepost status` shows it"
+    )]
+    Pending(ServerName),
+    /// A repair through relays or bundles has ended for this reason, which names the remedy.
+    #[error("{0}")]
+    Failed(String),
+    /// The stream's host has no link, and runs a release that answers a repair only over one.
+    #[error(
+        "{0} runs release 0.1.0, which repairs a copy only over a direct link; upgrade it, or save \
+         what `tidepost read` gives and run `tidepost forget`"
+    )]
+    NeedsUpgrade(ServerName),
     /// Another repair is under way.
     #[error("another repair is under way; wait for it")]
     Busy,

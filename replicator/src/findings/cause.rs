@@ -88,6 +88,10 @@ pub enum Cause {
     /// The exchanges with the peer keep ending in a fault. The next begins in `retry_in`, if this
     /// server dials.
     RepeatedFault { peer: ServerName, fault: RepeatedFault, retry_in: Option<Duration> },
+    /// The repairs of these streams wait for an answer from a peer that has no direct link.
+    RepairsAwaitPeer { peer: ServerName, streams: Vec<StreamRef> },
+    /// A repair from a peer that has no direct link has ended without success.
+    RepairFailed { stream: StreamRef, error: String },
     /// A server with an unknown key says that it has replaced the peer.
     KeyClaimed { peer: ServerName },
     /// What this server keeps for others as a relay fills four fifths of its limit or more.

@@ -18,7 +18,7 @@ use super::cause::Cause;
 use super::finding::{Finding, Severity};
 use super::remedy::Remedy;
 use super::route::Route;
-use crate::api::{FullStreams, LinkState, PeerStatus, Settings, Status};
+use crate::api::{FullStreams, PeerStatus, Settings, Status};
 
 /// The most broken streams, and the most awaited peers, that get a finding of their own. The limit
 /// keeps a status readable when thousands of streams are affected.
@@ -100,7 +100,7 @@ fn of_awaited_peer(peer: &PeerStatus, settings: &Settings) -> Option<Finding> {
     Some(Finding::advisory(Severity::Note, cause, remedies).about(&peer.name))
 }
 
-/// The findings about broken streams, gaps, blocked trims and full streams, in that order.
+/// The findings about broken streams, repairs, gaps, blocked trims and full streams, in that order.
 pub(super) fn of_streams(status: &Status) -> Vec<Finding> {
     let named = status.broken.iter().take(MAX_NAMED);
     let mut found: Vec<_> = named.map(|stream| of_broken_stream(status, stream)).collect();
@@ -109,6 +109,7 @@ pub(super) fn of_streams(status: &Status) -> Vec<Finding> {
         let cause = Cause::MoreBrokenStreams { count: unnamed };
         found.push(Finding::advisory(Severity::Error, cause, vec![Remedy::ListStreams]));
     }
+    found.extend(status.peers.iter().flat_map(of_repairs));
     if !status.streams_with_gaps.is_empty() {
         let streams = status.streams_with_gaps.clone();
         let remedies = vec![Remedy::ListGaps, Remedy::TrimPastGaps { streams: streams.clone() }];
@@ -131,22 +132,15 @@ pub(super) fn of_streams(status: &Status) -> Vec<Finding> {
 
 fn of_broken_stream(status: &Status, broken: &StreamRef) -> Finding {
     let stream = || broken.clone();
-    let host = status.peers.iter().find(|peer| peer.name == broken.host);
-    let is_host_indirect = host.is_some_and(|host| {
-        host.link != LinkState::Up && (host.is_bundled || !host.via.is_empty())
-    });
-    let remedies = if broken.host == status.name {
+    let mut repairs = status.peers.iter().flat_map(|peer| &peer.repairs);
+    let is_being_repaired = repairs.any(|it| it.stream == *broken && it.failure.is_none());
+    let remedies = if is_being_repaired {
+        vec![Remedy::Wait]
+    } else if broken.host == status.name {
         vec![
             Remedy::Verify,
             Remedy::RepairFromFollower { stream: stream() },
             Remedy::AcceptLoss { stream: stream() },
-        ]
-    } else if is_host_indirect {
-        // A repair needs a direct link.
-        vec![
-            Remedy::Verify,
-            Remedy::SaveRecords { stream: stream() },
-            Remedy::Forget { stream: stream() },
         ]
     } else {
         vec![
@@ -157,6 +151,33 @@ fn of_broken_stream(status: &Status, broken: &StreamRef) -> Finding {
     };
     let cause = Cause::BrokenStream { stream: stream() };
     Finding::blocking(Severity::Error, cause, remedies).about(&broken.host)
+}
+
+/// The findings about the repairs from `peer` through relays or bundles.
+fn of_repairs(peer: &PeerStatus) -> Vec<Finding> {
+    let mut found = Vec::new();
+    let mut streams = Vec::new();
+    for repair in &peer.repairs {
+        let stream = repair.stream.clone();
+        match repair.failure.clone() {
+            None => streams.push(stream),
+            Some(error) if found.len() < MAX_NAMED => {
+                let remedies = vec![Remedy::Verify, Remedy::RepairDamage];
+                let cause = Cause::RepairFailed { stream, error };
+                found.push(Finding::advisory(Severity::Warning, cause, remedies).about(&peer.name));
+            }
+            Some(_) => {}
+        }
+    }
+    if !streams.is_empty() {
+        let remedy = match peer.via[..] {
+            [] => Remedy::ExchangeBundles { peer: peer.name.clone() },
+            _ => Remedy::Wait,
+        };
+        let cause = Cause::RepairsAwaitPeer { peer: peer.name.clone(), streams };
+        found.push(Finding::advisory(Severity::Note, cause, vec![remedy]).about(&peer.name));
+    }
+    found
 }
 
 /// The finding about streams hosted here whose blocked trims have used up their room.

@@ -110,10 +110,6 @@ pub enum Remedy {
     RepairFromHost { stream: StreamRef },
     /// Have the stream's host, which is another server, take the history of `follower`.
     RepairHostFrom { stream: StreamRef, follower: ServerName },
-    /// Read the copy of the stream here, and keep its records elsewhere.
-    SaveRecords { stream: StreamRef },
-    /// Delete the copy here, so that the host's history is copied in its place.
-    Forget { stream: StreamRef },
     /// List the streams with their states.
     ListStreams,
     /// List the versions that each stream lacks.

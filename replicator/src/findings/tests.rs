@@ -52,6 +52,7 @@ impl Server {
             key,
             claimed_key: None,
             repeated_fault: None,
+            repairs: Vec::new(),
             forgotten_keys: Vec::new(),
             live: true,
             heard: None,
@@ -191,7 +192,7 @@ fn a_via_that_names_no_relay_is_reported_with_the_step_that_is_missing() {
 }
 
 #[test]
-fn a_broken_copy_is_repaired_over_a_link_and_forgotten_without_one() {
+fn a_broken_copy_is_repaired_from_its_host_with_or_without_a_link() {
     let mut server = Server::new();
     let stream: StreamRef = "orders@south".parse().unwrap();
     server.status.broken = vec![stream.clone()];
@@ -199,7 +200,7 @@ fn a_broken_copy_is_repaired_over_a_link_and_forgotten_without_one() {
     assert_eq!(server.advice().1.last(), Some(&Remedy::RepairFromHost { stream: stream.clone() }));
     server.south().link = LinkState::Down;
     server.south().via = vec![name("hub")];
-    assert_eq!(server.advice().1.last(), Some(&Remedy::Forget { stream }));
+    assert_eq!(server.advice().1.last(), Some(&Remedy::RepairFromHost { stream }));
 }
 
 #[test]

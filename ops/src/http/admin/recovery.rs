@@ -118,11 +118,15 @@ async fn mend(
     }
     while has_work {
         let first = faults.first().map(|fault| fault.from);
-        node.repair(stream.clone(), from.clone(), faults).await?;
+        match node.repair(stream.clone(), from.clone(), faults).await {
+            Err(Error::Repair(RepairError::Pending(_))) => report.pending = true,
+            result => result?,
+        }
         let with_tentative = false;
         head = node.head(stream.clone(), with_tentative).await?;
         faults = node.verify(&head).await?.faults;
-        has_work = faults.first().zip(first).is_some_and(|(fault, first)| fault.from > first);
+        let has_moved = faults.first().zip(first).is_some_and(|(fault, first)| fault.from > first);
+        has_work = has_moved && !report.pending;
         report.dead_letters = node.status().await?.dead_letters_made.saturating_sub(letters);
     }
     report.left = described(&faults);

@@ -85,6 +85,10 @@ fn peer_state(peer: &ServerName) -> Key<MeshPeerState> {
     Key::new(Table::MeshPeerState).server(peer)
 }
 
+fn mesh_repairs(peer: &ServerName) -> Key<Bytes> {
+    Key::new(Table::MeshRepairs).server(peer)
+}
+
 /// The prefix of an origin's envelopes that await outcomes, each keyed by its series and its end.
 fn pending_outcomes(origin: &ServerName) -> Key<PendingOutcomes> {
     Key::new(Table::PendingOutcomes).server(origin)
@@ -111,6 +115,11 @@ impl Rows {
     /// The state of the exchange with `peer`. The default if there has been none.
     pub fn peer_state(&self, peer: &ServerName) -> Result<MeshPeerState> {
         Ok(self.get(peer_state(peer))?.unwrap_or_default())
+    }
+
+    /// The repairs that are under way from `peer`, as the replicator has encoded them.
+    pub fn mesh_repairs(&self, peer: &ServerName) -> Result<Option<Bytes>> {
+        self.get(mesh_repairs(peer))
     }
 
     /// The first `limit` envelopes of a series that end after `offset`, and whose outcomes `origin`
@@ -165,6 +174,14 @@ impl MeshTables<'_> {
 
     pub fn set_peer_state(&mut self, peer: &ServerName, row: &MeshPeerState) {
         self.put(peer_state(peer), row);
+    }
+
+    /// Stores the repairs that are under way from `peer`, or with `None` that there are none.
+    pub fn set_mesh_repairs(&mut self, peer: &ServerName, encoded: Option<Bytes>) {
+        match encoded {
+            Some(encoded) => self.put(mesh_repairs(peer), &encoded),
+            None => self.delete(mesh_repairs(peer)),
+        }
     }
 
     /// Records an envelope whose outcomes must be sent back to `origin`.

@@ -128,6 +128,7 @@ impl Core {
             Input::Forget(ticket, stream) => {
                 if let Some(erasure) = forget_copy(&mut store.history(), env, out, ticket, stream)?
                 {
+                    self.mesh.cancel_repair(&mut store.mesh(), &erasure.stream);
                     self.forgetting.add(store, env, out, peers, shared, erasure)?;
                 }
             }
@@ -148,12 +149,12 @@ impl Core {
             }
             Input::Repair { ticket, stream, from, faults } => {
                 let request = RepairRequest { ticket, stream, from, faults, resolves_fork: true };
-                start_repair(&mut store.host(), env, out, peers, request)?;
+                start_repair(store, env, out, peers, &mut self.mesh, request)?;
             }
             Input::Mend { ticket, stream, from, faults } => {
                 let from = Some(from);
                 let request = RepairRequest { ticket, stream, from, faults, resolves_fork: false };
-                start_repair(&mut store.host(), env, out, peers, request)?;
+                start_repair(store, env, out, peers, &mut self.mesh, request)?;
             }
             Input::GiveUp(flaws) => {
                 for flaw in &flaws {

@@ -20,7 +20,8 @@ use tidepost_wire::{DeltaId, Lineage, Position, Producer, ServerName, StreamRef}
 
 use super::Core;
 use crate::api::{
-    Head, OpenedDelta, PeerKeys, QueueBytes, QueuedDelta, Selection, Settings, Status,
+    Head, OpenedDelta, PeerKeys, PendingRepair, QueueBytes, QueuedDelta, Selection, Settings,
+    Status,
 };
 use crate::server::core::admin::{
     QueueCursor, StatusSources, committed_head, head_after_change, list_queue_page, open_delta,
@@ -60,6 +61,12 @@ impl Core {
             all.insert(name.clone(), keys);
         }
         Ok(all)
+    }
+
+    /// The repairs from the peer `from`, through relays or bundles, that are under way or have
+    /// failed.
+    pub fn repairs_from(&self, from: &ServerName) -> Vec<PendingRepair> {
+        self.mesh.repairs_from(from)
     }
 
     /// The signed chain from this server's former keys to its present one.

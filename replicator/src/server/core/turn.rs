@@ -98,7 +98,7 @@ impl Core {
 
     /// Does what parts have left to the core, because it concerns parts that they cannot reach.
     pub(super) fn run_deferred_tasks(&mut self) -> Result<()> {
-        let Self { store, env, out, peers, shared, forgetting, folding, .. } = self;
+        let Self { store, env, out, peers, shared, forgetting, folding, mesh, .. } = self;
         for task in out.take_tasks() {
             match task {
                 DeferredTask::MarkAllAsSent => {
@@ -110,7 +110,8 @@ impl Core {
                 }
                 DeferredTask::RepeatDelete(stream) => folding.repeat_delete(stream),
                 DeferredTask::ResetLinks(stream) => {
-                    reset_links_after_repair(store, env, out, peers, shared, &stream)
+                    reset_links_after_repair(store, env, out, peers, shared, &stream);
+                    mesh.note_repaired(&mut store.mesh(), &stream);
                 }
             }
         }

@@ -73,6 +73,9 @@ impl Node {
     /// peer's history. The writes of the local branch then become dead letters, for an operator to
     /// requeue or drop.
     ///
+    /// If the peer is reached through relays or bundles and does not answer soon, this returns
+    /// [`RepairError::Pending`], and the repair goes on, also after a restart.
+    ///
     /// With no peer it accepts the loss: the faults become gaps, and a host goes on with its own
     /// branch.
     pub async fn repair(
@@ -100,6 +103,10 @@ impl Node {
                 Reply::Repaired(Err(RepairError::NoLink(_))) if Instant::now() < deadline => {
                     sleep(POLL).await
                 }
+                Reply::Repaired(Err(RepairError::Pending(peer))) => {
+                    self.await_stored_repair(&stream, peer).await?;
+                    break peer_end;
+                }
                 Reply::Repaired(result) => break result?.max(peer_end),
                 Reply::Refused(full) => return Err(disk_full(full)),
                 Reply::Cut(theirs) => {
@@ -117,6 +124,24 @@ impl Node {
         }
         self.0.scrub.look_again();
         Ok(())
+    }
+
+    /// Waits a while for the end of a repair through relays. No bundle comes that soon.
+    async fn await_stored_repair(&self, stream: &StreamRef, peer: ServerName) -> Result<(), Error> {
+        let has_relay = self.settings().await?.via(&peer).next().is_some();
+        let deadline = Instant::now() + LINK_TIMEOUT;
+        loop {
+            let from = peer.clone();
+            let repairs = self.read_synced(move |core| Ok(core.repairs_from(&from))).await?;
+            let Some(repair) = repairs.into_iter().find(|repair| repair.stream == *stream) else {
+                return Ok(());
+            };
+            match repair.failure {
+                Some(why) => return Err(RepairError::Failed(why).into()),
+                None if has_relay && Instant::now() < deadline => sleep(POLL).await,
+                None => return Err(RepairError::Pending(peer).into()),
+            }
+        }
     }
 
     /// Writes off the receipts and kept deltas among `flaws`, which [`Node::scrub`] could not read.

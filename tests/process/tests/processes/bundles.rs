@@ -208,3 +208,32 @@ fn an_export_is_private_and_replaces_a_file_only_when_it_succeeds() {
     );
     port.run(&["bundle", "import", &file]).expect(0, "nothing was new");
 }
+
+#[test]
+fn a_fork_is_repaired_by_bundles_between_stopped_servers() {
+    let (ship, port) = apart();
+    let exchange_until = |what: &str, is_done: &dyn Fn() -> bool| {
+        wait_until(what, || {
+            port.carry_to(&ship);
+            ship.carry_to(&port);
+            is_done()
+        })
+    };
+    let is_broken = |server: &Server| server.json(&["status"])["broken_streams"] != json!([]);
+    port.queue(STREAM, &numbers(0..10));
+    let before = port.snapshot();
+    port.queue(STREAM, &numbers(10..20));
+    exchange_until("the copy", &|| ship.run(&["read", STREAM]).text() == numbers(0..20));
+    port.roll_back(&before);
+    port.queue(STREAM, "100");
+    exchange_until("the fork to show", &|| is_broken(&ship) && is_broken(&port));
+
+    port.ok(&["repair", STREAM, "--accept-loss"]);
+    ship.run(&["repair", STREAM, "--from", "port"]).expect(1, "goes on by itself");
+    assert!(ship.run(&["status"]).text().contains("waits for an answer from port"));
+    exchange_until("the repair", &|| !is_broken(&ship));
+    ship.ok(&["queue", "requeue", "--all"]);
+    let merged = numbers(0..10) + "100\n" + &numbers(10..20);
+    exchange_until("the requeued records", &|| ship.ok(&["read", STREAM]) == merged);
+    assert_eq!(port.ok(&["read", STREAM]), merged);
+}

@@ -227,3 +227,27 @@ fn a_via_that_names_no_relay_is_accepted_and_pointed_out() {
     a.ok(&["peer", "set", "c", "--clear", "via"]);
     assert_eq!(a.json(&["status"])["findings"], json!([]));
 }
+
+#[test]
+fn a_fork_is_repaired_through_a_relay_while_the_command_waits() {
+    let ([mut a, mut b, mut c], _proxy) = line();
+    b.ok(&["peer", "set", "c", "--clear", "follow"]);
+    c.queue(STREAM, &numbers(0..10));
+    let before = c.snapshot();
+    c.queue(STREAM, &numbers(10..20));
+    for server in [&mut b, &mut a, &mut c] {
+        server.start(&[]);
+    }
+    wait_until("the copy", || a.version(STREAM) == 20);
+    c.stop();
+    c.roll_back(&before);
+    c.queue(STREAM, "100");
+    c.start(&[]);
+    wait_until("the fork to show", || a.status()["broken_streams"] != json!([]));
+
+    c.run(&["repair", STREAM, "--from", "a"]).expect(0, "1 dead letter made");
+    a.run(&["repair", STREAM, "--from", "c"]).expect(0, "is sound, at version 20");
+    c.ok(&["queue", "requeue", "--all"]);
+    wait_until("the requeued record", || a.version(STREAM) == 21);
+    assert_eq!(a.ok(&["read", STREAM]), numbers(0..20) + "100\n");
+}

@@ -80,6 +80,16 @@ impl Sim {
         )
     }
 
+    /// Verifies a stream, and asks for its repair from a peer that has no link. Returns `None` if
+    /// the server ends before it answers.
+    pub fn begin_repair(&mut self, server: &str, stream: &str, from: &str) -> Option<Reply> {
+        let faults = self.faults(server, stream);
+        let stream = stream.parse().unwrap();
+        self.world.checker.rewinding(&name(server), &stream);
+        let ticket = self.ticket();
+        self.ask(server, ticket, Input::Repair { ticket, stream, from: Some(name(from)), faults })
+    }
+
     /// Verifies and repairs a stream, as the real runtime does. With no peer it accepts the loss of
     /// what is damaged.
     pub fn repair(

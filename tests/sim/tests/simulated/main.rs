@@ -12,6 +12,7 @@ mod clocks;
 mod clusters;
 mod conditions;
 mod disks;
+mod distant_repairs;
 mod erasure;
 mod expiry;
 mod findings;

@@ -80,6 +80,7 @@ pub(super) fn status_of_peer(
         is_erasing: !store.owed_erasures(name, None, 1)?.is_empty(),
         has_damage: peer.exchange().is_some_and(|exchange| exchange.damage().is_some())
             || mesh.damage(name).is_some(),
+        repairs: mesh.repairs_from(name),
         repeated_fault: peer.repeated_fault(now).or_else(|| mesh.repeated_fault(now, name)),
         last_error: mesh.damage(name).cloned().or_else(|| peer.last_error(store, env)),
     })

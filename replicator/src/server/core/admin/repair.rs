@@ -2,8 +2,9 @@
 //!
 //! A stream needs repair if some of its history is damaged, or if it is *broken*: two servers have
 //! conflicting histories of it. A repair from a peer is handed to that peer's connection, where
-//! [`Repair`] carries it out and answers the request. A repair with no peer accepts the loss, and
-//! is done here at once. At most one repair runs on a server at a time.
+//! [`Repair`] carries it out and answers the request. At most one repair runs over a link at a
+//! time. If the peer is reached only through relays or bundles, the [`Mesh`] stores the repair, and
+//! the request is answered at once. A repair with no peer accepts the loss, and is done here.
 //!
 //! The stream's *host*, the server that orders it, may repair from any peer. A follower may repair
 //! only from the host.
@@ -14,6 +15,7 @@ use tidepost_wire::{Goodbye, Place, ServerName, StreamRef};
 use crate::api::{Event, RepairError};
 use crate::server::core::base::{DeferredTask, Effect, Effects, Env, Reply, Ticket};
 use crate::server::core::history::keep_own_branch;
+use crate::server::core::mesh::Mesh;
 use crate::server::core::peer::{Peer, Peers, Shared};
 use crate::server::core::recovery::Repair;
 
@@ -25,36 +27,42 @@ pub(crate) struct RepairRequest {
     pub(crate) from: Option<ServerName>,
     /// The damaged ranges of the stream.
     pub(crate) faults: Vec<Fault>,
-    /// Whether the peer's history is to win if the stream is broken.
+    /// Whether the peer's history is to win if the stream is broken. That is so if an operator has
+    /// asked, and not for the scrub, whose repairs need a link.
     pub(crate) resolves_fork: bool,
 }
 
 /// Starts a repair, or answers with the first reason why it cannot start.
 pub(crate) fn start_repair(
-    tables: &mut HostTables,
+    store: &mut Store,
     env: &Env,
     out: &mut Effects,
     peers: &mut Peers,
+    mesh: &mut Mesh,
     request: RepairRequest,
 ) -> Result<()> {
     let RepairRequest { ticket, stream, from, faults, resolves_fork } = request;
-    let is_busy = tables.is_forgetting(&stream)?
+    let is_busy = store.is_forgetting(&stream)?
         || peers
             .present
             .values()
             .filter_map(Peer::exchange)
             .any(|exchange| exchange.is_repairing());
-    let is_broken = tables.is_broken(&stream)?;
+    let is_broken = store.is_broken(&stream)?;
     let is_hosted = stream.host == *env.name();
-    let space = env.space(tables);
+    let space = env.space(store);
     let failure = |error| Reply::Repaired(Err(error));
 
     let reply = match from {
         _ if !env.may_write() => Reply::Unknown,
+        Some(name) if resolves_fork && mesh.is_repairing_from(&name, &stream) => {
+            failure(RepairError::Pending(name))
+        }
         _ if is_busy => failure(RepairError::Busy),
         None if is_broken && !is_hosted => failure(RepairError::BrokenCopy),
         None => {
-            accept_loss(tables, env, out, stream, &faults)?;
+            mesh.cancel_repair(&mut store.mesh(), &stream);
+            accept_loss(&mut store.host(), env, out, stream, &faults)?;
             Reply::Repaired(Ok(Place::default()))
         }
         Some(_) if space.spare_bytes() == 0 => Reply::Refused(space.refusal()),
@@ -64,20 +72,34 @@ pub(crate) fn start_repair(
         }
         // At the host, the repair of a fork waits until the earlier entries of the inbound queue
         // are applied, which they are not while the server is paused or recovering.
-        Some(_) if is_hosted && is_broken && (tables.paused() || !tables.is_ordering()) => {
+        Some(_) if is_hosted && is_broken && (store.paused() || !store.is_ordering()) => {
             failure(RepairError::NotApplying)
         }
-        Some(name) => match peers.get_mut(&name).and_then(Peer::exchange_mut) {
-            None => failure(RepairError::NoLink(name)),
-            Some(exchange) => {
-                let fifo_end = tables.host_fifo().end;
-                let repair = Repair::new(ticket, stream, name, faults, fifo_end, resolves_fork);
-                *exchange.repair() = Some(repair);
-                return Ok(());
+        Some(name) => {
+            let fifo_end = store.host_fifo().end;
+            let new = |ticket| {
+                Repair::new(ticket, stream.clone(), name.clone(), faults, fifo_end, resolves_fork)
+            };
+            let peer = peers.get_mut(&name).expect("a stranger has been refused above");
+            // A link that is about to come up is the faster way.
+            let goes_by_mesh = resolves_fork && !peer.is_near() && !peer.is_closed();
+            match peer.exchange_mut() {
+                Some(exchange) => {
+                    if resolves_fork {
+                        mesh.cancel_repair(&mut store.mesh(), &stream);
+                    }
+                    *exchange.repair() = Some(new(Some(ticket)));
+                    return Ok(());
+                }
+                None if goes_by_mesh => {
+                    let begun = mesh.begin_repair(&mut store.mesh(), &name, new(None));
+                    failure(begun.err().unwrap_or(RepairError::Pending(name)))
+                }
+                None => failure(RepairError::NoLink(name)),
             }
-        },
+        }
     };
-    out.reply(tables, ticket, reply);
+    out.reply(store, ticket, reply);
     Ok(())
 }
 
@@ -114,7 +136,7 @@ pub(crate) fn cancel_repair(
 ) {
     for peer in peers.present.values_mut() {
         let repair = peer.exchange_mut().and_then(|exchange| exchange.repair().as_ref());
-        if repair.is_some_and(|repair| repair.ticket() == ticket) {
+        if repair.is_some_and(|repair| repair.ticket() == Some(ticket)) {
             peer.leave(tables, env, out, shared, Goodbye::Leaving, "a repair was given up");
         }
     }

@@ -79,9 +79,9 @@ pub(crate) struct SentLogMarks {
 pub(crate) enum DeferredTask {
     /// Data has been lost here, so any delta in any sent log may have been sent already.
     MarkAllAsSent,
-    /// A repair has cut a stream at a fork. The branch is to be erased, and the repair's request
-    /// then told that the peer's history ends at `peer_head`.
-    EraseBranch { stream: StreamRef, ticket: Ticket, peer_head: Place },
+    /// A repair has cut a stream at a fork. The branch is to be erased, and any request for the
+    /// repair then told that the peer's history ends at `peer_head`.
+    EraseBranch { stream: StreamRef, ticket: Option<Ticket>, peer_head: Place },
     /// A stream has been repaired, so the links that carry it must start again.
     ResetLinks(StreamRef),
     /// A follower still has a stream that is hosted and deleted here, and the run with the delete

@@ -17,10 +17,10 @@ use crate::server::core::base::{Effect, Effects, Env, Milestone, Reply, Ticket};
 use crate::server::core::follower::FollowerFifo;
 use crate::server::core::peer::{Peers, Shared};
 
-/// An erasure that the store has begun, and the request that waits for its end.
+/// An erasure that the store has begun, and any request that waits for its end.
 pub(crate) struct Erasure {
     pub(crate) stream: StreamRef,
-    pub(crate) ticket: Ticket,
+    pub(crate) ticket: Option<Ticket>,
     /// The answer to give once the erasure is on disk.
     pub(crate) reply: Reply,
 }
@@ -43,7 +43,7 @@ pub(crate) fn forget_copy(
         tables.begin_forgetting(&stream)?;
         tables.drop_kept_floor(&stream);
     }
-    Ok(Some(Erasure { stream, ticket, reply: Reply::Synced }))
+    Ok(Some(Erasure { stream, ticket: Some(ticket), reply: Reply::Synced }))
 }
 
 /// The erasures that are under way.
@@ -83,7 +83,7 @@ impl Forgetting {
             let mut fifo = FollowerFifo::load(store, &stream.host)?;
             fifo.forget(&mut store.follower(), &stream.name)?;
         }
-        self.streams.entry(stream).or_default().push((ticket, reply));
+        self.streams.entry(stream).or_default().extend(ticket.map(|ticket| (ticket, reply)));
         Ok(())
     }
 

@@ -21,8 +21,9 @@
 //! - `channel` chooses what to send to one neighbour.
 //!
 //! The files beside this one drive the folders. `links`, `export` and `import` move the traffic,
-//! `gossip` and `intake` check what arrives, `reconcile` updates what is stored, and `status`
-//! answers queries. Only `deliver` puts an item into the server's own queues, the [`LocalQueues`].
+//! `gossip` and `intake` check what arrives, `reconcile` updates what is stored, `repair` takes an
+//! operator's repairs, and `status` answers queries. Only `deliver` puts an item into the server's
+//! own queues, the [`LocalQueues`].
 
 mod channel;
 mod deliver;
@@ -33,6 +34,7 @@ mod import;
 mod intake;
 mod links;
 mod reconcile;
+mod repair;
 mod routing;
 mod source;
 mod state;

@@ -8,6 +8,7 @@
 use std::collections::VecDeque;
 use std::mem;
 
+use serde::{Deserialize, Serialize};
 use tidepost_queues::{Fault, HistoryTables, PayloadOwner, Result, Section, StoreError};
 use tidepost_wire::{Place, StreamRef};
 
@@ -15,11 +16,13 @@ use crate::server::core::base::Env;
 use crate::server::core::history::SignedRun;
 
 /// The mending of one stream.
+#[derive(Serialize, Deserialize)]
 pub(super) struct Mender {
     /// The damaged ranges that are left. The first one's start moves on as its runs come.
     faults: VecDeque<Fault>,
     /// The consecutive runs that have come so far for an unreadable section of the archive. A
-    /// section can be rebuilt only from all of its runs.
+    /// section can be rebuilt only from all of its runs, so a restart meanwhile leaves it damaged.
+    #[serde(skip)]
     section_runs: Vec<SignedRun>,
 }
 

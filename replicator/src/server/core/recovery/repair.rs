@@ -7,9 +7,12 @@
 //! forward from there to the fork, and cuts off the local branch, whose deltas are kept for an
 //! operator as dead letters.
 //!
-//! The connection to the peer carries the questions, and the operator gets one reply. The stream
-//! stays broken until the two histories agree, so an interrupted repair can simply be run again.
+//! Over a link, the connection carries the questions, and the operator's request gets one reply.
+//! Through relays or bundles a round trip may take days, so the repair is *stored* between its
+//! steps, and no request waits for it. The stream stays broken until the two histories agree, so an
+//! interrupted repair can simply be run again.
 
+use serde::{Deserialize, Serialize};
 use tidepost_queues::{DeadCause, Fault, RecoveryTables, Result, Store};
 use tidepost_wire::{
     Answer, Life, Mark, Place, Question, ServerName, StreamRef, StreamRuns, StreamState,
@@ -26,14 +29,19 @@ use crate::server::core::history::{
 
 /// Each search for a common mark goes this many times as far back as the one before.
 const STRIDE: u64 = 16;
+/// A stored repair begins its search this many versions back, to save round trips.
+const STORED_FIRST_REACH: u64 = 1024;
 /// The most runs that one step erases, of those that a follower set aside while the stream was
 /// broken.
 const ERASED_PER_STEP: usize = 2048;
 
-/// The progress of one repair. It is only in memory, and ends with its connection.
+/// The progress of one repair. The order of the fields, and of the phases, is part of the disk
+/// format.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Repair {
-    /// The operator's request.
-    ticket: Ticket,
+    /// The operator's request, which a stored repair does not have.
+    #[serde(skip)]
+    ticket: Option<Ticket>,
     stream: StreamRef,
     peer: ServerName,
     /// The end of the host's inbound queue when the repair began. The search for a fork waits until
@@ -47,30 +55,32 @@ pub(crate) struct Repair {
     /// Whether the peer lacks some of its history after the last common mark. The deltas that are
     /// cut off here may then be part of its history after all.
     has_skipped: bool,
+    /// How many versions before the end of the history here the search for a common mark begins.
+    first_reach: u64,
     phase: Phase,
 }
 
 /// The steps of a repair, in order.
+#[derive(Serialize, Deserialize)]
 enum Phase {
     /// Damaged runs are being replaced.
     Mending(Mender),
     /// No common mark is known. The runs after `from` are asked for, `versions_back` before the end
     /// of the shorter history.
-    Seeking {
-        from: Place,
-        versions_back: u64,
-    },
+    Seeking { from: Place, versions_back: u64 },
     /// The peer's runs are being compared with the history here, one by one.
     Walking(Walk),
     /// The two histories part after this mark, so the local one is to be cut there.
     Cutting(Mark),
     /// The histories agree, and the stream is to be put back into service.
     Closing,
-    Ended,
+    /// The repair is over, and has failed if there is an error.
+    #[serde(skip)]
+    Ended(Option<RepairError>),
 }
 
 /// How far the peer's runs have been compared.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 struct Walk {
     /// The last mark that both histories are known to pass through.
     common: Mark,
@@ -80,8 +90,9 @@ struct Walk {
 
 impl Repair {
     /// Begins a repair. `faults` are the damaged ranges that a check of the stream has found.
+    /// Without a `ticket` it is a stored repair.
     pub(crate) fn new(
-        ticket: Ticket,
+        ticket: Option<Ticket>,
         stream: StreamRef,
         peer: ServerName,
         faults: Vec<Fault>,
@@ -97,28 +108,54 @@ impl Repair {
             resolves_fork,
             peer_head: Place::default(),
             has_skipped: false,
+            first_reach: if ticket.is_some() { 0 } else { STORED_FIRST_REACH },
             phase,
         }
     }
 
-    pub(crate) fn ticket(&self) -> Ticket {
+    pub(crate) fn ticket(&self) -> Option<Ticket> {
         self.ticket
     }
 
-    pub(super) fn has_ended(&self) -> bool {
-        matches!(self.phase, Phase::Ended)
+    pub(crate) fn stream(&self) -> &StreamRef {
+        &self.stream
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        matches!(self.phase, Phase::Ended(_))
+    }
+
+    /// Why the repair has failed, if it has ended so.
+    pub(crate) fn error(&self) -> Option<&RepairError> {
+        match &self.phase {
+            Phase::Ended(error) => error.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// Whether the mending is over, and the repair is at work on a fork.
+    pub(crate) fn is_at_fork(&self) -> bool {
+        !matches!(self.phase, Phase::Mending(_) | Phase::Ended(_))
+    }
+
+    /// Forgets what has been found of the fork, because the history here has changed.
+    pub(crate) fn search_again(&mut self) {
+        self.has_skipped = false;
+        self.phase = Phase::Mending(Mender::new(Vec::new()));
     }
 
     /// Replies to the operator. A success has the end of the peer's history, or the zero place if
     /// the stream was only mended.
-    pub(super) fn end(
+    pub(crate) fn end(
         &mut self,
         store: &Store,
         out: &mut Effects,
         result: Result<Place, RepairError>,
     ) {
-        out.reply(store, self.ticket, Reply::Repaired(result));
-        self.phase = Phase::Ended;
+        self.phase = Phase::Ended(result.clone().err());
+        if let Some(ticket) = self.ticket {
+            out.reply(store, ticket, Reply::Repaired(result));
+        }
     }
 
     /// Whether this server is the stream's host, the server that orders its writes.
@@ -127,7 +164,7 @@ impl Repair {
     }
 
     /// Does the work that needs no answer, and gives the next question if there is one.
-    pub(super) fn work(
+    pub(crate) fn work(
         &mut self,
         tables: &mut RecoveryTables,
         env: &Env,
@@ -148,7 +185,7 @@ impl Repair {
                 self.close(tables, env, out)?;
                 None
             }
-            Phase::Ended => None,
+            Phase::Ended(_) => None,
         };
         let StreamRef { host, name } = &self.stream;
         Ok(wanted_after
@@ -175,13 +212,18 @@ impl Repair {
         if self.is_hosted(env) && has_unapplied_deltas {
             return Ok(None);
         }
-        let from = Place { index: head.index.saturating_sub(1), ..head };
-        self.phase = Phase::Seeking { from, versions_back: 0 };
+        let versions_back = self.first_reach;
+        let from = match head.version.checked_sub(versions_back) {
+            Some(_) if versions_back == 0 => Place { index: head.index.saturating_sub(1), ..head },
+            Some(version) => Place { version, index: 0, ..head },
+            None => Place::default(),
+        };
+        self.phase = Phase::Seeking { from, versions_back };
         Ok(Some(from))
     }
 
     /// Begins to erase the history after `common`. The core finishes that, and replies to the
-    /// request.
+    /// request, which is then made again. A stored repair goes on by itself.
     fn cut(
         &mut self,
         tables: &mut RecoveryTables,
@@ -207,7 +249,13 @@ impl Repair {
             ticket: self.ticket,
             peer_head: self.peer_head,
         });
-        self.phase = Phase::Ended;
+        if self.ticket.is_some() {
+            self.phase = Phase::Ended(None);
+        } else {
+            // What is left of the history here is the peer's too.
+            self.first_reach = 0;
+            self.search_again();
+        }
         Ok(())
     }
 
@@ -232,7 +280,7 @@ impl Repair {
     }
 
     /// Takes the answer to the question that [`Self::work`] gave last.
-    pub(super) fn take(
+    pub(crate) fn take(
         &mut self,
         tables: &mut RecoveryTables,
         env: &Env,
@@ -263,7 +311,7 @@ impl Repair {
                 };
             }
             Phase::Walking(walk) => self.phase = self.walk(tables, env, out, walk, runs, more)?,
-            Phase::Cutting(_) | Phase::Closing | Phase::Ended => {}
+            Phase::Cutting(_) | Phase::Closing | Phase::Ended(_) => {}
         }
         Ok(())
     }

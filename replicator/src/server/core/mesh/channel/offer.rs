@@ -17,7 +17,8 @@ use std::ops::Bound;
 use bytes::Bytes;
 use tidepost_queues::{Result, Store};
 use tidepost_wire::{
-    Answer, EnvelopeKind, Item, Pattern, Place, RangeSet, Run, ServerName, Subject, decode, limits,
+    Answer, EnvelopeKind, Item, Pattern, Place, Question, RangeSet, Route, Run, ServerName,
+    Subject, decode, limits,
 };
 
 use super::coverage::SentRange;
@@ -267,7 +268,7 @@ impl Channel {
             && !chunk
                 .items
                 .iter()
-                .all(|item| may_relay_answer(routing, &self.neighbour, &route.to, item))
+                .all(|item| may_relay_answer(routing, &self.neighbour, route, item))
         {
             return false;
         }
@@ -300,14 +301,14 @@ fn first_available(
     }
 }
 
-/// Whether `relay` may be sent an answer for a recovering `host`. History on its way back to its
-/// host is still history, so the relay needs that host's grant for every stream in it.
-fn may_relay_answer(
-    routing: &Routing,
-    relay: &ServerName,
-    host: &ServerName,
-    item: &Bytes,
-) -> bool {
+/// Whether `relay` may be sent an answer on `route`. History in an answer is still history, so the
+/// relay needs the grant of the host that the question names, for every stream in it.
+fn may_relay_answer(routing: &Routing, relay: &ServerName, route: &Route, item: &Bytes) -> bool {
+    let asker = routing.announcements.pair_status(&route.to, &route.from);
+    let host = match asker.and_then(|status| status.question.as_ref()) {
+        Some((_, Question::Runs { host, .. })) => host,
+        _ => &route.to,
+    };
     let Ok(Item::Envelope(envelope)) = decode(item) else { return false };
     let Ok(Answer::Runs(streams)) = decode(&envelope.body) else { return true };
     let mut runs = streams.iter().flat_map(|stream| &stream.runs);

@@ -57,7 +57,10 @@ impl StoredComparison {
 impl Endpoint {
     /// The question that the endpoint has yet to answer, with its serial.
     pub(crate) fn question(&self) -> Option<&(Serial, Question)> {
-        self.comparison.as_ref()?.question.as_ref()
+        match &self.comparison {
+            Some(stored) => stored.question.as_ref(),
+            None => self.repairs.question(),
+        }
     }
 
     /// Whether a comparison is under way, or marks have come that may call for one.
@@ -66,6 +69,9 @@ impl Endpoint {
     }
 
     fn set_comparison(&mut self, comparison: Option<StoredComparison>) {
+        if comparison.is_some() {
+            self.repairs.withdraw_question();
+        }
         self.row.comparison = comparison.as_ref().map(encode);
         self.comparison = comparison;
         self.is_unsaved = true;
@@ -80,7 +86,10 @@ impl Endpoint {
         out: &mut Effects,
         encoded: &Bytes,
     ) -> Result<(), PeerError> {
-        let Some(mut stored) = self.comparison.take() else { return Ok(()) };
+        let Some(mut stored) = self.comparison.take() else {
+            self.needs_review = true;
+            return Ok(self.repairs.take_answer(store, env, out, &self.name, encoded)?);
+        };
         let result = match decode(encoded) {
             Ok(answer) => {
                 stored.comparison.take(&mut store.recovery(), env, out, answer, Ages::default())
@@ -190,7 +199,8 @@ impl Endpoint {
     }
 
     /// Checks the unchecked pages of the endpoint's marks. Returns the marks that are not in this
-    /// host's history and not yet reported as diverged, and stops reporting any that have moved.
+    /// host's history and not yet reported as diverged, and stops reporting any that have moved
+    /// or that the history now passes through.
     fn check_pages(
         &mut self,
         store: &Store,
@@ -206,6 +216,9 @@ impl Endpoint {
             let announced = |id: &StreamId| page?.get(id).map(|copy| copy.mark);
             diverged.retain(|id, mark| id.page() != number || announced(id) == Some(*mark));
             for (id, CopyMark { mark, is_broken }) in page.into_iter().flatten() {
+                if diverged.contains_key(id) && is_in_history(store, env, copies, *id, mark)? {
+                    diverged.remove(id);
+                }
                 let has_room = diverged_before + unknown.len() < MAX_DIVERGED;
                 if has_room
                     && !is_broken
@@ -276,4 +289,16 @@ fn is_outside_history(
         Some(copy) => Ok(store.passes_through(&copy.name.at(env.name()), mark)? == Some(false)),
         None => Ok(!copies.is_partial()),
     }
+}
+
+/// Whether a follower's mark for a stream hosted here is known to lie on that stream's history.
+fn is_in_history(
+    store: &Store,
+    env: &Env,
+    copies: &LocalCopies,
+    id: StreamId,
+    mark: &Mark,
+) -> Result<bool> {
+    let Some(copy) = copies.find(env.name(), id) else { return Ok(false) };
+    Ok(store.passes_through(&copy.name.at(env.name()), mark)? == Some(true))
 }

@@ -8,6 +8,7 @@
 //! - `state` has [`Endpoint`], the stored and in-memory state for one such peer.
 //! - `review` applies the endpoint's status, and composes ours.
 //! - `comparison` detects that this server has lost data which the endpoint has, and gets it back.
+//! - `repairs` mends damaged or broken streams with the endpoint's history.
 //! - `erasures` has the origin of trimmed or deleted deltas erase the copies that it keeps.
 //! - `lag` measures how far the endpoint's copies of our streams are behind.
 //! - `reads` keeps streams from expiring as idle while they are read at an endpoint.
@@ -20,6 +21,7 @@ mod comparison;
 mod erasures;
 mod lag;
 mod reads;
+mod repairs;
 mod review;
 mod state;
 

@@ -100,6 +100,9 @@ impl Endpoint {
         if self.paused_until.is_some_and(|until| until <= env.elapsed()) {
             self.retry();
         }
+        if self.comparison.is_none() {
+            self.needs_review |= self.repairs.step(store, env, out, &self.name)?;
+        }
         let inputs = ReviewInputs::read(store, env, &self.name, peer, announcements);
         let host_progress =
             HostProgress { fifo_start: store.host_fifo().start, staged: store.staged_count() };

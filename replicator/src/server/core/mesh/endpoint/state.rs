@@ -15,14 +15,18 @@ use std::time::Duration;
 
 use tidepost_queues::{AdmittedSeries, MeshPeerState, MeshTables, Result, SeriesOffset, Store};
 use tidepost_wire::{
-    AnnouncementBody, DeltaId, Era, PairStatus, Serial, SeriesProgress, ServerName, Timestamp,
+    AnnouncementBody, DeltaId, Era, PairStatus, Serial, SeriesProgress, ServerName, StreamId,
+    StreamRef, Timestamp,
 };
 
 use super::comparison::StoredComparison;
 use super::erasures::Erasures;
 use super::reads::RecentReads;
+use super::repairs::Repairs;
 use super::review::LastReview;
+use crate::api::RepairError;
 use crate::server::core::link::Faults;
+use crate::server::core::recovery::Repair;
 
 /// The most series of one origin that are remembered. If an older one comes again, the ids of its
 /// deltas still show which are duplicates.
@@ -48,6 +52,8 @@ pub(crate) struct Endpoint {
     released: SeriesOffset,
     /// The comparison with the endpoint that is under way. `row.comparison` is its encoding.
     pub(super) comparison: Option<StoredComparison>,
+    /// The repairs from the endpoint. They ask no question while there is a comparison.
+    pub(crate) repairs: Repairs,
     /// The comparisons in a row that have ended in an answer which was refused.
     pub(crate) faults: Faults,
     /// The monotonic time until which those faults put off the next comparison.
@@ -75,6 +81,7 @@ impl Endpoint {
             last_review: LastReview::default(),
             series_in_transit: BTreeSet::new(),
             released: SeriesOffset::default(),
+            repairs: Repairs::load(store, name)?,
             faults: Faults::default(),
             paused_until: None,
             unchecked_pages: (0..=u8::MAX).collect(),
@@ -273,5 +280,32 @@ impl Endpoint {
             question: self.question().cloned(),
             diverged: self.row.diverged.clone(),
         }
+    }
+}
+
+/// Repairs from the endpoint. Each change may be one of the question in our status.
+impl Endpoint {
+    pub(crate) fn begin_repair(
+        &mut self,
+        tables: &mut MeshTables,
+        repair: Repair,
+    ) -> Result<(), RepairError> {
+        self.needs_review = true;
+        self.repairs.begin(tables, &self.name, repair)
+    }
+
+    pub(crate) fn cancel_repair(&mut self, tables: &mut MeshTables, stream: &StreamRef) {
+        self.needs_review = true;
+        self.repairs.cancel(tables, &self.name, stream);
+    }
+
+    /// Notes that a repair of `stream` has succeeded, by whatever way. If damage still keeps
+    /// something from the endpoint, the next attempt to send that reports it again.
+    pub(crate) fn note_repaired(&mut self, tables: &mut MeshTables, stream: &StreamRef) {
+        self.repairs.forget_failure(tables, &self.name, stream);
+        self.damage = None;
+        self.needs_review = true;
+        // The history here may now pass through a copy that had diverged.
+        self.unchecked_pages.insert(StreamId::of(&stream.name).page());
     }
 }

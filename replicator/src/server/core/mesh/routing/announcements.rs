@@ -224,6 +224,11 @@ impl Announcements {
         signed.is_some_and(|signed| signed.announcement.knows_erasing())
     }
 
+    /// Whether the route card of `author` is known, and shows release 0.1.0.
+    pub(crate) fn is_first_release(&self, author: &ServerName) -> bool {
+        *author != self.me && self.route_card(author).is_some() && !self.knows_erasing(author)
+    }
+
     /// One of the 256 pages of a follower's marks for a host's streams. A page that the follower's
     /// pair settings do not list is from before it lost its data, and is ignored.
     pub(crate) fn mark_page(

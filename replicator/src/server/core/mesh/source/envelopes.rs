@@ -3,9 +3,9 @@
 //!
 //! An envelope is a body under a signed header. The body is a batch of deltas (writes) from this
 //! server's log of sent deltas, the outcomes of one of the endpoint's batches, or the answer to a
-//! question that the endpoint asked after losing data. The header gives the route (sender,
-//! addressee and kind) and the offsets in a series, which numbers one server's deltas for the
-//! other.
+//! question that the endpoint asked in a recovery
+//! or a repair. The header gives the route (sender, addressee and kind) and the offsets in a
+//! series, which numbers one server's deltas for the other.
 //!
 //! Envelopes are not stored here: each is built again when it is resent, and so is always under the
 //! present key. The outbox records which deltas may have been sent, so the caller must sync before
@@ -120,7 +120,7 @@ impl EnvelopeSource<'_> {
     }
 
     /// The answer to the endpoint's open question, if this route is for it, and it is ready and
-    /// fits. An endpoint that has a link is answered there instead.
+    /// fits.
     fn answer_body(
         &mut self,
         tables: &mut FollowerTables,
@@ -133,15 +133,11 @@ impl EnvelopeSource<'_> {
         let Some((serial, question)) = status.and_then(|status| status.question.as_ref()) else {
             return Ok(None);
         };
-        // Through the mesh, a server gets back only the history that it hosts itself.
-        let is_for_other_host =
-            matches!(question, Question::Runs { host, .. } if *host != route.to);
+        // The other questions are a comparison's, which a link makes by itself.
+        let is_for_link =
+            self.peer.exchange().is_some() && !matches!(question, Question::Runs { .. });
         let is_already_sent = chunk.end.index != 0;
-        if is_for_other_host
-            || *serial != route.series
-            || is_already_sent
-            || self.peer.exchange().is_some()
-        {
+        if is_for_link || *serial != route.series || is_already_sent {
             return Ok(None);
         }
         let asker = self.peer.queues.as_asker();
