@@ -62,8 +62,8 @@ pub use {
     },
     link::invite::JoinRequest,
     mesh::announcement::{
-        Announcement, AnnouncementBody, CopyMark, Era, Heartbeat, MarkPage, PairSettings,
-        PairStatus, RouteCard, Serial, SeriesProgress, StreamId, Topic,
+        Announcement, AnnouncementBody, CopyMark, CopyStarts, Era, Heartbeat, MarkPage,
+        PairSettings, PairStatus, RouteCard, Serial, SeriesProgress, StreamId, Topic,
     },
     mesh::bundle::{BundleHead, BundleId, BundlePart, BundleSplitter, SealedPart},
     mesh::gossip::{Gossip, GossipSummary, Holding, Room},

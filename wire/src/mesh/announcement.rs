@@ -22,7 +22,7 @@ use crate::base::name::{ServerName, StreamName};
 use crate::data::erasure::Erasure;
 use crate::data::grant::Pattern;
 use crate::data::question::Question;
-use crate::data::stream::Mark;
+use crate::data::stream::{Mark, Place};
 
 /// The newest version of the mesh's formats that this release reads.
 const VERSION: u32 = 2;
@@ -73,6 +73,8 @@ pub enum Topic {
     Heartbeat,
     Erase(ServerName),
     Erased(ServerName),
+    FromNow(ServerName),
+    Starts(ServerName),
 }
 
 impl Topic {
@@ -85,7 +87,9 @@ impl Topic {
             | Self::PairStatus(to)
             | Self::Reads(to)
             | Self::Erase(to)
-            | Self::Erased(to) => Some(to),
+            | Self::Erased(to)
+            | Self::FromNow(to)
+            | Self::Starts(to) => Some(to),
         }
     }
 }
@@ -165,6 +169,19 @@ impl SeriesProgress {
     pub const TOMBSTONE: Self = Self { through: u64::MAX, last: None };
 }
 
+/// Where a host lets one follower's new copies begin, if they are to go without old records. No
+/// other follower may skip history on the strength of this.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CopyStarts {
+    /// The host's era. In any other, the places may be of another history.
+    pub era: Era,
+    /// For each stream that has old records, the place before the last run with any. A copy begins
+    /// with that run, and hides its records.
+    pub places: BTreeMap<StreamId, Place>,
+    /// The streams with greater ids are left for a later announcement, and are not copied yet.
+    pub through: StreamId,
+}
+
 /// A sign that the author is running.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Heartbeat {
@@ -199,6 +216,10 @@ pub enum AnnouncementBody {
         ServerName,
         #[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")] Vec<Erasure>,
     ),
+    /// Whether the author's new copies of the addressee's streams go without old records.
+    FromNow(ServerName, bool),
+    /// The author's answer to that wish of the addressee.
+    Starts(ServerName, CopyStarts),
 }
 
 impl AnnouncementBody {
@@ -212,6 +233,8 @@ impl AnnouncementBody {
             Self::Heartbeat(_) => Topic::Heartbeat,
             Self::Erase(to, _) => Topic::Erase(to.clone()),
             Self::Erased(to, _) => Topic::Erased(to.clone()),
+            Self::FromNow(to, _) => Topic::FromNow(to.clone()),
+            Self::Starts(to, _) => Topic::Starts(to.clone()),
         }
     }
 }

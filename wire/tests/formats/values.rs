@@ -367,6 +367,12 @@ pub(crate) fn gossip() -> impl Strategy<Value = Gossip> {
             [(StreamId::of(&name), CopyMark { mark, is_broken: false })].into()
         )),
         (server(), erasures()).prop_map(|(origin, list)| AnnouncementBody::Erase(origin, list)),
+        (server(), any::<bool>()).prop_map(|(host, is_on)| AnnouncementBody::FromNow(host, is_on)),
+        (server(), number(), stream(), mark()).prop_map(|(follower, era, name, mark)| {
+            let through = StreamId::of(&name);
+            let places = [(through, mark.place)].into();
+            AnnouncementBody::Starts(follower, CopyStarts { era: Era(era), places, through })
+        }),
         number().prop_map(|clock_ms| AnnouncementBody::Heartbeat(Heartbeat {
             instance: Serial(1),
             clock_ms

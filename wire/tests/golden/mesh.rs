@@ -81,6 +81,11 @@ fn bodies() -> Vec<AnnouncementBody> {
         AnnouncementBody::Heartbeat(Heartbeat { instance: Serial(82), clock_ms: 83 }),
         AnnouncementBody::Erase(north(), erasures()),
         AnnouncementBody::Erased(north(), erasures()),
+        AnnouncementBody::FromNow(north(), true),
+        AnnouncementBody::Starts(
+            north(),
+            CopyStarts { era: Era(84), places: [(notes, Place::after(85))].into(), through: notes },
+        ),
     ]
 }
 

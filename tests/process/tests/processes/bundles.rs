@@ -237,3 +237,15 @@ fn a_fork_is_repaired_by_bundles_between_stopped_servers() {
     exchange_until("the requeued records", &|| ship.ok(&["read", STREAM]) == merged);
     assert_eq!(port.ok(&["read", STREAM]), merged);
 }
+
+#[test]
+fn a_stopped_follower_from_now_gets_by_bundle_only_what_comes_after_its_first() {
+    let (ship, port) = apart();
+    port.queue(STREAM, &numbers(0..10));
+    ship.ok(&["peer", "set", "port", "--follow-from", "now"]);
+    ship.carry_to(&port);
+    port.queue(STREAM, &numbers(10..20));
+    port.carry_to(&ship);
+    assert_eq!(ship.ok(&["read", STREAM]), numbers(10..20));
+    assert_eq!(ship.json(&["status"])["findings"], json!([]));
+}

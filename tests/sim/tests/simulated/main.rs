@@ -20,6 +20,7 @@ mod flow;
 mod folding;
 mod forks;
 mod freeing;
+mod from_now;
 mod gathering;
 mod hostile;
 mod keys;

@@ -119,6 +119,13 @@ impl Lag {
         }
     }
 
+    /// Takes the choice of a follower that has no link, as [`Self::restart`] does for one that has.
+    pub(crate) fn choose_start(&mut self, tables: &mut HostTables, env: &Env, from_now: bool) {
+        if from_now != self.follows_from.is_some() {
+            self.restart(tables, env, &self.view.clone(), self.committed, from_now);
+        }
+    }
+
     /// Subtracts a message that the follower has committed. It held `tally`, and no run after
     /// `last`. `next_time` is the commit time of the oldest run that is still in flight.
     pub(super) fn message_committed(
@@ -212,7 +219,7 @@ impl Lag {
     }
 
     /// Where the follower's copies begin, if it has chosen to follow from "now".
-    pub(super) fn follows_from(&self) -> Option<Position> {
+    pub(crate) fn follows_from(&self) -> Option<Position> {
         self.follows_from
     }
 

@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 use tidepost_queues::{FollowerTables, OriginTables, PendingOutcomes, Result, Store};
 use tidepost_wire::{
     Batch, DeltaId, Envelope, EnvelopeHeader, EnvelopeKind, EnvelopeOutcomes, Pattern, Place,
-    ResumePoint, SeriesProgress, ServerName, StreamName, Subject, decode,
+    ResumePoint, SeriesProgress, ServerName, StreamId, StreamName, Subject, decode,
 };
 
 use super::LocalQueues;
@@ -24,7 +24,7 @@ use crate::server::core::history::{Fit, SignedRun};
 use crate::server::core::host::{BatchSource, admit};
 use crate::server::core::link::inbound_limit;
 use crate::server::core::mesh::endpoint::Endpoint;
-use crate::server::core::mesh::routing::Announcements;
+use crate::server::core::mesh::routing::{Announcements, CopyStart};
 use crate::server::core::mesh::state::MeshState;
 use crate::server::core::mesh::storage::{ItemContent, VerifiedItem};
 use crate::server::core::peer::{Peer, Shared};
@@ -98,7 +98,8 @@ pub(super) fn deliver_item(
     let endpoint = state.endpoints.get_mut(from).expect("items from outside our pairs are blocked");
     let result = match &item.content {
         ItemContent::Run { run, skip_floor } => {
-            deliver_run(&mut store.follower(), env, out, peer, run, *skip_floor)
+            let start = state.routing.copy_start(env.name(), from, StreamId::of(&run.stream.name));
+            deliver_run(&mut store.follower(), env, out, peer, run, *skip_floor, start)
         }
         ItemContent::Envelope(envelope) => {
             let announcements = &state.routing.announcements;
@@ -256,7 +257,8 @@ impl EnvelopeDelivery<'_> {
 }
 
 /// Puts a run, with its commit notice, in the follower's FIFO for its `host`. `skip_floor` is the
-/// version through which the host has signed that records are gone, if it has.
+/// version through which the host has signed that records are gone, if it has. `copy_start` counts
+/// only if there is no copy yet.
 ///
 /// A run that does not fit the copy is refused, but does not mark the copy as broken (forked). A
 /// relay could be replaying a branch that the host has given up, so only the host's present status
@@ -268,13 +270,14 @@ fn deliver_run(
     host: &mut Peer,
     run: &SignedRun,
     skip_floor: Option<u64>,
+    copy_start: CopyStart,
 ) -> Result<Delivery, PeerError> {
     let stream = &run.stream;
     let is_linked = host.exchange().is_some();
     let inbound = &mut host.queues.inbound;
     let head = inbound.noticed_head(tables, &stream.name)?.mark;
-    // The caller passes a run beyond the head only if the host has signed a skip to it, or if it
-    // creates or deletes the stream.
+    // The caller passes a run beyond the head only if the host has signed a skip to it or named it
+    // as the start of this copy, or if it creates or deletes the stream.
     let may_skip = true;
     let fit = run.classify(tables, &head, may_skip)?;
     if !matches!(fit, Fit::Next | Fit::AfterGap) || tables.is_broken(stream)? {
@@ -296,12 +299,15 @@ fn deliver_run(
     }
     let before = run.placement.before.place;
     let is_create_or_delete = before.since != run.after.mark.place.since;
-    let floor = if has_gap {
+    let is_chosen = head.place == Place::default() && copy_start == CopyStart::After(before);
+    let floor = if is_chosen {
+        Some(run.after.mark.place.version)
+    } else if has_gap {
         Some(skip_floor.unwrap_or(0))
     } else {
         skip_floor.filter(|floor| *floor > before.version || is_create_or_delete)
     };
-    let start = floor.map(|floor| ResumePoint { life: run.life_before(), floor, is_chosen: false });
+    let start = floor.map(|floor| ResumePoint { life: run.life_before(), floor, is_chosen });
     inbound.enqueue_committed(tables, env, out, run, start)?;
     Ok(Delivery::Done)
 }

@@ -222,6 +222,8 @@ fn apply_announcement(
             state.mark_history_dirty(&to);
             state.heartbeats.make_due();
         }
+        AnnouncementBody::FromNow(host, _) => state.mark_history_dirty(&host),
+        AnnouncementBody::Starts(..) => state.mark_history_dirty(author),
         AnnouncementBody::PairStatus(to, _) => state.mark_envelopes_dirty(author, &to),
         AnnouncementBody::Page(host, _, marks) => {
             let old_marks = match old {

@@ -14,7 +14,7 @@ use tidepost_wire::{CopyMark, Pattern, Place, Position, ServerName, StreamId, St
 
 use super::state::Endpoint;
 use crate::server::core::base::{DeferredTask, Effects, Env};
-use crate::server::core::mesh::routing::Announcements;
+use crate::server::core::mesh::routing::{Announcements, CopyStart};
 use crate::server::core::mesh::storage::{LocalCopies, LocalCopy};
 use crate::server::core::peer::Peer;
 
@@ -24,7 +24,7 @@ const REPEATS_PER_REVIEW: usize = 4096;
 /// A stream hosted here of which an endpoint lacks some history.
 pub(crate) struct LaggingStream<'a> {
     pub(crate) name: &'a StreamName,
-    /// How far the endpoint has committed the stream.
+    /// How far the endpoint has committed the stream, or where it is to begin its copy.
     place: Place,
     /// Whether the stream is deleted, and the run with its delete is gone.
     lacks_its_delete: bool,
@@ -43,7 +43,13 @@ pub(crate) fn lagging_streams<'a>(
         let announced = announcements.copy_mark(endpoint, announcements.me(), id);
         // An endpoint that never had a folded stream is sent nothing of it.
         let is_lagging = announced.map_or(!copy.lacks_its_delete, |theirs| is_behind(theirs, copy));
-        let place = announced.map(|theirs| theirs.mark.place).unwrap_or_default();
+        let place = match announced {
+            Some(theirs) => theirs.mark.place,
+            None => match announcements.copy_start(endpoint, announcements.me(), id) {
+                CopyStart::After(place) => place,
+                CopyStart::Beginning | CopyStart::Unknown => Place::default(),
+            },
+        };
         (is_lagging && copy.mark.place.index > 0 && is_copied(&copy.name)).then_some(
             LaggingStream { name: &copy.name, place, lacks_its_delete: copy.lacks_its_delete },
         )
@@ -70,7 +76,7 @@ fn is_behind(theirs: CopyMark, ours: &LocalCopy) -> bool {
 }
 
 /// A test of whether `endpoint` follows and may read a stream hosted here.
-fn copied_by<'a>(
+pub(super) fn copied_by<'a>(
     announcements: &'a Announcements,
     endpoint: &ServerName,
 ) -> impl Fn(&StreamName) -> bool + use<'a> {

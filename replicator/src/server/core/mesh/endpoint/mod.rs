@@ -11,6 +11,7 @@
 //! - `repairs` mends damaged or broken streams with the endpoint's history.
 //! - `erasures` has the origin of trimmed or deleted deltas erase the copies that it keeps.
 //! - `lag` measures how far the endpoint's copies of our streams are behind.
+//! - `starts` lets new copies go without old records.
 //! - `reads` keeps streams from expiring as idle while they are read at an endpoint.
 //!
 //! The folder writes the store's open transaction and sends nothing. The caller must have verified
@@ -23,6 +24,7 @@ mod lag;
 mod reads;
 mod repairs;
 mod review;
+mod starts;
 mod state;
 
 pub(crate) use self::lag::{has_lagging_copy, lagging_streams};

@@ -16,6 +16,7 @@ use tidepost_queues::{FollowerTables, OutboxCursors, PendingPeer, Result, Store}
 use tidepost_wire::{AnnouncementBody, PairStatus, Serial, ServerName};
 
 use super::lag::{measure_endpoint_lag, repeat_missed_deletes};
+use super::starts::announce_wish;
 use super::state::Endpoint;
 use crate::server::core::base::{Effects, Env};
 use crate::server::core::mesh::routing::Announcements;
@@ -84,6 +85,8 @@ pub(crate) struct ReviewChanges {
     pub(crate) has_link_changed: bool,
     /// The endpoint's status has been applied, and ours has been posted.
     pub(crate) has_exchanged_status: bool,
+    /// The endpoint's new copies of the streams hosted here are to begin elsewhere.
+    pub(crate) has_new_starts: bool,
 }
 
 impl Endpoint {
@@ -108,14 +111,17 @@ impl Endpoint {
             HostProgress { fifo_start: store.host_fifo().start, staged: store.staged_count() };
         let last =
             mem::replace(&mut self.last_review, LastReview { inputs: Some(inputs), host_progress });
+        let has_new_starts =
+            self.starts.step(&mut store.host(), env, peer, announcements, copies)?;
         let changes = ReviewChanges {
             has_applied: last.host_progress != host_progress,
             has_link_changed: last.inputs.is_some_and(|last| {
                 last.is_linked != inputs.is_linked || last.is_closed != inputs.is_closed
             }),
             has_exchanged_status: self.needs_review || last.inputs != Some(inputs),
+            has_new_starts,
         };
-        if changes.has_link_changed {
+        if changes.has_link_changed || has_new_starts {
             self.lag_due.get_or_insert(env.elapsed());
         }
         if changes.has_exchanged_status {
@@ -156,6 +162,7 @@ impl Endpoint {
         // The status that is posted below covers all changes so far. The steps from here on ask
         // for another review if they leave work undone.
         self.needs_review = false;
+        announce_wish(announcements, peer);
         self.release_outcomes(store, &theirs)?;
         self.record_settled(&theirs);
         if peer.exchange().is_some() {

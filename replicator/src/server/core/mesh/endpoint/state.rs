@@ -24,6 +24,7 @@ use super::erasures::Erasures;
 use super::reads::RecentReads;
 use super::repairs::Repairs;
 use super::review::LastReview;
+use super::starts::Starts;
 use crate::api::RepairError;
 use crate::server::core::link::Faults;
 use crate::server::core::recovery::Repair;
@@ -63,6 +64,7 @@ pub(crate) struct Endpoint {
     /// The monotonic time at which the endpoint's follower lag is due to be measured, if it is.
     pub(super) lag_due: Option<Duration>,
     pub(super) erasures: Erasures,
+    pub(super) starts: Starts,
     /// The endpoint's streams that have lately been read here.
     pub(crate) reads: RecentReads,
     /// The last report of damaged data here that could not be sent to the endpoint.
@@ -87,6 +89,7 @@ impl Endpoint {
             unchecked_pages: (0..=u8::MAX).collect(),
             lag_due: Some(Duration::ZERO),
             erasures: Erasures::default(),
+            starts: Starts::default(),
             reads: RecentReads::default(),
             damage: None,
         })
@@ -127,6 +130,7 @@ impl Endpoint {
     pub(crate) fn request_review(&mut self) {
         self.needs_review = true;
         self.lag_due = Some(Duration::ZERO);
+        self.starts.invalidate();
         self.retry();
     }
 
@@ -138,11 +142,13 @@ impl Endpoint {
     /// Notes a changed announcement that the endpoint has addressed to this server.
     pub(crate) fn note_announcement(&mut self, now: Duration, body: &AnnouncementBody) {
         self.needs_review = true;
+        self.starts.note_announcement(body);
         match body {
             AnnouncementBody::Page(_, page, _) => {
                 self.unchecked_pages.insert(*page);
             }
             AnnouncementBody::PairSettings(..) => self.recheck_all_pages(),
+            AnnouncementBody::FromNow(..) => {}
             _ => return,
         }
         self.lag_due.get_or_insert(now);

@@ -15,8 +15,8 @@ use std::time::Duration;
 
 use tidepost_queues::{MeshTables, Result, Store};
 use tidepost_wire::{
-    Announcement, AnnouncementBody, CopyMark, Erasure, MarkPage, PairSettings, PairStatus,
-    RouteCard, ServerName, StreamId, Topic, limits,
+    Announcement, AnnouncementBody, CopyMark, CopyStarts, Erasure, MarkPage, PairSettings,
+    PairStatus, Place, RouteCard, ServerName, StreamId, Topic, limits,
 };
 
 use super::pairs::Pairs;
@@ -33,6 +33,17 @@ const SIGNING_INTERVAL: Duration = Duration::from_millis(100);
 pub(crate) struct AnnouncementKey {
     pub(crate) topic: Topic,
     pub(crate) author: ServerName,
+}
+
+/// Where a follower that has no copy of a stream begins one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum CopyStart {
+    /// With all the history that the host has.
+    Beginning,
+    /// With the run after this place, whose records are old and are hidden.
+    After(Place),
+    /// The follower wants no old records, and the host has yet to say which those are.
+    Unknown,
 }
 
 /// What is known under one key.
@@ -217,6 +228,50 @@ impl Announcements {
         }
     }
 
+    /// Whether `follower` wants its new copies of `host`'s streams without old records, if it has
+    /// said so either way.
+    pub(crate) fn follows_from_now(
+        &self,
+        follower: &ServerName,
+        host: &ServerName,
+    ) -> Option<bool> {
+        match self.body(Topic::FromNow(host.clone()), follower)? {
+            AnnouncementBody::FromNow(_, is_on) => Some(*is_on),
+            _ => None,
+        }
+    }
+
+    /// What `host` has last announced of where the new copies of `follower` begin.
+    pub(crate) fn copy_starts(
+        &self,
+        host: &ServerName,
+        follower: &ServerName,
+    ) -> Option<&CopyStarts> {
+        match self.body(Topic::Starts(follower.clone()), host)? {
+            AnnouncementBody::Starts(_, starts) => Some(starts),
+            _ => None,
+        }
+    }
+
+    /// Where `follower` begins a copy of one of `host`'s streams, by what the two have announced.
+    pub(crate) fn copy_start(
+        &self,
+        follower: &ServerName,
+        host: &ServerName,
+        id: StreamId,
+    ) -> CopyStart {
+        if self.follows_from_now(follower, host) != Some(true) {
+            return CopyStart::Beginning;
+        }
+        let era = self.route_card(host).map(|card| card.era);
+        match self.copy_starts(host, follower) {
+            Some(starts) if Some(starts.era) == era && id <= starts.through => {
+                starts.places.get(&id).map_or(CopyStart::Beginning, |at| CopyStart::After(*at))
+            }
+            _ => CopyStart::Unknown,
+        }
+    }
+
     /// Whether the route card of `author` shows a release that knows erased deltas.
     pub(crate) fn knows_erasing(&self, author: &ServerName) -> bool {
         let key = AnnouncementKey { topic: Topic::RouteCard, author: author.clone() };
@@ -334,7 +389,14 @@ impl Announcements {
     /// When to publish next. Routes, settings and heartbeats do not wait for the signing interval.
     pub(crate) fn due(&self) -> Option<Duration> {
         let is_urgent = |topic: &Topic| {
-            matches!(topic, Topic::RouteCard | Topic::PairSettings(_) | Topic::Heartbeat)
+            matches!(
+                topic,
+                Topic::RouteCard
+                    | Topic::PairSettings(_)
+                    | Topic::Heartbeat
+                    | Topic::FromNow(_)
+                    | Topic::Starts(_)
+            )
         };
         if self.unsigned.iter().any(is_urgent) {
             Some(Duration::ZERO)

@@ -10,11 +10,11 @@
 
 use tidepost_queues::{MeshTables, Result, Store};
 use tidepost_wire::{
-    AnnouncementBody, EnvelopeKind, Era, Pattern, Route, RouteCard, ServerName, StreamName,
-    Subject, Topic,
+    AnnouncementBody, EnvelopeKind, Era, Pattern, Route, RouteCard, ServerName, StreamId,
+    StreamName, Subject, Topic,
 };
 
-use super::announcements::{AnnouncementKey, Announcements};
+use super::announcements::{AnnouncementKey, Announcements, CopyStart};
 use super::pairs::Pairs;
 use crate::api::Settings;
 use crate::server::core::base::{ConnectionId, Env};
@@ -102,6 +102,26 @@ impl Routing {
     ) -> bool {
         let granted = self.announcements.route_card(host).and_then(|card| card.relays.get(relay));
         granted.is_some_and(|patterns| Pattern::any_matches(patterns, stream))
+    }
+
+    /// Where `follower` begins a copy of one of `host`'s streams. Release 0.1.0 neither makes nor
+    /// passes on the announcements that say so, so with that on the way none is waited for.
+    pub(crate) fn copy_start(
+        &self,
+        follower: &ServerName,
+        host: &ServerName,
+        id: StreamId,
+    ) -> CopyStart {
+        let start = self.announcements.copy_start(follower, host, id);
+        let may_never_be_known = || {
+            let mut on_the_way = self.pairs.relays_of(follower, host).chain([host]);
+            on_the_way.any(|server| self.announcements.is_first_release(server))
+        };
+        if start == CopyStart::Unknown && may_never_be_known() {
+            CopyStart::Beginning
+        } else {
+            start
+        }
     }
 
     /// Whether `neighbour` may be given an announcement of which it is not the author.

@@ -18,6 +18,6 @@ mod forwarding;
 mod heartbeats;
 mod pairs;
 
-pub(crate) use self::announcements::{AnnouncementKey, Announcements};
+pub(crate) use self::announcements::{AnnouncementKey, Announcements, CopyStart};
 pub(crate) use self::forwarding::{Medium, Routing};
 pub(crate) use self::heartbeats::Heartbeats;

@@ -105,6 +105,15 @@ impl Pairs {
         self.relays.get(one).is_some_and(|others| others.contains_key(other))
     }
 
+    /// The relays of the pair of `one` and `other`.
+    pub(super) fn relays_of(
+        &self,
+        one: &ServerName,
+        other: &ServerName,
+    ) -> impl Iterator<Item = &ServerName> {
+        self.relays.get(one).and_then(|others| others.get(other)).into_iter().flatten()
+    }
+
     /// Whether `name` is a relay of the pair of `one` and `other`.
     pub(super) fn is_relay(&self, name: &ServerName, one: &ServerName, other: &ServerName) -> bool {
         let relays = self.relays.get(one).and_then(|others| others.get(other));

@@ -258,7 +258,7 @@ impl MeshState {
             };
             self.dirty.insert(Subject::Envelopes(route));
         }
-        if changes.has_link_changed {
+        if changes.has_link_changed || changes.has_new_starts {
             self.mark_history_dirty(me);
         }
         if changes.has_exchanged_status {

@@ -18,6 +18,7 @@ use tidepost_wire::{
 };
 
 use super::mesh_state::MeshState;
+use crate::server::core::mesh::routing::CopyStart;
 use crate::server::core::mesh::storage::VerifiedItem;
 use crate::server::core::peer::Peer;
 
@@ -25,6 +26,8 @@ use crate::server::core::peer::Peer;
 pub(crate) struct Need {
     pub(crate) to: ServerName,
     pub(crate) place: Place,
+    /// Whether the destination has nothing before `place`, and wants nothing.
+    is_chosen_start: bool,
 }
 
 impl MeshState {
@@ -72,7 +75,8 @@ impl MeshState {
                     self.relay_store.get(subject).map_or(floor, |queue| queue.floor.max(floor));
                 match self.offset_needed(peers, route, floor.index) {
                     Some(offset) if offset != SeriesProgress::TOMBSTONE.through => {
-                        Ok(vec![Need { to: route.to.clone(), place: Place::after(offset) }])
+                        let place = Place::after(offset);
+                        Ok(vec![Need { to: route.to.clone(), place, is_chosen_start: false }])
                     }
                     _ => Ok(Vec::new()),
                 }
@@ -164,7 +168,15 @@ impl MeshState {
                 }
                 _ => announced.map(|copy| copy.mark.place).unwrap_or_default(),
             };
-            needs.push(Need { to: to.clone(), place });
+            let has_copy = place != Place::default();
+            let start =
+                if has_copy { CopyStart::Beginning } else { self.routing.copy_start(to, host, id) };
+            let to = to.clone();
+            match start {
+                CopyStart::Beginning => needs.push(Need { to, place, is_chosen_start: false }),
+                CopyStart::After(place) => needs.push(Need { to, place, is_chosen_start: true }),
+                CopyStart::Unknown => {}
+            }
         }
         Ok(needs)
     }
@@ -194,7 +206,7 @@ impl MeshState {
                 ranges.add(from, to);
             }
         }
-        if let Some(own) = needs.iter().find(|need| need.to == *me) {
+        if let Some(own) = needs.iter().find(|need| need.to == *me && !need.is_chosen_start) {
             // With nobody else to serve, a hole in the copy is no reason to be sent anything.
             let from = if needs.len() == 1 { Place::default() } else { committed };
             ranges.add(from, own.place);
