@@ -47,9 +47,9 @@ enum State {
 impl State {
     async fn close(&mut self) {
         if let Self::Open { server, .. } = self {
-            // A bundle or a link may have brought a peer's new key, and a command has no background
-            // work that would keep it.
-            server.keep_peer_keys().await;
+            // The command may have made the node learn a key, and has no background work that
+            // would keep it.
+            server.keep_keys().await;
             let stopped = server.node.stop().await;
             *self = Self::Closed(stopped.map_err(Into::into));
         }

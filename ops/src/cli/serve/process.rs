@@ -124,7 +124,7 @@ impl Process {
                 if let Err(why) = server.adopt_guests().await {
                     warn!("{why:#}; mend that and reload, or add its table to the file yourself");
                 }
-                server.keep_peer_keys().await;
+                server.keep_keys().await;
                 self.peers_changed.notified().await;
             }
         };

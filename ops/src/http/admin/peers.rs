@@ -118,7 +118,7 @@ pub(super) async fn apply(
     let changed = block_in_place(|| edit(&server.home, change)).map_err(Problem::conflict)?;
     server.reload().await.map_err(Problem::not_in_force)?;
     if change.key.is_some() {
-        server.keep_peer_keys().await;
+        server.keep_keys().await;
     }
     Ok(changed)
 }

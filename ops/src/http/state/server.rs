@@ -223,18 +223,41 @@ impl Server {
         if guests.is_empty() { Ok(()) } else { self.put_in_force().await }
     }
 
-    /// Copies what the node has learned of its peers' keys to `peer-keys.json`, where it outlives
-    /// `data/`. The key of a peer that has been replaced goes into the configuration file too,
-    /// because no signature leads to it from the key that is there. A failure is only logged, since
-    /// the keys are in force all the same, and the next call tries again.
-    pub(crate) async fn keep_peer_keys(&self) {
-        if self.mode != Mode::Inspect
-            && let Err(why) = self.write_peer_keys().await
-        {
-            tracing::warn!("{why:#}; mend that, and start or reload the server");
+    /// Copies what the node has learned of keys to the files that outlive `data/`. A failure is
+    /// only logged, since the keys are in force all the same, and the next call tries again.
+    pub(crate) async fn keep_keys(&self) {
+        if self.mode == Mode::Inspect {
+            return;
+        }
+        for result in [self.write_peer_keys().await, self.write_lost_keys().await] {
+            if let Err(why) = result {
+                tracing::warn!("{why:#}; mend that, and start or reload the server");
+            }
         }
     }
 
+    /// Makes a key that was made in place of a lost one name the keys before it, in `server.key`.
+    /// The node signs the same lineage already. A cluster does not lose its key.
+    async fn write_lost_keys(&self) -> Result<()> {
+        let config = self.config();
+        let mut former = self.node.former_keys().await.unwrap_or_default();
+        former.retain(|key| !config.node.former_keys.contains(key));
+        if former.is_empty() || config.cluster.is_some() {
+            return Ok(());
+        }
+        let mut key = self.key.lock().await;
+        let is_in_file = || self.home.key().is_ok_and(|written| written.public() == key.public());
+        if key.lineage().steps() == 0 && is_in_file() {
+            let new = key.replacing(&config.node.name, &former);
+            block_in_place(|| self.home.replace_key(&new))
+                .context("this server's former keys are known only in data/")?;
+            *key = new;
+        }
+        Ok(())
+    }
+
+    /// Writes `peer-keys.json`. The key of a peer that has been replaced goes into the
+    /// configuration file too, because no signature leads to it from the key that is there.
     async fn write_peer_keys(&self) -> Result<()> {
         let _turn = self.reloading.lock().await;
         // While the data cannot be opened, nothing is learned.

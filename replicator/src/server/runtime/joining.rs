@@ -116,6 +116,12 @@ impl Node {
         self.read_synced(|core| core.peer_keys()).await
     }
 
+    /// The keys that this server has had before its present one, newest first. After a lost key,
+    /// [`SecretKey::replacing`] makes the key file name them, so that they outlive the data.
+    pub async fn former_keys(&self) -> Result<Vec<PublicKey>, Error> {
+        self.read_synced(|core| Ok(core.keys().of(&core.settings().name)[1..].to_vec())).await
+    }
+
     /// Removes a peer that has joined by invite and that the given settings do not name. Its invite
     /// stays used.
     pub async fn dismiss(&self, name: ServerName) -> Result<(), Error> {

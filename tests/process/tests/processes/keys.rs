@@ -168,6 +168,12 @@ fn a_lost_key_is_replaced_and_each_peer_is_told_the_new_one() {
     north.ok(&["peer", "set", "south", "--key", &south.key()]);
     assert_agree(&[&north, &south]);
     assert_eq!(south.ok(&["read", STREAM]), numbers(0..100));
+
+    // The lost key has signed the first record, which must come back with no `former_keys`.
+    north.stop();
+    fs::remove_dir_all(north.dir().join("data")).unwrap();
+    north.start(&[]);
+    wait_until("the recovery", || north.version(STREAM) == 100);
 }
 
 #[test]
