@@ -18,24 +18,28 @@ impl Sim {
         self.set_key(server, SecretKey::from_seed(seed));
     }
 
-    /// Loses a site and replaces it with its old settings, by an invite from a peer that runs. All
-    /// its peers are then given the new key. Returns `false`, with nothing lost, if none invites
-    /// it.
+    /// Loses a site and replaces it with its old settings, by an invite from one peer. All its
+    /// peers get the new key at one moment. Returns `false`, with nothing lost, unless they all run
+    /// and know its present key, since what an unknown key has signed looks like a forgery.
     pub(crate) fn replace_site(&mut self, server: &str) -> bool {
         let peers = self.world.server(&name(server)).settings.peers.keys();
         let peers: Vec<_> = peers.map(ToString::to_string).collect();
-        let inviter = peers.iter().find(|peer| self.is_running(peer));
+        let old_key = self.key(server).public();
+        let knows_key = |peer: &String| {
+            self.is_running(peer) && self.core(peer).keys().of(&name(server)).contains(&old_key)
+        };
+        let inviter = peers.first().filter(|_| peers.iter().all(knows_key));
         let Some(invite) = inviter.and_then(|peer| self.invite_replacement(peer, server)) else {
             return false;
         };
         self.lose_site(server);
         while !self.accept_replacement(&invite) {}
-        if self.is_running(invite.inviter.as_str()) {
-            self.present(&invite);
-        }
         let key = self.key(server).public();
         for peer in &peers {
             self.configure_peer(peer, server, |settings| settings.key = key);
+        }
+        if self.is_running(invite.inviter.as_str()) {
+            self.present(&invite);
         }
         true
     }

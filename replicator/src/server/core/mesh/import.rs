@@ -29,6 +29,8 @@ enum SigningKey {
     Present,
     /// The sender has rotated its key since, and will send everything again under the new one.
     Rotated,
+    /// An operator or an invite has given the sender another key since.
+    Removed,
 }
 
 impl Mesh {
@@ -48,6 +50,11 @@ impl Mesh {
         match verify_part(env, label, part) {
             Ok(SigningKey::Present) => {}
             Ok(SigningKey::Rotated) => return Ok(Ok(Imported { is_old: true, ..imported })),
+            Ok(SigningKey::Removed) => {
+                let error = BundleError::WrongKey(from.clone());
+                out.report_refusal(Some(from), "removed_key", format!("a bundle: {error}"));
+                return Ok(Err(error));
+            }
             Err(error) => {
                 report_bad_bundle(out, queues.peers, from, &error);
                 return Ok(Err(error));
@@ -113,9 +120,8 @@ fn verify_part(env: &Env, label: &BundleId, part: &SealedPart) -> Result<Signing
         }),
         None => Err(BundleError::Stranger(from.clone())),
         Some(key) if env.keys.is_superseded(from, key) => Ok(SigningKey::Rotated),
-        Some(key) if Some(key) != env.present_key(from) || from == env.name() => {
-            Err(BundleError::WrongKey(from.clone()))
-        }
+        Some(_) if from == env.name() => Err(BundleError::WrongKey(from.clone())),
+        Some(key) if Some(key) != env.present_key(from) => Ok(SigningKey::Removed),
         Some(_) => Ok(SigningKey::Present),
     }
 }

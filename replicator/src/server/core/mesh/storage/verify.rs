@@ -14,8 +14,8 @@ use std::ops::Range;
 use bytes::Bytes;
 use tidepost_queues::Result;
 use tidepost_wire::{
-    AppliedRun, CarriedRun, CommittedRun, Envelope, Era, Item, Place, ProofVerifier, Run,
-    ServerName, Statement, StreamId, StreamName, Subject, decode, limits,
+    AppliedRun, CarriedRun, CommittedRun, Envelope, Era, Item, Place, ProofVerifier, PublicKey,
+    Run, ServerName, Statement, StreamId, StreamName, Subject, decode, limits,
 };
 
 use crate::server::core::base::{Effects, Env, PeerError, ensure};
@@ -108,8 +108,8 @@ impl ItemVerifier {
         Ok(entry.or_insert_with(|| ProofVerifier::new(signer.clone(), &[*key])))
     }
 
-    /// Decodes and verifies an item. One that is valid under a rotated key is refused with its own
-    /// reason, because that is expected after a rotation and is no sign of an attack.
+    /// Decodes and verifies an item. One that is valid under a former key is refused with its own
+    /// reason, because that is expected after a change of key and is no sign of forgery.
     pub(crate) fn verify(&mut self, env: &Env, bytes: &Bytes) -> Result<VerifiedItem, PeerError> {
         let item: Item = decode(bytes)?;
         let signer = item.signer().clone();
@@ -120,14 +120,19 @@ impl ItemVerifier {
             }
             Err(error) => error,
         };
-        let keys = env.keys.of(&signer).iter();
-        let rotated: Vec<_> =
-            keys.filter(|key| env.keys.is_superseded(&signer, key)).copied().collect();
-        if rotated.is_empty() {
-            return Err(error);
+        let former_keys = env.keys.of(&signer).iter().skip(1);
+        let (rotated, removed): (Vec<_>, Vec<_>) =
+            former_keys.partition(|key| env.keys.is_superseded(&signer, key));
+        let is_under = |keys: &[PublicKey]| {
+            let mut verifier = ProofVerifier::new(signer.clone(), keys);
+            !keys.is_empty()
+                && decode(bytes).is_ok_and(|item| verify_item(env, &mut verifier, item).is_ok())
+        };
+        if is_under(&removed) {
+            let detail = format!("it is under a former key of {signer}");
+            return Err(PeerError::Link { reason: "removed_key", detail });
         }
-        let mut verifier = ProofVerifier::new(signer.clone(), &rotated);
-        if verify_item(env, &mut verifier, decode(bytes)?).is_err() {
+        if !is_under(&rotated) {
             return Err(error);
         }
         let detail = format!(
