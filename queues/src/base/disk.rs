@@ -33,6 +33,10 @@ pub trait Disk: Send + Sync {
     /// have synced them, and they can never be undone.
     fn apply_entries(&self, through: u64) -> Result<()>;
 
+    /// Says below how many free bytes the server refuses new data, so that the disk frees what it
+    /// can before then.
+    fn set_least_free(&self, _bytes: u64) {}
+
     /// Fails if a file that the next opening needs has been removed or replaced. Every commit
     /// includes this check.
     fn check_in_place(&self) -> Result<()>;

@@ -149,6 +149,11 @@ impl Store {
         !self.rows.open.transaction.rows.is_empty()
     }
 
+    /// Tells the disk below how many free bytes new data is refused.
+    pub fn set_least_free(&self, bytes: u64) {
+        self.rows.disk.set_least_free(bytes);
+    }
+
     /// About how many bytes are still to reach the disk.
     pub fn unwritten_bytes(&self) -> u64 {
         self.rows.pending().map(Commit::bytes).sum()

@@ -170,6 +170,10 @@ impl Disk for LocalDisk {
         self.storage.apply_entries(through)
     }
 
+    fn set_least_free(&self, bytes: u64) {
+        self.storage.set_least_free(bytes);
+    }
+
     fn check_in_place(&self) -> Result<()> {
         self.storage.check_in_place()
     }

@@ -80,6 +80,8 @@ pub struct Storage {
     last_step_ms: AtomicU64,
     /// A copy of [`Maintenance::wanted_through`], which can be read during a step.
     pub(super) wanted_through: AtomicU64,
+    /// The bytes that were free for new data at the last step, beyond those that must stay free.
+    pub(super) spare_bytes: AtomicU64,
     /// The number of times that the index has been rebuilt since the opening.
     rebuilds: AtomicU64,
     /// Whether the storage is about to be closed, so that no snapshot or step may keep it open.
@@ -114,6 +116,7 @@ impl Storage {
             written_bytes: 0.into(),
             last_step_ms: 0.into(),
             wanted_through: 0.into(),
+            spare_bytes: u64::MAX.into(),
             rebuilds: 0.into(),
             is_ending: false.into(),
         })
@@ -172,6 +175,9 @@ impl Storage {
             let stepped =
                 maintenance.step(&self.shared, &self.appender, now, written_bytes, effort);
             self.wanted_through.store(maintenance.wanted_through(), Ordering::Relaxed);
+            if let Ok(spare_bytes) = self.shared.spare_bytes() {
+                self.spare_bytes.store(spare_bytes, Ordering::Relaxed);
+            }
             let mut report = lock(&self.report);
             report.moved_bytes = maintenance.cleaner.moved_bytes();
             report.is_erasing = maintenance.saver.erase_through.is_some();
@@ -440,6 +446,10 @@ impl Disk for Storage {
     fn apply_entries(&self, through: u64) -> Result<()> {
         self.apply_through(through)?;
         Ok(())
+    }
+
+    fn set_least_free(&self, bytes: u64) {
+        self.shared.least_free.store(bytes, Ordering::Relaxed);
     }
 
     fn check_in_place(&self) -> Result<()> {

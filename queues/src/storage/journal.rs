@@ -187,9 +187,12 @@ impl Journal {
     }
 
     /// Lets cleaning have the applied entries that no other member needs. Beyond `cap_bytes` it
-    /// gets the oldest even if one does.
+    /// gets the oldest even if one does. So it does once they take more room than is left for new
+    /// data, which gives cleaning time to free their files before a write is refused.
     pub fn trim(&self, needed: Needed, cap_bytes: u64) {
         let wanted_through = self.0.wanted_through.load(Ordering::Relaxed);
+        let spare_bytes = self.0.spare_bytes.load(Ordering::Relaxed);
+        let cap_bytes = cap_bytes.min(spare_bytes.max(self.0.shared.sizes.busy_garbage()));
         self.0.shared.view.recent_mut().entries.trim(|last, file, bytes| {
             last <= needed.by_any
                 || (last <= needed.by_connected && file <= wanted_through)

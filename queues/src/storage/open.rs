@@ -146,6 +146,7 @@ pub(super) fn open(parts: Parts, permit: &dyn Fn(&Rollback) -> Result<()>) -> Re
         first_replayed_file: marker.replay_from.file.into(),
         catalog: catalog.into(),
         holds: Default::default(),
+        least_free: 0.into(),
         files,
         sizes,
         high_water,

@@ -58,6 +58,8 @@ pub(super) struct Shared {
     pub(super) holds: Mutex<Holds>,
     /// The first log file that a start would replay.
     pub(super) first_replayed_file: AtomicU64,
+    /// The free bytes below which the server refuses new data, or 0 until it has said.
+    pub(super) least_free: AtomicU64,
 }
 
 impl Shared {
@@ -99,8 +101,14 @@ impl Shared {
         Ok(self.space()?.free)
     }
 
+    /// The free bytes beyond those that the server and cleaning need to stay free.
+    pub(super) fn spare_bytes(&self) -> Result<u64> {
+        let least_free = self.least_free.load(Ordering::Relaxed).max(self.sizes.busy_garbage());
+        Ok(self.free_bytes()?.saturating_sub(least_free))
+    }
+
     pub(super) fn is_short_of_space(&self) -> Result<bool> {
-        Ok(self.free_bytes()? < 2 * self.sizes.busy_garbage())
+        Ok(self.spare_bytes()? < self.sizes.busy_garbage())
     }
 
     /// The bytes that the log can still write, with its part of the reserve file.

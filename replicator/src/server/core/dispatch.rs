@@ -36,6 +36,7 @@ impl Core {
             Input::Disk(disk) => {
                 let freed = disk.free.saturating_sub(env.disk.free);
                 env.disk = disk;
+                store.set_least_free(env.space(store).reserve());
                 for peer in peers.present.values_mut() {
                     peer.queues.overdraft.repay(freed);
                 }

@@ -5,6 +5,7 @@
 //! A prefix such as `f11_` names a row of the table in
 //! `tests/sim/tests/simulated/reported_faults.rs`.
 
+mod cluster;
 mod log;
 mod remains;
 mod shares;
