@@ -5,6 +5,7 @@
 //! Nothing here writes a file or uses the network, so `config check` can use it as a check.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -15,7 +16,7 @@ use super::files;
 use crate::base::home::Home;
 use crate::base::text;
 use crate::config::{ClusterConfig, Config, MemberIdentity, RolesHint};
-use crate::role_log;
+use crate::role_log::{self, Credentials, User};
 
 /// The error for a request about the cluster to a server that has none.
 pub(crate) const NOT_A_MEMBER: &str = "this server is no member of a cluster; stop it, and make it \
@@ -74,17 +75,22 @@ pub(crate) fn open_role_log(
     identity: &MemberIdentity,
 ) -> Result<(Arc<dyn RoleLog>, RolesHint)> {
     identity.check_roles()?;
-    let ca = identity
-        .roles_ca
-        .as_deref()
-        .map(text::read_file)
-        .transpose()
-        .context("cluster.roles_ca")?;
-    let log = role_log::open(
-        &identity.roles,
-        ca.as_deref().map(str::as_bytes),
-        files::roles_token(home)?,
-    )?;
+    let read = |path: &Option<PathBuf>, setting: &'static str| {
+        path.as_deref().map(text::read_file).transpose().context(setting)
+    };
+    let ca = read(&identity.roles_ca, "cluster.roles_ca")?;
+    let password = read(&identity.roles_password_file, "cluster.roles_password_file")?;
+    let certificate = read(&identity.roles_cert, "cluster.roles_cert")?;
+    let key = read(&identity.roles_key, "cluster.roles_key")?;
+    let credentials = Credentials {
+        token: files::roles_token(home)?,
+        user: identity.roles_user.clone().zip(password).map(|(name, password)| User {
+            name,
+            password: password.trim_end_matches(['\r', '\n']).into(),
+        }),
+        certificate: certificate.zip(key).map(|(certificate, key)| certificate + "\n" + &key),
+    };
+    let log = role_log::open(&identity.roles, ca.as_deref().map(str::as_bytes), credentials)?;
     Ok((log, RolesHint { url: identity.roles.to_string(), ca }))
 }
 

@@ -55,18 +55,34 @@ pub(crate) struct MemberIdentity {
     pub(crate) roles: RolesUrl,
     /// The file with the only certificate authority that is trusted for the role log.
     pub(crate) roles_ca: Option<PathBuf>,
-    /// Whether the role log's token may go over plain HTTP off loopback.
+    /// The user of etcd.
+    pub(crate) roles_user: Option<String>,
+    /// The file with that user's password. There is one exactly if there is a user.
+    pub(crate) roles_password_file: Option<PathBuf>,
+    /// The file with the client certificate for the role log.
+    pub(crate) roles_cert: Option<PathBuf>,
+    /// The file with that certificate's key. There is one exactly if there is a certificate.
+    pub(crate) roles_key: Option<PathBuf>,
+    /// Whether the role log's token or password may go over plain HTTP off loopback.
     pub(crate) allow_cleartext: bool,
 }
 
 impl MemberIdentity {
-    /// Fails if the role log's token would cross a network without TLS, and that is not allowed.
+    /// Fails if the role log's token or password would cross a network without TLS, and that is not
+    /// allowed.
     pub(crate) fn check_roles(&self) -> Result<()> {
         ensure!(
             self.allow_cleartext || !self.roles.exposes_token(),
             "cluster.roles is plain HTTP off loopback, so its token would cross the network in \
              the clear; use https://, or set cluster.allow_cleartext = true if the way there is \
              private"
+        );
+        let exposes_password =
+            self.roles_user.is_some() && self.roles_ca.is_none() && self.roles.is_distant_etcd();
+        ensure!(
+            self.allow_cleartext || !exposes_password,
+            "etcd is reached without TLS, so the password would cross the network in the clear; \
+             set cluster.roles_ca, or cluster.allow_cleartext = true if the way there is private"
         );
         Ok(())
     }
@@ -82,6 +98,12 @@ const CLUSTER: Keys<ClusterConfig> = &[
     ("cluster.api_url", |c, v| set(&mut c.identity.api_url, text(v).and_then(parse_url).map(Some))),
     ("cluster.roles", |c, v| set(&mut c.identity.roles, parsed(v))),
     ("cluster.roles_ca", |c, v| set(&mut c.identity.roles_ca, parsed(v).map(Some))),
+    ("cluster.roles_user", |c, v| set(&mut c.identity.roles_user, parsed(v).map(Some))),
+    ("cluster.roles_password_file", |c, v| {
+        set(&mut c.identity.roles_password_file, parsed(v).map(Some))
+    }),
+    ("cluster.roles_cert", |c, v| set(&mut c.identity.roles_cert, parsed(v).map(Some))),
+    ("cluster.roles_key", |c, v| set(&mut c.identity.roles_key, parsed(v).map(Some))),
     ("cluster.allow_cleartext", |c, v| set(&mut c.identity.allow_cleartext, flag(v))),
     ("cluster.lease", |c, v| set(&mut c.lease, duration(v, LEASES))),
     ("cluster.min_in_sync", |c, v| set(&mut c.min_in_sync, number(v, 1..=16))),
@@ -115,6 +137,10 @@ pub(super) fn build(file: &Path, entries: &[&Entry]) -> Result<Option<ClusterCon
         api_url: None,
         roles: value_of(required("roles")?, parsed)?,
         roles_ca: None,
+        roles_user: None,
+        roles_password_file: None,
+        roles_cert: None,
+        roles_key: None,
         allow_cleartext: false,
     };
     let mut config = ClusterConfig {
@@ -126,14 +152,29 @@ pub(super) fn build(file: &Path, entries: &[&Entry]) -> Result<Option<ClusterCon
     for entry in entries {
         apply(CLUSTER, &mut config, entry, &entry.path)?;
     }
-    let MemberIdentity { listen, advertise, roles_ca, .. } = &mut config.identity;
+    for pair in [["roles_user", "roles_password_file"], ["roles_cert", "roles_key"]] {
+        let find = |key| entries.iter().find(|entry| entry.path == [SECTION, key]);
+        if let [Some(only), None] | [None, Some(only)] = pair.map(find) {
+            let [first, second] = pair;
+            return Err(only.error(format!("cluster.{first} and cluster.{second} go together")));
+        }
+    }
+    let MemberIdentity {
+        listen,
+        advertise,
+        roles_ca,
+        roles_password_file,
+        roles_cert,
+        roles_key,
+        ..
+    } = &mut config.identity;
     if listen.ip().is_unspecified() && advertise.is_none() {
         return Err(required("listen")?.error(format!(
             "the other members cannot dial {listen}; listen on one address, or give the one that \
              they can dial as cluster.advertise"
         )));
     }
-    if let Some(path) = roles_ca {
+    for path in [roles_ca, roles_password_file, roles_cert, roles_key].into_iter().flatten() {
         *path = resolve_path(file, path);
     }
     Ok(Some(config))

@@ -21,7 +21,19 @@ const OWN: [(&str, &[&str]); 5] = [
     ("log", &["format"]),
     (
         SECTION,
-        &["member", "listen", "advertise", "api_url", "roles", "roles_ca", "allow_cleartext"],
+        &[
+            "member",
+            "listen",
+            "advertise",
+            "api_url",
+            "roles",
+            "roles_ca",
+            "roles_user",
+            "roles_password_file",
+            "roles_cert",
+            "roles_key",
+            "allow_cleartext",
+        ],
     ),
 ];
 

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use axum::http::Method;
+use axum::http::header::AUTHORIZATION;
 use data_encoding::{BASE64, HEXLOWER};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -21,7 +22,8 @@ use serde_json::{Value, json};
 use tidepost_replicator::{LogTail, Pending, RoleLog, RoleLogError};
 use tidepost_wire::RolePage;
 
-use super::transport::{Transport, Unanswered, send};
+use super::etcd_login::{self, Login, User, has_token_ended};
+use super::transport::{Answer, Transport, Unanswered, send};
 use crate::base::random::random_bytes;
 
 /// How long a request may go unanswered before another copy of it is sent.
@@ -37,6 +39,8 @@ pub(super) struct Etcd {
     members: Vec<String>,
     /// The key, in base64 as the gateway takes all bytes.
     key: String,
+    /// The user to log in as, if etcd has users.
+    login: Option<Login>,
     /// The index in `members` of the one that answered last.
     last_good: AtomicUsize,
 }
@@ -112,13 +116,51 @@ impl KeyValue {
     }
 }
 
+/// The text of an error. The gateway gives some as JSON, and some as plain text.
+fn message_of(answer: &Answer) -> String {
+    match serde_json::from_slice(&answer.body) {
+        Ok(ErrorBody { message }) => message,
+        Err(_) => String::from_utf8_lossy(&answer.body).trim().into(),
+    }
+}
+
+fn parse<T: DeserializeOwned>(answer: &Answer) -> Result<T, Unanswered> {
+    let parsed = serde_json::from_slice(&answer.body).ok().filter(|_| answer.status.is_success());
+    parsed.ok_or_else(|| {
+        let message = message_of(answer);
+        let is_from_etcd = serde_json::from_slice::<ErrorBody>(&answer.body).is_ok();
+        let why = match etcd_login::remedy(&message) {
+            Some(remedy) => format!("answered \"{message:.200}\"; {remedy}"),
+            None if is_from_etcd => format!(
+                "answered \"{message:.200}\"; see `etcdctl endpoint health` and \
+                 `etcdctl alarm list`"
+            ),
+            None => format!(
+                "answered {}, and not as etcd does; check that it is a client port of etcd 3.4 or \
+                 later with enable-grpc-gateway on, and whether it wants TLS",
+                answer.status
+            ),
+        };
+        // Even an error may follow a write. At its quota, etcd makes the write and then says that
+        // it has no space.
+        Unanswered { why, may_have_arrived: true }
+    })
+}
+
 impl Etcd {
-    pub(super) fn new(transport: Transport, scheme: &str, endpoints: &[String], key: &str) -> Self {
+    pub(super) fn new(
+        transport: Transport,
+        scheme: &str,
+        endpoints: &[String],
+        key: &str,
+        user: Option<User>,
+    ) -> Self {
         let members = endpoints.iter().map(|endpoint| format!("{scheme}://{endpoint}")).collect();
         Self {
             transport,
             members,
             key: BASE64.encode(key.as_bytes()),
+            login: user.map(Login::new),
             last_good: AtomicUsize::new(0),
         }
     }
@@ -130,28 +172,37 @@ impl Etcd {
         call: &str,
         body: &Value,
     ) -> Result<T, Unanswered> {
-        let url = format!("{}/v3/kv/{call}", self.members[member]);
-        let answer = send(self.transport.request(Method::POST, &url).json(body)).await?;
-        let parsed =
-            serde_json::from_slice(&answer.body).ok().filter(|_| answer.status.is_success());
-        parsed.ok_or_else(|| {
-            let why = match serde_json::from_slice(&answer.body) {
-                Ok(ErrorBody { message }) => {
-                    format!(
-                        "answered \"{message:.200}\"; see `etcdctl endpoint health` and \
-                     `etcdctl alarm list`"
-                    )
-                }
-                Err(_) => format!(
-                    "answered {}, and not as etcd does; check that it is a client port of etcd \
-                     3.4 or later with enable-grpc-gateway on, and whether it wants TLS",
-                    answer.status
-                ),
-            };
-            // Even an error may follow a write. At its quota, etcd makes the write and then says
-            // that it has no space.
-            Unanswered { why, may_have_arrived: true }
+        let path = format!("kv/{call}");
+        let Some(login) = &self.login else {
+            return parse(&self.post(member, &path, body, None).await?);
+        };
+        if let Some(token) = login.token() {
+            let answer = self.post(member, &path, body, Some(&token)).await?;
+            if answer.status.is_success() || !has_token_ended(&message_of(&answer)) {
+                return parse(&answer);
+            }
+        }
+        let logged_in = self.post(member, "auth/authenticate", &login.request(), None).await;
+        let authenticated = logged_in
+            .and_then(|answer| parse(&answer))
+            .map_err(|failure| Unanswered { may_have_arrived: false, ..failure })?;
+        parse(&self.post(member, &path, body, Some(&login.accept(authenticated))).await?)
+    }
+
+    async fn post(
+        &self,
+        member: usize,
+        path: &str,
+        body: &Value,
+        token: Option<&str>,
+    ) -> Result<Answer, Unanswered> {
+        let url = format!("{}/v3/{path}", self.members[member]);
+        let request = self.transport.request(Method::POST, &url).json(body);
+        send(match token {
+            Some(token) => request.header(AUTHORIZATION, token),
+            None => request,
         })
+        .await
     }
 
     /// Sends copies of a request round the members until one answers, or all have failed.

@@ -8,13 +8,14 @@
 //! an error, and never as one that lost the race.
 //!
 //! - `witness` keeps the log in a stream on a *witness*, which is another Tidepost server.
-//! - `etcd` keeps it in one key of etcd.
+//! - `etcd` keeps it in one key of etcd, and `etcd_login` gets the token of a user there.
 //! - `transport` is the HTTP client of both, and `url` parses the log's address.
 //!
 //! This folder only reads and writes pages; the replicator decides what they say. It imports `base`
 //! and `schema`.
 
 mod etcd;
+mod etcd_login;
 mod transport;
 mod url;
 mod witness;
@@ -27,16 +28,33 @@ use tidepost_replicator::{RoleLog, RoleLogError};
 use tidepost_wire::RolePage;
 
 use self::etcd::Etcd;
+pub use self::etcd_login::User;
 use self::transport::{Transport, Trust};
 use self::url::Backend;
 pub use self::url::RolesUrl;
 use self::witness::Witness;
 
+/// What a member shows to its role log.
+#[derive(Default)]
+pub struct Credentials {
+    /// The token for a witness. It is never sent to etcd.
+    pub token: Option<String>,
+    /// The user of etcd.
+    pub user: Option<User>,
+    /// A client certificate and its private key, both in one PEM text.
+    pub certificate: Option<String>,
+}
+
 /// Opens the role log at `url`. Nothing is dialled until the log is used.
 ///
 /// `ca` is the only certificate authority to trust, as PEM, and for etcd it also turns on TLS.
-/// `token` is for a witness, and is never sent to etcd.
-pub fn open(url: &RolesUrl, ca: Option<&[u8]>, token: Option<String>) -> Result<Arc<dyn RoleLog>> {
+pub fn open(
+    url: &RolesUrl,
+    ca: Option<&[u8]>,
+    credentials: Credentials,
+) -> Result<Arc<dyn RoleLog>> {
+    let Credentials { token, user, certificate } = credentials;
+    let certificate = certificate.as_deref();
     Ok(match &url.0 {
         Backend::Witness { server, stream } => {
             let has_tls = server.starts_with("https:");
@@ -44,16 +62,22 @@ pub fn open(url: &RolesUrl, ca: Option<&[u8]>, token: Option<String>) -> Result<
                 has_tls || ca.is_none(),
                 "{url} has no TLS, and a CA was given; write https://, or leave out the CA"
             );
+            ensure!(
+                user.is_none(),
+                "a witness takes no user; leave out cluster.roles_user, and set \
+                 TIDEPOST_ROLES_TOKEN"
+            );
             let trust = ca.map_or(if has_tls { Trust::System } else { Trust::Nobody }, Trust::Only);
-            Arc::new(Witness::new(Transport::new(trust)?, server, stream, token)?)
+            Arc::new(Witness::new(Transport::new(trust, certificate)?, server, stream, token)?)
         }
         Backend::Etcd { endpoints, key } => {
-            let transport = Transport::new(ca.map_or(Trust::Nobody, Trust::Only))?;
+            let transport = Transport::new(ca.map_or(Trust::Nobody, Trust::Only), certificate)?;
             Arc::new(Etcd::new(
                 transport,
                 if ca.is_some() { "https" } else { "http" },
                 endpoints,
                 key,
+                user,
             ))
         }
     })

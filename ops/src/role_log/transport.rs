@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use axum::http::{HeaderMap, Method, StatusCode};
-use reqwest::{Certificate, Client, RequestBuilder, redirect};
+use reqwest::{Certificate, Client, Identity, RequestBuilder, redirect};
 
 /// The longest that a request may take. The cluster gives up on its own requests sooner, so this
 /// bounds the others, such as a trim in the background.
@@ -51,12 +51,23 @@ pub(super) struct Unanswered {
 }
 
 impl Transport {
-    pub(super) fn new(trust: Trust) -> Result<Self> {
-        let client = Client::builder()
+    /// `certificate` is a client certificate with its key, as PEM.
+    pub(super) fn new(trust: Trust, certificate: Option<&str>) -> Result<Self> {
+        let mut client = Client::builder()
             .no_proxy()
             .redirect(redirect::Policy::none())
             .timeout(REQUEST_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT);
+        if let Some(pem) = certificate {
+            ensure!(
+                !matches!(trust, Trust::Nobody),
+                "a client certificate needs TLS; give the role log's CA with --roles-ca"
+            );
+            client = client.identity(Identity::from_pem(pem.as_bytes()).context(
+                "cluster.roles_cert and cluster.roles_key must hold a certificate and its private \
+                 key, as PEM and with no passphrase",
+            )?);
+        }
         let client = match trust {
             Trust::Nobody => client.tls_certs_only([]),
             Trust::System => client,
@@ -70,7 +81,8 @@ impl Transport {
             }
         };
         Ok(Self(client.build().context(
-            "there is no usable authority for the role log; give its CA with --roles-ca",
+            "there is no usable authority for the role log, or the client certificate does not go \
+             with its key; check --roles-ca, --roles-cert and --roles-key",
         )?))
     }
 
@@ -103,7 +115,12 @@ impl From<reqwest::Error> for Unanswered {
         let may_have_arrived = !error.is_connect();
         // Only the text tells, since rustls's error is inside I/O errors that hide it as a source.
         let cause = anyhow::Error::from(error).root_cause().to_string();
-        let why = if cause.contains("certificate") {
+        let why = if cause.contains("received fatal alert") {
+            format!(
+                "refused this member ({cause}); give a client certificate that it trusts, with \
+                 cluster.roles_cert and cluster.roles_key"
+            )
+        } else if cause.contains("certificate") {
             format!(
                 "cannot be trusted ({}); use a name that its certificate covers, and give its CA \
                  with --roles-ca",
@@ -114,7 +131,7 @@ impl From<reqwest::Error> for Unanswered {
         } else {
             format!(
                 "did not answer ({cause}); check that it runs, the way to it, and whether it wants \
-                 TLS"
+                 TLS or a client certificate"
             )
         };
         Self { why, may_have_arrived }

@@ -45,9 +45,15 @@ pub(super) enum Backend {
 }
 
 impl RolesUrl {
-    /// Whether the witness's token would cross a network without TLS. etcd is sent no secret.
+    /// Whether the witness's token would cross a network without TLS.
     pub(crate) fn exposes_token(&self) -> bool {
         matches!(&self.0, Backend::Witness { server, .. } if is_cleartext(server))
+    }
+
+    /// Whether this is an etcd of which some member is not on loopback.
+    pub(crate) fn is_distant_etcd(&self) -> bool {
+        let is_distant = |endpoint: &String| is_cleartext(&format!("http://{endpoint}"));
+        matches!(&self.0, Backend::Etcd { endpoints, .. } if endpoints.iter().any(is_distant))
     }
 }
 
@@ -114,7 +120,10 @@ fn parse_etcd(text: &str) -> Result<Backend, String> {
 
 fn parse_endpoint(text: &str) -> Result<String, String> {
     if text.contains('@') {
-        return Err("users of etcd are not supported; leave out the user and the password".into());
+        return Err(
+            "the address holds no user or password; give --roles-user and --roles-password-file"
+                .into(),
+        );
     }
     let port = text
         .rsplit_once(':')
@@ -166,7 +175,7 @@ mod tests {
             ("http://witness:7401/v1/stream/%ff", "UTF-8"),
             ("http://witness:7401/v1/stream/a?create=true", "leave out"),
             ("http://me:secret@witness/v1/stream/a", "TIDEPOST_ROLES_TOKEN"),
-            ("etcd://me:secret@a:1/key", "not supported"),
+            ("etcd://me:secret@a:1/key", "--roles-user"),
             ("etcd://a:2379", "needs a key"),
             ("etcd://a/key", "HOST:PORT of a member"),
             ("etcd://a:1,/key", "HOST:PORT of a member"),

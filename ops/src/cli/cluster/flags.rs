@@ -4,6 +4,7 @@
 //! made that leave the other members without an address to dial.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -12,7 +13,7 @@ use tidepost_wire::MemberName;
 use crate::base::failure::WrongUsage;
 use crate::config::{ClusterSetting, parse_address, parse_socket, parse_url};
 
-/// Where a member is found, by the other members and by clients.
+/// Where a member is found, and what it shows to the role log.
 #[derive(Debug, Args)]
 pub(super) struct MemberFlags {
     /// Where the other members dial in
@@ -25,6 +26,18 @@ pub(super) struct MemberFlags {
     /// The URL at which clients reach this member's API [default: from api.listen]
     #[arg(long, value_name = "URL", value_parser = parse_url)]
     api_url: Option<String>,
+    /// Log in to etcd as this user
+    #[arg(long, value_name = "NAME", requires = "roles_password_file")]
+    roles_user: Option<String>,
+    /// The file with that user's password. It is read at each start
+    #[arg(long, value_name = "FILE", requires = "roles_user")]
+    roles_password_file: Option<PathBuf>,
+    /// Show the role log this client certificate (PEM). It is read at each start
+    #[arg(long, value_name = "FILE", requires = "roles_key")]
+    roles_cert: Option<PathBuf>,
+    /// The file with that certificate's private key (PEM)
+    #[arg(long, value_name = "FILE", requires = "roles_cert")]
+    roles_key: Option<PathBuf>,
 }
 
 impl MemberFlags {
@@ -38,11 +51,19 @@ impl MemberFlags {
                  that they can dial as --advertise HOST:PORT"
             ))
         );
+        let absolute = |path: &Option<PathBuf>| -> Result<Option<String>> {
+            let path = path.as_deref().map(std::path::absolute).transpose()?;
+            Ok(path.map(|path| path.to_string_lossy().into()))
+        };
         Ok(vec![
             ("member", Some(member.to_string())),
             ("listen", Some(listen.to_string())),
             ("advertise", self.advertise.clone()),
             ("api_url", self.api_url.clone()),
+            ("roles_user", self.roles_user.clone()),
+            ("roles_password_file", absolute(&self.roles_password_file)?),
+            ("roles_cert", absolute(&self.roles_cert)?),
+            ("roles_key", absolute(&self.roles_key)?),
         ])
     }
 }

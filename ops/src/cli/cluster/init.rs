@@ -27,7 +27,7 @@ use crate::config::{
     Config, duration_text, for_sharing, parse_lease, with_cleartext, with_cluster,
 };
 use crate::http::state::server::{Opening, Server};
-use crate::role_log::RolesUrl;
+use crate::role_log::{Credentials, RolesUrl};
 use crate::{cluster, role_log};
 
 /// The arguments of `tidepost cluster init`.
@@ -79,7 +79,7 @@ pub(crate) async fn run(
         .transpose()
         .context("--roles-ca")?;
     // This only checks that the URL and the authority fit, before anything is written.
-    role_log::open(&roles, ca.as_deref().map(str::as_bytes), None)?;
+    role_log::open(&roles, ca.as_deref().map(str::as_bytes), Credentials::default())?;
     let ca_setting = match ca {
         Some(pem) => Some(files::write_roles_ca(home, &pem)?),
         None => None,

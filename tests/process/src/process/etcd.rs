@@ -7,13 +7,15 @@ use std::net::{SocketAddr, TcpListener};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use reqwest::Certificate;
+use data_encoding::BASE64;
 use reqwest::blocking::Client;
+use reqwest::{Certificate, Identity};
 use rustix::process::Signal;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::command::send_signal;
-use super::{ANY_PORT, wait_for};
+use super::{ANY_PORT, Authority, wait_for, wait_for_ok};
 
 const MEMBERS: usize = 3;
 /// The attempts to start, since another test may take a port between its choice and etcd's start.
@@ -25,15 +27,19 @@ pub struct Etcd {
     /// Where each member listens for clients.
     addresses: Vec<SocketAddr>,
     scratch: TempDir,
+    /// The test's own client, which has a certificate if etcd uses TLS.
+    http: Client,
+    scheme: &'static str,
+    /// Whether the test's own calls must log in, which they do as root.
+    has_users: bool,
 }
 
-/// The PEM texts for TLS between etcd and its clients. The certificate must cover 127.0.0.1, for
-/// both server and client use.
+/// The TLS between etcd and its clients.
 #[derive(Clone, Copy)]
 struct Tls<'a> {
-    ca: &'a str,
-    certificate: &'a str,
-    key: &'a str,
+    authority: &'a Authority,
+    /// Whether a client must show a certificate from the authority.
+    checks_clients: bool,
 }
 
 impl Etcd {
@@ -42,16 +48,21 @@ impl Etcd {
         Self::start_as(None)
     }
 
-    /// Like [`Etcd::start`], with TLS for its clients. All three arguments are PEM.
-    pub fn start_with_tls(ca: &str, certificate: &str, key: &str) -> Self {
-        Self::start_as(Some(Tls { ca, certificate, key }))
+    /// Like [`Etcd::start`], with TLS for its clients.
+    pub fn start_with_tls(authority: &Authority) -> Self {
+        Self::start_as(Some(Tls { authority, checks_clients: false }))
+    }
+
+    /// Like [`Etcd::start_with_tls`], and every client needs a certificate from the authority.
+    pub fn start_for_certified_clients(authority: &Authority) -> Self {
+        Self::start_as(Some(Tls { authority, checks_clients: true }))
     }
 
     fn start_as(tls: Option<Tls>) -> Self {
         let mut log = String::new();
         for _ in 0..TRIES {
             let mut etcd = Self::launch(tls);
-            if etcd.becomes_healthy(tls) {
+            if etcd.becomes_healthy() {
                 return etcd;
             }
             log = etcd.log();
@@ -68,19 +79,30 @@ impl Etcd {
             members: Vec::new(),
             addresses: clients.into(),
             scratch: TempDir::new().unwrap(),
+            http: client(tls),
+            scheme: if tls.is_some() { "https" } else { "http" },
+            has_users: false,
         };
         let dir = etcd.scratch.path().to_owned();
         let all: Vec<_> =
             peers.iter().enumerate().map(|(n, peer)| format!("m{n}=http://{peer}")).collect();
         let mut shared = vec![format!("--initial-cluster={}", all.join(","))];
-        for (flag, pem) in
-            tls.iter().flat_map(|tls| [("cert-file", tls.certificate), ("key-file", tls.key)])
-        {
-            fs::write(dir.join(flag), pem).unwrap();
-            shared.push(format!("--{flag}={flag}"));
+        // The least cost of hashing a password keeps logins quick on a busy machine.
+        shared.push("--bcrypt-cost=4".into());
+        if let Some(Tls { authority, checks_clients }) = tls {
+            let (certificate, key) = authority.certify(None);
+            let mut files = vec![("cert-file", certificate), ("key-file", key)];
+            if checks_clients {
+                files.push(("trusted-ca-file", authority.pem()));
+                shared.push("--client-cert-auth".into());
+            }
+            for (flag, pem) in files {
+                fs::write(dir.join(flag), pem).unwrap();
+                shared.push(format!("--{flag}={flag}"));
+            }
         }
         for (n, (client, peer)) in clients.iter().zip(peers).enumerate() {
-            let client = format!("{}://{client}", scheme(tls));
+            let client = format!("{}://{client}", etcd.scheme);
             let peer = format!("http://{peer}");
             let mut command = Command::new("etcd");
             command.current_dir(&dir).args(&shared).arg(format!("--name=m{n}"));
@@ -96,26 +118,80 @@ impl Etcd {
     }
 
     /// Waits until every member answers a read. Returns false if a member has ended.
-    fn becomes_healthy(&mut self, tls: Option<Tls>) -> bool {
-        let roots = tls.map(|tls| Certificate::from_pem(tls.ca.as_bytes()).unwrap());
-        let http = Client::builder()
-            .no_proxy()
-            .tls_certs_only(roots)
-            .timeout(Duration::from_secs(2))
-            .build()
-            .unwrap();
-        let is_healthy = |address: &SocketAddr| {
-            let read = http
-                .post(format!("{}://{address}/v3/kv/range", scheme(tls)))
-                .body(r#"{"key": "AA=="}"#);
-            read.send().is_ok_and(|answer| answer.status().is_success())
-        };
+    fn becomes_healthy(&mut self) -> bool {
         wait_for("etcd to be healthy", || {
             if self.members.iter_mut().any(|member| member.try_wait().unwrap().is_some()) {
                 return Some(false);
             }
-            self.addresses.iter().all(is_healthy).then_some(true)
+            let read = |member| self.post(member, "kv/range", &json!({ "key": "AA==" }), None);
+            (0..MEMBERS).all(|member| read(member).is_ok()).then_some(true)
         })
+    }
+
+    fn post(
+        &self,
+        member: usize,
+        path: &str,
+        body: &Value,
+        token: Option<&str>,
+    ) -> Result<Value, String> {
+        let url = format!("{}://{}/v3/{path}", self.scheme, self.addresses[member]);
+        let mut request = self.http.post(url).json(body);
+        if let Some(token) = token {
+            request = request.header("authorization", token);
+        }
+        let answer = request.send().map_err(|error| format!("{error:?}"))?;
+        let is_success = answer.status().is_success();
+        let text = answer.text().map_err(|error| error.to_string())?;
+        if is_success { Ok(serde_json::from_str(&text).unwrap()) } else { Err(text) }
+    }
+
+    fn call_member(&self, member: usize, path: &str, body: &Value) -> Result<Value, String> {
+        if !self.has_users {
+            return self.post(member, path, body, None);
+        }
+        let root = json!({ "name": "root", "password": "root" });
+        let login = self.post(member, "auth/authenticate", &root, None)?;
+        self.post(member, path, body, login["token"].as_str())
+    }
+
+    /// Calls the JSON gateway with all rights, at one member after another until that succeeds.
+    pub fn call(&self, path: &str, body: Value) -> Value {
+        let mut members = (0..MEMBERS).cycle();
+        wait_for_ok(|| self.call_member(members.next().unwrap(), path, &body))
+    }
+
+    /// Turns authentication on, with a user who may read and write only `key`.
+    pub fn require_user(&mut self, user: &str, password: &str, key: &str) {
+        for (name, password) in [("root", "root"), (user, password)] {
+            self.call("auth/user/add", json!({ "name": name, "password": password }));
+            self.call("auth/role/add", json!({ "name": name }));
+            self.call("auth/user/grant", json!({ "user": name, "role": name }));
+        }
+        let permission = json!({ "permType": "READWRITE", "key": BASE64.encode(key.as_bytes()) });
+        self.call("auth/role/grant", json!({ "name": user, "perm": permission }));
+        self.call("auth/enable", json!({}));
+        self.has_users = true;
+    }
+
+    /// The number of changes that etcd has ever stored.
+    pub fn revision(&self) -> u64 {
+        let answer = self.call("kv/range", json!({ "key": "AA==" }));
+        answer["header"]["revision"].as_str().unwrap().parse().unwrap()
+    }
+
+    /// Makes etcd discard every value but the newest of each key.
+    pub fn compact(&self) {
+        self.call("kv/compaction", json!({ "revision": self.revision(), "physical": true }));
+    }
+
+    /// The member that leads etcd.
+    pub fn leader(&self) -> usize {
+        let leads = |member: &usize| {
+            let status = self.call_member(*member, "maintenance/status", &json!({}));
+            status.is_ok_and(|status| status["leader"] == status["header"]["member_id"])
+        };
+        wait_for("etcd to have a leader", || (0..MEMBERS).find(leads))
     }
 
     /// The URL of a role log (the record of who holds a lease) under this key. It lists the members
@@ -146,8 +222,15 @@ impl Etcd {
     }
 }
 
-fn scheme(tls: Option<Tls>) -> &'static str {
-    if tls.is_some() { "https" } else { "http" }
+fn client(tls: Option<Tls>) -> Client {
+    let root = tls.map(|tls| Certificate::from_pem(tls.authority.pem().as_bytes()).unwrap());
+    let mut client =
+        Client::builder().no_proxy().tls_certs_only(root).timeout(Duration::from_secs(10));
+    if let Some(tls) = tls {
+        let (certificate, key) = tls.authority.certify(None);
+        client = client.identity(Identity::from_pem((certificate + &key).as_bytes()).unwrap());
+    }
+    client.build().unwrap()
 }
 
 impl Drop for Etcd {

@@ -5,12 +5,13 @@
 //! - `api` asks a server over HTTP, and `mesh` has the helpers for tests of several servers.
 //! - `files` reads and copies a server's files, and `usage` reads its use of resources.
 //! - `gate` holds a server while it starts, and `wait` polls for a condition.
-//! - `etcd` runs a real etcd.
+//! - `etcd` runs a real etcd, and `authority` makes certificates.
 //!
 //! Every listener takes a free port, every wait is for a condition, and every process is killed
 //! when its owner is dropped, so tests can run side by side.
 
 mod api;
+mod authority;
 mod command;
 mod etcd;
 mod files;
@@ -22,6 +23,7 @@ mod usage;
 mod wait;
 
 pub use self::api::Api;
+pub use self::authority::Authority;
 pub use self::command::{Ran, Running};
 pub use self::etcd::Etcd;
 #[cfg(target_os = "linux")]

@@ -7,24 +7,13 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 
 use data_encoding::BASE64;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-use reqwest::blocking::Client;
 use rustix::process::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
+use tidepost::role_log::{Credentials, User};
 use tidepost_replicator::LogTail;
-use tidepost_tests::process::{Etcd, wait_for};
+use tidepost_tests::process::{Authority, Etcd, wait_for};
 
 use crate::role_logs::{Log, assert_fails, check_the_contract, page};
-
-fn call(etcd: &Etcd, call: &str, body: Value) {
-    let http = Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
-    http.post(format!("http://{}/v3/kv/{call}", etcd.address(0)))
-        .json(&body)
-        .send()
-        .unwrap()
-        .error_for_status()
-        .unwrap();
-}
 
 fn key(name: &str) -> String {
     BASE64.encode(name.as_bytes())
@@ -35,8 +24,8 @@ fn key(name: &str) -> String {
 fn etcd_keeps_the_contract() {
     let etcd = Etcd::start();
     let open = |name: &str| Log::open(&etcd.url(name), None, None);
-    check_the_contract(&open, &|name| call(&etcd, "deleterange", json!({ "key": key(name) })));
-    call(&etcd, "put", json!({ "key": key("taken"), "value": key("by another program") }));
+    check_the_contract(&open, &|name| _ = etcd.call("kv/deleterange", json!({ "key": key(name) })));
+    etcd.call("kv/put", json!({ "key": key("taken"), "value": key("by another program") }));
     assert_fails(open("taken").read(), "a key of its own");
 }
 
@@ -118,16 +107,8 @@ fn an_append_whose_answer_is_lost_is_never_taken_for_a_conflict() {
 #[test]
 #[ignore = "needs etcd"]
 fn a_ca_turns_on_tls_and_only_that_ca_is_trusted() {
-    let authority = |name: &str| {
-        let mut params = CertificateParams::default();
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.distinguished_name.push(DnType::CommonName, name);
-        CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap()
-    };
-    let (ours, other, key) = (authority("ours"), authority("other"), KeyPair::generate().unwrap());
-    let certificate =
-        CertificateParams::new(["127.0.0.1".to_owned()]).unwrap().signed_by(&key, &ours).unwrap();
-    let etcd = Etcd::start_with_tls(&ours.pem(), &certificate.pem(), &key.serialize_pem());
+    let (ours, other) = (Authority::new("ours"), Authority::new("other"));
+    let etcd = Etcd::start_with_tls(&ours);
 
     let url = etcd.url("north");
     let log = Log::open(&url, Some(&ours.pem()), None);
@@ -135,4 +116,51 @@ fn a_ca_turns_on_tls_and_only_that_ca_is_trusted() {
     assert_eq!(log.read().unwrap().1, page(position, 1));
     assert_fails(Log::open(&url, Some(&other.pem()), None).read(), "cannot be trusted");
     assert_fails(Log::open(&url, None, None).read(), "TLS");
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_tail_still_counts_after_a_compaction_and_an_election() {
+    let mut etcd = Etcd::start();
+    let log = Log::open(&etcd.url("north"), None, None);
+    log.advance(1);
+    let (stale, _) = log.read().unwrap();
+    let position = log.advance(1);
+    let (tail, newest) = log.read().unwrap();
+    etcd.call("kv/put", json!({ "key": key("another"), "value": key("program") }));
+    etcd.compact();
+    etcd.kill(etcd.leader());
+
+    assert_eq!(wait_for("a read", || log.read().ok()), (tail.clone(), newest));
+    let next = page(position + 1, 2);
+    assert_eq!(wait_for("a conflict", || log.append(&stale, &next).ok()), None);
+    assert_ne!(log.append(&tail, &next), Ok(None));
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_user_logs_in_again_when_its_token_has_ended_and_each_refusal_names_its_remedy() {
+    let authority = Authority::new("ours");
+    let mut etcd = Etcd::start_for_certified_clients(&authority);
+    let urls = [etcd.url("north"), etcd.url("south")];
+    let open = |url: &str, (certificate, key): (String, String)| {
+        let user = Some(User { name: "tide".into(), password: "secret".into() });
+        let credentials = Credentials { token: None, user, certificate: Some(certificate + &key) };
+        Log::open_with(url, Some(&authority.pem()), credentials)
+    };
+    let log = open(&urls[0], authority.certify(None));
+    assert_fails(log.read(), "leave out cluster.roles_user");
+    etcd.require_user("tide", "secret", "north");
+    let position = log.advance(1);
+
+    // Setting a password ends the user's tokens.
+    etcd.call("auth/user/changepw", json!({ "name": "tide", "password": "secret" }));
+    assert_eq!(log.read().unwrap().1, page(position, 1));
+
+    assert_fails(open(&urls[1], authority.certify(None)).read(), "grant-permission");
+    assert_fails(open(&urls[0], authority.certify(Some("tide"))).read(), "no common name");
+    assert_fails(
+        open(&urls[0], Authority::new("other").certify(None)).read(),
+        "client certificate",
+    );
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use reqwest::Method;
-use tidepost::role_log;
+use tidepost::role_log::{self, Credentials};
 use tidepost_replicator::{LogTail, Role, RoleLog, RoleLogError};
 use tidepost_tests::process::{Server, wait_for, wait_until};
 use tidepost_tests::proxy::Proxy;
@@ -21,7 +21,12 @@ pub(crate) struct Log(Arc<dyn RoleLog>, Runtime);
 
 impl Log {
     pub(crate) fn open(url: &str, ca: Option<&str>, token: Option<String>) -> Self {
-        let log = role_log::open(&url.parse().unwrap(), ca.map(str::as_bytes), token).unwrap();
+        Self::open_with(url, ca, Credentials { token, ..Credentials::default() })
+    }
+
+    pub(crate) fn open_with(url: &str, ca: Option<&str>, credentials: Credentials) -> Self {
+        let log =
+            role_log::open(&url.parse().unwrap(), ca.map(str::as_bytes), credentials).unwrap();
         Self(
             log,
             tokio::runtime::Builder::new_multi_thread()
@@ -286,7 +291,9 @@ fn a_witness_is_reached_over_tls_with_its_own_authority() {
     );
 
     let refusal = |url: &str, ca: &str| {
-        role_log::open(&url.parse().unwrap(), Some(ca.as_bytes()), None).err().unwrap()
+        role_log::open(&url.parse().unwrap(), Some(ca.as_bytes()), Credentials::default())
+            .err()
+            .unwrap()
     };
     assert!(refusal(&url, "no PEM").to_string().contains("give it as PEM"));
     assert!(

@@ -110,8 +110,11 @@ fn a_change_that_would_leave_no_coordinator_or_too_few_copies_is_refused() {
 fn a_member_that_is_pointed_at_another_role_log_says_so() {
     let (witness, mut other) = (Witness::start(), init("north"));
     let mut cluster = Cluster::of(1, &witness.roles, LONG);
-    let foreign =
-        Roles { url: witness.roles.url.clone() + "-other", token: witness.server.token() };
+    let foreign = Roles {
+        url: witness.roles.url.clone() + "-other",
+        token: witness.server.token(),
+        ..Roles::default()
+    };
     foreign.init(&other, &["--lease", "1s"]).expect(0, "");
     other.start(&[]);
     fs::write(cluster[0].dir().join("roles.token"), &foreign.token).unwrap();

@@ -19,6 +19,7 @@ mod twins;
 mod workers;
 
 use std::ops::{Index, IndexMut};
+use std::path::Path;
 
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -34,11 +35,15 @@ pub(crate) const SHORT: &str = "3s";
 pub(crate) const LONG: &str = "12s";
 const NOTES: &str = "notes@north";
 
-/// A role log, with the token for it.
-#[derive(Clone)]
+/// A role log, with what a member needs to use it.
+#[derive(Clone, Default)]
 pub(crate) struct Roles {
     url: String,
     token: String,
+    /// The flags that `cluster init` and `cluster join` both get.
+    flags: Vec<String>,
+    /// The file with the role log's CA, which only `cluster init` gets.
+    ca: Option<String>,
 }
 
 /// A running server that keeps a role log, behind a port that outlasts its restarts.
@@ -59,7 +64,11 @@ impl Witness {
         let proxy = server.proxy_to("api");
         Self {
             server,
-            roles: Roles { url: format!("http://{}/v1/stream/roles", proxy.address()), token },
+            roles: Roles {
+                url: format!("http://{}/v1/stream/roles", proxy.address()),
+                token,
+                ..Roles::default()
+            },
             proxy,
         }
     }
@@ -70,6 +79,7 @@ impl Roles {
         Ran::of(
             server
                 .command(&arguments.concat())
+                .args(&self.flags)
                 .env("TIDEPOST_ROLES_TOKEN", &self.token)
                 .spawn()
                 .unwrap(),
@@ -77,6 +87,7 @@ impl Roles {
     }
 
     fn init(&self, server: &Server, flags: &[&str]) -> Ran {
+        let ca: Vec<_> = self.ca.iter().flat_map(|ca| ["--roles-ca", ca]).collect();
         self.run(
             server,
             &[
@@ -90,6 +101,7 @@ impl Roles {
                     "--roles",
                     &self.url,
                 ],
+                &ca,
                 flags,
             ],
         )
@@ -146,8 +158,13 @@ impl Cluster {
     }
 
     fn add(&mut self) {
+        self.add_in(None);
+    }
+
+    /// Starts a further member, with its directory in `parent`.
+    pub(crate) fn add_in(&mut self, parent: Option<&Path>) {
         let name = NAMES[self.members.len()];
-        let mut member = Server::vacant(None, self[0].program(), name);
+        let mut member = Server::vacant(parent, self[0].program(), name);
         let invite = self[self.coordinator()].ok(&["cluster", "invite", name]);
         self.roles.join(&member, &invite, &[]).expect(0, "is now the member");
         member.start(&[]);

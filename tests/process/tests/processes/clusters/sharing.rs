@@ -147,8 +147,11 @@ fn the_authority_of_the_role_log_reaches_a_new_member() {
     let (mut witness, certificate) = crate::tls::with_tls();
     let (token, first) = (witness.token(), init("north"));
     witness.launch(&[]);
-    let roles =
-        super::Roles { url: format!("https://{}/v1/stream/roles", witness.address("api")), token };
+    let roles = super::Roles {
+        url: format!("https://{}/v1/stream/roles", witness.address("api")),
+        token,
+        ..Default::default()
+    };
     roles.init(&first, &[]).expect(1, "certificate");
     let ca = first.file("ca.pem", certificate);
     roles.init(&first, &["--roles-ca", &ca, "--lease", LONG]).expect(0, "");
