@@ -190,7 +190,7 @@ impl Store {
     }
 
     /// The commit that must be durable for every write so far, but the lazy ones, to be on disk.
-    pub(crate) fn barrier(&self) -> CommitNumber {
+    pub fn barrier(&self) -> CommitNumber {
         CommitNumber(self.meta.commit.0 + u64::from(self.is_commit_due && !self.never_commits))
     }
 
@@ -201,7 +201,7 @@ impl Store {
     }
 
     /// The last commit that is known to be on disk.
-    pub(crate) fn durable(&self) -> CommitNumber {
+    pub fn durable(&self) -> CommitNumber {
         self.durable
     }
 

@@ -7,7 +7,8 @@
 //! gives its own status and serves `GET /v1/admin/cluster` and a forced recovery.
 //!
 //! A write is acknowledged only once every in-sync member has it, as in Kafka. If one of those is
-//! gone, a request waits for a bounded time and then gets 503.
+//! gone, a write that has begun waits for its outcome. Any other request waits for a bounded time,
+//! and then gets 503.
 
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
@@ -195,8 +196,10 @@ impl Gate {
         let response = tokio::select! {
             biased;
             response = answer => response,
-            problem = self.blocked_too_long(patience), if !is_status => {
-                return Err(if is_read { problem } else { problem.and("this request may yet take effect") });
+            // A write that has begun waits for its outcome. Clients take a 503 to mean that nothing
+            // was done, and would send it again.
+            problem = self.blocked_too_long(patience), if is_read && !is_status => {
+                return Err(problem);
             }
         };
         // A write is answered only once every in-sync member has it, so its answer stands.

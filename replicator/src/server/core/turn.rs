@@ -88,6 +88,7 @@ impl Core {
         }
         self.out.work_again_if(self.out.has_tasks());
         // Timeouts come last, so that a request gets any outcome that this turn has brought.
+        self.shared.waiters.postpone_unsynced(&self.store, self.env.elapsed());
         answer_expired_waiters(
             &self.store,
             &mut self.out,

@@ -10,7 +10,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use tidepost_queues::Store;
+use tidepost_queues::{CommitNumber, Store};
 use tidepost_wire::{DeltaId, Hash, Mark, Outcome, Producer, ServerName, StreamRef};
 
 use crate::api::{Progress, Receipt};
@@ -19,6 +19,8 @@ use crate::server::core::base::{Effects, Reply, Ticket};
 /// The most doubted writes (see `Waiters::doubted`) that are tracked. At this number all are
 /// forgotten, which only means that the next write of each of their producers is doubted too.
 const DOUBTED_WRITES: usize = 4096;
+/// How much longer a request waits each time that its deadline finds its delta unsynced.
+const POSTPONED_BY: Duration = Duration::from_secs(1);
 /// The lower bound of a range over all tickets in an index.
 const MIN_TICKET: Ticket = Ticket(0);
 /// The upper bound of a range over all tickets in an index.
@@ -41,6 +43,9 @@ pub(crate) struct Waiter {
     pub(crate) receipt: Receipt,
     /// When the wait ends at the latest, on the monotonic clock.
     pub(crate) deadline: Duration,
+    /// The commit that stores the delta at its host, if that is this server. No answer can leave
+    /// before that is synced, and the outcome follows at once, so the wait outlasts it.
+    pub(crate) stored_by: Option<CommitNumber>,
     /// Whether the request is a write, which is answered as soon as its host is unreachable. A
     /// request for a receipt waits on.
     pub(crate) is_write: bool,
@@ -195,6 +200,21 @@ impl Waiters {
         self.by_deadline.first().map(|(deadline, _)| *deadline)
     }
 
+    /// Moves the deadlines that have come for deltas which are not stored yet, as when a cluster
+    /// waits for a member.
+    pub(crate) fn postpone_unsynced(&mut self, store: &Store, now: Duration) {
+        let due: Vec<_> = self.by_deadline.range(..=(now, MAX_TICKET)).copied().collect();
+        for (deadline, ticket) in due {
+            if let Some((waiter, _)) = self.all.get_mut(&ticket)
+                && waiter.stored_by.is_some_and(|commit| commit > store.durable())
+            {
+                waiter.deadline = now + POSTPONED_BY;
+                self.by_deadline.remove(&(deadline, ticket));
+                self.by_deadline.insert((waiter.deadline, ticket));
+            }
+        }
+    }
+
     /// Takes out the next request whose time is up at `now`, for the caller to answer.
     pub(crate) fn expired(&mut self, now: Duration) -> Option<(Ticket, Receipt)> {
         let &(deadline, ticket) = self.by_deadline.first()?;
@@ -257,6 +277,7 @@ mod tests {
         Waiter {
             receipt,
             deadline: Duration::from_secs(number),
+            stored_by: None,
             is_write: true,
             is_submitter: true,
         }

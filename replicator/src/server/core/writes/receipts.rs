@@ -41,7 +41,10 @@ pub(crate) fn watch_receipt(
         out.reply(store, ticket, Reply::Receipt(receipt));
     } else {
         let deadline = env.elapsed().saturating_add(wait);
-        waiters.add(ticket, Waiter { receipt, deadline, is_write: false, is_submitter: false });
+        waiters.add(
+            ticket,
+            Waiter { receipt, deadline, stored_by: None, is_write: false, is_submitter: false },
+        );
     }
     Ok(())
 }

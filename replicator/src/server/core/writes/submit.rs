@@ -105,13 +105,16 @@ fn accept(
 
     let host = &submission.stream.host;
     let progress = if host == env.name() { Progress::Acked } else { Progress::Queued };
+    let stored_by = (host == env.name()).then(|| store.barrier());
     let waits = path.checks(store, env).outcome_is_near(host) && !submission.wait.is_zero();
     let receipt =
         Receipt { joined, last_seq, is_doubted, ..Receipt::new(id, submission.stream, progress) };
     if waits {
         let deadline = env.elapsed().saturating_add(submission.wait);
-        path.waiters
-            .add(ticket, Waiter { receipt, deadline, is_write: true, is_submitter: !joined });
+        path.waiters.add(
+            ticket,
+            Waiter { receipt, deadline, stored_by, is_write: true, is_submitter: !joined },
+        );
     } else {
         out.reply(store, ticket, Reply::Receipt(receipt));
     }

@@ -164,7 +164,7 @@ fn writes_wait_for_the_second_copy_and_are_told_why() {
     let mut cluster = Cluster::of(2, &witness.roles, LONG);
     cluster.append("1");
     cluster[1].signal(Signal::STOP);
-    // Whether or not the coordinator begins this write, it cannot acknowledge it.
+    cluster[0].wait_for_finding("error", &["writes wait for b", "cluster remove b"]);
     let answer = cluster[0]
         .request(Method::POST, &format!("/v1/stream/{NOTES}"))
         .header("idempotency-key", "k");
@@ -177,10 +177,9 @@ fn writes_wait_for_the_second_copy_and_are_told_why() {
     assert!(
         answer.json::<Value>().unwrap()["detail"].as_str().unwrap().contains("writes wait for b")
     );
-    cluster[0].wait_for_finding("error", &["writes wait for b", "cluster remove b"]);
     assert_eq!(
         (probe(&cluster[0], "/readyz"), cluster[0].metric("tidepost_cluster_waits_for")),
-        (200, Some(1.0))
+        (503, Some(1.0))
     );
 
     // An edit lets them go on, though it cannot be shared until they do.
@@ -192,6 +191,34 @@ fn writes_wait_for_the_second_copy_and_are_told_why() {
     cluster.append("3");
     assert_eq!(cluster[0].ok(&["read", NOTES]), "1\n2\n3\n");
     cluster[0].wait_for_finding("warning", &["only one copy"]);
+}
+
+#[test]
+fn a_write_that_has_begun_waits_for_its_outcome_while_both_standbys_are_frozen() {
+    let witness = Witness::start();
+    let cluster = Cluster::of(3, &witness.roles, LONG);
+    cluster.append("1");
+    let signal_standbys = |signal| [1, 2].map(|standby| cluster[standby].signal(signal));
+    let head = || view(&cluster[0])["head"].as_u64();
+    let before = head();
+    signal_standbys(Signal::STOP);
+    thread::scope(|scope| {
+        let begun = scope.spawn(|| post(&cluster[0], "2"));
+        wait_until("the write to begin", || head() > before || begun.is_finished());
+        cluster[0].wait_for_finding("error", &["writes wait for"]);
+        // Each of these has waited as long as any request does, and was never begun.
+        let refused = [post(&cluster[0], "98"), post(&cluster[0], "99")];
+        signal_standbys(Signal::CONT);
+        assert_eq!(refused, [Some(503); 2]);
+        // On a very slow machine the first write may not have begun either.
+        let expected = match begun.join().unwrap() {
+            Some(204) => "1\n2\n3\n",
+            Some(503) => "1\n3\n",
+            other => panic!("the write got {other:?}"),
+        };
+        cluster.append("3");
+        assert_eq!(cluster[0].ok(&["read", NOTES]), expected);
+    });
 }
 
 #[test]
