@@ -100,9 +100,13 @@ async fn scrape(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 
-/// `/readyz`: the server's state, with 200 only if that is `ready`.
+/// `/readyz`: the server's state, with 200 only if that is `ready`. A cluster's coordinator whose
+/// writes wait for another member is `blocked`.
 async fn ready(State(monitor): State<Arc<Monitor>>) -> (StatusCode, String) {
     let state = state_of(&monitor.snapshot().await);
+    if monitor.member().is_some_and(|member| !member.cluster.status().waits_for.is_empty()) {
+        return (StatusCode::SERVICE_UNAVAILABLE, "blocked\n".into());
+    }
     let code = if state == schema::State::Ready {
         StatusCode::OK
     } else {

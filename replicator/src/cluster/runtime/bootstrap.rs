@@ -62,20 +62,24 @@ impl Cluster {
     /// Makes this member the only one in sync, so that it takes the role with whatever it has.
     ///
     /// It first waits out the lease, and declines if another member holds or takes the role. With
-    /// `dry_run` it writes nothing, and only reports what would happen.
+    /// `dry_run` it changes nothing, and only reports what would happen.
     pub async fn recover(&self, dry_run: bool) -> Result<Forced, Error> {
         let shared = self.shared();
         let settings = lock(&shared.settings).clone();
         let key = shared.key.public();
         // This first call only fails early, before the wait for the lease.
         self.storage_for_recovery()?;
-        let (_, before) = self.read_role(&settings.role).await?;
+        let (tail, before) = self.read_role(&settings.role).await?;
         if before.position() > 0
             && before.charter().is_none_or(|charter| charter.key != key.to_string())
         {
             return Err(declined("the role log is another cluster's; correct cluster.roles"));
         }
 
+        // A steady coordinator renews its lease in the log only when another has written there.
+        if before.lease().is_some() {
+            shared.append_log(&tail, &before.amended([]).page()).await.map_err(declined)?;
+        }
         let lease =
             before.lease().map_or(Duration::ZERO, |lease| Duration::from_millis(lease.millis));
         tokio::time::sleep(lease + CLAIM_TIME.min(2 * settings.lease)).await;

@@ -150,8 +150,10 @@ impl MemberSupervisor {
     /// Decides how the next instance starts, from how the last one ended.
     fn prepare_next(&mut self, ending: Ending, was_coordinator: bool) {
         if self.candidacy != Candidacy::Passive {
-            let has_failed =
-                matches!(ending, Ending::DiskFailed(_) | Ending::Ended(EndReason::ServerFailed));
+            let has_failed = match &ending {
+                Ending::Ended(reason) => reason.defers_next_claim(),
+                Ending::DiskFailed(_) => true,
+            };
             self.candidacy =
                 if has_failed && was_coordinator { Candidacy::Deferred } else { Candidacy::Normal };
         }
@@ -186,6 +188,9 @@ fn cause(ending: &Ending) -> String {
         Ending::Ended(EndReason::RolledBack(other)) => format!(
             "{other} holds acknowledged data that this member lacks, as if an old copy of its disk had been put back"
         ),
+        Ending::Ended(EndReason::CutOff(other)) => {
+            format!("writes waited for {other}, which runs and cannot be reached from here")
+        }
         Ending::DiskFailed(error) => error.to_string(),
     }
 }

@@ -221,11 +221,8 @@ impl World {
             }
             self.cluster.ends.push((name.clone(), end.clone()));
             if !self.machine(name).is_stopping {
-                let candidacy = if end == EndReason::ServerFailed {
-                    Candidacy::Deferred
-                } else {
-                    Candidacy::Normal
-                };
+                let candidacy =
+                    if end.defers_next_claim() { Candidacy::Deferred } else { Candidacy::Normal };
                 let needs_new_disk_id = matches!(end, EndReason::RolledBack(_));
                 self.start_member(name, candidacy, needs_new_disk_id);
             }

@@ -90,6 +90,56 @@ fn a_coordinator_whose_clock_stands_still_is_replaced_and_acknowledges_nothing()
 }
 
 #[test]
+fn the_standbys_take_over_from_a_coordinator_that_reaches_only_the_role_log() {
+    let mut sim = cluster();
+    isolate(&mut sim, "m1", &["m2", "m3"]);
+    sim.submit_all("m1", [append(NOTES, "never acknowledged")]);
+    sim.run_for(2 * LEASE);
+    let next = sim.coordinator().unwrap();
+    assert_ne!(next, "m1");
+    sim.append(&next, NOTES, ["1"]);
+    assert!(matches!(sim.ends("m1")[..], [EndReason::CutOff(_)]));
+
+    let epoch = sim.role().lease().unwrap().tenure;
+    sim.run_for(10 * LEASE);
+    assert_eq!(sim.role().lease().unwrap().tenure, epoch, "the role does not go back");
+    assert_holds(sim, 0..2);
+}
+
+#[test]
+fn a_coordinator_that_is_filling_another_member_keeps_the_role_from_a_standby_that_is_cut_off() {
+    let mut sim = cluster();
+    sim.wipe_member("m3");
+    one_by_one(&mut sim, "m1", NOTES, numbered(1..100));
+    isolate(&mut sim, "m2", &["m1", "m3"]);
+    sim.set_sync_time("m3", 2 * LEASE);
+    sim.start("m3");
+    sim.run_for(4 * LEASE);
+    sim.set_sync_time("m3", MS);
+    sim.run_until("the new set", |sim| sim.in_sync() == ["m1", "m3"]);
+    assert_eq!(sim.ends("m1"), []);
+    assert_holds(sim, 0..100);
+}
+
+#[test]
+fn a_steady_cluster_writes_nothing_to_the_role_log() {
+    for lease in [SECOND, LEASE] {
+        let mut sim = cluster_with(&MEMBERS, |member| member.lease = lease);
+        let position = sim.role().position();
+        one_by_one(&mut sim, "m1", NOTES, numbered(1..20));
+        sim.run_for(20 * lease);
+        assert_eq!(sim.role().position(), position);
+
+        sim.kill("m3");
+        sim.run_for(lease + SECOND);
+        let position = sim.role().position();
+        sim.run_for(20 * lease);
+        assert_eq!(sim.role().position(), position, "nor with a member that stays away");
+        assert_holds(sim, 0..20);
+    }
+}
+
+#[test]
 fn a_member_keeps_its_promise_across_a_power_cut_and_that_deposes_the_old_coordinator() {
     let mut sim = cluster();
     sim.set_clock_pace("m1", 0.1);

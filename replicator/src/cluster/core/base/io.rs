@@ -117,4 +117,14 @@ pub enum EndReason {
     /// The named in-sync member holds acknowledged entries that this one lacks. The next member
     /// must open its journal under a new disk id.
     RolledBack(MemberName),
+    /// Writes waited for the named member, which runs and cannot be reached from here. The next
+    /// member should let others claim first.
+    CutOff(MemberName),
+}
+
+impl EndReason {
+    /// Whether the next member should let others claim first.
+    pub fn defers_next_claim(&self) -> bool {
+        matches!(self, Self::ServerFailed | Self::CutOff(_))
+    }
 }

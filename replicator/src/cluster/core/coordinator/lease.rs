@@ -4,8 +4,9 @@
 //!
 //! Every page that the coordinator appends renews the lease. The lease counts from when the last
 //! confirmed page was *sent*, and a standby counts from when it *saw* that page, so the lease ends
-//! here first. After an append that fails or conflicts, the log is read to learn who holds the
-//! lease. If another member does, this one ends.
+//! here first. A heartbeat that every in-sync standby has echoed renews it in the same way, so a
+//! steady cluster appends nothing. The log is read once a tick. If another member holds the lease,
+//! this one ends, and if anyone has appended a page, this one answers with a renewal.
 
 use std::time::Duration;
 
@@ -20,6 +21,9 @@ use crate::cluster::lease::Role;
 
 /// How many times the lease is renewed within its own length.
 const RENEWALS_PER_LEASE: u32 = 4;
+/// A page is due once the standbys' echoes are older than one part in this many of the lease. An
+/// echo is up to two ticks old on a sound link.
+const ECHO_AGE_IN_LEASE: u32 = 3;
 
 /// What a read of the role log has shown that the coordinator must act on.
 #[derive(Debug, PartialEq, Eq)]
@@ -35,10 +39,15 @@ pub(super) struct LeaseKeeper {
     tenure: Tenure,
     /// When the last page that the log has confirmed was sent.
     renewed_at: Duration,
+    /// The latest time at which all standbys that were then in sync followed this tenure.
+    echoed_at: Duration,
     /// The page that the log has not answered.
     sent: Option<SentPage>,
-    /// The earliest time for the next read, which is made only while the log's tail is unknown.
+    /// The earliest time for the next read.
     next_read: Duration,
+    /// Whether another process has appended a page since the last that was confirmed. It may be
+    /// waiting to see whether the lease is still renewed.
+    is_probed: bool,
     /// When the log was last found to have lost confirmed pages, until a new page is confirmed.
     found_lost_at: Option<Duration>,
 }
@@ -48,8 +57,10 @@ impl LeaseKeeper {
         Self {
             tenure: claim.tenure,
             renewed_at: claim.sent_at,
+            echoed_at: Duration::ZERO,
             sent: None,
             next_read: now,
+            is_probed: false,
             found_lost_at: None,
         }
     }
@@ -58,23 +69,37 @@ impl LeaseKeeper {
     /// in-sync standby is known to have followed this tenure. That counts as a renewal, so that the
     /// cluster goes on while the role log is down.
     pub(super) fn expires_at(&self, env: Env<'_>, followed_at: Option<Duration>) -> Duration {
-        self.renewed_at.max(followed_at.unwrap_or_default()) + env.settings.lease
+        self.renewed_at.max(self.echoed_at).max(followed_at.unwrap_or_default())
+            + env.settings.lease
     }
 
-    fn renew_at(&self, env: Env<'_>) -> Duration {
-        self.renewed_at + env.settings.lease / RENEWALS_PER_LEASE
+    /// Keeps a renewal by echoes, which still counts after a standby's link has been replaced.
+    pub(super) fn note_echoes(&mut self, followed_at: Option<Duration>) {
+        self.echoed_at = self.echoed_at.max(followed_at.unwrap_or_default());
+    }
+
+    fn renew_at(&self, env: Env<'_>, followed_at: Option<Duration>) -> Duration {
+        let lease = env.settings.lease;
+        let echoes_are_old_at = followed_at.map(|at| at + lease / ECHO_AGE_IN_LEASE);
+        (self.renewed_at + lease / RENEWALS_PER_LEASE).max(echoes_are_old_at.unwrap_or_default())
     }
 
     /// Whether a page is needed even if it changes nothing.
-    pub(super) fn is_renewal_due(&self, env: Env<'_>) -> bool {
-        env.now >= self.renew_at(env) || self.found_lost_at.is_some()
+    pub(super) fn is_renewal_due(&self, env: Env<'_>, followed_at: Option<Duration>) -> bool {
+        env.now >= self.renew_at(env, followed_at) || self.is_probed || self.found_lost_at.is_some()
     }
 
-    /// Starts a read of the log, if its tail is unknown and a read is due.
-    pub(super) fn find_tail(&self, now: Duration, log: &mut RoleLogClient, out: &mut Effects) {
-        if !log.is_busy() && !log.knows_tail() && now >= self.next_read {
+    /// Starts a read of the log, if one is due.
+    pub(super) fn poll(&self, now: Duration, log: &mut RoleLogClient, out: &mut Effects) {
+        if !log.is_busy() && self.read_at(log).is_some_and(|at| now >= at) {
             log.start_read(out);
         }
+    }
+
+    /// When the log is next read. One that has lost pages is left alone until it is written again,
+    /// since each read would begin the wait for the standbys anew.
+    fn read_at(&self, log: &RoleLogClient) -> Option<Duration> {
+        (self.found_lost_at.is_none() || !log.knows_tail()).then_some(self.next_read)
     }
 
     /// Whether a page can be sent now.
@@ -108,11 +133,12 @@ impl LeaseKeeper {
         out: &mut Effects,
         answer: AppendAnswer,
     ) -> bool {
-        // A conflict is looked into at once. A log that is out of reach is given a pause.
-        self.next_read = if answer.is_ok() { env.now } else { env.now + env.tick() };
+        let is_conflict = matches!(answer, Ok(None));
+        self.next_read = if is_conflict { env.now } else { env.now + env.tick() };
         let tail = log.finish_append(out, answer);
         let (Some(tail), Some(sent)) = (tail, self.sent.take()) else { return false };
         self.renewed_at = sent.at;
+        self.is_probed = false;
         self.found_lost_at = None;
         accept_page(log, out, sent.role);
         log.set_tail(tail);
@@ -142,6 +168,7 @@ impl LeaseKeeper {
             self.found_lost_at = Some(env.now);
             finding = Some(ReadFinding::OlderPage(role));
         } else if is_ours {
+            self.is_probed |= role.position() > log.role().position();
             accept_page(log, out, role);
         } else if let Some(lease) = role.lease() {
             out.end(EndReason::Deposed(format!(
@@ -156,9 +183,15 @@ impl LeaseKeeper {
     }
 
     /// When the next renewal or read is due, if that lies ahead and no call is under way.
-    pub(super) fn due(&self, env: Env<'_>, log: &RoleLogClient) -> Option<Duration> {
-        let due = if log.knows_tail() { self.renew_at(env) } else { self.next_read };
-        (!log.is_busy() && due > env.now).then_some(due)
+    pub(super) fn due(
+        &self,
+        env: Env<'_>,
+        log: &RoleLogClient,
+        followed_at: Option<Duration>,
+    ) -> Option<Duration> {
+        let renew_at = log.knows_tail().then(|| self.renew_at(env, followed_at));
+        let ahead = renew_at.into_iter().chain(self.read_at(log)).filter(|due| *due > env.now);
+        ahead.min().filter(|_| !log.is_busy())
     }
 }
 
@@ -237,11 +270,21 @@ mod tests {
     }
 
     #[test]
-    fn a_renewal_is_due_after_a_quarter_of_the_lease() {
-        let holder = Holder::new();
-        assert!(!holder.keeper.is_renewal_due(at(3499, &holder.settings)));
-        assert!(holder.keeper.is_renewal_due(at(3500, &holder.settings)));
-        assert_eq!(holder.keeper.due(at(2000, &holder.settings), &holder.log), Some(ms(3500)));
+    fn a_renewal_is_due_after_a_quarter_of_the_lease_unless_the_standbys_echo() {
+        let Holder { keeper, settings, log, .. } = Holder::new();
+        assert!(!keeper.is_renewal_due(at(3499, &settings), None));
+        assert!(keeper.is_renewal_due(at(3500, &settings), None));
+        assert_eq!(keeper.due(at(2000, &settings), &log, None), Some(ms(3500)));
+        assert!(!keeper.is_renewal_due(at(9000, &settings), Some(ms(6000))));
+        assert!(keeper.is_renewal_due(at(9500, &settings), Some(ms(6000))));
+    }
+
+    #[test]
+    fn a_page_from_another_process_is_answered_with_a_renewal() {
+        let mut holder = Holder::new();
+        let probe = holder.log.role().amended([]);
+        holder.read(2000, &probe);
+        assert!(holder.keeper.is_renewal_due(at(2000, &holder.settings), Some(ms(2000))));
     }
 
     #[test]
@@ -267,7 +310,7 @@ mod tests {
     fn a_conflict_leads_to_a_read_and_another_holder_deposes() {
         let mut holder = Holder::new();
         assert!(!holder.renew(4000, Ok(None)));
-        holder.keeper.find_tail(ms(6000), &mut holder.log, &mut holder.out);
+        holder.keeper.poll(ms(6000), &mut holder.log, &mut holder.out);
         assert!(matches!(take_actions(&mut holder.out)[..], [Action::ReadLog]));
 
         let claimed = holder.log.role().amended([lease("b", 3)]);
@@ -289,7 +332,7 @@ mod tests {
         let empty = unread_log().role().clone();
         assert_eq!(holder.read(2000, &empty), Some(ReadFinding::OlderPage(empty)));
         assert_eq!(holder.log.role().position(), 2, "the lost pages are remembered");
-        assert!(holder.keeper.is_renewal_due(at(2000, &holder.settings)));
+        assert!(holder.keeper.is_renewal_due(at(2000, &holder.settings), None));
         assert!(!holder.keeper.may_append(&holder.log, None));
         assert!(!holder.keeper.may_append(&holder.log, Some(ms(1999))));
         assert!(holder.keeper.may_append(&holder.log, Some(ms(2000))));

@@ -149,6 +149,12 @@ impl StandbyLink {
         self.stage().is_some()
     }
 
+    /// Whether the standby is connected, and has been heard within the silence timeout.
+    pub(super) fn answers(&self, env: Env<'_>) -> bool {
+        let is_recent = |heard_at| env.now < heard_at + env.silence_timeout();
+        self.connection().is_some() && self.heard_at.is_some_and(is_recent)
+    }
+
     pub(super) fn heard_at(&self) -> Option<Duration> {
         self.heard_at
     }

@@ -88,7 +88,9 @@ impl Coordinator {
 
     /// The time until which the server may answer reads, if it is open and that time has not come.
     pub(super) fn serves_until(&self, env: Env<'_>) -> Option<Duration> {
-        Some(self.expires_at(env)).filter(|until| self.server.is_open() && env.now < *until)
+        let is_abandoned = self.resignation.as_ref().is_some_and(Resignation::abandons_server);
+        let may_serve = self.server.is_open() && !is_abandoned;
+        Some(self.expires_at(env)).filter(|until| may_serve && env.now < *until)
     }
 
     /// Checks that a machine could join under `name` now.
@@ -287,17 +289,35 @@ impl Coordinator {
             out.end(EndReason::ServerFailed);
             return;
         }
+        self.lease.note_echoes(self.in_sync.followed_at(env, &self.links));
         self.expire_requests(env.now, out);
         if self.resignation.is_none()
             && let Some((successor, reason)) = self.links.better_claimant()
         {
             self.begin_resignation(out, Resignation::outclassed(env.now, successor, reason));
         }
+        if self.resignation.is_none()
+            && let Some(challenger) = self.blocking_challenger(env, log)
+        {
+            let reason = EndReason::CutOff(challenger.clone());
+            self.begin_resignation(out, Resignation::outclassed(env.now, challenger, reason));
+        }
         if self.entries.is_none() && disk.is_idle() {
             self.take_over(env, disk, log, out);
         }
         self.replicate(env, disk, log, out);
         self.write_role_log(env, disk, log, out);
+        self.lease.poll(env.now, log, out);
+    }
+
+    /// The standby that has asked for the role through the role log, if every write waits for it
+    /// and too few others answer to take its place. It runs and cannot be reached from here, but it
+    /// may be able to reach the other members.
+    fn blocking_challenger(&self, env: Env<'_>, log: &RoleLogClient) -> Option<MemberName> {
+        let challenger = log.charter()?.successor.as_ref()?;
+        let is_blocking = self.in_sync.failed_members(env, &self.links).contains(challenger);
+        let answering = self.links.iter().filter(|(_, link)| link.answers(env)).count();
+        (is_blocking && answering + 1 < env.settings.min_in_sync).then(|| challenger.clone())
     }
 
     fn expire_requests(&mut self, now: Duration, out: &mut Effects) {
@@ -374,8 +394,8 @@ impl Coordinator {
         log: &mut RoleLogClient,
         out: &mut Effects,
     ) {
-        self.lease.find_tail(env.now, log, out);
-        if !self.lease.may_append(log, self.in_sync.followed_at(env, &self.links)) {
+        let followed_at = self.in_sync.followed_at(env, &self.links);
+        if !self.lease.may_append(log, followed_at) {
             return;
         }
         let Some(old) = log.charter() else { return };
@@ -383,24 +403,29 @@ impl Coordinator {
             self.entries.as_ref().is_some_and(|entries| disk.cleared() >= entries.first());
         let mut charter = ClusterState {
             in_sync: self.in_sync.next_set(env, &self.links, &old.in_sync, disk.cleared()),
+            successor: None,
             has_untold_loss: old.has_untold_loss && !is_first_cleared,
             ..old.clone()
         };
         if let Some(change) = &self.roster_change {
             change.amend_charter(&mut charter);
         }
-        // The lease is released only once the server has ended, so that two never serve at once.
+        // The lease is released only once the server is silent, so that two never serve at once.
         let mut lease = Some(env.lease(self.tenure));
         if let Some(resignation) = &self.resignation
-            && self.server.has_ended()
+            && (self.server.has_ended() || resignation.abandons_server())
         {
             resignation.amend_charter(env, &mut charter);
             lease = None;
         }
-        let has_change = charter != *old || lease.is_none() || self.roster_change.is_some();
+        let has_change =
+            charter != *old || lease.as_ref() != log.role().lease() || self.roster_change.is_some();
         // An unconfirmed page may have named other disks. Writes wait for those until a later page
         // is confirmed, so one is then sent even if it changes nothing.
-        if !has_change && !self.lease.is_renewal_due(env) && self.in_sync.is_settled(log.role()) {
+        if !has_change
+            && !self.lease.is_renewal_due(env, followed_at)
+            && self.in_sync.is_settled(log.role())
+        {
             return;
         }
         let mut changes = vec![RoleChange::Lease(lease), RoleChange::Charter(charter)];
@@ -414,7 +439,8 @@ impl Coordinator {
 
     /// The next time at which a timer gives the coordinator work.
     pub(super) fn due(&self, env: Env<'_>, log: &RoleLogClient) -> Duration {
-        let timers = [self.links.due(env.now), self.lease.due(env, log)];
+        let followed_at = self.in_sync.followed_at(env, &self.links);
+        let timers = [self.links.due(env.now), self.lease.due(env, log, followed_at)];
         timers.into_iter().flatten().fold(self.expires_at(env), Duration::min)
     }
 

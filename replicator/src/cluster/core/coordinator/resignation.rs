@@ -64,7 +64,8 @@ impl Resignation {
         Self { ticket: Some(ticket), ..Self::outclassed(now, successor, EndReason::Resigned) }
     }
 
-    /// A handover to a standby that holds entries which this member may have lost.
+    /// A handover to a standby that is better placed: it holds entries which this member may have
+    /// lost, or this member is cut off.
     pub(super) fn outclassed(now: Duration, successor: MemberName, reason: EndReason) -> Self {
         Self { leaves_in_sync_set: false, ..Self::departing(now, Some(successor), reason) }
     }
@@ -87,6 +88,12 @@ impl Resignation {
         if self.leaves_in_sync_set && charter.in_sync.len() > env.settings.min_in_sync {
             charter.in_sync.remove(env.me());
         }
+    }
+
+    /// Whether the server cannot stop, since its last write waits for a member that is out of
+    /// reach. The lease is then released at once, and the server may answer no more reads.
+    pub(super) fn abandons_server(&self) -> bool {
+        matches!(self.reason, EndReason::CutOff(_))
     }
 
     pub(super) fn has_timed_out(&self, now: Duration) -> bool {

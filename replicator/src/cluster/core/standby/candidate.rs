@@ -8,6 +8,11 @@
 //! the holder. Only a disk in the *in-sync set*, those that every write has waited for, may claim,
 //! by an append that is conditional on the page it read. So the winner holds every acknowledged
 //! write, whatever the clocks do.
+//!
+//! A holder whose heartbeats are echoed appends no page. So a standby that hears nothing first
+//! appends a *probe*, a page that changes nothing, which a live holder answers with a renewal. If
+//! the holder goes on renewing and must be waiting for this very standby, the standby *challenges*
+//! it, by naming itself as the successor.
 
 use std::time::Duration;
 
@@ -20,6 +25,10 @@ use crate::cluster::core::base::{
     AppendAnswer, DiskState, Effects, Env, ReadAnswer, RoleLogClient, SentPage, WonClaim,
 };
 use crate::cluster::lease::Role;
+
+/// A holder is challenged after this many renewals with no heartbeat between, which take about one
+/// lease. They are counted and not timed, so that a standby which was frozen challenges nobody.
+const CHALLENGE_AFTER: u32 = 4;
 
 /// Whether and when a new member may claim the role.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -43,8 +52,12 @@ pub(super) struct Candidate {
     /// When the lease was first seen at its present position, or its holder was last heard. It runs
     /// from here.
     lease_seen_at: Duration,
+    /// How many renewals have been read since the holder was last heard or challenged.
+    unheard_renewals: u32,
+    /// Whether a page of this process has been confirmed since `lease_seen_at`.
+    has_probed: bool,
     next_read: Duration,
-    /// The claim or registration that the log has not answered.
+    /// The page that the log has not answered.
     sent: Option<SentPage>,
 }
 
@@ -58,6 +71,8 @@ impl Candidate {
             twins: TwinDetector::new(nonce),
             not_before: env.now + delay,
             lease_seen_at: env.now,
+            unheard_renewals: 0,
+            has_probed: false,
             next_read: env.now,
             sent: None,
         }
@@ -76,13 +91,17 @@ impl Candidate {
         self.next_read = env.now + env.tick();
         if let Some((tail, role)) = log.finish_read(out, answer) {
             if role.lease_position() != log.role().lease_position() {
-                self.lease_seen_at = env.now;
+                self.restart_lease(env.now);
+                self.unheard_renewals = self.unheard_renewals.saturating_add(1);
+            }
+            if role.holder() != log.role().holder() {
+                self.unheard_renewals = 0;
             }
             log.set_role(role);
             log.set_tail(tail);
         } else if hears_coordinator {
             // The coordinator is alive, and most likely cannot reach the log to renew either.
-            self.lease_seen_at = env.now;
+            self.restart_lease(env.now);
         }
     }
 
@@ -90,8 +109,14 @@ impl Candidate {
     /// renewal, and serves reads for a lease from then.
     pub(super) fn heard(&mut self, now: Duration, log: &RoleLogClient, tenure: Tenure) {
         if log.role().lease().is_some_and(|lease| lease.tenure <= tenure) {
-            self.lease_seen_at = now;
+            self.restart_lease(now);
+            self.unheard_renewals = 0;
         }
+    }
+
+    fn restart_lease(&mut self, now: Duration) {
+        self.lease_seen_at = now;
+        self.has_probed = false;
     }
 
     /// Takes in the answer to an append. Returns the claim if the page was one, and is confirmed.
@@ -107,6 +132,8 @@ impl Candidate {
         self.next_read = env.now + env.tick();
         log.set_tail(tail?);
         log.set_role(sent.role);
+        self.has_probed = true;
+        self.unheard_renewals = 0;
         let tenure = Tenure { epoch: log.role().position(), run: self.nonce };
         let is_claim = log.role().lease().is_some_and(|lease| lease.tenure == tenure);
         is_claim.then_some(WonClaim { tenure, sent_at: sent.at })
@@ -162,6 +189,32 @@ impl Candidate {
         Some(role.amended([RoleChange::Lease(Some(lease)), RoleChange::Charter(charter)]))
     }
 
+    /// A probe or a challenge, if one is due. `is_eligible` says whether this member could claim.
+    fn probe_or_challenge(
+        &self,
+        env: Env<'_>,
+        log: &RoleLogClient,
+        is_eligible: bool,
+    ) -> Option<Role> {
+        let role = log.role();
+        let lease = role.lease()?;
+        let length = Duration::from_millis(lease.millis);
+        let charter = log.charter()?;
+        // The set cannot shrink, and the members other than the holder are enough to fill it.
+        let least = env.settings.min_in_sync;
+        let could_unblock = charter.in_sync.len() <= least && role.roster().len() > least;
+        let is_cut_off = self.unheard_renewals >= CHALLENGE_AFTER && env.now >= self.not_before;
+        if is_eligible && could_unblock && is_cut_off && charter.successor.is_none() {
+            let charter = ClusterState { successor: Some(env.me().clone()), ..charter.clone() };
+            return Some(role.amended([RoleChange::Charter(charter)]));
+        }
+        // Renewals of a lease in this member's own name show it a twin.
+        let may_be_twin =
+            lease.holder == *env.me() && !self.is_passive && !self.twins.is_seat_disputed();
+        let is_in_doubt = !self.has_probed && env.now >= self.lease_seen_at + length / 2;
+        ((is_eligible || may_be_twin) && is_in_doubt).then(|| role.amended([]))
+    }
+
     /// Returns a twin (another running copy of this directory) that the newest page has revealed.
     pub(super) fn detect_twin(
         &mut self,
@@ -177,7 +230,8 @@ impl Candidate {
         self.twins.twin()
     }
 
-    /// Starts the next call to the log, if one is due: a registration, else a claim, else a read.
+    /// Starts the next call to the log, if one is due: a registration, else a claim, else a probe
+    /// or a challenge, else a read.
     pub(super) fn work(
         &mut self,
         env: Env<'_>,
@@ -189,7 +243,8 @@ impl Candidate {
         if log.is_busy() {
             return;
         }
-        let is_our_turn = self.turn(env, disk, log).is_some_and(|turn| turn <= env.now);
+        let turn = self.turn(env, disk, log);
+        let is_our_turn = turn.is_some_and(|turn| turn <= env.now);
         // The roster keeps the addresses of a twin that may be the coordinator, until its lease
         // ends.
         let may_register = !self.is_passive
@@ -197,6 +252,8 @@ impl Candidate {
         let mut page = if may_register { self.twins.registration(env, log, rng) } else { None };
         if page.is_none() && is_our_turn {
             page = self.claim(env, log);
+        } else if page.is_none() {
+            page = self.probe_or_challenge(env, log, turn.is_some());
         }
         if let Some(page) = page
             && log.knows_tail()
@@ -305,6 +362,18 @@ mod tests {
     }
 
     #[test]
+    fn a_holder_that_renews_unheard_is_challenged_but_not_by_a_standby_that_was_frozen() {
+        let mut role = role(&["a", "b"]);
+        let mut watcher = Watcher::after_reading("b", &role);
+        for renewal in 1..=CHALLENGE_AFTER {
+            role = role.amended([lease("a", 2)]);
+            watcher.read(60_000, read_answer(&role), false);
+            let successor = watcher.work(60_000).and_then(|page| page.charter()?.successor.clone());
+            assert_eq!(successor, (renewal == CHALLENGE_AFTER).then(|| name("b")));
+        }
+    }
+
+    #[test]
     fn each_rank_waits_one_more_tick() {
         assert_eq!(Watcher::after_reading("c", &role(&ALL)).turn(), Some(ms(11_250)));
     }
@@ -313,6 +382,9 @@ mod tests {
     fn a_claim_is_sent_at_expiry_and_drops_the_old_holder() {
         let role = role(&ALL);
         let mut watcher = Watcher::after_reading("b", &role);
+        let role = watcher.work(6000).unwrap();
+        assert_eq!(role.lease_position(), 2, "a probe leaves the lease as it is");
+        assert!(watcher.appended(6100, Ok(Some(tail(&role)))).is_none());
         assert_eq!(watcher.work(10_999), None);
         watcher.read(10_999, read_answer(&role), false);
 
@@ -320,7 +392,7 @@ mod tests {
         assert_eq!(page.holder(), Some(&name("b")));
         assert_eq!(page.charter(), Some(&charter(&["b", "c"])));
         let claim = watcher.appended(11_400, Ok(Some(tail(&page)))).unwrap();
-        assert_eq!(claim.tenure, Tenure { epoch: 3, run: 99 });
+        assert_eq!(claim.tenure, Tenure { epoch: 4, run: 99 });
         assert_eq!(claim.sent_at, ms(11_000));
     }
 
