@@ -237,7 +237,7 @@ impl MemberInstance {
     /// Performs an action under the lock. Whatever takes time goes to a task or a disk thread.
     fn perform(self: &Arc<Self>, channels: &mut Channels, action: Action) {
         let instance = self.clone();
-        let runtime = &self.shared.runtime;
+        let runtime = self.shared.executor.handle();
         match action {
             Action::Dial(member, address) => {
                 runtime.spawn(connections::dial(instance, member, address));

@@ -4,7 +4,7 @@
 //! - `instance` runs one state machine, from its start as a standby until it ends or its disk
 //!   fails.
 //! - `supervisor` then starts the next from the disk, as after a crash.
-//! - `shared` holds what outlives the instances.
+//! - `shared` holds what outlives the instances, and `executor` runs their tasks.
 //! - `connections` and `workers` are the sockets to other members, and the disk threads.
 //! - `term` passes the server's commits to the state machine.
 //! - `bootstrap` and `joining` found a cluster, recover it by force, and admit new machines.
@@ -15,6 +15,7 @@
 
 mod bootstrap;
 mod connections;
+mod executor;
 mod instance;
 mod joining;
 mod shared;
@@ -91,11 +92,13 @@ impl Cluster {
         let listener = options.listener.take();
         let shared = Arc::new(Shared::new(options)?);
         let candidacy = if listener.is_some() { Candidacy::Normal } else { Candidacy::Passive };
+        let listener = listener.map(|listener| shared.executor.adopt(listener)).transpose()?;
         let mut supervisor = MemberSupervisor::new(shared.clone(), candidacy);
         let first = supervisor.start_instance().await?;
+        let runtime = shared.executor.handle();
         let listening =
-            listener.map(|listener| tokio::spawn(connections::listen(shared.clone(), listener)));
-        tokio::spawn(supervisor.run(first, listening));
+            listener.map(|listener| runtime.spawn(connections::listen(shared.clone(), listener)));
+        runtime.spawn(supervisor.run(first, listening));
         Ok(Self(Arc::new(StopOnDrop(shared))))
     }
 

@@ -13,10 +13,10 @@ use std::time::Duration;
 
 use tidepost_queues::{Journal, LocalDisk, ServerFiles, StoreError};
 use tidepost_wire::{MEMBER_PROTOCOLS, RolePage, SecretKey};
-use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 
 use super::ClusterOptions;
+use super::executor::Executor;
 use super::instance::MemberInstance;
 use super::joining::Invites;
 use crate::api::{
@@ -34,8 +34,8 @@ pub(super) struct Shared {
     pub(super) tls: Tls,
     log: Arc<dyn RoleLog>,
     pub(super) observer: Observer,
-    /// The tokio runtime, for the disk threads, which also perform the member's actions.
-    pub(super) runtime: Handle,
+    /// Runs all of the member's tasks.
+    pub(super) executor: Executor,
     /// The newest settings, with which the next instance starts.
     pub(super) settings: Mutex<MemberSettings>,
     /// The running instance. There is none between two of them.
@@ -54,7 +54,7 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    /// Takes all of the options but the listener. It must be called within a tokio runtime.
+    /// Takes all of the options but the listener.
     pub(super) fn new(options: ClusterOptions) -> Result<Self, StoreError> {
         let ClusterOptions { data, key, settings, log, observer, .. } = options;
         let tls = Tls::new(&key, MEMBER_PROTOCOLS)
@@ -65,7 +65,7 @@ impl Shared {
             tls,
             log,
             observer,
-            runtime: Handle::current(),
+            executor: Executor::start()?,
             last_status: Mutex::new(ClusterStatus::unknown(&settings)),
             settings: Mutex::new(settings),
             instance: Mutex::default(),

@@ -122,6 +122,36 @@ fn a_coordinator_that_is_filling_another_member_keeps_the_role_from_a_standby_th
 }
 
 #[test]
+fn large_writes_that_delay_every_renewal_past_a_short_lease_cause_no_failover() {
+    let mut sim = cluster_with(&MEMBERS, |member| member.lease = SECOND);
+    let tenure = sim.role().lease().unwrap().tenure;
+    // Each write holds up the heartbeats behind it for longer than the lease.
+    for standby in ["m2", "m3"] {
+        sim.path("m1", standby).bytes_per_s = 300_000;
+    }
+    sim.path("m1", WITNESS).delay = 600 * MS;
+    for _ in 0..3 {
+        let ticket = sim.submit_all("m1", [append("bulk@north", &"x".repeat(500_000))])[0];
+        sim.run_until("the receipt", |sim| sim.reply(ticket).is_some() || !sim.is_running("m1"));
+        assert_eq!(sim.ends("m1"), []);
+    }
+    assert_eq!(sim.role().lease().unwrap().tenure, tenure);
+    assert_holds(sim, 0..1);
+}
+
+#[test]
+fn a_stall_of_all_members_at_once_causes_no_failover() {
+    let mut sim = cluster_with(&MEMBERS, |member| member.lease = SECOND);
+    let tenure = sim.role().lease().unwrap().tenure;
+    sim.freeze("m1", 2100 * MS);
+    ["m2", "m3"].into_iter().for_each(|standby| sim.freeze(standby, 2000 * MS));
+    sim.run_for(10 * SECOND);
+    assert_eq!((sim.role().lease().unwrap().tenure, sim.ends("m1")), (tenure, vec![]));
+    sim.append("m1", NOTES, ["1"]);
+    assert_holds(sim, 0..2);
+}
+
+#[test]
 fn a_steady_cluster_writes_nothing_to_the_role_log() {
     for lease in [SECOND, LEASE] {
         let mut sim = cluster_with(&MEMBERS, |member| member.lease = lease);

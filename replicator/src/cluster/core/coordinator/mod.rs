@@ -46,6 +46,10 @@ use crate::server::core::Ticket;
 /// A coordinator whose own disk takes this long over one write lets another member have the role.
 const DISK_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// A coordinator whose lease has run out pauses for this long before it steps down. Load may only
+/// have delayed its renewals, and it goes on if one is confirmed before anyone claims the role.
+const LAPSE_GRACE: Duration = Duration::from_secs(5);
+
 /// The state that only the coordinator has. It lasts for one tenure.
 pub(super) struct Coordinator {
     tenure: Tenure,
@@ -276,9 +280,7 @@ impl Coordinator {
         log: &mut RoleLogClient,
         out: &mut Effects,
     ) {
-        // This comes before anything is cleared, so that a process that was frozen does not act on
-        // the acks that it finds waiting.
-        if env.now >= self.expires_at(env) {
+        if env.now >= self.expires_at(env) + LAPSE_GRACE {
             out.end(EndReason::Deposed(
                 "its lease ran out, and not every in-sync member has answered".into(),
             ));
@@ -368,6 +370,8 @@ impl Coordinator {
         log: &RoleLogClient,
         out: &mut Effects,
     ) {
+        // A process that was frozen must not act on the acks that it finds waiting.
+        let may_clear = env.now < self.expires_at(env);
         let Some(entries) = &mut self.entries else { return };
         self.links.match_roster(env, log.role(), out);
         self.in_sync.choose_joiners(env.now, log, &self.links, entries);
@@ -375,7 +379,7 @@ impl Coordinator {
         // tenure.
         let synced_everywhere =
             self.in_sync.synced_everywhere(env.me(), &self.links, disk.head().number);
-        if synced_everywhere >= entries.first() {
+        if may_clear && synced_everywhere >= entries.first() {
             disk.clear_through(synced_everywhere);
         }
         self.server.work(env.now, entries, disk, out);
@@ -441,7 +445,7 @@ impl Coordinator {
     pub(super) fn due(&self, env: Env<'_>, log: &RoleLogClient) -> Duration {
         let followed_at = self.in_sync.followed_at(env, &self.links);
         let timers = [self.links.due(env.now), self.lease.due(env, log, followed_at)];
-        timers.into_iter().flatten().fold(self.expires_at(env), Duration::min)
+        timers.into_iter().flatten().fold(self.expires_at(env) + LAPSE_GRACE, Duration::min)
     }
 
     /// Adds what only the coordinator knows to a status that was made from the role log.

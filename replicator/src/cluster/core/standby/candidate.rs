@@ -10,14 +10,15 @@
 //! write, whatever the clocks do.
 //!
 //! A holder whose heartbeats are echoed appends no page. So a standby that hears nothing first
-//! appends a *probe*, a page that changes nothing, which a live holder answers with a renewal. If
-//! the holder goes on renewing and must be waiting for this very standby, the standby *challenges*
-//! it, by naming itself as the successor.
+//! appends a *probe*, a page that changes nothing, which a live holder answers with a renewal. It
+//! claims only after a probe has gone unanswered, since the silence may have been its own. If the
+//! holder goes on renewing and must be waiting for this very standby, the standby *challenges* it,
+//! by naming itself as the successor.
 
 use std::time::Duration;
 
 use fastrand::Rng;
-use tidepost_wire::{ClusterState, RoleChange, Tenure};
+use tidepost_wire::{ClusterState, Lease, RoleChange, Tenure};
 
 use super::twins::TwinDetector;
 use crate::api::MemberTwin;
@@ -54,8 +55,8 @@ pub(super) struct Candidate {
     lease_seen_at: Duration,
     /// How many renewals have been read since the holder was last heard or challenged.
     unheard_renewals: u32,
-    /// Whether a page of this process has been confirmed since `lease_seen_at`.
-    has_probed: bool,
+    /// When the first page of this process since `lease_seen_at` was confirmed, if one has been.
+    probed_at: Option<Duration>,
     next_read: Duration,
     /// The page that the log has not answered.
     sent: Option<SentPage>,
@@ -72,7 +73,7 @@ impl Candidate {
             not_before: env.now + delay,
             lease_seen_at: env.now,
             unheard_renewals: 0,
-            has_probed: false,
+            probed_at: None,
             next_read: env.now,
             sent: None,
         }
@@ -116,7 +117,7 @@ impl Candidate {
 
     fn restart_lease(&mut self, now: Duration) {
         self.lease_seen_at = now;
-        self.has_probed = false;
+        self.probed_at = None;
     }
 
     /// Takes in the answer to an append. Returns the claim if the page was one, and is confirmed.
@@ -132,7 +133,7 @@ impl Candidate {
         self.next_read = env.now + env.tick();
         log.set_tail(tail?);
         log.set_role(sent.role);
-        self.has_probed = true;
+        self.probed_at.get_or_insert(env.now);
         self.unheard_renewals = 0;
         let tenure = Tenure { epoch: log.role().position(), run: self.nonce };
         let is_claim = log.role().lease().is_some_and(|lease| lease.tenure == tenure);
@@ -156,13 +157,7 @@ impl Candidate {
         // Members take turns in the order of the roster, so that claims seldom collide.
         let stagger = env.tick() * role.rank(env.me())? as u32;
         let wait = match (role.lease(), &log.charter()?.successor) {
-            // This disk's own lease from before a restart is over: no other process has the disk
-            // open.
-            (Some(lease), _) if lease.tenure == disk.promised() && lease.holder == *env.me() => {
-                Duration::ZERO
-            }
-            // This process's own claim got in, and its answer was lost.
-            (Some(lease), _) if lease.tenure.run == self.nonce => Duration::ZERO,
+            (Some(lease), _) if self.is_own(env, disk, lease) => Duration::ZERO,
             (Some(lease), _) => Duration::from_millis(lease.millis).saturating_add(stagger),
             (None, Some(successor)) if successor == env.me() => Duration::ZERO,
             // The lease was released to another member, which gets time to claim it first.
@@ -170,6 +165,25 @@ impl Candidate {
             (None, None) => stagger,
         };
         Some(self.lease_seen_at.saturating_add(wait).max(self.not_before))
+    }
+
+    /// Whether the lease is this disk's from before a restart, and so is over, or is this process's
+    /// own claim, whose answer was lost.
+    fn is_own(&self, env: Env<'_>, disk: &DiskState, lease: &Lease) -> bool {
+        (lease.tenure == disk.promised() && lease.holder == *env.me())
+            || lease.tenure.run == self.nonce
+    }
+
+    /// When this member claims: in its turn, once the holder has had a quarter of the lease to
+    /// answer a probe. It is `None` until there has been a probe.
+    fn claim_at(&self, env: Env<'_>, disk: &DiskState, log: &RoleLogClient) -> Option<Duration> {
+        let turn = self.turn(env, disk, log)?;
+        match log.role().lease().filter(|lease| !self.is_own(env, disk, lease)) {
+            Some(lease) => {
+                Some(turn.max(self.probed_at? + Duration::from_millis(lease.millis / 4)))
+            }
+            None => Some(turn),
+        }
     }
 
     /// The page that claims the lease. Its position is the new epoch.
@@ -211,7 +225,7 @@ impl Candidate {
         // Renewals of a lease in this member's own name show it a twin.
         let may_be_twin =
             lease.holder == *env.me() && !self.is_passive && !self.twins.is_seat_disputed();
-        let is_in_doubt = !self.has_probed && env.now >= self.lease_seen_at + length / 2;
+        let is_in_doubt = self.probed_at.is_none() && env.now >= self.lease_seen_at + length / 2;
         ((is_eligible || may_be_twin) && is_in_doubt).then(|| role.amended([]))
     }
 
@@ -243,8 +257,8 @@ impl Candidate {
         if log.is_busy() {
             return;
         }
-        let turn = self.turn(env, disk, log);
-        let is_our_turn = turn.is_some_and(|turn| turn <= env.now);
+        let is_eligible = self.turn(env, disk, log).is_some();
+        let is_our_turn = self.claim_at(env, disk, log).is_some_and(|at| at <= env.now);
         // The roster keeps the addresses of a twin that may be the coordinator, until its lease
         // ends.
         let may_register = !self.is_passive
@@ -253,7 +267,7 @@ impl Candidate {
         if page.is_none() && is_our_turn {
             page = self.claim(env, log);
         } else if page.is_none() {
-            page = self.probe_or_challenge(env, log, turn.is_some());
+            page = self.probe_or_challenge(env, log, is_eligible);
         }
         if let Some(page) = page
             && log.knows_tail()
@@ -274,8 +288,8 @@ impl Candidate {
         if log.is_busy() {
             return None;
         }
-        match self.turn(env, disk, log) {
-            Some(turn) if log.knows_tail() => Some(self.next_read.min(turn)),
+        match self.claim_at(env, disk, log) {
+            Some(at) if log.knows_tail() => Some(self.next_read.min(at)),
             _ => Some(self.next_read),
         }
     }
@@ -309,6 +323,14 @@ mod tests {
         fn after_reading(member: &str, role: &Role) -> Self {
             let mut watcher = Self::new(member, Candidacy::Normal);
             watcher.read(1000, read_answer(role), false);
+            watcher
+        }
+
+        /// A standby that has read `role` at 1 s, and probed it at 6 s.
+        fn after_probing(member: &str, role: &Role) -> Self {
+            let mut watcher = Self::after_reading(member, role);
+            let probe = watcher.work(6000).unwrap();
+            watcher.appended(6100, Ok(Some(tail(&probe))));
             watcher
         }
 
@@ -398,13 +420,13 @@ mod tests {
 
     #[test]
     fn a_claim_keeps_the_old_holder_if_the_set_would_be_too_small() {
-        let page = Watcher::after_reading("b", &role(&["a", "b"])).work(11_000).unwrap();
+        let page = Watcher::after_probing("b", &role(&["a", "b"])).work(11_000).unwrap();
         assert_eq!(page.charter(), Some(&charter(&["a", "b"])));
     }
 
     #[test]
     fn a_claim_that_lost_the_race_wins_nothing_and_is_not_repeated_before_a_read() {
-        let mut watcher = Watcher::after_reading("b", &role(&ALL));
+        let mut watcher = Watcher::after_probing("b", &role(&ALL));
         watcher.work(11_000).unwrap();
         assert!(watcher.appended(11_100, Ok(None)).is_none());
         assert_eq!(watcher.work(12_000), None);
