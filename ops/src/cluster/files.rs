@@ -9,6 +9,7 @@
 //! overwritten.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -26,6 +27,8 @@ use crate::findings::KeptAside;
 
 /// What stands between a file's name and a number, in the name of a copy that was set aside.
 const SET_ASIDE: &str = ".set-aside-";
+/// The most streams that are read from the lists beside the backups of a diverged member.
+const LOST_STREAMS: usize = 100;
 /// The remedy for a member's file that is lost or damaged.
 const REJOIN: &str = "put it back, or move the directory aside and join again under the same name";
 
@@ -261,7 +264,14 @@ pub(crate) fn kept_aside(home: &Home) -> KeptAside {
     let edited = names_in(&home.dir, |name| name.contains(SET_ASIDE));
     let backups =
         names_in(&home.data(), |name| name.starts_with("diverged-") && name.ends_with(".backup"));
-    KeptAside { edited, diverged: backups.iter().map(|name| format!("data/{name}")).collect() }
+    let lists = backups.iter().map(|name| home.data().join(name).with_extension("streams"));
+    let lists = lists.filter_map(|path| fs::File::open(path).ok());
+    let streams = lists.flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
+    KeptAside {
+        edited,
+        diverged: backups.iter().map(|name| format!("data/{name}")).collect(),
+        lost_streams: streams.take(LOST_STREAMS).collect(),
+    }
 }
 
 /// Whether the data is marked as a member's, by the directory `journal`.

@@ -59,6 +59,10 @@ pub(super) fn describe(cause: &ClusterCause) -> String {
             };
             format!("the member {member} is not in sync: {why}")
         }
+        ClusterCause::MemberDiverged { member } => format!(
+            "the member {member} held acknowledged writes that the cluster lacks, as after a \
+             restore of the role log, and has kept them aside"
+        ),
         ClusterCause::SingleCopy => "there is only one copy of what is acknowledged, so the \
                                      cluster does not survive the loss of this machine"
             .into(),
@@ -122,9 +126,13 @@ fn clause(remedy: &ClusterRemedy, cause: &ClusterCause) -> Clause {
             }
             _ => "add a member with `tidepost cluster invite MEMBER`",
         }),
-        ClusterRemedy::AskMembers => {
-            step("if this lasts, run `tidepost cluster status` on the others")
-        }
+        ClusterRemedy::AskMembers => match cause {
+            ClusterCause::MemberDiverged { member } => step(format!(
+                "`tidepost cluster status` on {member} names the streams and the file; this stays \
+                 until the next `tidepost cluster handover`"
+            )),
+            _ => step("if this lasts, run `tidepost cluster status` on the others"),
+        },
         ClusterRemedy::RecoverByForce => step(match cause {
             ClusterCause::RoleLogLost => {
                 "a running coordinator writes the log again by itself, and if there is none, run \

@@ -17,6 +17,8 @@ pub(crate) struct KeptAside {
     pub(crate) edited: Vec<String>,
     /// Backups of what the member held when its history had diverged from the cluster's.
     pub(crate) diverged: Vec<String>,
+    /// The first streams of which those backups may have records that the cluster lacks.
+    pub(crate) lost_streams: Vec<String>,
 }
 
 fn finding(level: Level, what: String, next: &str) -> Finding {
@@ -69,10 +71,16 @@ pub(super) fn of_kept_aside(kept: KeptAside) -> Vec<Finding> {
         found.push(finding(Level::Warning, what, next));
     }
     if !kept.diverged.is_empty() {
-        let what = format!(
+        let mut what = format!(
             "this member had diverged from the cluster, and what it held is kept in {}",
             listed(&kept.diverged)
         );
+        if !kept.lost_streams.is_empty() {
+            what += &format!(
+                ", with records of {} that the cluster lacked then",
+                first_few(&kept.lost_streams)
+            );
+        }
         let next = "`tidepost restore FILE --dir ELSEWHERE` makes a directory to read it in, which \
                     must never be served; then delete the file";
         found.push(finding(Level::Warning, what, next));

@@ -37,6 +37,9 @@ pub(super) fn log(event: &ClusterEvent, admits: impl Fn(&'static str) -> bool) {
                 path.display()
             );
         }
+        ClusterEvent::Diverged(member) if admits("diverged") => {
+            error!(%member, "{member} keeps aside acknowledged writes that the cluster lacks");
+        }
         ClusterEvent::Rebuilt if admits("rebuilt") => {
             info!("this member has a whole copy of the data")
         }

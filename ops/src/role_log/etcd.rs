@@ -1,7 +1,8 @@
 //! Keeps a cluster's role log, the record of which member is its coordinator, in one key of etcd,
 //! through etcd's JSON gateway. Each *page* of the log restates the whole state, so the key holds
-//! only the newest. The key's revision serves as the log's *tail* (its end position), and an append
-//! is a compare-and-swap on that revision.
+//! only the newest. The key's value serves as the log's *tail* (its end position), and an append is
+//! a compare-and-swap on that value. Its revision would not do, since an etcd that is restored from
+//! a snapshot gives the same revisions out again.
 //!
 //! Requests are hedged. One goes to the member of etcd that answered last. If that fails or is
 //! slow, the next member gets a copy too, and the first answer counts. At most one copy of an
@@ -55,12 +56,6 @@ struct Marked {
     page: serde_json::Value,
 }
 
-/// The header of an answer. The gateway writes all numbers as text.
-#[derive(Deserialize)]
-struct Header {
-    revision: String,
-}
-
 /// The answer to a read. The gateway leaves out whatever is empty or false.
 #[derive(Deserialize)]
 struct Range {
@@ -74,8 +69,6 @@ struct Range {
 /// A key that a read has found.
 #[derive(Deserialize)]
 struct KeyValue {
-    /// The revision at which the key was last written.
-    mod_revision: String,
     /// The value, in base64.
     #[serde(default)]
     value: String,
@@ -84,7 +77,9 @@ struct KeyValue {
 /// The answer to a compare-and-swap.
 #[derive(Deserialize)]
 struct Transaction {
-    header: Header,
+    /// This is required, since otherwise any JSON object would pass for a conflict.
+    #[serde(rename = "header")]
+    _header: Value,
     #[serde(default)]
     succeeded: bool,
     #[serde(default)]
@@ -259,7 +254,7 @@ impl Etcd {
             )
         };
         let Marked { page, .. } = found.marked().ok_or_else(foreign)?;
-        Ok((LogTail(found.mod_revision), super::parse_page(page, foreign)?))
+        Ok((LogTail(found.value), super::parse_page(page, foreign)?))
     }
 
     /// Writes `page` if the log still ends at `tail`, and gives the new tail. `None` means that the
@@ -273,19 +268,22 @@ impl Etcd {
             HEXLOWER.encode(&random_bytes::<8>().map_err(|error| RoleLogError(error.to_string()))?);
         let value = serde_json::to_vec(&Marked { mark: mark.clone(), page: json!(page) })
             .expect("a page is JSON");
-        // A key that is missing has the revision 0.
-        let revision = if tail.0.is_empty() { "0" } else { &tail.0 };
+        let value = BASE64.encode(&value);
+        let condition = if tail.0.is_empty() {
+            // A key that is missing has the revision 0.
+            json!({ "key": self.key, "target": "MOD", "result": "EQUAL", "mod_revision": "0" })
+        } else {
+            json!({ "key": self.key, "target": "VALUE", "result": "EQUAL", "value": tail.0 })
+        };
         let transaction = json!({
-            "compare": [{
-                "key": self.key, "target": "MOD", "result": "EQUAL", "mod_revision": revision,
-            }],
-            "success": [{ "request_put": { "key": self.key, "value": BASE64.encode(&value) } }],
+            "compare": [condition],
+            "success": [{ "request_put": { "key": self.key, "value": value } }],
             "failure": [{ "request_range": { "key": self.key } }],
         });
         let Hedged { answer, has_other_copies } = self.ask("txn", transaction).await?;
-        let Transaction { header, succeeded, responses } = answer;
+        let Transaction { succeeded, responses, .. } = answer;
         if succeeded {
-            return Ok(Some(LogTail(header.revision)));
+            return Ok(Some(LogTail(value)));
         }
         let mut found = responses
             .into_iter()
@@ -293,7 +291,7 @@ impl Etcd {
             .flat_map(|range| range.kvs);
         match found.find(|found| found.marked().is_some_and(|marked| marked.mark == mark)) {
             // Another copy of this append has succeeded.
-            Some(ours) => Ok(Some(LogTail(ours.mod_revision))),
+            Some(ours) => Ok(Some(LogTail(ours.value))),
             // Another copy may have succeeded, and have been overwritten since.
             None if has_other_copies => Err(RoleLogError(
                 "etcd was slow, and the outcome of an append is not known; if that lasts, see \

@@ -113,6 +113,9 @@ pub struct MemberStatus {
     /// Why the coordinator's last connection or dial to the member ended, until the member follows
     /// again.
     pub last_error: Option<String>,
+    /// Whether this coordinator has found acknowledged writes at the member that the cluster lacks.
+    /// The member has then kept them aside.
+    pub has_diverged: bool,
 }
 
 impl MemberStatus {
@@ -126,6 +129,7 @@ impl MemberStatus {
             lag: None,
             silent_for: None,
             last_error: None,
+            has_diverged: false,
         }
     }
 }
@@ -219,6 +223,9 @@ pub enum ClusterEvent {
     /// This member had diverged (it held entries that the coordinator lacks), so its store was
     /// written to this backup before it was replaced.
     KeptAside(PathBuf),
+    /// The coordinator has found acknowledged writes at this member that the cluster lacks, too
+    /// late to take them back.
+    Diverged(MemberName),
     /// The snapshot is whole, and this member has a copy again.
     Rebuilt,
     /// The role log is out of reach for this cause, or with `None` answers again.

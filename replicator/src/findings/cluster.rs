@@ -53,6 +53,8 @@ pub enum ClusterCause {
     Rebuilding,
     /// Another member is not in sync. `error` is the last failure of the coordinator's link to it.
     MemberOutOfSync { member: MemberName, link: MemberLink, error: Option<String> },
+    /// Another member held acknowledged writes that the cluster lacks, and has kept them aside.
+    MemberDiverged { member: MemberName },
     /// Only the coordinator is in sync, so the cluster would not survive the loss of its machine.
     SingleCopy,
 }
@@ -103,6 +105,7 @@ pub fn of_cluster(status: &ClusterStatus, is_running: bool) -> Vec<ClusterFindin
     found.extend(of_own_state(status, is_running));
     found.extend(of_role_log(status));
     found.extend(status.members.iter().filter_map(|member| of_member(status, member)));
+    found.extend(status.members.iter().filter_map(of_divergence));
     found.extend(of_copies(status));
     found.sort_by_key(|finding| finding.severity);
     found
@@ -210,6 +213,12 @@ fn of_member(status: &ClusterStatus, member: &MemberStatus) -> Option<ClusterFin
             ClusterFinding::advisory(Severity::Warning, cause, vec![start, remove])
         }
     })
+}
+
+fn of_divergence(member: &MemberStatus) -> Option<ClusterFinding> {
+    let cause = ClusterCause::MemberDiverged { member: member.name.clone() };
+    let remedies = vec![ClusterRemedy::AskMembers];
+    member.has_diverged.then(|| ClusterFinding::advisory(Severity::Error, cause, remedies))
 }
 
 fn of_copies(status: &ClusterStatus) -> Option<ClusterFinding> {

@@ -9,16 +9,39 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::role::Tenure;
+/// One unbroken period in which a member holds a role, like a term in Raft.
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Tenure {
+    /// The position in the role log of the claim. It rises with each claim, and serves as the
+    /// fencing token.
+    pub epoch: u64,
+    /// The claimant's random number. It tells apart two processes with one name, and two logs that
+    /// gave out the same epoch.
+    pub run: u64,
+}
 
 /// The id of one journal entry. A coordinator gives each number once, so two journals that hold the
 /// same id agree up to it.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+/// Ids are ordered as Raft orders the ends of two logs: by tenure, and then by number.
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct LogId {
     /// The tenure of the coordinator that numbered the entry.
     pub tenure: Tenure,
     /// The entry's number. Numbers are consecutive through all tenures.
     pub number: u64,
+}
+
+impl LogId {
+    /// Whether no journal can have had both entries. Along one journal, epochs rise with numbers.
+    pub fn contradicts(self, other: Self) -> bool {
+        let by_epoch = self.tenure.epoch.cmp(&other.tenure.epoch);
+        self.tenure != other.tenure
+            && (by_epoch.is_eq() || by_epoch != self.number.cmp(&other.number))
+    }
 }
 
 /// The ids of all the entries in a journal, in compact form.
@@ -63,6 +86,18 @@ impl EpochIndex {
     /// Whether `id` is the base or one of the journal's entries.
     pub fn contains(&self, id: LogId) -> bool {
         self.log_id(id.number) == Some(id)
+    }
+
+    /// Whether the journal has this entry, or may have had it before its base.
+    pub fn may_have_had(&self, id: LogId) -> bool {
+        self.contains(id) || (id.number < self.base.number && !self.base.contradicts(id))
+    }
+
+    /// The last entry that the journal itself shows to be committed, or else the base. A
+    /// coordinator numbers an entry only after its previous one has committed.
+    pub fn last_shown_committed(&self) -> LogId {
+        let before = |end: &LogId| LogId { number: end.number.saturating_sub(1), ..*end };
+        self.ends.iter().rev().map(before).find(|id| self.contains(*id)).unwrap_or(self.base)
     }
 
     /// Adds the entries after the head and through `end`, all in the tenure of `end`. Does nothing
@@ -142,6 +177,20 @@ mod tests {
         let index = index(&[(1, 0), (1, 3), (1, 6), (2, 6), (1, 4), (2, 7), (2, 9)]);
         assert_eq!(index.ends, [id(1, 6), id(2, 9)]);
         assert_eq!(index.head(), id(2, 9));
+    }
+
+    #[test]
+    fn an_entry_is_shown_committed_only_by_a_later_one_of_its_own_tenure() {
+        assert_eq!(index(&[(1, 5), (1, 8), (3, 9), (4, 10)]).last_shown_committed(), id(1, 7));
+        assert_eq!(index(&[(1, 5), (1, 8), (3, 10)]).last_shown_committed(), id(3, 9));
+        assert_eq!(index(&[(1, 5), (3, 6)]).last_shown_committed(), id(1, 5));
+    }
+
+    #[test]
+    fn entries_contradict_each_other_unless_the_later_epoch_has_the_higher_number() {
+        let others = [id(3, 9), id(4, 99), id(5, 11), id(3, 10), id(3, 11), id(5, 10), id(5, 9)];
+        let verdicts = others.map(|other| other.contradicts(id(4, 10)));
+        assert_eq!(verdicts, [false, false, false, true, true, true, true]);
     }
 
     #[test]

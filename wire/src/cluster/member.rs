@@ -11,8 +11,8 @@
 use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
-use super::epoch_index::{EpochIndex, LogId};
-use super::role::{DiskId, RosterEntry, Tenure};
+use super::epoch_index::{EpochIndex, LogId, Tenure};
+use super::role::{DiskId, RosterEntry};
 use crate::base::codec::{Malformed, read_framed, write_framed};
 use crate::base::name::MemberName;
 

@@ -11,20 +11,8 @@ use std::collections::BTreeMap;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::epoch_index::{LogId, Tenure};
 use crate::base::name::{MemberName, RoleName};
-
-/// One unbroken period in which a member holds a role, like a term in Raft.
-#[derive(
-    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
-pub struct Tenure {
-    /// The position in the role log of the claim. It rises with each claim, and serves as the
-    /// fencing token.
-    pub epoch: u64,
-    /// The claimant's random number. It tells apart two processes with one name, and two logs that
-    /// gave out the same epoch.
-    pub run: u64,
-}
 
 /// The random id of one member's unbroken journal. A member that loses any data takes a new id.
 #[derive(
@@ -66,6 +54,11 @@ pub struct ClusterState {
     pub forced_at: u64,
     /// Whether the server has yet to be told of the loss at `forced_at`.
     pub has_untold_loss: bool,
+    /// The committed entries on either side of the latest takeovers, oldest first. They show
+    /// whether a member that has been away for longer than any journal reaches holds another
+    /// history.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub landmarks: Vec<LogId>,
 }
 
 /// The new value of one key of a role. `None` is a tombstone.

@@ -32,6 +32,7 @@ pub(crate) fn check(samples: &mut Samples) {
         successor: Some(of("b")),
         forced_at: 105,
         has_untold_loss: true,
+        landmarks: Vec::new(),
     };
     let changes = [
         RoleChange::Member { name: of("b"), entry: Some(entry()) },

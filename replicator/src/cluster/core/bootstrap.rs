@@ -86,6 +86,7 @@ fn with_sole_member(
         successor: Some(name.clone()),
         forced_at: loss.forced_at,
         has_untold_loss: loss.has_untold_loss,
+        landmarks: Vec::new(),
     };
     let mut changes = vec![RoleChange::Lease(None), RoleChange::Charter(charter)];
     if role.entry(name).is_none_or(|entry| entry.seat != settings.entry.seat) {

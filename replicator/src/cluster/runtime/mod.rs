@@ -6,6 +6,7 @@
 //! - `supervisor` then starts the next from the disk, as after a crash.
 //! - `shared` holds what outlives the instances, and `executor` runs their tasks.
 //! - `connections` and `workers` are the sockets to other members, and the disk threads.
+//! - `diverged` keeps aside a store that holds writes which the cluster lacks.
 //! - `term` passes the server's commits to the state machine.
 //! - `bootstrap` and `joining` found a cluster, recover it by force, and admit new machines.
 //!
@@ -15,6 +16,7 @@
 
 mod bootstrap;
 mod connections;
+mod diverged;
 mod executor;
 mod instance;
 mod joining;

@@ -186,7 +186,8 @@ fn cause(ending: &Ending) -> String {
             "its server has ended, or its disk does not answer".into()
         }
         Ending::Ended(EndReason::RolledBack(other)) => format!(
-            "{other} holds acknowledged data that this member lacks, as if an old copy of its disk had been put back"
+            "{other} holds acknowledged data that this member lacks, as if an old copy of its disk \
+             or of the role log had been put back"
         ),
         Ending::Ended(EndReason::CutOff(other)) => {
             format!("writes waited for {other}, which runs and cannot be reached from here")

@@ -8,14 +8,12 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::io::Write;
 use std::sync::{Arc, mpsc};
-use std::time::SystemTime;
 
-use tidepost_queues::filesystem::Replacement;
-use tidepost_queues::{Backup, LocalDisk, Result, ServerFiles, Snapshot, StoreError};
+use tidepost_queues::{LocalDisk, Result, Snapshot, StoreError};
 use tidepost_wire::encode;
 
+use super::diverged;
 use super::instance::MemberInstance;
 use crate::api::ClusterEvent;
 use crate::cluster::core::{Input, JobResult, JournalJob, MemberStorage, SnapshotRead, StoreJob};
@@ -140,40 +138,22 @@ fn store_job(
     storage: &MemberStorage,
     job: StoreJob,
 ) -> Result<JobResult> {
-    if let StoreJob::Erase { has_diverged: true, .. } = job {
-        back_up_diverged_store(instance)?;
+    let data = &instance.shared.data;
+    match job {
+        StoreJob::Erase { has_diverged: true, disk } => {
+            storage.apply_everything(disk)?;
+            if let Some(path) = diverged::keep_aside(instance.disk()?, data)? {
+                instance.shared.report(ClusterEvent::KeptAside(path));
+            }
+        }
+        StoreJob::FinishSnapshot { .. } => diverged::name_lost_streams(instance.disk()?, data)?,
+        _ => {}
     }
     let result = storage.store_job(job)?;
     if !matches!(result, JobResult::Installed) {
         instance.shared.publish_files(&*instance.disk()?)?;
     }
     Ok(result)
-}
-
-/// Writes the store to `diverged-TIME.backup`, because it may hold acknowledged data that no other
-/// member has. If this fails, nothing is erased.
-fn back_up_diverged_store(instance: &MemberInstance) -> Result<()> {
-    let Some(files) = ServerFiles::shared_in(&*instance.disk()?)? else { return Ok(()) };
-    let data = &instance.shared.data;
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let path = data.join(format!("diverged-{}.backup", now.as_millis()));
-    let backup = Backup::start(instance.disk()?, &files)?;
-    let write = || {
-        // Every try uses one temporary name, so that it removes what a crash left of the last.
-        let replacement = Replacement::begin(&data.join("diverged.backup"))?;
-        for piece in backup {
-            replacement.file().write_all(&piece)?;
-        }
-        replacement.finish_as(&path)
-    };
-    write().map_err(|error| {
-        StoreError::io(
-            format_args!("keep this member's diverged data as {}", path.display()),
-            error,
-        )
-    })?;
-    instance.shared.report(ClusterEvent::KeptAside(path));
-    Ok(())
 }
 
 fn next_chunk(

@@ -240,6 +240,19 @@ impl Sim {
         self.world.cluster.witness.put(RolePage::default());
     }
 
+    /// The role log is restored from a backup that ends with the page `old`.
+    pub fn restore_role_log(&mut self, old: &Role) {
+        let cluster = &mut self.world.cluster;
+        cluster.is_log_restored = true;
+        cluster.restored_from = old.position();
+        cluster.witness.put(old.page());
+    }
+
+    /// Whether the in-sync set may still be wrong because of [`Sim::restore_role_log`].
+    pub fn is_role_log_restored(&self) -> bool {
+        self.world.cluster.is_log_restored
+    }
+
     pub(crate) fn sabotage_cluster(&mut self, sabotage: Sabotage) {
         self.world.cluster.witness.ignores_the_tail = sabotage == Sabotage::LogIgnoresTail;
         for member in self.members().iter() {

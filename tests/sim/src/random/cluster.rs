@@ -3,12 +3,14 @@
 //!
 //! Members crash, freeze, lose disks and are parted from each other and from the role log (the
 //! register of who holds the lease and who is in sync), while clients write at any member that
-//! takes itself for the coordinator. No fault takes the last in-sync disk, so the scenario panics
-//! if anything that was acknowledged is lost. The order of the random draws defines what a seed
-//! does.
+//! takes itself for the coordinator. The role log is also restored from backups. No fault takes the
+//! last in-sync disk, so the scenario panics if anything that was acknowledged is lost. The order
+//! of the random draws defines what a seed does.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
+use tidepost_replicator::Role;
 use tidepost_replicator::member::Request;
 
 use super::workload::{STREAMS, Workload};
@@ -35,6 +37,8 @@ struct Scenario {
     min_in_sync: usize,
     /// The time until which a request to remove a member may still reach the role log.
     removing_until: Duration,
+    /// The last page of a backup of the role log.
+    log_backup: Option<Role>,
 }
 
 /// Runs one seed to its end, and gives the simulation as it was left.
@@ -52,6 +56,7 @@ pub fn random_cluster(seed: u64, sabotage: Option<Sabotage>) -> Sim {
         lease,
         min_in_sync,
         removing_until,
+        log_backup: None,
     };
     scenario.set_up(sabotage);
     let fault_chance = scenario.pick(&[0.05, 0.15, 0.3]);
@@ -66,6 +71,7 @@ pub fn random_cluster(seed: u64, sabotage: Option<Sabotage>) -> Sim {
         if scenario.rng.u8(..3) == 0 {
             scenario.mend();
         }
+        scenario.back_up_role_log();
     }
     scenario.sim.heal_cluster();
     scenario.sim.dissolve_cluster();
@@ -174,7 +180,7 @@ impl Scenario {
         let member = self.victim();
         let other = self.pick(&self.others(member));
         let state = self.pick(&[PathState::Swallowing, PathState::Refusing]);
-        match self.rng.u8(..24) {
+        match self.rng.u8(..28) {
             0..3 => self.sim.power_cut(member),
             3 => self.sim.kill(member),
             4 => {
@@ -216,6 +222,7 @@ impl Scenario {
                     self.sim.unmark_member(member);
                 }
             }
+            24..28 => self.restore_role_log(),
             // The remaining moves are requests to the member, which it cannot take while frozen.
             _ if self.sim.is_frozen(member) => {}
             19 => self.sim.stop_member(member),
@@ -230,7 +237,7 @@ impl Scenario {
                 } else {
                     self.sim.admission(other)
                 };
-                if !is_listed || self.rng.u8(..3) == 0 {
+                if !is_listed || (self.rng.u8(..3) == 0 && !self.sim.is_role_log_restored()) {
                     self.removing_until = self.sim.now() + Duration::from_secs(20);
                     self.sim.begin_asking(member, request);
                 }
@@ -238,17 +245,57 @@ impl Scenario {
         }
     }
 
+    /// Whether every write waits for a majority of the members, as the role log now stands.
+    fn has_majority(&self) -> bool {
+        let role = self.sim.role();
+        let copies = self.min_in_sync.min(role.charter().unwrap().in_sync.len());
+        role.roster().len() == self.members.len() && 2 * copies > self.members.len()
+    }
+
+    fn back_up_role_log(&mut self) {
+        if self.has_majority() && (self.log_backup.is_none() || self.rng.u8(..40) == 0) {
+            self.log_backup = Some(self.sim.role());
+        }
+    }
+
+    /// Restores the role log, if a majority holds every write. The members that are not in sync are
+    /// stopped for that, and sometimes all are.
+    fn restore_role_log(&mut self) {
+        let is_safe = self.has_majority()
+            && self.is_set_sound()
+            && self.sim.now() >= self.removing_until
+            && !self.sim.is_role_log_restored();
+        let Some(backup) = self.log_backup.clone().filter(|_| is_safe) else { return };
+        // If every disk that the backup names has been replaced, only a recovery by force goes on.
+        let disks = |role: &Role| role.charter().unwrap().in_sync.values().copied().collect();
+        if BTreeSet::is_disjoint(&disks(&backup), &disks(&self.sim.role())) {
+            return;
+        }
+        let in_sync = self.sim.in_sync();
+        let stops_all = self.rng.bool();
+        for member in self.members {
+            if stops_all || !in_sync.iter().any(|each| each == member) {
+                self.sim.power_cut(member);
+            }
+        }
+        self.sim.restore_role_log(&backup);
+    }
+
+    /// Whether every member that the role log lists as in sync runs, on the disk that it names.
+    fn is_set_sound(&self) -> bool {
+        let sound = self.sim.in_sync();
+        sound.len() == self.sim.role().charter().unwrap().in_sync.len()
+            && sound.iter().all(|each| self.sim.member_status(each).is_some())
+    }
+
     /// Whether the member's disk may be wiped: another disk stays in sync, whatever append is still
     /// on its way to the role log.
     fn can_lose(&self, member: &str) -> bool {
         let role = self.sim.role();
         let listed = &role.charter().unwrap().in_sync;
-        let sound = self.sim.in_sync();
-        let is_sound = |each: &str| {
-            self.sim.member_status(each).is_some() && sound.iter().any(|sound| sound == each)
-        };
         let may_shrink = self.min_in_sync == 1 || self.sim.now() < self.removing_until;
-        listed.keys().all(|each| is_sound(each.as_str()))
+        self.is_set_sound()
+            && !self.sim.is_role_log_restored()
             && (!listed.contains_key(&member.parse().unwrap()) || listed.len() > 1 && !may_shrink)
     }
 }

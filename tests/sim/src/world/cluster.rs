@@ -35,6 +35,13 @@ pub(crate) struct Cluster {
     pub(crate) newest_epoch: u64,
     /// Whether a test has made a disk lose something in a way that the role log cannot know of.
     pub(crate) has_old_disks: bool,
+    /// Whether the role log has been restored, and its in-sync set has not been seen to be true
+    /// since.
+    pub(crate) is_log_restored: bool,
+    /// The position of the page that was last restored.
+    pub(crate) restored_from: u64,
+    /// The epochs under which a coordinator has opened its server.
+    pub(crate) served_epochs: BTreeSet<u64>,
 }
 
 impl Cluster {
@@ -49,6 +56,9 @@ impl Cluster {
             cleared: BTreeMap::new(),
             newest_epoch: 0,
             has_old_disks: false,
+            is_log_restored: false,
+            restored_from: 0,
+            served_epochs: BTreeSet::new(),
         }
     }
 

@@ -53,21 +53,29 @@ impl World {
 
     /// Requires that each running member which the role log lists as in sync has the latest cleared
     /// entry.
-    pub(super) fn check_in_sync_set(&self) {
+    pub(super) fn check_in_sync_set(&mut self) {
         let (Some(last), Some(role)) = (self.last_cleared(), self.cluster.role()) else { return };
+        let mut is_proven = true;
         for (member, disk) in role.charter().into_iter().flat_map(|charter| &charter.in_sync) {
             let machine = self.servers[&member.as_str().parse().unwrap()].machine.as_ref().unwrap();
             let journal = machine.journal.as_ref().filter(|journal| journal.disk == *disk);
             // A member that is stopped or has a new disk is not checked. Nor is any member once a
             // test has rolled a disk back or damaged it, because the role log cannot know of that.
-            let holds =
-                journal.is_none_or(|journal| has(journal, last)) || self.cluster.has_old_disks;
+            let is_excused = self.cluster.has_old_disks || self.cluster.is_log_restored;
+            let holds = journal.is_none_or(|journal| has(journal, last)) || is_excused;
             promise!(1, holds, "{member} is in sync, and has not synced {last:?}: {journal:?}");
+            is_proven &= journal.is_some_and(|journal| has(journal, last));
         }
+        // A restored set is not waited for by a coordinator that has yet to read it.
+        let is_current = role.lease().is_some_and(|lease| lease.tenure == last.tenure)
+            && role.lease_position() > self.cluster.restored_from;
+        self.cluster.is_log_restored &= !(is_proven && is_current);
     }
 
     /// Requires that a new coordinator has the latest cleared entry.
     pub(super) fn check_takeover(&mut self, name: &ServerName, epoch: u64) {
+        let is_new = self.cluster.served_epochs.insert(epoch);
+        promise!(3, is_new, "{name} serves in epoch {epoch}, which has been used before");
         // A coordinator that opens under an older epoch has been replaced already, and can clear
         // nothing.
         if epoch > self.cluster.newest_epoch {

@@ -347,6 +347,64 @@ fn a_role_log_that_is_lost_is_written_again_by_the_coordinator_and_without_one_n
     assert_holds(sim, 0..2);
 }
 
+/// Has m3 miss the records from 1 to 9, stops all members, and restores a role log that lists m3
+/// as in sync. Meanwhile the role has changed hands this many times, and is m1's again.
+fn restore_the_log_behind(handovers: usize) -> Sim {
+    let mut sim = cluster();
+    // With no peer, nothing but the members can bring a write back.
+    sim.kill("south");
+    let old = sim.role();
+    sim.kill("m3");
+    for (from, to) in [("m1", "m2"), ("m2", "m1")].into_iter().cycle().take(handovers) {
+        sim.run_for(SECOND);
+        sim.ask_member(from, Request::HandOver(to.parse().ok())).unwrap();
+        sim.next_coordinator(from);
+    }
+    one_by_one(&mut sim, "m1", NOTES, numbered(1..10));
+    ["m1", "m2"].into_iter().for_each(|member| sim.power_cut(member));
+    sim.restore_role_log(&old);
+    sim
+}
+
+#[test]
+fn a_member_that_is_behind_claims_from_a_restored_role_log_and_gives_way_to_one_that_has_more() {
+    for (handovers, other) in [(0, "m1"), (0, "m2"), (4, "m1"), (4, "m2")] {
+        let mut sim = restore_the_log_behind(handovers);
+        sim.start("m3");
+        sim.run_for(3 * LEASE);
+        assert_eq!(state(&sim, "m3"), MemberState::TakingOver);
+        sim.start(other);
+        assert_eq!(sim.next_coordinator(""), other);
+        sim.append(other, NOTES, ["10"]);
+        sim.heal_cluster();
+        assert_eq!(MEMBERS.map(|member| sim.divergences(member)), [0; 3]);
+        assert_holds(sim, 0..11);
+    }
+}
+
+#[test]
+fn members_go_on_by_themselves_from_a_restored_role_log_that_ends_before_their_epoch() {
+    let mut sim = restore_the_log_behind(4);
+    ["m1", "m2"].into_iter().for_each(|member| sim.start(member));
+    sim.run_for(3 * LEASE);
+    let coordinator = sim.coordinator().unwrap();
+    sim.append(&coordinator, NOTES, ["10"]);
+    assert_holds(sim, 0..11);
+}
+
+#[test]
+fn a_running_coordinator_writes_a_restored_role_log_again_and_keeps_its_role() {
+    let mut sim = cluster();
+    let old = sim.role();
+    sim.ask_member("m1", Request::HandOver("m2".parse().ok())).unwrap();
+    sim.heal_cluster();
+    let lease = sim.role().lease().cloned();
+    sim.restore_role_log(&old);
+    sim.run_for(LEASE);
+    assert_eq!((sim.role().lease().cloned(), sim.ends("m2")), (lease, vec![]));
+    assert_holds(sim, 0..1);
+}
+
 #[test]
 fn a_handover_takes_no_lease_and_a_stop_hands_over() {
     let mut sim = cluster();

@@ -90,6 +90,13 @@ impl DiskState {
         self.cleared
     }
 
+    /// The last entry that is cleared, by the coordinator's word or because the journal shows it.
+    /// It is `None` while the store is not a whole copy.
+    pub(crate) fn last_known_cleared(&self) -> Option<LogId> {
+        let told = self.index().log_id(self.cleared).unwrap_or(self.applied?);
+        Some(told.max(self.index().last_shown_committed()))
+    }
+
     pub(crate) fn unapplied_bytes(&self) -> u64 {
         self.unapplied_bytes
     }

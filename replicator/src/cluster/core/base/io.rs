@@ -114,7 +114,7 @@ pub enum EndReason {
     Resigned,
     /// The server ended unasked, or the disk hangs. The next member should let others claim first.
     ServerFailed,
-    /// The named in-sync member holds acknowledged entries that this one lacks. The next member
+    /// The named member holds acknowledged entries that this one lacks. The next member
     /// must open its journal under a new disk id.
     RolledBack(MemberName),
     /// Writes waited for the named member, which runs and cannot be reached from here. The next

@@ -64,6 +64,13 @@ impl RoleLogClient {
         self.role.charter().filter(|charter| charter.key == self.cluster_key)
     }
 
+    /// Whether `found` shows that the log has been emptied or restored, and so has lost a renewal
+    /// that this member knows of. Its position tells less, since others may have appended since.
+    pub(crate) fn has_gone_back_to(&self, found: &Role) -> bool {
+        let is_own = found.charter().is_some_and(|charter| charter.key == self.cluster_key);
+        found.lease_position() < self.role.lease_position() && (is_own || found.position() == 0)
+    }
+
     /// The disk that the in-sync set lists for a member.
     pub(crate) fn in_sync_disk(&self, member: &MemberName) -> Option<DiskId> {
         self.charter()?.in_sync.get(member).copied()

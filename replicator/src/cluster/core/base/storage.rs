@@ -140,6 +140,14 @@ impl MemberStorage {
         Ok(JobResult::Journal(self.journal.state()))
     }
 
+    /// Applies all of the journal to a store that is about to be backed up and erased. The disk
+    /// first takes the id `disk`, since the last entry may never have been cleared.
+    pub fn apply_everything(&self, disk: DiskId) -> Result<()> {
+        self.journal.renew(disk)?;
+        self.journal.apply(u64::MAX)?;
+        Ok(())
+    }
+
     /// Runs a store job. After an error the storage must be opened again.
     pub fn store_job(&self, job: StoreJob) -> Result<JobResult> {
         match job {

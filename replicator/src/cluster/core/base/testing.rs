@@ -75,6 +75,7 @@ pub(crate) fn charter(in_sync: &[&str]) -> ClusterState {
         successor: None,
         forced_at: 0,
         has_untold_loss: false,
+        landmarks: Vec::new(),
     }
 }
 

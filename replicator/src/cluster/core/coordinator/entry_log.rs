@@ -23,8 +23,8 @@ const KEPT_ENTRIES: usize = 64;
 /// The in-memory end of the coordinator's journal.
 pub(super) struct EntryLog {
     tenure: Tenure,
-    /// The number of the tenure's first entry.
-    first: u64,
+    /// The last entry before this tenure's.
+    inherited: LogId,
     /// The entry before the oldest in memory. At the start it belongs to an earlier tenure.
     base: LogId,
     bodies: VecDeque<Bytes>,
@@ -35,18 +35,16 @@ pub(super) struct EntryLog {
 }
 
 impl EntryLog {
-    /// Starts the tenure with the entry `first_body`, after the journal's last entry `after`.
-    pub(super) fn new(tenure: Tenure, after: LogId, first_body: Bytes) -> Self {
-        let mut log = Self {
+    /// Starts the tenure after the journal's last entry `after`, with no entry of its own yet.
+    pub(super) fn new(tenure: Tenure, after: LogId) -> Self {
+        Self {
             tenure,
-            first: after.number + 1,
+            inherited: after,
             base: after,
             bodies: VecDeque::new(),
             bytes: 0,
             journalled: after.number,
-        };
-        log.push(first_body);
-        log
+        }
     }
 
     pub(super) fn tenure(&self) -> Tenure {
@@ -55,7 +53,17 @@ impl EntryLog {
 
     /// The number of the tenure's first entry.
     pub(super) fn first(&self) -> u64 {
-        self.first
+        self.inherited.number + 1
+    }
+
+    /// The last entry before this tenure's.
+    pub(super) fn inherited(&self) -> LogId {
+        self.inherited
+    }
+
+    /// Whether the tenure's first entry has been numbered.
+    pub(super) fn has_begun(&self) -> bool {
+        self.head() >= self.first()
     }
 
     /// The number of the last entry.
@@ -69,7 +77,7 @@ impl EntryLog {
             return self.base;
         }
         assert!(
-            (self.first..=self.head()).contains(&number),
+            (self.first()..=self.head()).contains(&number),
             "entry {number} is not of this tenure"
         );
         LogId { tenure: self.tenure, number }
@@ -137,8 +145,8 @@ mod tests {
 
     /// A log of epoch 2 that follows entry 5 of epoch 1. The body of each entry is its number.
     fn log_through(head: u8) -> EntryLog {
-        let mut log = EntryLog::new(tenure(2), log_id(1, 5), vec![6].into());
-        for number in 7..=head {
+        let mut log = EntryLog::new(tenure(2), log_id(1, 5));
+        for number in 6..=head {
             log.push(vec![number].into());
         }
         log

@@ -156,10 +156,8 @@ impl LeaseKeeper {
         self.next_read = env.now + env.tick();
         let (tail, role) = log.finish_read(out, answer)?;
         let is_ours = role.lease().is_some_and(|lease| lease.tenure == self.tenure);
-        // The log is empty, or has gone back to an earlier page of this tenure. Every page since
-        // this member's claim is known here, so such a log can be written again.
-        let has_lost_pages =
-            role.position() < log.role().position() && (is_ours || role.position() == 0);
+        // Every page that counts is known here, so a log that has gone back can be written again.
+        let has_lost_pages = log.has_gone_back_to(&role);
         let mut finding = None;
         if has_lost_pages {
             if self.found_lost_at.is_none() {

@@ -12,9 +12,9 @@ use std::time::Duration;
 
 use tidepost_wire::{DiskId, Entries, MemberDisk, MemberFrame, MemberName, RosterEntry, Tenure};
 
-use super::alignment::{Alignment, Facts, align};
+use super::alignment::{Alignment, Facts, Takeover, align};
 use super::entry_log::EntryLog;
-use crate::api::{MemberLink, MemberStatus};
+use crate::api::{ClusterEvent, MemberLink, MemberStatus};
 use crate::cluster::core::base::{
     Action, DiskState, Effects, EndReason, Env, JournalJob, RoleLogClient, SnapshotRead,
 };
@@ -37,6 +37,14 @@ pub(super) struct Progress {
     pub(super) disk: DiskId,
     /// The number of the last entry that the disk has synced.
     pub(super) synced: u64,
+}
+
+/// Why the coordinator must hand the role to a standby.
+pub(super) struct Yield {
+    /// The disk that holds the entries which the coordinator lacks.
+    pub(super) disk: DiskId,
+    /// The reason with which the coordinator then ends.
+    pub(super) reason: EndReason,
 }
 
 /// The link's connection.
@@ -114,9 +122,12 @@ pub(super) struct StandbyLink {
     followed_at: Option<Duration>,
     /// Why the last connection or dial ended, for the status.
     last_error: Option<String>,
-    /// Set if the standby is in sync and holds entries that the coordinator may have lost. The
-    /// coordinator must then hand the role to it, and end for this reason.
-    must_yield: Option<EndReason>,
+    /// Set if the standby holds entries that may have been acknowledged, and the coordinator lacks.
+    must_yield: Option<Yield>,
+    /// Whether the standby has been brought into line in this tenure, or that has begun.
+    has_voted: bool,
+    /// Whether the standby has had to give up cleared entries, and no operator had forced that.
+    has_diverged: bool,
 }
 
 impl StandbyLink {
@@ -133,6 +144,8 @@ impl StandbyLink {
             followed_at: None,
             last_error: None,
             must_yield: None,
+            has_voted: false,
+            has_diverged: false,
         }
     }
 
@@ -163,8 +176,12 @@ impl StandbyLink {
         self.followed_at
     }
 
-    pub(super) fn must_yield(&self) -> Option<&EndReason> {
+    pub(super) fn must_yield(&self) -> Option<&Yield> {
         self.must_yield.as_ref()
+    }
+
+    pub(super) fn has_voted(&self) -> bool {
+        self.has_voted
     }
 
     pub(super) fn is_dialling(&self) -> bool {
@@ -277,19 +294,30 @@ impl StandbyLink {
         theirs: &MemberDisk,
     ) {
         let Some(id) = self.connection() else { return };
+        let takeover = if disk.cleared() >= entries.first() {
+            Takeover::Done
+        } else if entries.has_begun() {
+            Takeover::Clearing
+        } else {
+            Takeover::Electing
+        };
         let facts = Facts {
             is_standby_in_sync: log.in_sync_disk(&self.name) == Some(theirs.disk),
             forced_at: log.charter().map_or(0, |charter| charter.forced_at),
-            may_have_lost_tail: disk.may_have_lost_tail() && disk.cleared() < entries.first(),
+            landmarks: log.charter().map_or(&[], |charter| &charter.landmarks),
+            cleared: disk.last_known_cleared().unwrap_or_default(),
+            takeover,
+            may_have_lost_tail: disk.may_have_lost_tail(),
         };
         self.silent_at = env.now + env.silence_timeout();
         let stage = match align(&entries.index(disk), theirs, &facts) {
             Alignment::StandbyIsAhead => {
-                self.must_yield = Some(EndReason::Resigned);
+                self.must_yield = Some(Yield { disk: theirs.disk, reason: EndReason::Resigned });
                 return;
             }
             Alignment::CoordinatorRolledBack => {
-                self.must_yield = Some(EndReason::RolledBack(self.name.clone()));
+                let reason = EndReason::RolledBack(self.name.clone());
+                self.must_yield = Some(Yield { disk: theirs.disk, reason });
                 return;
             }
             Alignment::Resume { after } => {
@@ -306,6 +334,10 @@ impl StandbyLink {
                 })
             }
             Alignment::Snapshot { has_diverged } => {
+                if has_diverged && theirs.epochs.head().tenure.epoch > facts.forced_at {
+                    self.has_diverged = true;
+                    out.report(ClusterEvent::Diverged(self.name.clone()));
+                }
                 self.progress = None;
                 self.needs_after = disk.applied_number();
                 out.send(id, MemberFrame::Rebuild { has_diverged });
@@ -313,6 +345,7 @@ impl StandbyLink {
             }
         };
         self.connection = Connection::Up { id, stage, heartbeat_at: env.now };
+        self.has_voted = true;
         self.stalled_at = None;
         self.last_error = None;
     }
@@ -491,6 +524,7 @@ impl StandbyLink {
         });
         status.lag = self.progress.map(|progress| head - progress.synced);
         status.silent_for = self.heard_at.map(|heard_at| now - heard_at);
+        status.has_diverged = self.has_diverged;
         status.last_error = self.last_error.clone();
     }
 }

@@ -13,8 +13,8 @@ use tidepost_queues::Needed;
 use tidepost_wire::{DiskId, MemberName};
 
 use super::entry_log::EntryLog;
-use super::link::StandbyLink;
-use crate::cluster::core::base::{DiskState, Effects, EndReason, Env};
+use super::link::{StandbyLink, Yield};
+use crate::cluster::core::base::{DiskState, Effects, Env};
 use crate::cluster::lease::Role;
 use crate::server::core::ConnectionId;
 
@@ -61,10 +61,14 @@ impl StandbyLinks {
         }
     }
 
-    /// A standby that must become the coordinator, because it holds entries that this member may
-    /// have lost, and the reason with which this member then ends.
-    pub(super) fn better_claimant(&self) -> Option<(MemberName, EndReason)> {
-        self.iter().find_map(|(name, link)| Some((name.clone(), link.must_yield()?.clone())))
+    /// A standby that must become the coordinator, because it holds entries that this member lacks.
+    pub(super) fn better_claimant(&self) -> Option<(&MemberName, &Yield)> {
+        self.iter().find_map(|(name, link)| Some((name, link.must_yield()?)))
+    }
+
+    /// How many standbys have promised to follow this tenure, and hold nothing that must be kept.
+    pub(super) fn votes(&self) -> usize {
+        self.0.values().filter(|link| link.has_voted()).count()
     }
 
     /// Drops the links whose roster entry has changed or gone, and makes those that are missing.
@@ -116,7 +120,7 @@ pub(super) mod testing {
 
     /// A log of epoch 2 with the entries from 6 through `head`.
     pub(in super::super) fn entry_log(head: u64) -> EntryLog {
-        let mut entries = EntryLog::new(tenure(2), log_id(1, 5), Bytes::new());
+        let mut entries = EntryLog::new(tenure(2), log_id(1, 5));
         while entries.head() < head {
             entries.push(Bytes::new());
         }

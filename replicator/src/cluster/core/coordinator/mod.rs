@@ -27,11 +27,12 @@ mod server;
 use std::time::Duration;
 
 use tidepost_queues::{Loss, Transaction};
-use tidepost_wire::{ClusterState, MemberName, RoleChange, Tenure};
+use tidepost_wire::{ClusterState, LogId, MemberName, RoleChange, Tenure};
 
 use self::entry_log::EntryLog;
 use self::in_sync::InSyncTracker;
 use self::lease::{LeaseKeeper, ReadFinding};
+use self::link::Yield;
 use self::links::StandbyLinks;
 use self::resignation::Resignation;
 use self::roster::RosterChange;
@@ -49,6 +50,9 @@ const DISK_TIMEOUT: Duration = Duration::from_secs(30);
 /// A coordinator whose lease has run out pauses for this long before it steps down. Load may only
 /// have delayed its renewals, and it goes on if one is confirmed before anyone claims the role.
 const LAPSE_GRACE: Duration = Duration::from_secs(5);
+
+/// The most landmarks in a page. Each takeover adds two.
+const LANDMARKS: usize = 32;
 
 /// The state that only the coordinator has. It lasts for one tenure.
 pub(super) struct Coordinator {
@@ -294,9 +298,11 @@ impl Coordinator {
         self.lease.note_echoes(self.in_sync.followed_at(env, &self.links));
         self.expire_requests(env.now, out);
         if self.resignation.is_none()
-            && let Some((successor, reason)) = self.links.better_claimant()
+            && let Some((successor, Yield { disk, reason })) = self.links.better_claimant()
         {
-            self.begin_resignation(out, Resignation::outclassed(env.now, successor, reason));
+            let resignation =
+                Resignation::overtaken(env.now, successor.clone(), *disk, reason.clone());
+            self.begin_resignation(out, resignation);
         }
         if self.resignation.is_none()
             && let Some(challenger) = self.blocking_challenger(env, log)
@@ -307,6 +313,7 @@ impl Coordinator {
         if self.entries.is_none() && disk.is_idle() {
             self.take_over(env, disk, log, out);
         }
+        self.finish_election(env, log);
         self.replicate(env, disk, log, out);
         self.write_role_log(env, disk, log, out);
         self.lease.poll(env.now, log, out);
@@ -333,8 +340,8 @@ impl Coordinator {
         }
     }
 
-    /// Syncs the promise to this tenure, and at the next call numbers the tenure's first entry. The
-    /// jobs that the member began as a standby must have finished.
+    /// Syncs the promise to this tenure, and at the next call lets the links begin. The jobs that
+    /// the member began as a standby must have finished.
     fn take_over(
         &mut self,
         env: Env<'_>,
@@ -349,15 +356,23 @@ impl Coordinator {
         } else if disk.promised() < self.tenure {
             disk.start_journal_job(env.now, out, JournalJob::Promise(self.tenure));
         } else {
-            // The first entry is empty, unless it must tell the server that a forced recovery lost
-            // data.
-            let has_untold_loss = log.charter().is_some_and(|charter| charter.has_untold_loss);
-            let rows = if has_untold_loss { Loss::Forced.as_rows() } else { Default::default() };
-            self.entries = Some(EntryLog::new(
-                self.tenure,
-                disk.head(),
-                Transaction::of_rows(rows).to_entry(),
-            ));
+            self.entries = Some(EntryLog::new(self.tenure, disk.head()));
+        }
+    }
+
+    /// Numbers the tenure's first entry, once as many members have been compared as a write needs.
+    /// If those are a majority, one of them has every cleared entry, whatever the role log says.
+    fn finish_election(&mut self, env: Env<'_>, log: &RoleLogClient) {
+        let Some(entries) = self.entries.as_mut().filter(|entries| !entries.has_begun()) else {
+            return;
+        };
+        let Some(charter) = log.charter() else { return };
+        let needed = env.settings.min_in_sync.min(charter.in_sync.len());
+        if self.resignation.is_none() && self.links.votes() + 1 >= needed {
+            // The entry is empty, unless it must tell the server that a forced recovery lost data.
+            let rows =
+                if charter.has_untold_loss { Loss::Forced.as_rows() } else { Default::default() };
+            entries.push(Transaction::of_rows(rows).to_entry());
         }
     }
 
@@ -370,8 +385,9 @@ impl Coordinator {
         log: &RoleLogClient,
         out: &mut Effects,
     ) {
-        // A process that was frozen must not act on the acks that it finds waiting.
-        let may_clear = env.now < self.expires_at(env);
+        // A process that was frozen must not act on the acks that it finds waiting. Nor may one
+        // that gives way clear anything that its successor lacks.
+        let may_clear = env.now < self.expires_at(env) && self.links.better_claimant().is_none();
         let Some(entries) = &mut self.entries else { return };
         self.links.match_roster(env, log.role(), out);
         self.in_sync.choose_joiners(env.now, log, &self.links, entries);
@@ -403,14 +419,16 @@ impl Coordinator {
             return;
         }
         let Some(old) = log.charter() else { return };
-        let is_first_cleared =
-            self.entries.as_ref().is_some_and(|entries| disk.cleared() >= entries.first());
+        let established = self.entries.as_ref().filter(|entries| disk.cleared() >= entries.first());
         let mut charter = ClusterState {
             in_sync: self.in_sync.next_set(env, &self.links, &old.in_sync, disk.cleared()),
             successor: None,
-            has_untold_loss: old.has_untold_loss && !is_first_cleared,
+            has_untold_loss: old.has_untold_loss && established.is_none(),
             ..old.clone()
         };
+        if let Some(entries) = established {
+            add_landmarks(&mut charter.landmarks, entries);
+        }
         if let Some(change) = &self.roster_change {
             change.amend_charter(&mut charter);
         }
@@ -463,5 +481,17 @@ impl Coordinator {
                 member.lag = Some(0);
             }
         }
+    }
+}
+
+/// Records the entries on either side of this takeover, unless that has been done.
+fn add_landmarks(landmarks: &mut Vec<LogId>, entries: &EntryLog) {
+    let first = LogId { tenure: entries.tenure(), number: entries.first() };
+    if landmarks.last() != Some(&first) {
+        // A history that has been given up leaves no landmarks.
+        landmarks
+            .retain(|each| each.number < first.number && !each.contradicts(entries.inherited()));
+        landmarks.extend([entries.inherited(), first]);
+        landmarks.drain(..landmarks.len().saturating_sub(LANDMARKS));
     }
 }

@@ -9,7 +9,7 @@
 
 use std::time::Duration;
 
-use tidepost_wire::{ClusterState, MemberName};
+use tidepost_wire::{ClusterState, DiskId, MemberName};
 
 use super::links::StandbyLinks;
 use crate::cluster::core::base::{Action, Effects, EndReason, Env, RoleLogClient};
@@ -50,6 +50,8 @@ pub(super) struct Resignation {
     /// The operator's request, if there was one.
     ticket: Option<Ticket>,
     successor: Option<MemberName>,
+    /// The successor's disk, if the in-sync set may not name it yet.
+    successors_disk: Option<DiskId>,
     /// Whether this member leaves the in-sync set, so that the successor's writes do not wait for
     /// it.
     leaves_in_sync_set: bool,
@@ -64,8 +66,17 @@ impl Resignation {
         Self { ticket: Some(ticket), ..Self::outclassed(now, successor, EndReason::Resigned) }
     }
 
-    /// A handover to a standby that is better placed: it holds entries which this member may have
-    /// lost, or this member is cut off.
+    /// A handover to a standby whose `disk` holds entries that this member lacks.
+    pub(super) fn overtaken(
+        now: Duration,
+        successor: MemberName,
+        disk: DiskId,
+        reason: EndReason,
+    ) -> Self {
+        Self { successors_disk: Some(disk), ..Self::outclassed(now, successor, reason) }
+    }
+
+    /// A handover to an in-sync standby that is better placed.
     pub(super) fn outclassed(now: Duration, successor: MemberName, reason: EndReason) -> Self {
         Self { leaves_in_sync_set: false, ..Self::departing(now, Some(successor), reason) }
     }
@@ -78,13 +89,21 @@ impl Resignation {
         reason: EndReason,
     ) -> Self {
         let leaves_in_sync_set = successor.is_some();
-        Self { ticket: None, successor, leaves_in_sync_set, reason, deadline: now + TIMEOUT }
+        Self {
+            ticket: None,
+            successor,
+            successors_disk: None,
+            leaves_in_sync_set,
+            reason,
+            deadline: now + TIMEOUT,
+        }
     }
 
     /// Writes the handover into the page that releases the lease. `charter` is the part of that
     /// page with the successor and the in-sync set.
     pub(super) fn amend_charter(&self, env: Env<'_>, charter: &mut ClusterState) {
         charter.successor = self.successor.clone();
+        charter.in_sync.extend(self.successor.clone().zip(self.successors_disk));
         if self.leaves_in_sync_set && charter.in_sync.len() > env.settings.min_in_sync {
             charter.in_sync.remove(env.me());
         }

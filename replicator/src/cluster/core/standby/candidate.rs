@@ -57,6 +57,8 @@ pub(super) struct Candidate {
     unheard_renewals: u32,
     /// When the first page of this process since `lease_seen_at` was confirmed, if one has been.
     probed_at: Option<Duration>,
+    /// Whether the last change to the lease that was read was a step forward.
+    has_lease_advanced: bool,
     next_read: Duration,
     /// The page that the log has not answered.
     sent: Option<SentPage>,
@@ -74,6 +76,7 @@ impl Candidate {
             lease_seen_at: env.now,
             unheard_renewals: 0,
             probed_at: None,
+            has_lease_advanced: false,
             next_read: env.now,
             sent: None,
         }
@@ -94,6 +97,7 @@ impl Candidate {
             if role.lease_position() != log.role().lease_position() {
                 self.restart_lease(env.now);
                 self.unheard_renewals = self.unheard_renewals.saturating_add(1);
+                self.has_lease_advanced = log.charter().is_some() && !log.has_gone_back_to(&role);
             }
             if role.holder() != log.role().holder() {
                 self.unheard_renewals = 0;
@@ -203,6 +207,21 @@ impl Candidate {
         Some(role.amended([RoleChange::Lease(Some(lease)), RoleChange::Charter(charter)]))
     }
 
+    /// The page that moves a restored log past the epoch that this disk has promised, so that no
+    /// epoch is given out twice.
+    ///
+    /// That lets members claim from a set which may be wrong. It is safe if every takeover must
+    /// hear a majority, and there is nothing left to protect if the log is being claimed from
+    /// already.
+    fn leap(&self, env: Env<'_>, disk: &DiskState, log: &RoleLogClient) -> Option<Role> {
+        let role = log.role();
+        let promised = disk.promised().epoch;
+        let voters = env.settings.min_in_sync.min(log.charter()?.in_sync.len());
+        let hears_majority = voters >= 2 && 2 * voters > role.roster().len();
+        let is_due = role.position() < promised && (hears_majority || self.has_lease_advanced);
+        (is_due && !self.is_passive).then(|| role.clone().advanced_to(promised).amended([]))
+    }
+
     /// A probe or a challenge, if one is due. `is_eligible` says whether this member could claim.
     fn probe_or_challenge(
         &self,
@@ -244,8 +263,8 @@ impl Candidate {
         self.twins.twin()
     }
 
-    /// Starts the next call to the log, if one is due: a registration, else a claim, else a probe
-    /// or a challenge, else a read.
+    /// Starts the next call to the log, if one is due: a registration, else a claim, else a leap,
+    /// a probe or a challenge, else a read.
     pub(super) fn work(
         &mut self,
         env: Env<'_>,
@@ -267,7 +286,9 @@ impl Candidate {
         if page.is_none() && is_our_turn {
             page = self.claim(env, log);
         } else if page.is_none() {
-            page = self.probe_or_challenge(env, log, is_eligible);
+            page = self
+                .leap(env, disk, log)
+                .or_else(|| self.probe_or_challenge(env, log, is_eligible));
         }
         if let Some(page) = page
             && log.knows_tail()

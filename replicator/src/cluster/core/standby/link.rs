@@ -172,8 +172,7 @@ impl CoordinatorLink {
             return;
         }
         let index = disk.index().clone();
-        let committed =
-            disk.applied().map(|applied| index.log_id(disk.cleared()).unwrap_or(applied));
+        let committed = disk.last_known_cleared();
         out.send(
             self.connection,
             MemberFrame::Follow(MemberDisk { disk: disk.id(), epochs: index, committed }),

@@ -149,7 +149,8 @@ impl EntryReceiver {
         // The link's tenure counts too, because its promise may not be synced yet.
         let newest =
             self.link.as_ref().map_or(disk.promised(), |link| link.tenure().max(disk.promised()));
-        (tenure < newest).then_some(MemberFrame::Outranked(newest))
+        // A role log that has been restored may give an epoch out a second time.
+        (tenure.epoch <= newest.epoch && tenure != newest).then_some(MemberFrame::Outranked(newest))
     }
 
     /// Replaces the link, and tells the old coordinator if it has been superseded.

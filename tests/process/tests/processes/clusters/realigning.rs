@@ -137,6 +137,53 @@ fn after_a_recovery_by_force_a_diverged_member_keeps_what_it_held_and_realigns()
     kept.run(&["cluster", "status"]).expect(1, "no member of a cluster");
 }
 
+/// A cluster in which c lacks the record 2, and whose witness has been rolled back to a time when c
+/// was in sync. All members are stopped.
+fn restore_the_witness(witness: &mut Witness, min_in_sync: u32) -> Cluster {
+    let cluster = Cluster::of(3, &witness.roles, LONG);
+    cluster[0].edit_config(|text| {
+        let limits = format!("[cluster]\nmin_in_sync = {min_in_sync}\n");
+        text.replace("[cluster]\n", &limits)
+    });
+    cluster[0].ok(&["token", "add", "any-change-reloads"]);
+    cluster[0].ok(&["append", "other", "--create", "0"]);
+    witness.server.stop();
+    let old = witness.server.snapshot();
+    witness.server.start(&[]);
+    let cluster = lose_all_in_sync(cluster, |_| ());
+    witness.server.stop();
+    witness.server.roll_back(&old);
+    witness.server.start(&[]);
+    cluster
+}
+
+#[test]
+fn after_a_restore_of_the_role_log_the_member_that_was_behind_gives_way() {
+    let mut witness = Witness::start();
+    let mut cluster = restore_the_witness(&mut witness, 2);
+    cluster[2].start(&[]);
+    cluster[2].wait_for_log("has claimed the role");
+    cluster[0].start(&[]);
+    cluster.append("3");
+    cluster.wait_for_in_sync(&["a", "c"]);
+    assert_eq!(cluster.read_at(2), "1\n2\n3\n");
+    assert_eq!(diverged_backups(&cluster[0]), [""; 0]);
+}
+
+#[test]
+fn writes_that_a_lone_member_has_overwritten_after_a_restore_of_the_role_log_are_named() {
+    let mut witness = Witness::start();
+    let mut cluster = restore_the_witness(&mut witness, 1);
+    cluster[2].start(&[]);
+    cluster.append("3");
+    cluster[1].start(&[]);
+    cluster[2].wait_for_finding("error", &["the member b held acknowledged writes"]);
+    cluster[1].wait_for_finding("warning", &["records of notes@north that", "data/diverged-"]);
+    let kept = vacant("kept");
+    kept.ok(&["restore", &diverged_backups(&cluster[1])[0]]);
+    assert_eq!(kept.ok(&["read", NOTES]), "1\n2\n");
+}
+
 #[test]
 fn a_recovery_by_force_takes_back_what_a_peer_still_holds() {
     let (witness, mut south) = (Witness::start(), init("south"));
