@@ -45,7 +45,7 @@ pub use {
     base::limits,
     base::lineage::{KeyHistory, Lineage},
     cluster::epoch_index::{EpochIndex, LogId, Tenure},
-    cluster::member::{Entries, MEMBER_PROTOCOLS, MemberDisk, MemberFrame},
+    cluster::member::{Entries, MEMBER_PROTOCOLS, MemberDisk, MemberFrame, SnapshotId},
     cluster::role::{ClusterState, DiskId, Lease, RoleChange, RoleRecord},
     data::applied::{AppliedRun, Placement, ResumePoint},
     data::batch::{Authorship, Batch, BatchHeader},

@@ -59,6 +59,10 @@ pub struct MemberDisk {
     pub committed: Option<LogId>,
 }
 
+/// The random id of one snapshot of a coordinator's store.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct SnapshotId(pub u64);
+
 /// One frame between members.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum MemberFrame {
@@ -93,7 +97,8 @@ pub enum MemberFrame {
     Ack {
         /// The last entry that came on this connection and is synced, or 0.
         synced: u64,
-        /// The number of chunks of the present snapshot that the member has stored.
+        /// The number of chunks of the present snapshot that came on this connection and are
+        /// stored.
         chunks: u64,
         /// The clock of the last heartbeat that the member received.
         clock_us: Option<u64>,
@@ -119,6 +124,9 @@ pub enum MemberFrame {
         /// The server's admin token file.
         admin_token: Bytes,
     },
+    /// A place in a snapshot. The coordinator sends this after `Rebuild`, to give the snapshot its
+    /// id. A member that holds part of one sends it before `Follow`, and may then be sent the rest.
+    SnapshotAt { id: SnapshotId, chunks: u64 },
 }
 
 impl MemberFrame {

@@ -83,5 +83,6 @@ fn frames() -> Vec<MemberFrame> {
             server_key: "key".into(),
             admin_token: "token".into(),
         },
+        MemberFrame::SnapshotAt { id: tidepost_wire::SnapshotId(107), chunks: 99 },
     ]
 }

@@ -54,9 +54,7 @@ impl Channels {
     }
 
     fn close(&mut self, connection: ConnectionId) {
-        if self.connections.remove(&connection).is_some() {
-            self.workers.drop_snapshot(connection);
-        }
+        self.connections.remove(&connection);
     }
 }
 
@@ -262,9 +260,8 @@ impl MemberInstance {
             }
             Action::Journal(job) => channels.workers.run_journal_job(instance, job),
             Action::Store(job) => channels.workers.run_store_job(instance, job),
-            Action::ReadSnapshot(connection) => {
-                channels.workers.read_snapshot(instance, connection)
-            }
+            Action::ReadSnapshot(id) => channels.workers.read_snapshot(instance, id),
+            Action::DropSnapshot(id) => channels.workers.drop_snapshot(id),
             Action::Serve { epoch } => self.offer_term(channels, epoch),
             Action::Cleared(log_id) => {
                 if let Some(cleared) = &channels.cleared {

@@ -11,13 +11,12 @@ use std::collections::hash_map::Entry;
 use std::sync::{Arc, mpsc};
 
 use tidepost_queues::{LocalDisk, Result, Snapshot, StoreError};
-use tidepost_wire::encode;
+use tidepost_wire::{SnapshotId, encode};
 
 use super::diverged;
 use super::instance::MemberInstance;
 use crate::api::ClusterEvent;
 use crate::cluster::core::{Input, JobResult, JournalJob, MemberStorage, SnapshotRead, StoreJob};
-use crate::server::core::ConnectionId;
 use crate::server::runtime::{catch_database_panic, spawn};
 
 /// A token that is held by everything that may touch an instance's disk. The next instance starts
@@ -51,8 +50,8 @@ struct OutgoingSnapshot {
     _disk: Arc<LocalDisk>,
 }
 
-/// The snapshots that are being read, by the connection that each is sent on.
-type Snapshots = HashMap<ConnectionId, OutgoingSnapshot>;
+/// The snapshots that are being read, by their ids.
+type Snapshots = HashMap<SnapshotId, OutgoingSnapshot>;
 /// A job for a thread that owns the state `S`.
 type Job<S> = Box<dyn FnOnce(&mut S) + Send>;
 
@@ -85,23 +84,23 @@ impl DiskWorkers {
         }));
     }
 
-    /// Reads the next chunk of the snapshot for `connection`, which the first call takes.
-    pub(super) fn read_snapshot(&self, instance: Arc<MemberInstance>, connection: ConnectionId) {
+    /// Reads the next chunk of a snapshot, which the first call takes.
+    pub(super) fn read_snapshot(&self, instance: Arc<MemberInstance>, id: SnapshotId) {
         let job = move |snapshots: &mut Snapshots| {
-            let read = next_chunk(&instance, snapshots, connection)
+            let read = next_chunk(&instance, snapshots, id)
                 .unwrap_or_else(|error| SnapshotRead::Unreadable(error.to_string()));
             if !matches!(read, SnapshotRead::Chunk(_)) {
-                snapshots.remove(&connection);
+                snapshots.remove(&id);
             }
-            instance.handle(Input::JobDone(JobResult::SnapshotChunk(connection, read)));
+            instance.handle(Input::JobDone(JobResult::SnapshotChunk(id, read)));
         };
         let _ = self.snapshots.send(Box::new(job));
     }
 
-    /// Releases the snapshot of a connection that has ended, if it has one.
-    pub(super) fn drop_snapshot(&self, connection: ConnectionId) {
+    /// Releases a snapshot, if it is open.
+    pub(super) fn drop_snapshot(&self, id: SnapshotId) {
         let _ = self.snapshots.send(Box::new(move |snapshots| {
-            snapshots.remove(&connection);
+            snapshots.remove(&id);
         }));
     }
 }
@@ -159,9 +158,9 @@ fn store_job(
 fn next_chunk(
     instance: &MemberInstance,
     snapshots: &mut Snapshots,
-    connection: ConnectionId,
+    id: SnapshotId,
 ) -> Result<SnapshotRead> {
-    let snapshot = match snapshots.entry(connection) {
+    let snapshot = match snapshots.entry(id) {
         Entry::Occupied(begun) => begun.into_mut(),
         Entry::Vacant(vacant) => {
             let disk = instance.disk()?;

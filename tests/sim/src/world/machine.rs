@@ -18,7 +18,7 @@ use tidepost_replicator::member::{
 };
 use tidepost_replicator::protocol::{self, ConnectionId};
 use tidepost_replicator::{Event, MemberSettings};
-use tidepost_wire::{MemberFrame, MemberName, ServerName, encode};
+use tidepost_wire::{MemberFrame, MemberName, ServerName, SnapshotId, encode};
 
 use super::witness::LogCall;
 use super::{Crash, Task, World, Writing, expect_sound};
@@ -60,7 +60,7 @@ pub(crate) struct MemberInstance {
     journal_job: Option<JournalJob>,
     /// The job on the store that is under way. It is done when its task comes due.
     store_job: Option<StoreJob>,
-    snapshots: BTreeMap<ConnectionId, Snapshot>,
+    snapshots: BTreeMap<SnapshotId, Snapshot>,
     /// The epoch (like a term in Raft) under which its server is open, or 0 if it has not served.
     pub(crate) epoch: u64,
 }
@@ -247,9 +247,9 @@ impl World {
                 frame.write_to(&mut bytes);
                 self.send(end, &bytes);
             }
-            Action::Close(end) => {
-                self.drop_snapshot(name, end);
-                self.close(end);
+            Action::Close(end) => self.close(end),
+            Action::DropSnapshot(id) => {
+                self.instance(name).snapshots.remove(&id);
             }
             Action::ReadLog => self.call_log(name, LogCall::Read),
             Action::AppendLog(tail, page) => self.call_log(name, LogCall::Append(tail, page)),
@@ -268,12 +268,12 @@ impl World {
                 );
                 self.schedule_for_member(name, disk_time, MemberTask::Store);
             }
-            Action::ReadSnapshot(end) => {
-                let part = self.next_chunk(name, end);
+            Action::ReadSnapshot(id) => {
+                let part = self.next_chunk(name, id);
                 self.schedule_for_member(
                     name,
                     disk_time,
-                    MemberTask::Input(Input::JobDone(JobResult::SnapshotChunk(end, part))),
+                    MemberTask::Input(Input::JobDone(JobResult::SnapshotChunk(id, part))),
                 );
             }
             Action::Serve { epoch } => {
@@ -301,15 +301,15 @@ impl World {
         }
     }
 
-    /// Reads the next chunk of the snapshot for this connection, which is taken at the first read.
-    fn next_chunk(&mut self, name: &ServerName, end: ConnectionId) -> SnapshotRead {
+    /// Reads the next chunk of a snapshot, which is taken at the first read.
+    fn next_chunk(&mut self, name: &ServerName, id: SnapshotId) -> SnapshotRead {
         let storage = self.servers[name].disk.storage();
         let snapshots = &mut self.instance(name).snapshots;
         let mut snapshot =
-            snapshots.remove(&end).unwrap_or_else(|| expect_sound(name, Snapshot::of(storage)));
+            snapshots.remove(&id).unwrap_or_else(|| expect_sound(name, Snapshot::of(storage)));
         match snapshot.next_chunk() {
             Ok(Some(chunk)) => {
-                snapshots.insert(end, snapshot);
+                snapshots.insert(id, snapshot);
                 SnapshotRead::Chunk(encode(&chunk))
             }
             Ok(None) => {
@@ -320,13 +320,6 @@ impl World {
                 SnapshotRead::Unreadable(error.to_string())
             }
             Err(error) => expect_sound(name, Err(error)),
-        }
-    }
-
-    /// Drops the snapshot of a connection that has ended, if it has one.
-    pub(super) fn drop_snapshot(&mut self, name: &ServerName, end: ConnectionId) {
-        if let Some(instance) = &mut self.machine(name).instance {
-            instance.snapshots.remove(&end);
         }
     }
 

@@ -527,7 +527,6 @@ impl World {
                 let connection = end;
                 let cause = "the connection was closed".into();
                 if self.cluster.connections.contains(&end) {
-                    self.drop_snapshot(name, end);
                     self.member_input(
                         name,
                         Some(member::Input::Disconnected { connection, cause }),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tidepost_replicator::member::{EndReason, Request};
 use tidepost_replicator::protocol::Reply;
 use tidepost_replicator::{ClusterEvent, Event, MemberSettings, MemberState};
-use tidepost_sim::{PathState, Sim, WITNESS, append};
+use tidepost_sim::{PathState, Sim, WITNESS, append, noise};
 use tidepost_wire::MemberName;
 
 use crate::{MS, SECOND, count, numbered, one_by_one, pair};
@@ -295,6 +295,29 @@ fn a_member_that_is_behind_replays_the_journal_unless_that_has_passed_its_cap() 
         );
         assert_holds(sim, 0..100);
     }
+}
+
+#[test]
+fn a_snapshot_resumes_over_a_link_that_is_cut_long_before_it_could_finish() {
+    let mut sim = cluster();
+    sim.wipe_member("m3");
+    for seed in 0..10 {
+        sim.append("m1", "bulk@north", [noise(seed, 100_000)]);
+    }
+    let begun =
+        |sim: &Sim| count(sim, "m3", |event| *event == Event::Cluster(ClusterEvent::Rebuilding));
+    let before = begun(&sim);
+    // The snapshot needs 10 s of this link.
+    sim.path("m1", "m3").bytes_per_s = 100_000;
+    sim.start("m3");
+    for record in numbered(1..16) {
+        sim.run_for(2 * SECOND);
+        sim.cut("m1", "m3", PathState::Open);
+        sim.append("m1", NOTES, [record]);
+    }
+    assert_eq!(begun(&sim) - before, 1);
+    assert_eq!(state(&sim, "m3"), MemberState::Standby);
+    assert_holds(sim, 0..16);
 }
 
 #[test]

@@ -10,7 +10,7 @@
 use std::time::Duration;
 
 use tidepost_queues::{JournalState, Needed};
-use tidepost_wire::{DiskId, EpochIndex, LogId, Tenure};
+use tidepost_wire::{DiskId, EpochIndex, LogId, SnapshotId, Tenure};
 
 use super::effects::Effects;
 use super::env::Env;
@@ -20,11 +20,20 @@ use super::storage::{JobResult, JournalJob, StorageState, StoreJob};
 /// The least time between two trims of the journal.
 const TRIM_EVERY: Duration = Duration::from_millis(250);
 
+/// How much of one snapshot a store holds.
+#[derive(Clone, Copy)]
+pub(crate) struct SnapshotPlace {
+    pub(crate) id: SnapshotId,
+    pub(crate) chunks: u64,
+}
+
 /// The member's disk, as of the last job that finished.
 pub(crate) struct DiskState {
     journal: JournalState,
     /// The last entry in the store, or `None` while the store is not a whole copy.
     applied: Option<LogId>,
+    /// The part of a snapshot that this process has put into the store, while that is not whole.
+    snapshot: Option<SnapshotPlace>,
     /// The entries through this number are known to be cleared, and the journal has synced them.
     cleared: u64,
     /// The number of the journal's last entry when this member started.
@@ -45,6 +54,7 @@ impl DiskState {
             head_at_start: storage.journal.outline.head().number,
             journal: storage.journal,
             applied: storage.applied,
+            snapshot: None,
             unapplied_bytes: 0,
             journal_busy_since: None,
             is_store_busy: false,
@@ -83,6 +93,15 @@ impl DiskState {
     /// The number of the last entry in the store, or 0 while the store is not a whole copy.
     pub(crate) fn applied_number(&self) -> u64 {
         self.applied.map_or(0, |applied| applied.number)
+    }
+
+    pub(crate) fn snapshot(&self) -> Option<SnapshotPlace> {
+        self.snapshot
+    }
+
+    /// Records which snapshot the store has just been emptied for.
+    pub(crate) fn begin_snapshot(&mut self, id: SnapshotId) {
+        self.snapshot = Some(SnapshotPlace { id, chunks: 0 });
     }
 
     /// The number of the last entry that is known to be cleared.
@@ -210,8 +229,14 @@ impl DiskState {
                 self.unapplied_bytes =
                     if is_level { 0 } else { self.unapplied_bytes.saturating_sub(*bytes) };
             }
-            JobResult::Installed => self.is_store_busy = false,
+            JobResult::Installed => {
+                self.is_store_busy = false;
+                if let Some(snapshot) = &mut self.snapshot {
+                    snapshot.chunks += 1;
+                }
+            }
             JobResult::Reset(storage) => {
+                self.snapshot = None;
                 self.journal = storage.journal.clone();
                 self.applied = storage.applied;
                 self.cleared = self.applied_number();

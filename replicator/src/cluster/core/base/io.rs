@@ -9,7 +9,7 @@
 //! *page*, which restates all three.
 
 use bytes::Bytes;
-use tidepost_wire::{LogId, MemberFrame, MemberName, RolePage, RosterEntry};
+use tidepost_wire::{LogId, MemberFrame, MemberName, RolePage, RosterEntry, SnapshotId};
 
 use super::storage::{JobResult, JournalJob, StoreJob};
 use crate::api::ClusterEvent;
@@ -84,10 +84,11 @@ pub enum Action {
     Journal(JournalJob),
     /// Runs a job on the store. At most one store job is under way.
     Store(StoreJob),
-    /// Reads the next chunk of the store's snapshot for this connection. The driver takes the
-    /// snapshot at the first such action, and drops it when the connection ends. The answer is
-    /// [`JobResult::SnapshotChunk`].
-    ReadSnapshot(ConnectionId),
+    /// Reads the next chunk of a snapshot of the store, which the driver takes at the first such
+    /// action. The answer is [`JobResult::SnapshotChunk`].
+    ReadSnapshot(SnapshotId),
+    /// Lets go of a snapshot, if it has been taken and not read to its end.
+    DropSnapshot(SnapshotId),
     /// Opens the server on the store. From now on only the server writes to the store.
     Serve {
         epoch: u64,

@@ -20,7 +20,7 @@ mod storage;
 #[cfg(test)]
 pub(super) mod testing;
 
-pub(super) use self::disk::DiskState;
+pub(super) use self::disk::{DiskState, SnapshotPlace};
 pub(super) use self::effects::Effects;
 pub(super) use self::env::Env;
 pub use self::io::{Action, EndReason, Input, Request};

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tidepost_queues::{Journal, JournalState, Needed, Result, ServerFiles, Storage, StoreError};
-use tidepost_wire::{DiskId, Entries, LogId, Tenure, decode};
+use tidepost_wire::{DiskId, Entries, LogId, SnapshotId, Tenure, decode};
 
 use crate::server::core::ConnectionId;
 
@@ -69,8 +69,8 @@ pub enum JobResult {
     Installed,
     /// The disk's state after an erasure, a finished snapshot or a new disk id.
     Reset(StorageState),
-    /// What was read of the snapshot for the standby on this connection.
-    SnapshotChunk(ConnectionId, SnapshotRead),
+    /// What was read of this snapshot.
+    SnapshotChunk(SnapshotId, SnapshotRead),
 }
 
 /// One step of reading a snapshot of the coordinator's store.

@@ -10,13 +10,17 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use tidepost_wire::{DiskId, Entries, MemberDisk, MemberFrame, MemberName, RosterEntry, Tenure};
+use tidepost_wire::{
+    DiskId, Entries, MemberDisk, MemberFrame, MemberName, RosterEntry, SnapshotId, Tenure,
+};
 
 use super::alignment::{Alignment, Facts, Takeover, align};
 use super::entry_log::EntryLog;
+use super::transfer::Transfer;
 use crate::api::{ClusterEvent, MemberLink, MemberStatus};
 use crate::cluster::core::base::{
-    Action, DiskState, Effects, EndReason, Env, JournalJob, RoleLogClient, SnapshotRead,
+    Action, DiskState, Effects, EndReason, Env, JournalJob, RoleLogClient, SnapshotPlace,
+    SnapshotRead,
 };
 use crate::server::core::ConnectionId;
 
@@ -24,8 +28,6 @@ use crate::server::core::ConnectionId;
 const WINDOW_BYTES: u64 = 32 << 20;
 /// No more entries are sent to a standby while this many batches are unacked.
 const WINDOW_BATCHES: usize = 1024;
-/// The most chunks of a snapshot that a standby may have been sent and not have stored.
-const WINDOW_CHUNKS: u64 = 8;
 /// A standby whose connection has ended gets this long to come back, before it counts as failed.
 const RECONNECT_GRACE: Duration = Duration::from_millis(300);
 /// A standby that answers, but syncs none of what it was sent, counts as failed after this long.
@@ -58,19 +60,9 @@ enum Connection {
 enum Stage {
     /// The coordinator waits to hear what the standby's disk holds.
     Handshake,
-    Snapshot(SnapshotWindow),
+    /// The link's transfer is being sent.
+    Snapshot,
     Entries(EntryWindow),
-}
-
-/// The flow control of a snapshot.
-#[derive(Default)]
-struct SnapshotWindow {
-    /// The number of chunks that have been sent.
-    sent: u64,
-    /// The number of chunks that the standby has stored.
-    stored: u64,
-    /// Whether the next chunk is being read from the store.
-    is_reading: bool,
 }
 
 /// The flow control of entries.
@@ -108,6 +100,10 @@ pub(super) struct StandbyLink {
     /// How far the standby has synced. It is `None` until the standby's journal is in line, and
     /// again during a snapshot.
     progress: Option<Progress>,
+    /// The snapshot that the standby has yet to report as whole.
+    transfer: Option<Transfer>,
+    /// How much of a snapshot the standby has said that it holds, in this handshake.
+    reported_place: Option<SnapshotPlace>,
     /// The journal keeps the entries after this number for the standby, as far as its cap allows.
     needs_after: u64,
     /// When the standby counts as failed, unless it acks before.
@@ -137,6 +133,8 @@ impl StandbyLink {
             entry,
             connection: Connection::Down { dial_at: env.now },
             progress: None,
+            transfer: None,
+            reported_place: None,
             needs_after: 0,
             silent_at: env.now + env.silence_timeout(),
             stalled_at: None,
@@ -157,9 +155,29 @@ impl StandbyLink {
         self.needs_after
     }
 
-    /// Whether the standby is connected, and so is being sent what it lacks.
+    /// Whether the standby is being sent what it lacks: it is connected, or a snapshot waits for
+    /// it.
     pub(super) fn is_receiving(&self) -> bool {
-        self.stage().is_some()
+        self.stage().is_some() || self.transfer.is_some()
+    }
+
+    /// The snapshot that is being sent.
+    pub(super) fn snapshot(&self) -> Option<SnapshotId> {
+        self.transfer.as_ref().map(Transfer::id)
+    }
+
+    fn drop_transfer(&mut self, out: &mut Effects) {
+        if let Some(transfer) = self.transfer.take() {
+            transfer.close(out);
+        }
+    }
+
+    /// Ends the link for good.
+    pub(super) fn close(mut self, out: &mut Effects) {
+        self.drop_transfer(out);
+        if let Some(connection) = self.connection() {
+            out.close(connection);
+        }
     }
 
     /// Whether the standby is connected, and has been heard within the silence timeout.
@@ -217,7 +235,7 @@ impl StandbyLink {
     pub(super) fn has_failed(&self, now: Duration, disk: DiskId) -> bool {
         now >= self.silent_at
             || self.stalled_at.is_some_and(|stalled_at| now >= stalled_at)
-            || matches!(self.stage(), Some(Stage::Snapshot(_)))
+            || matches!(self.stage(), Some(Stage::Snapshot))
             || self.progress.is_some_and(|progress| progress.disk != disk)
     }
 
@@ -241,6 +259,7 @@ impl StandbyLink {
         );
         self.connection = Connection::Up { id, stage: Stage::Handshake, heartbeat_at: env.now };
         self.heard_at = Some(env.now);
+        self.reported_place = None;
     }
 
     /// Ends the connection or the dial, and dials again after a tick.
@@ -265,6 +284,9 @@ impl StandbyLink {
     ) {
         for frame in frames {
             match (frame, self.stage()) {
+                (MemberFrame::SnapshotAt { id, chunks }, Some(Stage::Handshake)) => {
+                    self.reported_place = Some(SnapshotPlace { id, chunks });
+                }
                 (MemberFrame::Follow(theirs), Some(Stage::Handshake)) => {
                     self.realign(env, disk, log, entries, out, &theirs);
                 }
@@ -325,6 +347,7 @@ impl StandbyLink {
                     after <= entries.head(),
                     "a standby resumes from an entry that the coordinator has"
                 );
+                self.drop_transfer(out);
                 self.progress = Some(Progress { disk: theirs.disk, synced: after });
                 self.needs_after = after;
                 Stage::Entries(EntryWindow {
@@ -339,9 +362,15 @@ impl StandbyLink {
                     out.report(ClusterEvent::Diverged(self.name.clone()));
                 }
                 self.progress = None;
-                self.needs_after = disk.applied_number();
-                out.send(id, MemberFrame::Rebuild { has_diverged });
-                Stage::Snapshot(SnapshotWindow::default())
+                let resumable = self.transfer.as_mut().zip(self.reported_place.take());
+                if !resumable.is_some_and(|(transfer, place)| transfer.resume(place)) {
+                    self.drop_transfer(out);
+                    self.needs_after = disk.applied_number();
+                    let mut transfer = Transfer::new(env.now, snapshot_id(entries.tenure(), id));
+                    transfer.begin(out, id, has_diverged);
+                    self.transfer = Some(transfer);
+                }
+                Stage::Snapshot
             }
         };
         self.connection = Connection::Up { id, stage, heartbeat_at: env.now };
@@ -356,7 +385,11 @@ impl StandbyLink {
         self.followed_at = self.followed_at.max(clock_us.map(Duration::from_micros));
         let Connection::Up { stage, .. } = &mut self.connection else { return };
         match stage {
-            Stage::Snapshot(window) => window.stored = stored_chunks,
+            Stage::Snapshot => {
+                if let Some(transfer) = &mut self.transfer {
+                    transfer.acked(stored_chunks);
+                }
+            }
             Stage::Entries(window) => {
                 self.silent_at = env.now + env.silence_timeout();
                 if let Some(progress) = &mut self.progress
@@ -382,22 +415,21 @@ impl StandbyLink {
         }
     }
 
-    /// Sends what was read of the snapshot. After its end, the standby reports its disk again.
+    /// Takes in what was read of the link's snapshot.
     pub(super) fn snapshot_read(&mut self, env: Env<'_>, out: &mut Effects, read: SnapshotRead) {
-        let Connection::Up { id, stage, .. } = &mut self.connection else { return };
-        let Stage::Snapshot(window) = stage else { return };
+        let Some(transfer) = &mut self.transfer else { return };
         match read {
-            SnapshotRead::Chunk(bytes) => {
-                window.sent += 1;
-                window.is_reading = false;
-                out.send(*id, MemberFrame::Chunk(bytes));
-            }
-            SnapshotRead::End(log_id) => {
-                *stage = Stage::Handshake;
-                out.send(*id, MemberFrame::Rebuilt(log_id));
-            }
+            SnapshotRead::Chunk(bytes) => transfer.chunk_read(bytes),
+            SnapshotRead::End(log_id) => transfer.end_read(log_id),
             SnapshotRead::Unreadable(why) => {
-                self.disconnect(env, out, format!("its snapshot could not be read here: {why}"));
+                self.drop_transfer(out);
+                if !self.is_dialling() {
+                    self.disconnect(
+                        env,
+                        out,
+                        format!("its snapshot could not be read here: {why}"),
+                    );
+                }
             }
         }
     }
@@ -423,6 +455,10 @@ impl StandbyLink {
         out: &mut Effects,
         spare: u64,
     ) {
+        let is_unused = self.connection().is_none();
+        if is_unused && self.transfer.as_ref().is_some_and(|each| each.has_expired(env.now)) {
+            self.drop_transfer(out);
+        }
         let dead_after = 2 * env.silence_timeout();
         let is_dead = self.heard_at.is_some_and(|heard_at| env.now >= heard_at + dead_after);
         match &mut self.connection {
@@ -445,12 +481,11 @@ impl StandbyLink {
                     (Stage::Entries(_), Some(progress)) => progress.synced.min(disk.cleared()),
                     _ => 0,
                 };
-                if let Stage::Snapshot(window) = stage
-                    && !window.is_reading
-                    && window.sent < window.stored + WINDOW_CHUNKS
+                // After the snapshot's end, the standby reports its disk again.
+                if let (Stage::Snapshot, Some(transfer)) = (&stage, &mut self.transfer)
+                    && transfer.send(env.now, out, id)
                 {
-                    window.is_reading = true;
-                    out.push(Action::ReadSnapshot(id));
+                    *stage = Stage::Handshake;
                 }
                 let has_sent_entries = self.fill_entry_window(env, disk, entries, out);
                 if has_sent_entries || is_heartbeat_due {
@@ -518,7 +553,7 @@ impl StandbyLink {
     pub(super) fn describe(&self, now: Duration, head: u64, status: &mut MemberStatus) {
         status.link = Some(match self.stage() {
             None => MemberLink::Down,
-            Some(Stage::Snapshot(_)) => MemberLink::Rebuilding,
+            Some(Stage::Snapshot) => MemberLink::Rebuilding,
             Some(_) if self.live_progress(now).is_some() => MemberLink::Up,
             Some(_) => MemberLink::Stalled,
         });
@@ -527,4 +562,10 @@ impl StandbyLink {
         status.has_diverged = self.has_diverged;
         status.last_error = self.last_error.clone();
     }
+}
+
+/// The id of a snapshot that begins on this connection. The tenure's random number sets it apart
+/// from other coordinators', and a connection begins another only after the standby has all of one.
+fn snapshot_id(tenure: Tenure, connection: ConnectionId) -> SnapshotId {
+    SnapshotId(tenure.run.wrapping_add(connection.0))
 }

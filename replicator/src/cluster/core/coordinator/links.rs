@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tidepost_queues::Needed;
-use tidepost_wire::{DiskId, MemberName};
+use tidepost_wire::{DiskId, MemberName, SnapshotId};
 
 use super::entry_log::EntryLog;
 use super::link::{StandbyLink, Yield};
@@ -39,6 +39,11 @@ impl StandbyLinks {
     /// The link that uses this connection.
     pub(super) fn on(&mut self, connection: ConnectionId) -> Option<&mut StandbyLink> {
         self.0.values_mut().find(|link| link.connection() == Some(connection))
+    }
+
+    /// The link that sends this snapshot.
+    pub(super) fn sending(&mut self, snapshot: SnapshotId) -> Option<&mut StandbyLink> {
+        self.0.values_mut().find(|link| link.snapshot() == Some(snapshot))
     }
 
     /// The last entry that this disk of the member is known to have synced in this tenure, or 0.
@@ -75,9 +80,7 @@ impl StandbyLinks {
     pub(super) fn match_roster(&mut self, env: Env<'_>, role: &Role, out: &mut Effects) {
         for (_, link) in self.0.extract_if(.., |name, link| role.entry(name) != Some(link.entry()))
         {
-            if let Some(connection) = link.connection() {
-                out.close(connection);
-            }
+            link.close(out);
         }
         for name in role.roster() {
             if name != env.me()

@@ -8,6 +8,7 @@
 //!
 //! - `entry_log`, `server`: the newest entries in memory, and the server's transaction in flight.
 //! - `links`, `link`, `alignment`: the connection to each standby, and where its journal resumes.
+//! - `transfer`: the full copy for a standby whose journal cannot resume.
 //! - `in_sync`: which standbys a write waits for.
 //! - `lease`, `resignation`, `roster`: keeping the lease, giving it up, and changing the members.
 //!
@@ -23,6 +24,7 @@ mod links;
 mod resignation;
 mod roster;
 mod server;
+mod transfer;
 
 use std::time::Duration;
 
@@ -153,8 +155,8 @@ impl Coordinator {
                     link.disconnect(env, out, "the entries that it needs are damaged here".into());
                 }
             }
-            Input::JobDone(JobResult::SnapshotChunk(connection, read)) => {
-                if let Some(link) = self.links.on(connection) {
+            Input::JobDone(JobResult::SnapshotChunk(snapshot, read)) => {
+                if let Some(link) = self.links.sending(snapshot) {
                     link.snapshot_read(env, out, read);
                 }
             }

@@ -14,7 +14,9 @@ use fastrand::Rng;
 use tidepost_wire::{DiskId, MemberDisk, MemberFrame, MemberName, Tenure};
 
 use crate::api::ClusterEvent;
-use crate::cluster::core::base::{DiskState, Effects, Env, JobResult, JournalJob, StoreJob};
+use crate::cluster::core::base::{
+    DiskState, Effects, Env, JobResult, JournalJob, SnapshotPlace, StoreJob,
+};
 use crate::server::core::ConnectionId;
 
 /// No more entries are taken while this many bytes wait to be applied, so that a takeover is quick.
@@ -41,7 +43,7 @@ pub(super) struct CoordinatorLink {
     syncing: Option<u64>,
     /// The number of the last entry that came on this connection and is synced, or 0.
     synced: u64,
-    /// How many chunks of the present snapshot are in the store.
+    /// How many chunks of the present snapshot came on this connection and are in the store.
     stored_chunks: u64,
     /// The coordinator's clock in its last heartbeat, which every ack echoes.
     clock_us: Option<u64>,
@@ -142,6 +144,13 @@ impl CoordinatorLink {
             self.promise_and_report(env.now, disk, out);
         }
         if self.has_reported_disk {
+            // This follows `Rebuild`, so it waits until the store has been emptied.
+            let is_name = |frame: &mut _| matches!(frame, MemberFrame::SnapshotAt { .. });
+            if disk.is_idle()
+                && let Some(MemberFrame::SnapshotAt { id, .. }) = self.inbox.pop_front_if(is_name)
+            {
+                disk.begin_snapshot(id);
+            }
             match self.inbox.front() {
                 Some(MemberFrame::Entries(_)) => self.append_entries(env.now, disk, out)?,
                 Some(_) if disk.is_idle() => self.take_snapshot_frame(disk, out, rng)?,
@@ -171,6 +180,9 @@ impl CoordinatorLink {
             disk.start_journal_job(now, out, JournalJob::Promise(self.tenure));
             return;
         }
+        if let Some(SnapshotPlace { id, chunks }) = disk.snapshot() {
+            out.send(self.connection, MemberFrame::SnapshotAt { id, chunks });
+        }
         let index = disk.index().clone();
         let committed = disk.last_known_cleared();
         out.send(
@@ -192,12 +204,12 @@ impl CoordinatorLink {
             Some(MemberFrame::Rebuild { has_diverged }) => {
                 out.report(ClusterEvent::Rebuilding);
                 self.synced = 0;
-                self.stored_chunks = 0;
                 StoreJob::Erase { disk: DiskId(rng.u64(..)), has_diverged }
             }
             Some(MemberFrame::Chunk(chunk)) if !is_store_whole => StoreJob::Install(chunk),
             Some(MemberFrame::Rebuilt(log_id)) if !is_store_whole => {
                 self.has_reported_disk = false;
+                self.stored_chunks = 0;
                 StoreJob::FinishSnapshot { disk: DiskId(rng.u64(..)), log_id }
             }
             _ => return Err(ProtocolViolation),
