@@ -35,7 +35,7 @@ pub use backup::{
     Backup, BackupError, BackupOutline, BackupReader, BackupRest, BackupSummary, ServerFiles,
 };
 pub use base::address::{Address, Arena, Purpose};
-pub use base::disk::Disk;
+pub use base::disk::{Disk, Suspect};
 pub use base::error::{Result, StoreError, unless_damaged};
 pub use base::files::{File, FileName, FileSize, Files, PAGE_BYTES};
 pub use base::filesystem;
@@ -45,6 +45,7 @@ pub use base::snapshot::SnapshotChunk;
 pub use base::space::DiskSpace;
 pub use base::tally::Tally;
 pub use base::transaction::{Payload, Released, RowChanges, Transaction};
+pub use check::payloads::{PayloadCheck, PayloadCursor, PayloadScan};
 pub use check::references::referenced_payloads;
 pub use check::scrub::{Flaw, ScrubCursor};
 pub use check::verify::{Fault, Verified};

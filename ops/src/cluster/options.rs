@@ -65,6 +65,7 @@ pub(super) fn member_settings(config: &Config, entry: RosterEntry) -> Result<Mem
     settings.lease = cluster.lease;
     settings.min_in_sync = cluster.min_in_sync as usize;
     settings.journal_bytes = cluster.journal_bytes;
+    settings.scrub_every = config.node.scrub_every;
     Ok(settings)
 }
 

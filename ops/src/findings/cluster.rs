@@ -63,6 +63,10 @@ pub(super) fn describe(cause: &ClusterCause) -> String {
             "the member {member} held acknowledged writes that the cluster lacks, as after a \
              restore of the role log, and has kept them aside"
         ),
+        ClusterCause::Damaged { payloads } => format!(
+            "this member's copy is damaged in {payloads} of its stored batches, and no other \
+             member has replaced those yet"
+        ),
         ClusterCause::SingleCopy => "there is only one copy of what is acknowledged, so the \
                                      cluster does not survive the loss of this machine"
             .into(),
@@ -83,6 +87,9 @@ fn clause(remedy: &ClusterRemedy, cause: &ClusterCause) -> Clause {
         ClusterRemedy::Wait => match cause {
             ClusterCause::NoCoordinator { lease } => {
                 step(format!("a member takes over once the lease of {} has run out", age(*lease)))
+            }
+            ClusterCause::Damaged { .. } => {
+                step("see that all members run, since it mends itself from any that has them")
             }
             ClusterCause::Rebuilding => step(
                 "nothing while it runs: the coordinator sends one, and it then enters the in-sync \
@@ -107,6 +114,7 @@ fn clause(remedy: &ClusterRemedy, cause: &ClusterCause) -> Clause {
             "look at the kernel's log and the free space; it keeps trying, and realigns once \
              writes work",
         ),
+        ClusterRemedy::Repair => step("if none has, `tidepost verify` says what to repair"),
         ClusterRemedy::StartMembers { members } => start_members(members, cause),
         ClusterRemedy::RemoveMember { member } => {
             let command = format!("`tidepost cluster remove {member}`");

@@ -40,6 +40,15 @@ pub(super) fn log(event: &ClusterEvent, admits: impl Fn(&'static str) -> bool) {
         ClusterEvent::Diverged(member) if admits("diverged") => {
             error!(%member, "{member} keeps aside acknowledged writes that the cluster lacks");
         }
+        ClusterEvent::Damaged(payload) if admits("member damaged") => {
+            warn!("{payload} is damaged at this member, which asks the others for it");
+        }
+        ClusterEvent::Mended(payload) if admits("member mended") => {
+            info!("{payload} has been mended from another member");
+        }
+        ClusterEvent::ScrubFailed(cause) if admits("member scrub") => {
+            warn!("this member could not check or mend its data, and will try again: {cause}");
+        }
         ClusterEvent::Rebuilt if admits("rebuilt") => {
             info!("this member has a whole copy of the data")
         }

@@ -12,6 +12,14 @@ use super::address::Address;
 use super::error::Result;
 use super::transaction::Transaction;
 
+/// A payload that a reader has found damaged, or that was released under it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Suspect {
+    pub(crate) start: Address,
+    pub(crate) length: u32,
+    pub(crate) crc: u32,
+}
+
 /// Rows and payloads. All that a reader sees is synced.
 pub trait Disk: Send + Sync {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>>;
@@ -25,6 +33,10 @@ pub trait Disk: Send + Sync {
 
     /// The file and the offset at which a payload is stored, in words for an operator.
     fn describe(&self, start: Address) -> String;
+
+    /// Notes that a payload with this checksum could not be read, so that a cluster's member can
+    /// fetch it from another.
+    fn suspect(&self, _payload: Suspect) {}
 
     /// Stores and syncs all of a transaction or none of it. After an error no other may be written.
     fn commit(&self, transaction: &Transaction) -> Result<()>;

@@ -21,34 +21,60 @@ use crate::tables::origin::outbox::SentBatch;
 use crate::tables::receipts::ranges::ReceiptRange;
 use crate::tables::recovery::progress::Staged;
 
+/// What a row refers to.
+pub(super) enum Reference {
+    /// A payload, with what it is stored for.
+    Payload(Extent, Purpose),
+    /// A payload that is known to be damaged, and has been written off.
+    WrittenOff(Extent, Purpose),
+    /// A section of the archive, and through it the payloads that it does not hold itself.
+    Section(Section),
+}
+
+/// What a row refers to, if anything.
+pub(super) fn reference(key: &[u8], value: &[u8]) -> Result<Option<Reference>> {
+    let is = |table: Table| key.first() == Some(&(table as u8));
+    let history = |extent| Some(Reference::Payload(extent, Purpose::History));
+    Ok(if is(Table::HostFifo) {
+        history(HostEntry::from_row(key, value)?.payload)
+    } else if is(Table::Staged) {
+        history(Staged::from_row(key, value)?.entry.payload)
+    } else if is(Table::FollowerFifo) {
+        history(decode_row::<InboundRun>(key, value)?.run.payload)
+    } else if is(Table::History) {
+        decode_row::<IndexRow>(key, value)?.entry.and_then(|entry| history(entry.run.payload))
+    } else if is(Table::Aside) {
+        history(decode_row::<StoredRun>(key, value)?.payload)
+    } else if is(Table::Sections) {
+        Some(Reference::Section(decode_row(key, value)?))
+    } else if is(Table::RetiredReceipts) || is(Table::FoldedReceipts) {
+        history(decode_row::<ReceiptRange>(key, value)?.extent)
+    } else if is(Table::Sent) {
+        let sent: SentBatch = decode_row(key, value)?;
+        let kind = if sent.keeps_payload { Reference::WrittenOff } else { Reference::Payload };
+        Some(kind(sent.payload, Purpose::Sent))
+    } else if is(Table::Dead) {
+        let letter: DeadLetter = decode_row(key, value)?;
+        let is_sound = letter.payload().is_some();
+        let kind = if is_sound { Reference::Payload } else { Reference::WrittenOff };
+        Some(kind(letter.extent(), Purpose::DeadLetters))
+    } else if is(Table::RelayItems) {
+        Some(Reference::Payload(decode_row::<RelayItem>(key, value)?.payload, Purpose::Relayed))
+    } else {
+        None
+    })
+}
+
 /// The addresses of the payloads to which a row refers, each with what it is stored for.
 pub fn referenced_payloads(key: &[u8], value: &[u8]) -> Result<Vec<(Range<Address>, Purpose)>> {
-    let is = |table: Table| key.first() == Some(&(table as u8));
-    let one = |extent: Extent, purpose| vec![(extent.range(), purpose)];
-    Ok(if is(Table::HostFifo) {
-        one(HostEntry::from_row(key, value)?.payload, Purpose::History)
-    } else if is(Table::Staged) {
-        one(Staged::from_row(key, value)?.entry.payload, Purpose::History)
-    } else if is(Table::FollowerFifo) {
-        one(decode_row::<InboundRun>(key, value)?.run.payload, Purpose::History)
-    } else if is(Table::History) {
-        let entry = decode_row::<IndexRow>(key, value)?.entry;
-        entry.map(|entry| one(entry.run.payload, Purpose::History)).unwrap_or_default()
-    } else if is(Table::Aside) {
-        one(decode_row::<StoredRun>(key, value)?.payload, Purpose::History)
-    } else if is(Table::Sections) {
-        let section: Section = decode_row(key, value)?;
-        let ranges = section.outside().chain([section.extent.range()]);
-        ranges.map(|range| (range, Purpose::History)).collect()
-    } else if is(Table::RetiredReceipts) || is(Table::FoldedReceipts) {
-        one(decode_row::<ReceiptRange>(key, value)?.extent, Purpose::History)
-    } else if is(Table::Sent) {
-        one(decode_row::<SentBatch>(key, value)?.payload, Purpose::Sent)
-    } else if is(Table::Dead) {
-        one(decode_row::<DeadLetter>(key, value)?.extent(), Purpose::DeadLetters)
-    } else if is(Table::RelayItems) {
-        one(decode_row::<RelayItem>(key, value)?.payload, Purpose::Relayed)
-    } else {
-        Vec::new()
+    Ok(match reference(key, value)? {
+        Some(Reference::Payload(extent, purpose) | Reference::WrittenOff(extent, purpose)) => {
+            vec![(extent.range(), purpose)]
+        }
+        Some(Reference::Section(section)) => {
+            let ranges = section.outside().chain([section.extent.range()]);
+            ranges.map(|range| (range, Purpose::History)).collect()
+        }
+        None => Vec::new(),
     })
 }

@@ -16,6 +16,7 @@ use tidepost_wire::ServerName;
 use super::rows::Rows;
 use super::store::Store;
 use crate::base::address::{Address, Arena, Purpose, length_of};
+use crate::base::disk::Suspect;
 use crate::base::error::{Result, StoreError, unless_damaged};
 use crate::base::transaction::{Payload, Released};
 
@@ -110,6 +111,11 @@ impl Extent {
         self.length.into()
     }
 
+    /// Whether these are the payload's bytes.
+    pub(crate) fn matches(&self, bytes: &[u8]) -> bool {
+        bytes.len() as u64 == self.length() && crc32fast::hash(bytes) == self.crc
+    }
+
     /// The addresses of the payload's bytes.
     pub(crate) fn range(&self) -> Range<Address> {
         self.start.range(self.length())
@@ -122,6 +128,12 @@ impl Extent {
     }
 }
 
+impl From<Suspect> for Extent {
+    fn from(Suspect { start, length, crc }: Suspect) -> Self {
+        Self { start, length, crc }
+    }
+}
+
 impl fmt::Display for Extent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "the payload at byte {} of arena {}", self.start.offset, self.start.arena.0)
@@ -131,16 +143,19 @@ impl fmt::Display for Extent {
 impl Rows {
     /// Reads a payload, and fails as damaged if it is absent or does not match its checksum.
     pub fn payload(&self, extent: &Extent) -> Result<Bytes> {
-        let Extent { start, crc, .. } = *extent;
+        let Extent { start, length, crc } = *extent;
         let unwritten = self
             .pending()
             .find_map(|commit| commit.transaction.payload_bytes(start, extent.length()));
-        let bytes = unwritten.map_or_else(|| self.disk.read(start, extent.length()), Ok)?;
-        if crc32fast::hash(&bytes) != crc {
-            // The error names the file that holds the bytes now, which the operator can find.
-            return Err(StoreError::damaged(self.disk.describe(start)));
+        let read = unwritten.map_or_else(|| self.disk.read(start, extent.length()), Ok);
+        match read {
+            Ok(bytes) if extent.matches(&bytes) => Ok(bytes),
+            _ => {
+                self.disk.suspect(Suspect { start, length, crc });
+                // The error names the file that holds the bytes now, which the operator can find.
+                Err(read.err().unwrap_or_else(|| StoreError::damaged(self.disk.describe(start))))
+            }
         }
-        Ok(bytes)
     }
 
     /// Reads a payload and decodes it.

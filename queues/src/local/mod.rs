@@ -22,7 +22,7 @@ use bytes::Bytes;
 
 pub use self::opening::Opening;
 use crate::base::address::Address;
-use crate::base::disk::Disk;
+use crate::base::disk::{Disk, Suspect};
 use crate::base::error::Result;
 use crate::base::loss::Loss;
 use crate::base::transaction::Transaction;
@@ -168,6 +168,10 @@ impl Disk for LocalDisk {
 
     fn apply_entries(&self, through: u64) -> Result<()> {
         self.storage.apply_entries(through)
+    }
+
+    fn suspect(&self, payload: Suspect) {
+        self.storage.suspect(payload);
     }
 
     fn set_least_free(&self, bytes: u64) {

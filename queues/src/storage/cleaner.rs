@@ -7,11 +7,12 @@
 
 use super::catalog::{CatalogFile, Edit};
 use super::packer::{Packer, compressed_bytes, is_worth_compressing};
-use super::pieces::{Pieces, cut_out};
+use super::pieces::{Pieces, cut_out, stored_pieces};
 use super::policy::{Job, gaps, in_partly_dead_blocks, is_fragmented};
 use super::reserve::Claim;
 use super::saver::Saver;
 use super::shared::Shared;
+use crate::base::address::Address;
 use crate::base::error::{Result, unless_damaged};
 use crate::base::files::FileName;
 
@@ -144,23 +145,74 @@ impl Cleaner {
         }
         self.moved_bytes += bytes.len() as u64;
 
-        let edited = {
-            let catalog = shared.catalog();
-            let mut edit = Edit::new(&catalog);
-            for (start, piece) in &taken {
-                edit.remove(*start, piece);
-            }
-            for (start, piece) in remains.iter().chain(&moved) {
-                edit.add(*start, piece);
-            }
-            // The old copies must be wiped if their records are ever erased.
-            edit.file(source).has_dead_records = true;
-            edit.file(target).is_compressed = true;
-            edit.finish()
-        };
-        saver.save_edit(shared, edited)?;
+        repoint(shared, saver, &taken, remains, moved)?;
         Ok(true)
     }
+
+    /// Writes `sound` to a new segment, in place of the live bytes from `start`, which the index
+    /// must have. Bytes that have been released stay so.
+    pub(super) fn rewrite(
+        &mut self,
+        shared: &Shared,
+        saver: &mut Saver,
+        start: Address,
+        sound: &[u8],
+    ) -> Result<()> {
+        let range = start.range(sound.len() as u64);
+        let mut taken = Pieces::new();
+        for found in stored_pieces(&*shared.view.index(), start) {
+            let (first, piece) = found?;
+            if first >= range.end {
+                break;
+            }
+            taken.insert(first, piece);
+        }
+        if taken.is_empty() {
+            return Ok(());
+        }
+        self.last_segment += 1;
+        let target = FileName::Segment(self.last_segment);
+        let mut packer = Packer::new(target, 0, shared.sizes.block())?;
+        for (first, piece) in &taken {
+            let from = start.max(*first);
+            let to = range.end.min(first.plus(piece.length));
+            let part = (from.offset - start.offset) as usize..(to.offset - start.offset) as usize;
+            packer.add(from, piece.purpose, &sound[part])?;
+        }
+        let (bytes, moved) = packer.finish()?;
+        write_segment(shared, target, 0, &bytes)?;
+        let mut remains = taken.clone();
+        cut_out(&mut remains, &range, |_| {});
+        repoint(shared, saver, &taken, remains, moved)
+    }
+}
+
+/// Saves that the pieces `taken` have become those that remain in their old files, and those that
+/// were `moved` to a segment.
+fn repoint(
+    shared: &Shared,
+    saver: &mut Saver,
+    taken: &Pieces,
+    remains: Pieces,
+    moved: Pieces,
+) -> Result<()> {
+    let catalog = shared.catalog();
+    let mut edit = Edit::new(&catalog);
+    for (start, piece) in taken {
+        edit.remove(*start, piece);
+        // The old copies must be wiped if their records are ever erased.
+        edit.file(piece.file).has_dead_records = true;
+    }
+    for (start, piece) in &remains {
+        edit.add(*start, piece);
+    }
+    for (start, piece) in &moved {
+        edit.add(*start, piece);
+        edit.file(piece.file).is_compressed = true;
+    }
+    let edited = edit.finish();
+    drop(catalog);
+    saver.save_edit(shared, edited)
 }
 
 /// The pieces that must move before a file's garbage can be wiped, or all if wiping would not help.

@@ -23,7 +23,7 @@ use super::replay::Rollback;
 use super::shared::{Shared, lock};
 use super::view::{ReadError, Recent};
 use crate::base::address::{Address, Purpose};
-use crate::base::disk::Disk;
+use crate::base::disk::{Disk, Suspect};
 use crate::base::error::{Result, StoreError};
 use crate::base::files::FileName;
 use crate::base::index::{Compaction, Index};
@@ -34,6 +34,9 @@ use crate::log::entry::Changes;
 
 /// A write waits for a flush once this many times as much has gathered as makes one due.
 const BACKLOG: u64 = 4;
+
+/// The most payloads that are remembered as unreadable. A scrub finds any others.
+const SUSPECTS: usize = 64;
 
 /// What a storage has done and found since it was opened.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -71,6 +74,8 @@ pub struct Storage {
     pub(super) appender: Mutex<Appender>,
     pub(super) maintenance: Mutex<Maintenance>,
     report: Mutex<StorageReport>,
+    /// The payloads that readers could not read, since they were last taken.
+    suspects: Mutex<Vec<Suspect>>,
     /// Tells whoever runs [`Storage::maintain`] that a step is due.
     wake: OnceLock<Box<dyn Fn() + Send + Sync>>,
     syncs: AtomicU64,
@@ -111,6 +116,7 @@ impl Storage {
             shared,
             appender: appender.into(),
             report: report.into(),
+            suspects: Mutex::default(),
             wake: OnceLock::new(),
             syncs: 0.into(),
             written_bytes: 0.into(),
@@ -247,6 +253,37 @@ impl Storage {
             self.wake();
         }
         Ok(checked.bytes)
+    }
+
+    /// Takes the payloads that readers could not read.
+    pub(crate) fn take_suspects(&self) -> Vec<Suspect> {
+        std::mem::take(&mut lock(&self.suspects))
+    }
+
+    /// Whether the storage has a place for every byte in `range`. It may still have one for bytes
+    /// that were released since the last flush.
+    pub(crate) fn holds(&self, range: Range<Address>) -> Result<bool> {
+        let mut from = range.start;
+        while from < range.end {
+            match self.mending(|| self.shared.view.piece_from(from))? {
+                Some(piece) => from = from.plus(piece.length),
+                None => return Ok(false),
+            }
+        }
+        Ok(true)
+    }
+
+    /// Gives the live bytes from `start` a new place that holds `sound`. The log is not written, so
+    /// this changes nothing that another member of a cluster would have to follow.
+    pub(crate) fn replace_payload(&self, start: Address, sound: &[u8]) -> Result<()> {
+        let place = self.describe(start);
+        self.with_maintenance(|maintenance| {
+            // After this no start replays the entry that put the bytes in their old place.
+            maintenance.saver.flush(&self.shared)?;
+            maintenance.cleaner.rewrite(&self.shared, &mut maintenance.saver, start, sound)
+        })?;
+        self.note_mended(format!("{place} was damaged, and was mended from another member"));
+        Ok(())
     }
 
     /// Makes the writer wait until there is memory and disk space for more entries.
@@ -446,6 +483,13 @@ impl Disk for Storage {
     fn apply_entries(&self, through: u64) -> Result<()> {
         self.apply_through(through)?;
         Ok(())
+    }
+
+    fn suspect(&self, payload: Suspect) {
+        let mut suspects = lock(&self.suspects);
+        if suspects.len() < SUSPECTS && !suspects.contains(&payload) {
+            suspects.push(payload);
+        }
     }
 
     fn set_least_free(&self, bytes: u64) {

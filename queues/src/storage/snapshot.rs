@@ -44,6 +44,8 @@ pub struct Snapshot {
     applied: Option<LogId>,
     /// Whether a payload that could not be read has been left out.
     has_left_out: bool,
+    /// Whether such a payload is given as zeros instead.
+    fills_gaps: bool,
     /// The number of the hold that keeps the files.
     hold: u64,
     /// How often snapshots had been interrupted when this one began.
@@ -92,11 +94,20 @@ impl Snapshot {
                 released,
                 applied,
                 has_left_out: false,
+                fills_gaps: false,
                 hold,
                 interruptions: holds.interruptions(),
                 storage: storage.clone(),
             })
         })
+    }
+
+    /// Begins a snapshot for another member of a cluster. It has zeros for a payload that cannot be
+    /// read, so that the member knows those bytes to be live and damaged, and can mend them.
+    pub fn for_member(storage: Arc<Storage>) -> Result<Self> {
+        let mut snapshot = Self::of(storage)?;
+        snapshot.fills_gaps = true;
+        Ok(snapshot)
     }
 
     /// The last entry of a cluster's log that the snapshot includes, or `None` unless the storage
@@ -150,7 +161,8 @@ impl Snapshot {
             let (length, read) = self.read_front(part)?;
             self.reached = start.plus(length);
             cut_out(&mut self.current, &(start..self.reached), |_| {});
-            if let Some(read) = read {
+            let filler = || self.fills_gaps.then(|| vec![0; length as usize].into());
+            if let Some(read) = read.or_else(filler) {
                 bytes += ITEM_BYTES + read.len();
                 payloads.insert(start, Payload { purpose: piece.purpose, bytes: read });
             } else {

@@ -30,11 +30,13 @@ pub struct MemberSettings {
     /// The most journal that is kept for a member that is behind. A member that needs more is sent
     /// a snapshot.
     pub journal_bytes: u64,
+    /// The time between two checks of all that this member stores.
+    pub scrub_every: Duration,
 }
 
 impl MemberSettings {
-    /// Settings with the default limits: a lease of 10 s, two members in sync, and 1 GiB of
-    /// journal.
+    /// Settings with the default limits: a lease of 10 s, two members in sync, 1 GiB of journal,
+    /// and a weekly scrub.
     pub fn new(role: RoleName, member: MemberName, entry: RosterEntry) -> Self {
         Self {
             role,
@@ -43,6 +45,7 @@ impl MemberSettings {
             lease: Duration::from_secs(10),
             min_in_sync: 2,
             journal_bytes: 1 << 30,
+            scrub_every: Duration::from_secs(7 * 24 * 60 * 60),
         }
     }
 
@@ -51,6 +54,7 @@ impl MemberSettings {
         self.lease = other.lease;
         self.min_in_sync = other.min_in_sync;
         self.journal_bytes = other.journal_bytes;
+        self.scrub_every = other.scrub_every;
     }
 }
 
@@ -172,6 +176,9 @@ pub struct ClusterStatus {
     pub applied: u64,
     /// The size of this member's journal.
     pub journal_bytes: u64,
+    /// The number of payloads (stored batches of records) that are damaged at this member, and that
+    /// no other has replaced yet. At most 1,024 are counted.
+    pub damaged_payloads: usize,
     /// Why the role log could not be reached, if the last try failed.
     pub role_log_error: Option<String>,
     /// The last running copy of this standby's directory that it has seen. That may have stopped
@@ -195,6 +202,7 @@ impl ClusterStatus {
             head: 0,
             applied: 0,
             journal_bytes: 0,
+            damaged_payloads: 0,
             role_log_error: None,
             twin: None,
         }
@@ -228,6 +236,12 @@ pub enum ClusterEvent {
     Diverged(MemberName),
     /// The snapshot is whole, and this member has a copy again.
     Rebuilt,
+    /// This payload is damaged at this member, which asks the others for it.
+    Damaged(String),
+    /// This payload has been replaced by another member's copy.
+    Mended(String),
+    /// A step in checking or mending this member's store has failed, for this cause.
+    ScrubFailed(String),
     /// The role log is out of reach for this cause, or with `None` answers again.
     RoleLog(Option<String>),
     /// The role log has lost pages. The coordinator writes it again.

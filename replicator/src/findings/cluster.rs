@@ -55,6 +55,8 @@ pub enum ClusterCause {
     MemberOutOfSync { member: MemberName, link: MemberLink, error: Option<String> },
     /// Another member held acknowledged writes that the cluster lacks, and has kept them aside.
     MemberDiverged { member: MemberName },
+    /// This many payloads are damaged at this member, and no other has replaced them yet.
+    Damaged { payloads: usize },
     /// Only the coordinator is in sync, so the cluster would not survive the loss of its machine.
     SingleCopy,
 }
@@ -70,6 +72,8 @@ pub enum ClusterRemedy {
     CheckRoleLogSetting,
     /// Find out why this member's disk fails.
     CheckDisk,
+    /// Verify this member's copy, and repair it from a peer.
+    Repair,
     /// Start these members, and see that they can be reached.
     StartMembers { members: Vec<MemberName> },
     /// Take a member that is gone for good off the roster.
@@ -106,6 +110,7 @@ pub fn of_cluster(status: &ClusterStatus, is_running: bool) -> Vec<ClusterFindin
     found.extend(of_role_log(status));
     found.extend(status.members.iter().filter_map(|member| of_member(status, member)));
     found.extend(status.members.iter().filter_map(of_divergence));
+    found.extend(of_damage(status));
     found.extend(of_copies(status));
     found.sort_by_key(|finding| finding.severity);
     found
@@ -219,6 +224,12 @@ fn of_divergence(member: &MemberStatus) -> Option<ClusterFinding> {
     let cause = ClusterCause::MemberDiverged { member: member.name.clone() };
     let remedies = vec![ClusterRemedy::AskMembers];
     member.has_diverged.then(|| ClusterFinding::advisory(Severity::Error, cause, remedies))
+}
+
+fn of_damage(status: &ClusterStatus) -> Option<ClusterFinding> {
+    let payloads = Some(status.damaged_payloads).filter(|payloads| *payloads > 0)?;
+    let remedies = vec![ClusterRemedy::Wait, ClusterRemedy::Repair];
+    Some(ClusterFinding::advisory(Severity::Error, ClusterCause::Damaged { payloads }, remedies))
 }
 
 fn of_copies(status: &ClusterStatus) -> Option<ClusterFinding> {

@@ -22,7 +22,7 @@ pub use self::base::clocks::YEAR;
 pub use self::base::ledger::{GLASS, create_ledger, movements, stock_as, with_stock};
 pub use self::base::network::{Path, PathState};
 pub use self::base::sabotage::Sabotage;
-pub use self::base::submissions::{append, append_only, change, noise, patterns};
+pub use self::base::submissions::{append, append_only, change, incompressible, noise, patterns};
 pub use self::base::traffic::{Identity, Traffic};
 pub use self::control::{MachineImage, Puppet, Sim, Snapshot};
 pub use self::random::{

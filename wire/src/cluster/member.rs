@@ -127,6 +127,11 @@ pub enum MemberFrame {
     /// A place in a snapshot. The coordinator sends this after `Rebuild`, to give the snapshot its
     /// id. A member that holds part of one sends it before `Follow`, and may then be sent the rest.
     SnapshotAt { id: SnapshotId, chunks: u64 },
+    /// Either end asks for a payload that is damaged in its store. `extent` is the payload's
+    /// address and checksum, as a row has them.
+    WantPayload { extent: Bytes },
+    /// The answer to `WantPayload`, with the bytes if the sender has them sound.
+    Payload { extent: Bytes, bytes: Option<Bytes> },
 }
 
 impl MemberFrame {

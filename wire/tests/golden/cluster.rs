@@ -84,5 +84,7 @@ fn frames() -> Vec<MemberFrame> {
             admin_token: "token".into(),
         },
         MemberFrame::SnapshotAt { id: tidepost_wire::SnapshotId(107), chunks: 99 },
+        MemberFrame::WantPayload { extent: "where".into() },
+        MemberFrame::Payload { extent: "where".into(), bytes: Some("what".into()) },
     ]
 }

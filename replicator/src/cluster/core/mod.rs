@@ -5,7 +5,8 @@
 //! log that orders claims to lead. If it wins the lease it becomes the leader, called the
 //! coordinator (`coordinator`), which runs the server and replicates its transactions. It never
 //! goes back: when it loses the role it ends, and a new one is made from the disk. `base` has the
-//! state that both phases use, and `bootstrap` starts a cluster that has no coordinator.
+//! state that both phases use, `scrub` finds and mends damage in both, and `bootstrap` starts a
+//! cluster that has no coordinator.
 //!
 //! A *driver*, which is `cluster::runtime` or the simulator, passes each event to
 //! [`Member::handle`], calls [`Member::work`], and performs each [`Member::next_action`]. A write
@@ -16,6 +17,7 @@
 mod base;
 mod bootstrap;
 mod coordinator;
+mod scrub;
 mod standby;
 
 use std::time::Duration;
@@ -23,12 +25,13 @@ use std::time::Duration;
 use tidepost_wire::{MemberName, PublicKey};
 
 pub use self::base::{
-    Action, EndReason, Input, JobResult, JournalJob, MemberStorage, Request, SnapshotRead,
-    StorageState, StoreJob, first_log_id,
+    Action, CheckJob, CheckResult, EndReason, Input, JobResult, JournalJob, MemberStorage, Request,
+    SnapshotRead, StorageState, StoreJob, first_log_id,
 };
 use self::base::{DiskState, Effects, Env, RoleLogClient};
 pub use self::bootstrap::{ForcedRole, forced_role, founding_role};
 use self::coordinator::Coordinator;
+use self::scrub::Scrub;
 pub use self::standby::Candidacy;
 use self::standby::Standby;
 use crate::api::{ClusterStatus, MemberSettings, MemberState, MemberStatus};
@@ -47,6 +50,7 @@ pub struct Member {
     disk: DiskState,
     log: RoleLogClient,
     out: Effects,
+    scrub: Scrub,
     phase: Phase,
 }
 
@@ -68,6 +72,7 @@ impl Member {
             now,
             disk: DiskState::new(storage, now),
             out: Effects::default(),
+            scrub: Scrub::new(now),
             phase: Phase::Standby(Box::new(standby)),
         }
     }
@@ -78,7 +83,7 @@ impl Member {
 
     /// Takes in one event. `now` is on a monotonic clock. A member that has ended only keeps track
     /// of the disk jobs that finish.
-    pub fn handle(&mut self, now: Duration, input: Input) {
+    pub fn handle(&mut self, now: Duration, mut input: Input) {
         self.now = now;
         // This comes before the test for the end, so that `storage_state` stays true to the disk.
         if let Input::JobDone(result) = &input {
@@ -87,8 +92,13 @@ impl Member {
         if self.end().is_some() {
             return;
         }
-        let Self { settings, disk, log, out, phase, .. } = self;
+        let Self { settings, disk, log, out, scrub, phase, .. } = self;
         let env = Env { now, settings };
+        match input {
+            Input::JobDone(JobResult::Checked(result)) => return scrub.job_done(now, out, result),
+            Input::Received(from, ref mut frames) => scrub.take_frames(now, from, frames),
+            _ => {}
+        }
         match phase {
             Phase::Coordinator(coordinator) => coordinator.handle(env, disk, log, out, input),
             Phase::Standby(standby) => {
@@ -106,11 +116,21 @@ impl Member {
         if self.end().is_some() {
             return;
         }
-        let Self { settings, disk, log, out, phase, .. } = self;
+        let Self { settings, disk, log, out, scrub, phase, .. } = self;
         let env = Env { now, settings };
         match phase {
-            Phase::Standby(standby) => standby.work(env, disk, log, out),
-            Phase::Coordinator(coordinator) => coordinator.work(env, disk, log, out),
+            Phase::Standby(standby) => {
+                standby.work(env, disk, log, out);
+                scrub.work(env, disk, out, standby.connection().as_slice(), None);
+            }
+            Phase::Coordinator(coordinator) => {
+                let others = coordinator.connections();
+                if let Some(checked_from) = scrub.checked_from(&others) {
+                    coordinator.store_checked(out, checked_from);
+                }
+                coordinator.work(env, disk, log, out);
+                scrub.work(env, disk, out, &others, coordinator.awaits_check_since());
+            }
         }
     }
 
@@ -188,6 +208,7 @@ impl Member {
             head: self.disk.head().number,
             applied: self.disk.applied_number(),
             journal_bytes: self.disk.journal().bytes,
+            damaged_payloads: self.scrub.damaged(),
             role_log_error: self.log.error().map(String::from),
             ..ClusterStatus::unknown(&self.settings)
         };

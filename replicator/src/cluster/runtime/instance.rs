@@ -260,6 +260,7 @@ impl MemberInstance {
             }
             Action::Journal(job) => channels.workers.run_journal_job(instance, job),
             Action::Store(job) => channels.workers.run_store_job(instance, job),
+            Action::Check(job) => channels.workers.run_check(instance, job),
             Action::ReadSnapshot(id) => channels.workers.read_snapshot(instance, id),
             Action::DropSnapshot(id) => channels.workers.drop_snapshot(id),
             Action::Serve { epoch } => self.offer_term(channels, epoch),

@@ -1,6 +1,6 @@
 //! The threads that do a cluster member's disk work: one for its *journal* (its log of replicated
-//! entries), one for its *store* (the server's database), and one that reads snapshots of the store
-//! for other members.
+//! entries), one for its *store* (the server's database), one that checks the store for damage, and
+//! one that reads snapshots of it for other members.
 //!
 //! Each thread runs its jobs in order, and gives each result to the `MemberInstance`, which runs
 //! the member's state machine. A journal or store job that fails ends the instance. A snapshot that
@@ -16,7 +16,9 @@ use tidepost_wire::{SnapshotId, encode};
 use super::diverged;
 use super::instance::MemberInstance;
 use crate::api::ClusterEvent;
-use crate::cluster::core::{Input, JobResult, JournalJob, MemberStorage, SnapshotRead, StoreJob};
+use crate::cluster::core::{
+    CheckJob, Input, JobResult, JournalJob, MemberStorage, SnapshotRead, StoreJob,
+};
 use crate::server::runtime::{catch_database_panic, spawn};
 
 /// A token that is held by everything that may touch an instance's disk. The next instance starts
@@ -55,10 +57,11 @@ type Snapshots = HashMap<SnapshotId, OutgoingSnapshot>;
 /// A job for a thread that owns the state `S`.
 type Job<S> = Box<dyn FnOnce(&mut S) + Send>;
 
-/// The queues of the three threads. Dropping this ends them, once they have done their jobs.
+/// The queues of the threads. Dropping this ends them, once they have done their jobs.
 pub(super) struct DiskWorkers {
     journal: mpsc::Sender<Job<Arc<MemberStorage>>>,
     store: mpsc::Sender<Job<Arc<MemberStorage>>>,
+    scrub: mpsc::Sender<Job<Arc<MemberStorage>>>,
     snapshots: mpsc::Sender<Job<Snapshots>>,
 }
 
@@ -67,6 +70,7 @@ impl DiskWorkers {
         let storage = Arc::new(storage);
         Ok(Self {
             journal: start_worker("journal", storage.clone(), guard.clone())?,
+            scrub: start_worker("scrub", storage.clone(), guard.clone())?,
             store: start_worker("replica", storage, guard.clone())?,
             snapshots: start_worker("snapshots", Snapshots::new(), guard.clone())?,
         })
@@ -82,6 +86,12 @@ impl DiskWorkers {
         let _ = self.store.send(Box::new(move |storage| {
             run_job(&instance, || store_job(&instance, storage, job))
         }));
+    }
+
+    pub(super) fn run_check(&self, instance: Arc<MemberInstance>, job: CheckJob) {
+        let _ = self
+            .scrub
+            .send(Box::new(move |storage| run_job(&instance, || Ok(storage.check_job(job)))));
     }
 
     /// Reads the next chunk of a snapshot, which the first call takes.
@@ -164,7 +174,7 @@ fn next_chunk(
         Entry::Occupied(begun) => begun.into_mut(),
         Entry::Vacant(vacant) => {
             let disk = instance.disk()?;
-            let chunks = Snapshot::of(disk.storage().clone())?;
+            let chunks = Snapshot::for_member(disk.storage().clone())?;
             vacant.insert(OutgoingSnapshot { chunks, _disk: disk })
         }
     };

@@ -185,6 +185,28 @@ impl SimDisk {
         }
     }
 
+    /// Flips a bit in every copy of `text` in the files, as a disk does while it is switched off.
+    /// Returns whether there was one.
+    pub(crate) fn rot(&self, text: &[u8]) -> bool {
+        // A start would take a bad record among those that it replays for a lost end of the log.
+        self.storage().flush().unwrap();
+        let is_found = self.files.find(text).is_some();
+        while let Some(name) = self.files.find(text) {
+            self.files.alter(name, |bytes| {
+                let at = bytes.windows(text.len()).position(|each| each == text).unwrap();
+                bytes[at] ^= 1;
+            });
+        }
+        self.reopen();
+        is_found
+    }
+
+    /// Whether the storage has applied a payload that holds `text`, and reads that as it is.
+    pub(crate) fn has_payload_with(&self, text: &[u8]) -> bool {
+        let holds = |bytes: &[u8]| bytes.windows(text.len()).any(|each| each == text);
+        self.contents().joined_payloads().iter().any(|(_, bytes)| holds(bytes))
+    }
+
     /// Whether a test has damaged a payload.
     pub(crate) fn is_damaged(&self) -> bool {
         !self.state().damaged.is_empty()

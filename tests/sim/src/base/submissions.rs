@@ -21,6 +21,20 @@ pub fn noise(seed: u64, length: usize) -> String {
     std::iter::repeat_with(|| rng.alphanumeric()).take(length).collect()
 }
 
+/// An append of random bytes, and some from their middle. They are stored as they are, and so many
+/// that no block of a file holds both those and another payload.
+pub fn incompressible(stream: &str) -> (Submission, Vec<u8>) {
+    let mut bytes = vec![0; 40_000];
+    fastrand::Rng::with_seed(1).fill(&mut bytes);
+    let middle = bytes[20_000..][..16].to_vec();
+    let content_type = "application/octet-stream".parse().unwrap();
+    let change = Change::Append { content_type, create: true, close: false };
+    (
+        Submission::new(stream.parse().unwrap(), change, Records::whole(bytes.into()).unwrap()),
+        middle,
+    )
+}
+
 /// An append of one JSON string, which creates the stream if it is missing.
 pub fn append(stream: &str, text: &str) -> Submission {
     let records = Records::json(serde_json::to_vec(text).unwrap().into()).unwrap();

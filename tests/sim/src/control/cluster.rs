@@ -9,7 +9,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{Disk, ServerFiles};
+use tidepost_queues::{Disk, PayloadCheck, PayloadCursor, ServerFiles};
 use tidepost_replicator::member::{
     EndReason, ForcedRole, Input, MemberStorage, Request, forced_role, founding_role,
 };
@@ -207,6 +207,18 @@ impl Sim {
         self.world.server(&name(member)).disk.damage_the_end();
     }
 
+    /// The member is killed, and a bit flips in the stored payload that holds `text`. Returns false
+    /// if that is not stored as it is.
+    pub fn rot_payload(&mut self, member: &str, text: &[u8]) -> bool {
+        self.kill(member);
+        self.world.servers[&name(member)].disk.rot(text)
+    }
+
+    /// Whether the member's store has a payload that holds `text`, with no bit of that flipped.
+    pub fn has_payload_with(&self, member: &str, text: &[u8]) -> bool {
+        self.world.servers[&name(member)].disk.has_payload_with(text)
+    }
+
     /// The machine loses its power, and all its data.
     pub fn wipe_member(&mut self, member: &str) {
         self.power_cut(member);
@@ -300,7 +312,7 @@ impl Sim {
                     self.start(each);
                 }
                 self.run_for(Duration::from_secs(4));
-                if self.is_level() {
+                if self.is_level() && self.roster().all(|member| self.is_sound(&member)) {
                     break;
                 }
                 let statuses: Vec<_> =
@@ -323,6 +335,24 @@ impl Sim {
                 "the store of {member} is not the coordinator's"
             );
         }
+    }
+
+    fn roster(&self) -> impl Iterator<Item = String> + use<> {
+        self.role().roster().into_iter().map(ToString::to_string).collect::<Vec<_>>().into_iter()
+    }
+
+    /// Whether every payload of the member matches its checksum.
+    fn is_sound(&self, member: &str) -> bool {
+        let payloads = PayloadCheck(self.world.servers[&name(member)].disk.storage());
+        let mut next = Some(PayloadCursor::default());
+        while let Some(cursor) = next {
+            let scan = payloads.scan(cursor).unwrap();
+            if !scan.damaged.is_empty() {
+                return false;
+            }
+            next = scan.next;
+        }
+        true
     }
 
     /// Whether every member is in sync and has applied all entries, every link is up, and every

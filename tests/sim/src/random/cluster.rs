@@ -3,19 +3,20 @@
 //!
 //! Members crash, freeze, lose disks and are parted from each other and from the role log (the
 //! register of who holds the lease and who is in sync), while clients write at any member that
-//! takes itself for the coordinator. The role log is also restored from backups. No fault takes the
+//! takes itself for the coordinator. The role log is restored, and records rot. No fault takes the
 //! last in-sync disk, so the scenario panics if anything that was acknowledged is lost. The order
 //! of the random draws defines what a seed does.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tidepost_replicator::Role;
 use tidepost_replicator::member::Request;
+use tidepost_replicator::{MemberLink, MemberStatus, Role};
 
 use super::workload::{STREAMS, Workload};
 use crate::base::network::PathState;
 use crate::base::sabotage::Sabotage;
+use crate::base::submissions::incompressible;
 use crate::control::Sim;
 use crate::world::WITNESS;
 
@@ -39,6 +40,10 @@ struct Scenario {
     removing_until: Duration,
     /// The last page of a backup of the role log.
     log_backup: Option<Role>,
+    /// Some bytes of an old record that nobody reads again, and that the disks damage.
+    rotting: Vec<u8>,
+    /// Whether some member may still have those bytes damaged.
+    has_rotted: bool,
 }
 
 /// Runs one seed to its end, and gives the simulation as it was left.
@@ -57,6 +62,8 @@ pub fn random_cluster(seed: u64, sabotage: Option<Sabotage>) -> Sim {
         min_in_sync,
         removing_until,
         log_backup: None,
+        rotting: Vec::new(),
+        has_rotted: false,
     };
     scenario.set_up(sabotage);
     let fault_chance = scenario.pick(&[0.05, 0.15, 0.3]);
@@ -94,6 +101,10 @@ impl Scenario {
             let keep_recent = self.pick(&[5, 10_000]);
             self.sim.configure(server, |settings| settings.keep_recent = keep_recent);
         }
+        let submission;
+        (submission, self.rotting) = incompressible("old@north");
+        self.sim.submit_all("north", [submission]);
+        self.sim.heal_and_settle();
         for _ in 0..5 {
             self.submit("north");
         }
@@ -104,6 +115,7 @@ impl Scenario {
             member.lease = lease;
             member.min_in_sync = min_in_sync;
             member.journal_bytes = journal_bytes;
+            member.scrub_every = 10 * lease;
         });
         if let Some(sabotage) = sabotage {
             self.sim.sabotage_cluster(sabotage);
@@ -180,7 +192,7 @@ impl Scenario {
         let member = self.victim();
         let other = self.pick(&self.others(member));
         let state = self.pick(&[PathState::Swallowing, PathState::Refusing]);
-        match self.rng.u8(..28) {
+        match self.rng.u8(..31) {
             0..3 => self.sim.power_cut(member),
             3 => self.sim.kill(member),
             4 => {
@@ -215,7 +227,7 @@ impl Scenario {
                 let chance = self.pick(&[0.0, 0.05, 0.3]);
                 self.sim.set_log_mishaps(chance);
             }
-            18 if self.can_lose(member) => {
+            18 if self.can_lose(member) && !self.has_damage() => {
                 if self.pick(&[true, true, true, false]) {
                     self.sim.wipe_member(member);
                 } else {
@@ -223,6 +235,7 @@ impl Scenario {
                 }
             }
             24..28 => self.restore_role_log(),
+            28..31 => self.rot(member),
             // The remaining moves are requests to the member, which it cannot take while frozen.
             _ if self.sim.is_frozen(member) => {}
             19 => self.sim.stop_member(member),
@@ -237,12 +250,40 @@ impl Scenario {
                 } else {
                     self.sim.admission(other)
                 };
-                if !is_listed || (self.rng.u8(..3) == 0 && !self.sim.is_role_log_restored()) {
+                if !is_listed
+                    || (self.rng.u8(..3) == 0
+                        && !self.sim.is_role_log_restored()
+                        && !self.has_damage())
+                {
                     self.removing_until = self.sim.now() + Duration::from_secs(20);
                     self.sim.begin_asking(member, request);
                 }
             }
         }
+    }
+
+    /// Damages the member's copy of the old record, if another that is in sync and linked has it.
+    fn rot(&mut self, member: &str) {
+        let status = self.sim.coordinator().and_then(|holder| self.sim.member_status(&holder));
+        let keeps_it = |other: &MemberStatus| {
+            other.name.as_str() != member
+                && other.in_sync
+                && other.link.is_none_or(|link| link == MemberLink::Up)
+                && self.sim.has_payload_with(other.name.as_str(), &self.rotting)
+        };
+        if self.sim.now() >= self.removing_until
+            && !self.sim.is_role_log_restored()
+            && status.is_some_and(|status| status.members.iter().any(keeps_it))
+        {
+            self.has_rotted |= self.sim.rot_payload(member, &self.rotting);
+        }
+    }
+
+    /// Whether some member may lack a sound copy of the old record, because of damage.
+    fn has_damage(&mut self) -> bool {
+        let is_sound = |member: &&str| self.sim.has_payload_with(member, &self.rotting);
+        self.has_rotted = self.has_rotted && !self.members.iter().all(is_sound);
+        self.has_rotted
     }
 
     /// Whether every write waits for a majority of the members, as the role log now stands.

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use tidepost_queues::{JournalState, Snapshot, StoreError};
 use tidepost_replicator::member::{
-    Action, Candidacy, EndReason, Input, JobResult, JournalJob, Member, MemberStorage,
+    Action, Candidacy, CheckJob, EndReason, Input, JobResult, JournalJob, Member, MemberStorage,
     SnapshotRead, StoreJob,
 };
 use tidepost_replicator::protocol::{self, ConnectionId};
@@ -88,6 +88,8 @@ pub(crate) enum MemberTask {
     Journal,
     /// The job on the store is done.
     Store,
+    /// This check of the payloads is done.
+    Check(CheckJob),
     /// A dial reaches this member.
     Dial(MemberName),
     /// The member gets this input.
@@ -268,6 +270,7 @@ impl World {
                 );
                 self.schedule_for_member(name, disk_time, MemberTask::Store);
             }
+            Action::Check(job) => self.schedule_for_member(name, disk_time, MemberTask::Check(job)),
             Action::ReadSnapshot(id) => {
                 let part = self.next_chunk(name, id);
                 self.schedule_for_member(
@@ -305,8 +308,9 @@ impl World {
     fn next_chunk(&mut self, name: &ServerName, id: SnapshotId) -> SnapshotRead {
         let storage = self.servers[name].disk.storage();
         let snapshots = &mut self.instance(name).snapshots;
-        let mut snapshot =
-            snapshots.remove(&id).unwrap_or_else(|| expect_sound(name, Snapshot::of(storage)));
+        let mut snapshot = snapshots
+            .remove(&id)
+            .unwrap_or_else(|| expect_sound(name, Snapshot::for_member(storage)));
         match snapshot.next_chunk() {
             Ok(Some(chunk)) => {
                 snapshots.insert(id, snapshot);
@@ -331,6 +335,7 @@ impl World {
         let done = match task {
             MemberTask::Input(input) => return self.member_input(name, Some(input)),
             MemberTask::Dial(member) => return self.dial_member(name, member),
+            MemberTask::Check(job) => self.instance(name).storage.check_job(job),
             MemberTask::Journal => {
                 let instance = self.instance(name);
                 expect_sound(

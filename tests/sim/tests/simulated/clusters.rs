@@ -7,7 +7,7 @@ use std::time::Duration;
 use tidepost_replicator::member::{EndReason, Request};
 use tidepost_replicator::protocol::Reply;
 use tidepost_replicator::{ClusterEvent, Event, MemberSettings, MemberState};
-use tidepost_sim::{PathState, Sim, WITNESS, append, noise};
+use tidepost_sim::{PathState, Sim, WITNESS, append, incompressible, noise};
 use tidepost_wire::MemberName;
 
 use crate::{MS, SECOND, count, numbered, one_by_one, pair};
@@ -318,6 +318,57 @@ fn a_snapshot_resumes_over_a_link_that_is_cut_long_before_it_could_finish() {
     assert_eq!(begun(&sim) - before, 1);
     assert_eq!(state(&sim, "m3"), MemberState::Standby);
     assert_holds(sim, 0..16);
+}
+
+/// Stores a record at all members, and returns some of its bytes.
+fn store_a_record(sim: &mut Sim) -> Vec<u8> {
+    let (submission, bytes) = incompressible("old@north");
+    sim.submit_all("m1", [submission]);
+    sim.heal_cluster();
+    bytes
+}
+
+#[test]
+fn a_coordinator_mends_its_store_from_a_standby_before_it_replaces_that_with_a_snapshot() {
+    let mut sim = cluster_with(&MEMBERS, |member| member.journal_bytes = 0);
+    let bytes = store_a_record(&mut sim);
+    sim.kill("m3");
+    for member in ["m1", "m2"] {
+        assert!(sim.rot_payload(member, &bytes));
+    }
+    ["m1", "m2"].into_iter().for_each(|member| sim.start(member));
+    let coordinator = sim.next_coordinator("");
+    one_by_one(&mut sim, &coordinator, NOTES, numbered(1..100));
+    sim.run_for(5 * SECOND);
+    let before = rebuilds(&sim, "m3");
+    sim.start("m3");
+    sim.run_until("the snapshot", |sim| rebuilds(sim, "m3") > before);
+    assert!(sim.has_payload_with("m3", &bytes) && sim.has_payload_with(&coordinator, &bytes));
+    sim.run_for(600 * SECOND);
+    assert_holds(sim, 0..100);
+}
+
+#[test]
+fn every_member_finds_its_own_damage_and_one_sound_standby_mends_them_all() {
+    let mut sim = cluster_with(&MEMBERS, |member| member.scrub_every = 60 * SECOND);
+    let bytes = store_a_record(&mut sim);
+    sim.kill("m3");
+    for member in ["m1", "m2"] {
+        assert!(sim.rot_payload(member, &bytes));
+    }
+    ["m1", "m2"].into_iter().for_each(|member| sim.start(member));
+    sim.run_for(90 * SECOND);
+    let damaged = |sim: &Sim, member| sim.member_status(member).unwrap().damaged_payloads;
+    assert_eq!([damaged(&sim, "m1"), damaged(&sim, "m2")], [1, 1]);
+
+    let before = MEMBERS.map(|member| rebuilds(&sim, member));
+    sim.start("m3");
+    sim.run_for(30 * SECOND);
+    assert_eq!(MEMBERS.map(|member| damaged(&sim, member)), [0; 3]);
+    assert_eq!(MEMBERS.map(|member| rebuilds(&sim, member)), before);
+    MEMBERS.into_iter().for_each(|member| sim.power_cut(member));
+    assert!(MEMBERS.iter().all(|member| sim.has_payload_with(member, &bytes)));
+    assert_holds(sim, 0..1);
 }
 
 #[test]

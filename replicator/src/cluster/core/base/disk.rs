@@ -15,7 +15,7 @@ use tidepost_wire::{DiskId, EpochIndex, LogId, SnapshotId, Tenure};
 use super::effects::Effects;
 use super::env::Env;
 use super::io::Action;
-use super::storage::{JobResult, JournalJob, StorageState, StoreJob};
+use super::storage::{CheckJob, JobResult, JournalJob, StorageState, StoreJob};
 
 /// The least time between two trims of the journal.
 const TRIM_EVERY: Duration = Duration::from_millis(250);
@@ -43,6 +43,8 @@ pub(crate) struct DiskState {
     /// When the journal job that is under way began.
     journal_busy_since: Option<Duration>,
     is_store_busy: bool,
+    /// Whether a check of the payloads is under way. Only an erasure waits for that.
+    is_checking: bool,
     /// When the journal was last trimmed.
     trimmed_at: Duration,
 }
@@ -58,6 +60,7 @@ impl DiskState {
             unapplied_bytes: 0,
             journal_busy_since: None,
             is_store_busy: false,
+            is_checking: false,
             trimmed_at: now,
         }
     }
@@ -139,7 +142,18 @@ impl DiskState {
         self.is_store_busy
     }
 
-    /// Whether no job of either kind is under way.
+    pub(crate) fn is_checking(&self) -> bool {
+        self.is_checking
+    }
+
+    /// Starts a check. None may be under way, and the store must be whole.
+    pub(crate) fn start_check(&mut self, out: &mut Effects, job: CheckJob) {
+        assert!(!self.is_checking && self.applied.is_some(), "one check runs, on a whole store");
+        self.is_checking = true;
+        out.push(Action::Check(job));
+    }
+
+    /// Whether no job on the journal or the store is under way.
     pub(crate) fn is_idle(&self) -> bool {
         !self.is_journal_busy() && !self.is_store_busy
     }
@@ -184,6 +198,7 @@ impl DiskState {
             "a rebuild or a new disk id waits for the journal"
         );
         if matches!(job, StoreJob::Erase { .. }) {
+            assert!(!self.is_checking, "no payload is mended into another history");
             self.applied = None;
         }
         self.is_store_busy = true;
@@ -243,6 +258,7 @@ impl DiskState {
                 self.unapplied_bytes = 0;
                 self.is_store_busy = false;
             }
+            JobResult::Checked(_) => self.is_checking = false,
             JobResult::SnapshotChunk(..) => {}
         }
     }

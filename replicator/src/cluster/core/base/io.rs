@@ -11,7 +11,7 @@
 use bytes::Bytes;
 use tidepost_wire::{LogId, MemberFrame, MemberName, RolePage, RosterEntry, SnapshotId};
 
-use super::storage::{JobResult, JournalJob, StoreJob};
+use super::storage::{CheckJob, JobResult, JournalJob, StoreJob};
 use crate::api::ClusterEvent;
 use crate::cluster::lease::{LogTail, RoleLogError};
 use crate::server::core::{ConnectionId, Ticket};
@@ -84,6 +84,8 @@ pub enum Action {
     Journal(JournalJob),
     /// Runs a job on the store. At most one store job is under way.
     Store(StoreJob),
+    /// Runs a check of the store's payloads. At most one is under way.
+    Check(CheckJob),
     /// Reads the next chunk of a snapshot of the store, which the driver takes at the first such
     /// action. The answer is [`JobResult::SnapshotChunk`].
     ReadSnapshot(SnapshotId),

@@ -27,5 +27,6 @@ pub use self::io::{Action, EndReason, Input, Request};
 pub(super) use self::role_log::{AppendAnswer, ReadAnswer, RoleLogClient, SentPage, WonClaim};
 pub(super) use self::storage::READ_BYTES;
 pub use self::storage::{
-    JobResult, JournalJob, MemberStorage, SnapshotRead, StorageState, StoreJob, first_log_id,
+    CheckJob, CheckResult, JobResult, JournalJob, MemberStorage, SnapshotRead, StorageState,
+    StoreJob, first_log_id,
 };

@@ -11,7 +11,10 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tidepost_queues::{Journal, JournalState, Needed, Result, ServerFiles, Storage, StoreError};
+use tidepost_queues::{
+    Extent, Journal, JournalState, Needed, PayloadCheck, PayloadCursor, PayloadScan, Result,
+    ServerFiles, Storage, StoreError,
+};
 use tidepost_wire::{DiskId, Entries, LogId, SnapshotId, Tenure, decode};
 
 use crate::server::core::ConnectionId;
@@ -54,6 +57,39 @@ pub enum StoreJob {
     RenewId { disk: DiskId },
 }
 
+/// A job that finds or mends damaged payloads (the bulk bytes to which rows refer). It may run
+/// beside any other job but [`StoreJob::Erase`], and beside the server.
+#[derive(Debug)]
+pub enum CheckJob {
+    /// Takes one step in reading the whole store.
+    Scan(PayloadCursor),
+    /// Reads the payloads on which a reader has failed.
+    Recheck,
+    /// Reads those, and also these.
+    Retry(Vec<Extent>),
+    /// Reads a payload for the member on this connection.
+    Fetch(ConnectionId, Extent),
+    /// Replaces a payload with the copy that came on this connection.
+    Mend(ConnectionId, Extent, Bytes),
+}
+
+/// The result of a [`CheckJob`].
+#[derive(Debug)]
+pub enum CheckResult {
+    Scanned(PayloadScan),
+    /// The payloads that a recheck has found damaged.
+    Rechecked(Vec<Extent>),
+    /// The payloads that a retry has found damaged.
+    Retried(Vec<Extent>),
+    /// The payload's bytes, if they are sound here.
+    Fetched(ConnectionId, Extent, Option<Bytes>),
+    Mended(Extent),
+    /// The copy that came on this connection does not match its checksum.
+    BadCopy(ConnectionId, Extent),
+    /// The disk has failed the job, for this cause.
+    Failed(String),
+}
+
 /// The result of a job that succeeded.
 #[derive(Debug)]
 pub enum JobResult {
@@ -64,11 +100,15 @@ pub enum JobResult {
     /// Those entries are damaged, and have been given up. This is the journal's state without them.
     Unreadable(ConnectionId, JournalState),
     /// The store now stands at `log_id`, after entries of this many bytes were applied.
-    Applied { log_id: LogId, bytes: u64 },
+    Applied {
+        log_id: LogId,
+        bytes: u64,
+    },
     /// A chunk of a snapshot is in the store.
     Installed,
     /// The disk's state after an erasure, a finished snapshot or a new disk id.
     Reset(StorageState),
+    Checked(CheckResult),
     /// What was read of this snapshot.
     SnapshotChunk(SnapshotId, SnapshotRead),
 }
@@ -93,9 +133,10 @@ pub struct StorageState {
     pub applied: Option<LogId>,
 }
 
-/// A member's store and journal. One journal job and one store job may run on it at once.
+/// A member's store and journal. One job of each kind may run on it at once.
 pub struct MemberStorage {
     journal: Journal,
+    payloads: PayloadCheck,
 }
 
 impl MemberStorage {
@@ -111,11 +152,12 @@ impl MemberStorage {
         // Data that was once a cluster's may have run as a single server since, so it is whole but
         // shares no entry with any other member. Any other data waits for a snapshot.
         let whole_at = ServerFiles::shared_in(&*storage)?.map(|_| first_log_id(random));
+        let payloads = PayloadCheck(storage.clone());
         let journal = Journal::open(storage, DiskId(random), whole_at)?;
         if needs_new_disk_id {
             journal.renew(DiskId(random))?;
         }
-        let member = Self { journal };
+        let member = Self { journal, payloads };
         let state = member.state();
         Ok((member, state))
     }
@@ -138,6 +180,27 @@ impl MemberStorage {
             JournalJob::Trim { needed, cap_bytes } => self.journal.trim(needed, cap_bytes),
         }
         Ok(JobResult::Journal(self.journal.state()))
+    }
+
+    /// Runs a check. Its failure leaves the storage as it was.
+    pub fn check_job(&self, job: CheckJob) -> JobResult {
+        let payloads = &self.payloads;
+        let result = match job {
+            CheckJob::Scan(cursor) => payloads.scan(cursor).map(CheckResult::Scanned),
+            CheckJob::Recheck => payloads.recheck(Vec::new()).map(CheckResult::Rechecked),
+            CheckJob::Retry(extents) => payloads.recheck(extents).map(CheckResult::Retried),
+            CheckJob::Fetch(to, extent) => {
+                Ok(CheckResult::Fetched(to, extent, payloads.read(&extent)))
+            }
+            CheckJob::Mend(from, extent, copy) => payloads.mend(&extent, &copy).map(|is_sound| {
+                if is_sound {
+                    CheckResult::Mended(extent)
+                } else {
+                    CheckResult::BadCopy(from, extent)
+                }
+            }),
+        };
+        JobResult::Checked(result.unwrap_or_else(|error| CheckResult::Failed(error.to_string())))
     }
 
     /// Applies all of the journal to a store that is about to be backed up and erased. The disk

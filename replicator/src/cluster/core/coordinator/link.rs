@@ -166,6 +166,20 @@ impl StandbyLink {
         self.transfer.as_ref().map(Transfer::id)
     }
 
+    /// The time since which a snapshot waits for a check of the store, if one does.
+    pub(super) fn awaits_check_since(&self) -> Option<Duration> {
+        self.transfer.as_ref()?.awaits_check_since()
+    }
+
+    /// Begins the snapshot, if it has waited for a check that began at `checked_from`.
+    pub(super) fn store_checked(&mut self, out: &mut Effects, checked_from: Duration) {
+        if let Connection::Up { id, stage: Stage::Snapshot, .. } = self.connection
+            && let Some(transfer) = &mut self.transfer
+        {
+            transfer.begin(out, id, checked_from);
+        }
+    }
+
     fn drop_transfer(&mut self, out: &mut Effects) {
         if let Some(transfer) = self.transfer.take() {
             transfer.close(out);
@@ -362,13 +376,12 @@ impl StandbyLink {
                     out.report(ClusterEvent::Diverged(self.name.clone()));
                 }
                 self.progress = None;
-                let resumable = self.transfer.as_mut().zip(self.reported_place.take());
-                if !resumable.is_some_and(|(transfer, place)| transfer.resume(place)) {
+                let place = self.reported_place.take();
+                if !self.transfer.as_mut().is_some_and(|each| each.resume(place, has_diverged)) {
                     self.drop_transfer(out);
                     self.needs_after = disk.applied_number();
-                    let mut transfer = Transfer::new(env.now, snapshot_id(entries.tenure(), id));
-                    transfer.begin(out, id, has_diverged);
-                    self.transfer = Some(transfer);
+                    let snapshot = snapshot_id(entries.tenure(), id);
+                    self.transfer = Some(Transfer::new(env.now, snapshot, has_diverged));
                 }
                 Stage::Snapshot
             }

@@ -41,6 +41,13 @@ impl StandbyLinks {
         self.0.values_mut().find(|link| link.connection() == Some(connection))
     }
 
+    /// Begins the snapshots that have waited for a check of the store which began at this time.
+    pub(super) fn store_checked(&mut self, out: &mut Effects, checked_from: Duration) {
+        for link in self.0.values_mut() {
+            link.store_checked(out, checked_from);
+        }
+    }
+
     /// The link that sends this snapshot.
     pub(super) fn sending(&mut self, snapshot: SnapshotId) -> Option<&mut StandbyLink> {
         self.0.values_mut().find(|link| link.snapshot() == Some(snapshot))

@@ -44,7 +44,7 @@ use crate::cluster::core::base::{
     Action, AppendAnswer, DiskState, Effects, EndReason, Env, Input, JobResult, JournalJob,
     ReadAnswer, Request, RoleLogClient, WonClaim,
 };
-use crate::server::core::Ticket;
+use crate::server::core::{ConnectionId, Ticket};
 
 /// A coordinator whose own disk takes this long over one write lets another member have the role.
 const DISK_TIMEOUT: Duration = Duration::from_secs(30);
@@ -111,6 +111,21 @@ impl Coordinator {
         name: &MemberName,
     ) -> Result<(), String> {
         roster::may_admit(env, log.role(), &self.links, name)
+    }
+
+    /// The open connections to the standbys.
+    pub(super) fn connections(&self) -> Vec<ConnectionId> {
+        self.links.iter().filter_map(|(_, link)| link.connection()).collect()
+    }
+
+    /// The latest time since which a snapshot waits for a check of the store.
+    pub(super) fn awaits_check_since(&self) -> Option<Duration> {
+        self.links.iter().filter_map(|(_, link)| link.awaits_check_since()).max()
+    }
+
+    /// Begins the snapshots that have waited for a check of the store which began at this time.
+    pub(super) fn store_checked(&mut self, out: &mut Effects, checked_from: Duration) {
+        self.links.store_checked(out, checked_from);
     }
 
     pub(super) fn handle(

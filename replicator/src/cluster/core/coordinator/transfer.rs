@@ -1,6 +1,9 @@
 //! One *snapshot*, a full copy of the store of a cluster's leader (the coordinator), on its way to
 //! one standby. It does no I/O, and only queues actions.
 //!
+//! The standby is told to empty its store only after the coordinator has checked its own, and has
+//! asked for whatever is damaged there. So no sound copy is replaced by a damaged one.
+//!
 //! A transfer outlives its connection. It keeps the chunks that the standby has not acked, and the
 //! driver keeps the snapshot open, so it goes on from the chunk that the standby reports on the
 //! next connection. It does not outlive either end's process.
@@ -20,9 +23,20 @@ const WINDOW_CHUNKS: usize = 8;
 /// being cleaned.
 const KEPT_FOR: Duration = Duration::from_secs(60);
 
+/// A snapshot that waits for a check of the coordinator's store.
+#[derive(Clone, Copy)]
+struct AwaitedCheck {
+    /// The check must begin no earlier than this.
+    since: Duration,
+    /// Whether the standby must keep its store aside.
+    has_diverged: bool,
+}
+
 /// The coordinator's side of a snapshot. Chunks are counted from its start.
 pub(super) struct Transfer {
     id: SnapshotId,
+    /// Set until the standby has been told to empty its store.
+    awaited_check: Option<AwaitedCheck>,
     /// The number of chunks that the standby has stored.
     stored: u64,
     /// The chunks after those, as far as they have been read.
@@ -39,9 +53,10 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
-    pub(super) fn new(now: Duration, id: SnapshotId) -> Self {
+    pub(super) fn new(now: Duration, id: SnapshotId, has_diverged: bool) -> Self {
         Self {
             id,
+            awaited_check: Some(AwaitedCheck { since: now, has_diverged }),
             stored: 0,
             unstored: VecDeque::new(),
             sent: 0,
@@ -56,14 +71,30 @@ impl Transfer {
         self.id
     }
 
-    /// Tells the standby to empty its store. If it has diverged, it first keeps that aside.
-    pub(super) fn begin(&mut self, out: &mut Effects, to: ConnectionId, has_diverged: bool) {
-        out.send(to, MemberFrame::Rebuild { has_diverged });
-        out.send(to, MemberFrame::SnapshotAt { id: self.id, chunks: 0 });
+    /// The time since which a check of the store is wanted, if the transfer waits for one.
+    pub(super) fn awaits_check_since(&self) -> Option<Duration> {
+        self.awaited_check.map(|awaited| awaited.since)
     }
 
-    /// Goes on from the place that the standby has reported. Returns false if it cannot.
-    pub(super) fn resume(&mut self, SnapshotPlace { id, chunks }: SnapshotPlace) -> bool {
+    /// Tells the standby to empty its store, if the transfer has waited for a check that began at
+    /// `checked_from`.
+    pub(super) fn begin(&mut self, out: &mut Effects, to: ConnectionId, checked_from: Duration) {
+        if let Some(AwaitedCheck { has_diverged, .. }) =
+            self.awaited_check.take_if(|awaited| awaited.since <= checked_from)
+        {
+            out.send(to, MemberFrame::Rebuild { has_diverged });
+            out.send(to, MemberFrame::SnapshotAt { id: self.id, chunks: 0 });
+        }
+    }
+
+    /// Goes on after a new handshake, in which the standby has reported `place`. Returns false if
+    /// it cannot.
+    pub(super) fn resume(&mut self, place: Option<SnapshotPlace>, has_diverged: bool) -> bool {
+        if let Some(awaited) = &mut self.awaited_check {
+            awaited.has_diverged = has_diverged;
+            return true;
+        }
+        let Some(SnapshotPlace { id, chunks }) = place else { return false };
         let fits = id == self.id && (self.stored..=self.read()).contains(&chunks);
         if fits {
             self.resumed_at = chunks;
@@ -98,6 +129,9 @@ impl Transfer {
     /// Sends what has been read, and reads more. Returns whether it has sent the snapshot's end.
     pub(super) fn send(&mut self, now: Duration, out: &mut Effects, to: ConnectionId) -> bool {
         self.used_at = now;
+        if self.awaited_check.is_some() {
+            return false;
+        }
         for chunk in self.unstored.iter().skip((self.sent - self.stored) as usize) {
             out.send(to, MemberFrame::Chunk(chunk.clone()));
         }

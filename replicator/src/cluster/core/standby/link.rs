@@ -153,6 +153,7 @@ impl CoordinatorLink {
             }
             match self.inbox.front() {
                 Some(MemberFrame::Entries(_)) => self.append_entries(env.now, disk, out)?,
+                Some(MemberFrame::Rebuild { .. }) if disk.is_checking() => {}
                 Some(_) if disk.is_idle() => self.take_snapshot_frame(disk, out, rng)?,
                 Some(_) | None => {}
             }

@@ -29,6 +29,7 @@ use crate::api::{ClusterEvent, ClusterStatus};
 use crate::cluster::core::base::{
     Action, DiskState, Effects, EndReason, Env, Input, RoleLogClient, WonClaim,
 };
+use crate::server::core::ConnectionId;
 
 /// The state that only a standby has.
 pub(super) struct Standby {
@@ -114,6 +115,11 @@ impl Standby {
     ) {
         self.receiver.work(env, disk, out, &mut self.rng);
         self.candidate.work(env, disk, log, out, &mut self.rng);
+    }
+
+    /// The connection from the coordinator, if there is one.
+    pub(super) fn connection(&self) -> Option<ConnectionId> {
+        self.receiver.connection()
     }
 
     /// The next time at which a timer gives the standby work.

@@ -57,6 +57,11 @@ impl EntryReceiver {
         Some((link.coordinator(), link.tenure()))
     }
 
+    /// The connection from the coordinator, if there is one.
+    pub(super) fn connection(&self) -> Option<ConnectionId> {
+        self.link.as_ref().map(CoordinatorLink::connection)
+    }
+
     /// The tenure that is followed on this connection, if it is the link.
     pub(super) fn tenure_on(&mut self, connection: ConnectionId) -> Option<Tenure> {
         self.link_on(connection).map(|link| link.tenure())

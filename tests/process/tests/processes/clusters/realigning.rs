@@ -258,3 +258,35 @@ fn a_new_directory_takes_the_place_of_one_that_is_lost() {
     old.start(&[]);
     old.wait_for_finding("error", &["another directory has joined under that name"]);
 }
+
+#[test]
+fn a_record_that_is_damaged_at_one_member_is_mended_from_the_other_with_no_new_copy() {
+    const RECORD: &str = "\"a record that a disk will damage\"";
+    let witness = Witness::start();
+    let mut cluster = Cluster::of(2, &witness.roles, LONG);
+    cluster.append(RECORD);
+    cluster.append("2");
+    let damage_b = |cluster: &mut Cluster| {
+        let head = view(&cluster[0])["head"].as_u64();
+        wait_until("b to apply it", || view(&cluster[1])["applied"].as_u64() >= head);
+        cluster[1].stop();
+        cluster[1].flip_a_bit_in(RECORD);
+        cluster[1].run(&["verify"]).expect(1, "damaged");
+    };
+
+    // A standby finds the damage by its scrub.
+    damage_b(&mut cluster);
+    cluster[1].start(&["storage.scrub_every=1s"]);
+    cluster[1].wait_for_log("has been mended from another member");
+    cluster[1].stop();
+    cluster[1].ok(&["verify"]);
+    cluster[1].start(&[]);
+
+    // A coordinator finds it as soon as a read fails.
+    damage_b(&mut cluster);
+    cluster[1].start(&[]);
+    super::hand_over(&cluster[0], "b");
+    let read = || cluster[1].request(Method::GET, &format!("/v1/stream/{NOTES}")).send().unwrap();
+    wait_until("a sound read", || read().text().is_ok_and(|text| text.contains(RECORD)));
+    assert_eq!((cluster.read_at(1), rebuilds(&cluster[1])), (format!("{RECORD}\n2\n"), 1));
+}
