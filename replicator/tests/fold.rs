@@ -47,6 +47,8 @@ fn any_change() -> impl Strategy<Value = RoleChange> {
         forced_at: 0,
         has_untold_loss: false,
         landmarks: Vec::new(),
+        needs_new_key: false,
+        former_keys: Vec::new(),
     });
     prop_oneof![
         4 => (any_member(), option::weighted(0.75, entry)).prop_map(|(name, entry)| RoleChange::Member { name, entry }),

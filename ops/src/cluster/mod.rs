@@ -50,8 +50,6 @@ pub(crate) struct Member {
     entry: RosterEntry,
     /// Where this member finds the role log.
     roles: RolesHint,
-    /// The key of [`Member::proof`], which is derived from the cluster's key.
-    proof_key: [u8; 32],
     /// `None` if a command has opened the member, only to read the role log.
     started_at: Option<Timestamp>,
     in_force: Mutex<InForce>,
@@ -115,10 +113,6 @@ impl Member {
         };
         Ok(Arc::new(Self {
             entry: options.settings.entry.clone(),
-            proof_key: blake3::derive_key(
-                "tidepost coordinator's proof",
-                options.key.to_pem().as_bytes(),
-            ),
             cluster: Cluster::open(options).await?,
             home,
             overrides,
@@ -149,7 +143,8 @@ impl Member {
     /// The value by which `member`, at the URL `api`, proves to a command that it belongs to this
     /// cluster. Only a member can compute it, and a command sends its token to no URL without it.
     pub(crate) fn proof(&self, member: &MemberName, api: &str) -> blake3::Hash {
-        blake3::keyed_hash(&self.proof_key, format!("{member} {api}").as_bytes())
+        let key = self.cluster.shared_secret("tidepost coordinator's proof");
+        blake3::keyed_hash(&key, format!("{member} {api}").as_bytes())
     }
 
     /// This member's own proof, which it shows only while it holds the role.

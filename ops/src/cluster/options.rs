@@ -14,7 +14,7 @@ use tidepost_wire::RosterEntry;
 
 use super::files;
 use crate::base::home::Home;
-use crate::base::text;
+use crate::base::{member_files, text};
 use crate::config::{ClusterConfig, Config, MemberIdentity, RolesHint};
 use crate::role_log::{self, Credentials, User};
 
@@ -105,7 +105,9 @@ pub(crate) fn options(
     let (log, roles) = open_role_log(home, &cluster_section(config)?.identity)?;
     let key = files::key(home)?;
     let entry = roster_entry(config, files::seat(home)?, bound)?;
-    Ok((ClusterOptions::new(home.data(), key, member_settings(config, entry)?, log), roles))
+    let mut options = ClusterOptions::new(home.data(), key, member_settings(config, entry)?, log);
+    options.later_keys = home.dir.join(member_files::LATER_KEYS);
+    Ok((options, roles))
 }
 
 #[cfg(test)]

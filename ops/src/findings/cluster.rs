@@ -67,6 +67,10 @@ pub(super) fn describe(cause: &ClusterCause) -> String {
             "this member's copy is damaged in {payloads} of its stored batches, and no other \
              member has replaced those yet"
         ),
+        ClusterCause::KeyUnchanged { members } => format!(
+            "a removed member still holds the cluster's key, since the new one has not reached {}",
+            listed(members)
+        ),
         ClusterCause::SingleCopy => "there is only one copy of what is acknowledged, so the \
                                      cluster does not survive the loss of this machine"
             .into(),
@@ -175,6 +179,7 @@ fn start_members(members: &[MemberName], cause: &ClusterCause) -> Clause {
         ClusterCause::MemberOutOfSync { .. } => {
             step("check that it runs, and can be reached where it says")
         }
+        ClusterCause::KeyUnchanged { .. } => step(format!("start {}", listed(members))),
         ClusterCause::SingleCopy => step("start the other members, and let them catch up"),
         _ => step(format!("start {}, or any member that can catch up", listed(members))),
     }

@@ -49,6 +49,10 @@ pub(super) fn log(event: &ClusterEvent, admits: impl Fn(&'static str) -> bool) {
         ClusterEvent::ScrubFailed(cause) if admits("member scrub") => {
             warn!("this member could not check or mend its data, and will try again: {cause}");
         }
+        ClusterEvent::KeyChanged => info!("the cluster's key has changed"),
+        ClusterEvent::KeyNotSaved(cause) if admits("key not saved") => {
+            error!("the cluster's key cannot change: {cause}");
+        }
         ClusterEvent::Rebuilt if admits("rebuilt") => {
             info!("this member has a whole copy of the data")
         }

@@ -170,6 +170,9 @@ pub struct ClusterStatus {
     pub members: Vec<MemberStatus>,
     /// The members that have failed, and that writes still wait for.
     pub waits_for: Vec<MemberName>,
+    /// At the coordinator, while a removed member's key has not been replaced: the members that
+    /// have yet to receive the new one.
+    pub new_key_waits_for: Option<Vec<MemberName>>,
     /// The number of the last entry in this member's journal.
     pub head: u64,
     /// The number of the last entry in this member's store.
@@ -199,6 +202,7 @@ impl ClusterStatus {
             min_in_sync: settings.min_in_sync,
             members: Vec::new(),
             waits_for: Vec::new(),
+            new_key_waits_for: None,
             head: 0,
             applied: 0,
             journal_bytes: 0,
@@ -242,6 +246,10 @@ pub enum ClusterEvent {
     Mended(String),
     /// A step in checking or mending this member's store has failed, for this cause.
     ScrubFailed(String),
+    /// The members know each other by a new key, because one has been removed.
+    KeyChanged,
+    /// This member could not save the cluster's keys, for this cause.
+    KeyNotSaved(String),
     /// The role log is out of reach for this cause, or with `None` answers again.
     RoleLog(Option<String>),
     /// The role log has lost pages. The coordinator writes it again.

@@ -57,6 +57,8 @@ pub enum ClusterCause {
     MemberDiverged { member: MemberName },
     /// This many payloads are damaged at this member, and no other has replaced them yet.
     Damaged { payloads: usize },
+    /// A removed member still holds the cluster's key, since these have not received a new one.
+    KeyUnchanged { members: Vec<MemberName> },
     /// Only the coordinator is in sync, so the cluster would not survive the loss of its machine.
     SingleCopy,
 }
@@ -111,6 +113,7 @@ pub fn of_cluster(status: &ClusterStatus, is_running: bool) -> Vec<ClusterFindin
     found.extend(status.members.iter().filter_map(|member| of_member(status, member)));
     found.extend(status.members.iter().filter_map(of_divergence));
     found.extend(of_damage(status));
+    found.extend(of_key(status));
     found.extend(of_copies(status));
     found.sort_by_key(|finding| finding.severity);
     found
@@ -230,6 +233,17 @@ fn of_damage(status: &ClusterStatus) -> Option<ClusterFinding> {
     let payloads = Some(status.damaged_payloads).filter(|payloads| *payloads > 0)?;
     let remedies = vec![ClusterRemedy::Wait, ClusterRemedy::Repair];
     Some(ClusterFinding::advisory(Severity::Error, ClusterCause::Damaged { payloads }, remedies))
+}
+
+fn of_key(status: &ClusterStatus) -> Option<ClusterFinding> {
+    let members = status.new_key_waits_for.clone()?;
+    let remove = ClusterRemedy::RemoveMember { member: members.first()?.clone() };
+    let remedies = vec![ClusterRemedy::StartMembers { members: members.clone() }, remove];
+    Some(ClusterFinding::advisory(
+        Severity::Warning,
+        ClusterCause::KeyUnchanged { members },
+        remedies,
+    ))
 }
 
 fn of_copies(status: &ClusterStatus) -> Option<ClusterFinding> {

@@ -132,6 +132,10 @@ pub enum MemberFrame {
     WantPayload { extent: Bytes },
     /// The answer to `WantPayload`, with the bytes if the sender has them sound.
     Payload { extent: Bytes, bytes: Option<Bytes> },
+    /// The secret key, as PEM, that is to replace the cluster's once every member has it.
+    NextKey(String),
+    /// The member has synced the next key, whose public half this is.
+    HasKey(String),
 }
 
 impl MemberFrame {

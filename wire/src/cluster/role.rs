@@ -59,6 +59,12 @@ pub struct ClusterState {
     /// history.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub landmarks: Vec<LogId>,
+    /// Whether a member that has been removed still holds `key`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_new_key: bool,
+    /// The latest keys that `key` has replaced, by which a removed member knows its cluster.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former_keys: Vec<String>,
 }
 
 /// The new value of one key of a role. `None` is a tombstone.

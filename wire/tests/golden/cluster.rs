@@ -33,6 +33,8 @@ pub(crate) fn check(samples: &mut Samples) {
         forced_at: 105,
         has_untold_loss: true,
         landmarks: Vec::new(),
+        needs_new_key: false,
+        former_keys: Vec::new(),
     };
     let changes = [
         RoleChange::Member { name: of("b"), entry: Some(entry()) },
@@ -86,5 +88,7 @@ fn frames() -> Vec<MemberFrame> {
         MemberFrame::SnapshotAt { id: tidepost_wire::SnapshotId(107), chunks: 99 },
         MemberFrame::WantPayload { extent: "where".into() },
         MemberFrame::Payload { extent: "where".into(), bytes: Some("what".into()) },
+        MemberFrame::NextKey("secret".into()),
+        MemberFrame::HasKey("public".into()),
     ]
 }

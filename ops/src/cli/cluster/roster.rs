@@ -60,8 +60,9 @@ pub(super) async fn remove(
     } else {
         tell!("removed {}", describe(&removal));
         tell!(
-            "its directory still holds the server's key and tokens; delete it, or else run \
-             `tidepost key rotate` and replace admin.token"
+            "the cluster's key changes once every other member runs; its directory still holds the \
+             server's key and tokens, so delete it, or else run `tidepost key rotate` and replace \
+             admin.token"
         );
     }
     Ok(())

@@ -87,6 +87,8 @@ fn with_sole_member(
         forced_at: loss.forced_at,
         has_untold_loss: loss.has_untold_loss,
         landmarks: Vec::new(),
+        needs_new_key: role.charter().is_some_and(|charter| charter.needs_new_key),
+        former_keys: role.charter().map(|charter| charter.former_keys.clone()).unwrap_or_default(),
     };
     let mut changes = vec![RoleChange::Lease(None), RoleChange::Charter(charter)];
     if role.entry(name).is_none_or(|entry| entry.seat != settings.entry.seat) {

@@ -22,11 +22,11 @@ mod standby;
 
 use std::time::Duration;
 
-use tidepost_wire::{MemberName, PublicKey};
+use tidepost_wire::{MemberFrame, MemberName};
 
 pub use self::base::{
-    Action, CheckJob, CheckResult, EndReason, Input, JobResult, JournalJob, MemberStorage, Request,
-    SnapshotRead, StorageState, StoreJob, first_log_id,
+    Action, CheckJob, CheckResult, EndReason, Input, JobResult, JournalJob, KnownKeys,
+    MemberStorage, NewKey, Request, SnapshotRead, StorageState, StoreJob, first_log_id,
 };
 use self::base::{DiskState, Effects, Env, RoleLogClient};
 pub use self::bootstrap::{ForcedRole, forced_role, founding_role};
@@ -55,11 +55,11 @@ pub struct Member {
 }
 
 impl Member {
-    /// Makes a standby. `key` is the cluster's public key. `seed` must differ for every member that
+    /// Makes a standby. `keys` are the cluster's. `seed` must differ for every member that
     /// is ever made, because disk ids and claims draw their random numbers from it.
     pub fn new(
         settings: MemberSettings,
-        key: &PublicKey,
+        keys: KnownKeys,
         storage: StorageState,
         candidacy: Candidacy,
         seed: u64,
@@ -67,7 +67,7 @@ impl Member {
     ) -> Self {
         let standby = Standby::new(Env { now, settings: &settings }, candidacy, seed);
         Self {
-            log: RoleLogClient::new(settings.role.clone(), key.to_string()),
+            log: RoleLogClient::new(settings.role.clone(), keys),
             settings,
             now,
             disk: DiskState::new(storage, now),
@@ -97,6 +97,11 @@ impl Member {
         match input {
             Input::JobDone(JobResult::Checked(result)) => return scrub.job_done(now, out, result),
             Input::Received(from, ref mut frames) => scrub.take_frames(now, from, frames),
+            Input::KeyMade(Some(ref key)) => log.key_saved(key.public.clone()),
+            Input::KeySaved(connection, ref key) => {
+                log.key_saved(key.clone());
+                out.send(connection, MemberFrame::HasKey(key.clone()));
+            }
             _ => {}
         }
         match phase {
@@ -118,6 +123,7 @@ impl Member {
         }
         let Self { settings, disk, log, out, scrub, phase, .. } = self;
         let env = Env { now, settings };
+        log.follow_key(out);
         match phase {
             Phase::Standby(standby) => {
                 standby.work(env, disk, log, out);
@@ -214,7 +220,7 @@ impl Member {
         };
         match &self.phase {
             _ if self.end().is_some() => status.coordinator = None,
-            Phase::Coordinator(coordinator) => coordinator.describe(env, &mut status),
+            Phase::Coordinator(coordinator) => coordinator.describe(env, &self.log, &mut status),
             Phase::Standby(standby) => {
                 status.state = self.standby_state();
                 standby.describe(env, &mut status);
@@ -242,7 +248,9 @@ impl Member {
         // An epoch is a position in the log, so a log that ends before the promise has lost pages.
         let is_log_lost = log.charter().is_none() || role.position() < self.disk.promised().epoch;
         let is_replaced = role.entry(me).is_some() && !log.has_seat(&self.settings);
-        if role.charter().is_some() && log.charter().is_none() {
+        if log.is_locked_out() {
+            MemberState::Removed
+        } else if role.charter().is_some() && log.charter().is_none() {
             MemberState::ForeignRoleLog
         } else if has_read_log && is_log_lost && log.error().is_none() {
             MemberState::RoleLogLost

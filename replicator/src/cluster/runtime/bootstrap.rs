@@ -66,12 +66,11 @@ impl Cluster {
     pub async fn recover(&self, dry_run: bool) -> Result<Forced, Error> {
         let shared = self.shared();
         let settings = lock(&shared.settings).clone();
-        let key = shared.key.public();
         // This first call only fails early, before the wait for the lease.
         self.storage_for_recovery()?;
         let (tail, before) = self.read_role(&settings.role).await?;
         if before.position() > 0
-            && before.charter().is_none_or(|charter| charter.key != key.to_string())
+            && before.charter().is_none_or(|charter| !shared.keys.known().contains(&charter.key))
         {
             return Err(declined("the role log is another cluster's; correct cluster.roles"));
         }
@@ -91,6 +90,10 @@ impl Cluster {
             return Err(coordinator_is_running(holder));
         }
 
+        if let Some(charter) = role.charter() {
+            shared.use_key(&charter.key);
+        }
+        let key = shared.keys.active().0.public();
         let forced = forced_role(&role, &settings, &key, &storage);
         if !dry_run
             && shared.append_log(&tail, &forced.role.page()).await.map_err(declined)?.is_none()

@@ -57,8 +57,9 @@ pub(super) async fn listen(shared: Arc<Shared>, listener: TcpListener) {
 /// Runs the handshake of an incoming connection, and then serves a member or a machine that joins.
 async fn accept(shared: Arc<Shared>, incoming: Incoming) {
     let Incoming { socket, from, mut eviction } = incoming;
+    let (own_key, tls) = shared.keys.active();
     let accepted = tokio::select! {
-        accepted = within(HANDSHAKE_TIMEOUT, shared.tls.accept(socket)) => accepted,
+        accepted = within(HANDSHAKE_TIMEOUT, tls.accept(socket)) => accepted,
         _ = &mut eviction => return,
     };
     let (stream, key) = match accepted {
@@ -72,8 +73,11 @@ async fn accept(shared: Arc<Shared>, incoming: Incoming) {
             return;
         }
     };
+    // An offered key is used only once the role log names it, which this member may not have read.
+    // The coordinator refuses this connection for its old key, and dials again.
+    shared.use_key(&key.to_string());
     // Between two instances a member's connection is just dropped, and the coordinator dials again.
-    if key != shared.key.public() {
+    if key != own_key.public() || key != shared.keys.active().0.public() {
         tokio::select! {
             _ = joining::serve_joiner(&shared, stream) => {}
             _ = eviction => {}
@@ -86,9 +90,9 @@ async fn accept(shared: Arc<Shared>, incoming: Incoming) {
 
 /// Dials a member, and carries the connection to its end or tells the instance why there is none.
 pub(super) async fn dial(instance: Arc<MemberInstance>, member: MemberName, address: String) {
-    let shared = &instance.shared;
-    let cause = match within(HANDSHAKE_TIMEOUT, shared.tls.dial(&address, MEMBER_PROTOCOLS)).await {
-        Ok((stream, key)) if key == shared.key.public() => {
+    let (own_key, tls) = instance.shared.keys.active();
+    let cause = match within(HANDSHAKE_TIMEOUT, tls.dial(&address, MEMBER_PROTOCOLS)).await {
+        Ok((stream, key)) if key == own_key.public() => {
             return carry(&instance, stream, Some(member)).await;
         }
         Ok(_) => format!("{address}: what listens there is no member of this cluster"),

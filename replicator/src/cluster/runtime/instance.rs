@@ -13,15 +13,15 @@ use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use tidepost_queues::{LocalDisk, StoreError};
-use tidepost_wire::{LogId, MemberName};
+use tidepost_wire::{LogId, MemberName, SecretKey};
 use tokio::sync::{Notify, oneshot, watch};
 
 use super::connections::{self, FrameSender};
-use super::shared::{Shared, lock};
+use super::shared::{Shared, lock, random};
 use super::term::TermLink;
 use super::workers::{DiskWorkers, ShutdownGuard};
 use crate::api::Error;
-use crate::cluster::core::{Action, EndReason, Input, Member, Request};
+use crate::cluster::core::{Action, EndReason, Input, Member, NewKey, Request};
 use crate::server::core::{ConnectionId, Ticket};
 use crate::server::runtime::{Term, TermStage};
 
@@ -263,6 +263,23 @@ impl MemberInstance {
             Action::Check(job) => channels.workers.run_check(instance, job),
             Action::ReadSnapshot(id) => channels.workers.read_snapshot(instance, id),
             Action::DropSnapshot(id) => channels.workers.drop_snapshot(id),
+            Action::MakeKey => {
+                runtime.spawn_blocking(move || {
+                    let made = make_key(&instance.shared);
+                    instance.handle(Input::KeyMade(instance.shared.report_unsaved(made)));
+                });
+            }
+            Action::SaveKey(connection, pem) => {
+                let Ok(key) = SecretKey::from_pem(&pem) else { return };
+                runtime.spawn_blocking(move || {
+                    let public = key.public().to_string();
+                    let shared = &instance.shared;
+                    if shared.report_unsaved(shared.keys.offer(key)).is_some() {
+                        instance.handle(Input::KeySaved(connection, public));
+                    }
+                });
+            }
+            Action::UseKey(public) => self.shared.use_key(&public),
             Action::Serve { epoch } => self.offer_term(channels, epoch),
             Action::Cleared(log_id) => {
                 if let Some(cleared) = &channels.cleared {
@@ -299,4 +316,12 @@ impl MemberInstance {
         *lock(&self.shared.term) = term;
         self.shared.term_offered.notify_one();
     }
+}
+
+/// Makes and syncs a key that may replace the cluster's.
+fn make_key(shared: &Shared) -> Result<NewKey, StoreError> {
+    let key = SecretKey::from_seed(random()?);
+    let made = NewKey { public: key.public().to_string(), secret_pem: key.to_pem() };
+    shared.keys.offer(key)?;
+    Ok(made)
 }

@@ -70,7 +70,7 @@ impl Cluster {
             OpenInvite { member: member.clone(), expires_at: now + VALID_FOR },
         );
         let address = lock(&shared.settings).entry.address.clone();
-        Ok(MemberInvite { address, key: shared.key.public(), member, secret })
+        Ok(MemberInvite { address, key: shared.keys.active().0.public(), member, secret })
     }
 }
 
@@ -122,7 +122,7 @@ async fn admit(
     let files = blocking(move || ServerFiles::shared_in(&*disk)).await?.ok_or(Error::Stopped)?;
     instance.request(Request::Admit(member, entry)).await?;
     Ok(MemberFrame::Welcome {
-        key: shared.key.to_pem(),
+        key: shared.keys.active().0.to_pem(),
         config: files.config,
         server_key: files.key,
         admin_token: files.token,
@@ -145,7 +145,8 @@ pub async fn join_cluster(
         within(TIMEOUT, tls.dial(&invite.address, MEMBER_PROTOCOLS)).await?;
     if their_key != invite.key {
         return Err(io::Error::other(
-            "what listens there is not the cluster that made the invite; ask for a new one",
+            "what listens there is not the cluster that made the invite, or has removed a member \
+             since; ask for a new one",
         ));
     }
     let request = MemberFrame::Join { member: invite.member.clone(), secret: invite.secret, entry };

@@ -7,6 +7,7 @@
 //! - `shared` holds what outlives the instances, and `executor` runs their tasks.
 //! - `connections` and `workers` are the sockets to other members, and the disk threads.
 //! - `diverged` keeps aside a store that holds writes which the cluster lacks.
+//! - `keyring` has the cluster's key, and those that replace it.
 //! - `term` passes the server's commits to the state machine.
 //! - `bootstrap` and `joining` found a cluster, recover it by force, and admit new machines.
 //!
@@ -20,6 +21,7 @@ mod diverged;
 mod executor;
 mod instance;
 mod joining;
+mod keyring;
 mod shared;
 mod supervisor;
 mod term;
@@ -27,6 +29,7 @@ mod workers;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use tidepost_queues::ServerFiles;
 use tidepost_wire::{MemberName, SecretKey};
@@ -36,10 +39,15 @@ use tokio::sync::watch;
 pub use self::joining::{Welcome, join_cluster};
 use self::shared::{Shared, lock};
 use self::supervisor::MemberSupervisor;
-use crate::api::{ClusterStatus, Error, MemberSettings, Observer};
+use crate::api::{ClusterStatus, Error, MemberLink, MemberSettings, MemberStatus, Observer};
 use crate::cluster::core::{Candidacy, Input, Request};
 use crate::cluster::lease::RoleLog;
 use crate::server::runtime::Term;
+
+/// The longest that a removal waits for the cluster's key to change.
+const KEY_CHANGE_WAIT: Duration = Duration::from_secs(10);
+/// How often it looks whether the key has changed.
+const KEY_CHANGE_POLL: Duration = Duration::from_millis(10);
 
 /// What a member is opened with.
 #[non_exhaustive]
@@ -48,6 +56,9 @@ pub struct ClusterOptions {
     pub data: PathBuf,
     /// The key that all members share. It is not the server's key, and no peer sees it.
     pub key: SecretKey,
+    /// The file in which the member keeps the keys that replace `key` when members are removed. By
+    /// default it lies in `data`, so a member that loses that must join again after a removal.
+    pub later_keys: PathBuf,
     /// This member's name, addresses and limits.
     pub settings: MemberSettings,
     /// The external log that holds the cluster's lease, roster and in-sync set.
@@ -67,7 +78,8 @@ impl ClusterOptions {
         settings: MemberSettings,
         log: Arc<dyn RoleLog>,
     ) -> Self {
-        Self { data, key, settings, log, listener: None, observer: Arc::new(|_| {}) }
+        let later_keys = data.join("cluster.keys");
+        Self { data, key, later_keys, settings, log, listener: None, observer: Arc::new(|_| {}) }
     }
 }
 
@@ -152,9 +164,25 @@ impl Cluster {
 
     /// Takes a member off the roster, so that writes no longer wait for it. Only the coordinator
     /// can do this.
+    ///
+    /// The cluster's key changes once every other member has received a new one. If all are
+    /// connected, this waits for that.
     pub async fn remove(&self, member: MemberName) -> Result<(), Error> {
         self.shared().instance()?.request(Request::Remove(member)).await?;
+        let is_changing = |status: ClusterStatus| {
+            let is_down = |member: &MemberStatus| member.link == Some(MemberLink::Down);
+            status.new_key_waits_for.is_some() && !status.members.iter().any(is_down)
+        };
+        let began = Instant::now();
+        while is_changing(self.status()) && began.elapsed() < KEY_CHANGE_WAIT {
+            tokio::time::sleep(KEY_CHANGE_POLL).await;
+        }
         Ok(())
+    }
+
+    /// A secret that only the present members can compute. It changes with the cluster's key.
+    pub fn shared_secret(&self, purpose: &str) -> [u8; 32] {
+        blake3::derive_key(purpose, self.shared().keys.active().0.to_pem().as_bytes())
     }
 
     /// Stops the member, and frees the data directory. A coordinator first stops its server and

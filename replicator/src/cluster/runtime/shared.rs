@@ -12,26 +12,24 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use tidepost_queues::{Journal, LocalDisk, ServerFiles, StoreError};
-use tidepost_wire::{MEMBER_PROTOCOLS, RolePage, SecretKey};
+use tidepost_wire::RolePage;
 use tokio::sync::{Notify, watch};
 
 use super::ClusterOptions;
 use super::executor::Executor;
 use super::instance::MemberInstance;
 use super::joining::Invites;
+use super::keyring::Keyring;
 use crate::api::{
     ClusterEvent, ClusterStatus, Error, Event, MemberSettings, MemberState, Observer,
 };
 use crate::cluster::lease::{LogTail, Pending, RoleLog, RoleLogError};
 use crate::server::runtime::Term;
-use crate::transport::Tls;
 
 /// What the handle, the supervisor, the listener and every instance of one member share.
 pub(super) struct Shared {
     pub(super) data: PathBuf,
-    /// The cluster's key.
-    pub(super) key: SecretKey,
-    pub(super) tls: Tls,
+    pub(super) keys: Keyring,
     log: Arc<dyn RoleLog>,
     pub(super) observer: Observer,
     /// Runs all of the member's tasks.
@@ -56,13 +54,10 @@ pub(super) struct Shared {
 impl Shared {
     /// Takes all of the options but the listener.
     pub(super) fn new(options: ClusterOptions) -> Result<Self, StoreError> {
-        let ClusterOptions { data, key, settings, log, observer, .. } = options;
-        let tls = Tls::new(&key, MEMBER_PROTOCOLS)
-            .map_err(|error| StoreError::io("load the key into TLS", error))?;
+        let ClusterOptions { data, key, later_keys, settings, log, observer, .. } = options;
         Ok(Self {
             data,
-            key,
-            tls,
+            keys: Keyring::open(key, later_keys)?,
             log,
             observer,
             executor: Executor::start()?,
@@ -80,6 +75,25 @@ impl Shared {
 
     pub(super) fn report(&self, event: ClusterEvent) {
         (self.observer)(&Event::Cluster(event));
+    }
+
+    /// Begins to use the offered key with this public half, if there is one.
+    pub(super) fn use_key(self: &Arc<Self>, public: &str) {
+        if self.keys.activate(public) {
+            self.report(ClusterEvent::KeyChanged);
+            let shared = self.clone();
+            self.executor
+                .handle()
+                .spawn_blocking(move || shared.report_unsaved(shared.keys.save()));
+        }
+    }
+
+    /// Reports a failure to save the keys.
+    pub(super) fn report_unsaved<T>(&self, saved: Result<T, StoreError>) -> Option<T> {
+        if let Err(error) = &saved {
+            self.report(ClusterEvent::KeyNotSaved(error.to_string()));
+        }
+        saved.ok()
     }
 
     /// The running instance, or an error for the operator if there is none just now.

@@ -67,7 +67,7 @@ impl MemberSupervisor {
             shared.publish_files(&disk)?;
             let settings = lock(&shared.settings).clone();
             let member =
-                Member::new(settings, &shared.key.public(), state, candidacy, seed, Duration::ZERO);
+                Member::new(settings, shared.keys.known(), state, candidacy, seed, Duration::ZERO);
             let workers = DiskWorkers::start(storage, &guard)?;
             let instance =
                 MemberInstance::new(shared, Arc::downgrade(&disk), member, workers, guard);

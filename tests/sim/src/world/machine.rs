@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use tidepost_queues::{JournalState, Snapshot, StoreError};
 use tidepost_replicator::member::{
-    Action, Candidacy, CheckJob, EndReason, Input, JobResult, JournalJob, Member, MemberStorage,
-    SnapshotRead, StoreJob,
+    Action, Candidacy, CheckJob, EndReason, Input, JobResult, JournalJob, KnownKeys, Member,
+    MemberStorage, SnapshotRead, StoreJob,
 };
 use tidepost_replicator::protocol::{self, ConnectionId};
 use tidepost_replicator::{Event, MemberSettings};
@@ -133,7 +133,7 @@ impl World {
         let id = self.rng.u64(..);
         let seed = self.rng.u64(..);
         let now = self.now;
-        let key = self.cluster.key.public();
+        let keys = KnownKeys::of(self.cluster.key.public().to_string());
         let machine = self.machine(name);
         if machine.instance.is_none() {
             let (storage, opened) =
@@ -143,7 +143,7 @@ impl World {
             machine.is_stopping = false;
             let member = Member::new(
                 machine.settings.clone(),
-                &key,
+                keys,
                 opened,
                 candidacy,
                 seed,
@@ -294,6 +294,8 @@ impl World {
                     self.schedule(self.now + disk_time, name, Task::Write);
                 }
             }
+            // Simulated connections prove no key, so the cluster keeps the one that it has.
+            Action::MakeKey | Action::SaveKey(..) | Action::UseKey(_) => {}
             Action::StopServer => self.input(name, protocol::Input::Stop),
             Action::Reply(ticket, reply) => {
                 self.cluster.replies.insert(ticket, reply);

@@ -27,6 +27,14 @@ pub enum Request {
     HandOver(Option<MemberName>),
 }
 
+/// A key that may replace the cluster's.
+#[derive(Debug)]
+pub struct NewKey {
+    /// The public half, as `tidepost id` would print it.
+    pub public: String,
+    pub secret_pem: String,
+}
+
 /// An event or a request that the driver passes to the member.
 #[derive(Debug)]
 pub enum Input {
@@ -53,6 +61,10 @@ pub enum Input {
     LogAppended(Result<Option<LogTail>, RoleLogError>),
     /// A disk job has succeeded. If one fails, the driver must drop the member instead.
     JobDone(JobResult),
+    /// The answer to [`Action::MakeKey`], or `None` if no key could be saved.
+    KeyMade(Option<NewKey>),
+    /// The answer to [`Action::SaveKey`], with the key's public half. A failure has none.
+    KeySaved(ConnectionId, String),
     /// The server's next transaction. Another must not be proposed before [`Action::Cleared`] for
     /// this one.
     Propose(Bytes),
@@ -91,6 +103,12 @@ pub enum Action {
     ReadSnapshot(SnapshotId),
     /// Lets go of a snapshot, if it has been taken and not read to its end.
     DropSnapshot(SnapshotId),
+    /// Makes and syncs a key that may replace the cluster's.
+    MakeKey,
+    /// Syncs such a key, which came as PEM on this connection.
+    SaveKey(ConnectionId, String),
+    /// Uses the saved key with this public half from now on, and refuses all before it.
+    UseKey(String),
     /// Opens the server on the store. From now on only the server writes to the store.
     Serve {
         epoch: u64,

@@ -15,6 +15,7 @@ mod disk;
 mod effects;
 mod env;
 mod io;
+mod keys;
 mod role_log;
 mod storage;
 #[cfg(test)]
@@ -23,7 +24,8 @@ pub(super) mod testing;
 pub(super) use self::disk::{DiskState, SnapshotPlace};
 pub(super) use self::effects::Effects;
 pub(super) use self::env::Env;
-pub use self::io::{Action, EndReason, Input, Request};
+pub use self::io::{Action, EndReason, Input, NewKey, Request};
+pub use self::keys::KnownKeys;
 pub(super) use self::role_log::{AppendAnswer, ReadAnswer, RoleLogClient, SentPage, WonClaim};
 pub(super) use self::storage::READ_BYTES;
 pub use self::storage::{

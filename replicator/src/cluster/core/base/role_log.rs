@@ -14,6 +14,7 @@ use tidepost_wire::{ClusterState, DiskId, MemberName, RoleName, RolePage, Tenure
 use super::disk::DiskState;
 use super::effects::Effects;
 use super::io::Action;
+use super::keys::KnownKeys;
 use crate::api::{ClusterEvent, MemberSettings};
 use crate::cluster::lease::{LogTail, Role, RoleLogError};
 
@@ -38,8 +39,8 @@ pub(crate) struct WonClaim {
 
 /// What a member knows of the role log.
 pub(crate) struct RoleLogClient {
-    /// The cluster's public key, spelled as a charter has it.
-    cluster_key: String,
+    /// The keys by which a charter is known as this cluster's.
+    keys: KnownKeys,
     /// The last page that this member has accepted. It is empty until the log has been read.
     role: Role,
     /// Where the log ends, or `None` if it must be read before the next append.
@@ -51,8 +52,8 @@ pub(crate) struct RoleLogClient {
 }
 
 impl RoleLogClient {
-    pub(crate) fn new(name: RoleName, cluster_key: String) -> Self {
-        Self { cluster_key, role: Role::fold(name, []), tail: None, is_busy: false, error: None }
+    pub(crate) fn new(name: RoleName, keys: KnownKeys) -> Self {
+        Self { keys, role: Role::fold(name, []), tail: None, is_busy: false, error: None }
     }
 
     pub(crate) fn role(&self) -> &Role {
@@ -61,13 +62,37 @@ impl RoleLogClient {
 
     /// The role's charter, unless there is none or it is another cluster's.
     pub(crate) fn charter(&self) -> Option<&ClusterState> {
-        self.role.charter().filter(|charter| charter.key == self.cluster_key)
+        self.role.charter().filter(|charter| self.keys.contains(&charter.key))
+    }
+
+    pub(crate) fn keys(&self) -> &KnownKeys {
+        &self.keys
+    }
+
+    /// Notes that the driver has synced a key which may replace the cluster's.
+    pub(crate) fn key_saved(&mut self, key: String) {
+        self.keys.offer(key);
+    }
+
+    /// Has the driver use the key that the charter names, if that is a newer one.
+    pub(crate) fn follow_key(&mut self, out: &mut Effects) {
+        if let Some(charter) = self.role.charter()
+            && self.keys.activate(&charter.key)
+        {
+            out.push(Action::UseKey(charter.key.clone()));
+        }
+    }
+
+    /// Whether the cluster has changed its key, and has not given this member the new one.
+    pub(crate) fn is_locked_out(&self) -> bool {
+        let former = self.role.charter().map_or(&[][..], |charter| &charter.former_keys);
+        self.charter().is_none() && former.contains(self.keys.active())
     }
 
     /// Whether `found` shows that the log has been emptied or restored, and so has lost a renewal
     /// that this member knows of. Its position tells less, since others may have appended since.
     pub(crate) fn has_gone_back_to(&self, found: &Role) -> bool {
-        let is_own = found.charter().is_some_and(|charter| charter.key == self.cluster_key);
+        let is_own = found.charter().is_some_and(|charter| self.keys.contains(&charter.key));
         found.lease_position() < self.role.lease_position() && (is_own || found.position() == 0)
     }
 

@@ -12,7 +12,7 @@ use tidepost_wire::{
     ClusterState, DiskId, EpochIndex, Lease, LogId, MemberName, RoleChange, RosterEntry, Tenure,
 };
 
-use super::{Action, DiskState, Effects, Env, ReadAnswer, RoleLogClient, StorageState};
+use super::{Action, DiskState, Effects, Env, KnownKeys, ReadAnswer, RoleLogClient, StorageState};
 use crate::api::MemberSettings;
 use crate::cluster::lease::{LogTail, Role};
 
@@ -76,6 +76,8 @@ pub(crate) fn charter(in_sync: &[&str]) -> ClusterState {
         forced_at: 0,
         has_untold_loss: false,
         landmarks: Vec::new(),
+        needs_new_key: false,
+        former_keys: Vec::new(),
     }
 }
 
@@ -105,7 +107,7 @@ pub(crate) fn read_answer(role: &Role) -> ReadAnswer {
 
 /// A client that has not read the log yet.
 pub(crate) fn unread_log() -> RoleLogClient {
-    RoleLogClient::new("north".parse().unwrap(), CLUSTER_KEY.into())
+    RoleLogClient::new("north".parse().unwrap(), KnownKeys::of(CLUSTER_KEY.into()))
 }
 
 /// A client that has just read `role`.

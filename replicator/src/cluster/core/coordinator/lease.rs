@@ -29,7 +29,7 @@ const ECHO_AGE_IN_LEASE: u32 = 3;
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum ReadFinding {
     /// The log has lost confirmed pages, and now ends with this one. The next page mends it.
-    OlderPage(Role),
+    OlderPage(Box<Role>),
     /// Nobody holds the lease. This member has released it, or a recovery by force has removed it.
     Released,
 }
@@ -164,7 +164,7 @@ impl LeaseKeeper {
                 out.report(ClusterEvent::RoleLogLost);
             }
             self.found_lost_at = Some(env.now);
-            finding = Some(ReadFinding::OlderPage(role));
+            finding = Some(ReadFinding::OlderPage(role.into()));
         } else if is_ours {
             self.is_probed |= role.position() > log.role().position();
             accept_page(log, out, role);
@@ -328,7 +328,7 @@ mod tests {
     fn an_emptied_log_is_written_again_only_after_every_standby_has_followed_since() {
         let mut holder = Holder::new();
         let empty = unread_log().role().clone();
-        assert_eq!(holder.read(2000, &empty), Some(ReadFinding::OlderPage(empty)));
+        assert_eq!(holder.read(2000, &empty), Some(ReadFinding::OlderPage(empty.into())));
         assert_eq!(holder.log.role().position(), 2, "the lost pages are remembered");
         assert!(holder.keeper.is_renewal_due(at(2000, &holder.settings), None));
         assert!(!holder.keeper.may_append(&holder.log, None));

@@ -11,6 +11,7 @@
 //! - `transfer`: the full copy for a standby whose journal cannot resume.
 //! - `in_sync`: which standbys a write waits for.
 //! - `lease`, `resignation`, `roster`: keeping the lease, giving it up, and changing the members.
+//! - `rekey`: replacing the cluster's key after a member has been removed.
 //!
 //! This file routes inputs to those parts, and fixes the order in which they work. It also composes
 //! each *page*, an append to the external *role log* that restates lease, roster and in-sync set.
@@ -21,6 +22,7 @@ mod in_sync;
 mod lease;
 mod link;
 mod links;
+mod rekey;
 mod resignation;
 mod roster;
 mod server;
@@ -34,8 +36,9 @@ use tidepost_wire::{ClusterState, LogId, MemberName, RoleChange, Tenure};
 use self::entry_log::EntryLog;
 use self::in_sync::InSyncTracker;
 use self::lease::{LeaseKeeper, ReadFinding};
-use self::link::Yield;
+use self::link::{StandbyLink, Yield};
 use self::links::StandbyLinks;
+use self::rekey::KeyChange;
 use self::resignation::Resignation;
 use self::roster::RosterChange;
 use self::server::LocalServer;
@@ -67,6 +70,7 @@ pub(super) struct Coordinator {
     in_sync: InSyncTracker,
     server: LocalServer,
     roster_change: Option<RosterChange>,
+    key_change: KeyChange,
     resignation: Option<Resignation>,
 }
 
@@ -86,6 +90,7 @@ impl Coordinator {
             in_sync: InSyncTracker::new(log.role()),
             server: LocalServer::default(),
             roster_change: None,
+            key_change: KeyChange::default(),
             resignation: None,
         }
     }
@@ -150,7 +155,11 @@ impl Coordinator {
                     link.disconnect(env, out, cause);
                 }
             }
-            Input::Received(connection, frames) => {
+            Input::Received(connection, mut frames) => {
+                let is_sender = |link: &StandbyLink| link.connection() == Some(connection);
+                if let Some((name, link)) = self.links.iter().find(|(_, link)| is_sender(link)) {
+                    self.key_change.take_frames(name, link, &mut frames);
+                }
                 if let (Some(link), Some(entries)) = (self.links.on(connection), &self.entries) {
                     link.received(env, disk, log, entries, out, frames);
                 }
@@ -176,7 +185,8 @@ impl Coordinator {
                 }
             }
             // `Member::handle` has already recorded the other results in `disk`.
-            Input::JobDone(_) => {}
+            Input::JobDone(_) | Input::KeySaved(..) => {}
+            Input::KeyMade(key) => self.key_change.key_made(env.now, key),
             Input::LogRead(answer) => self.log_read(env, log, out, answer),
             Input::LogAppended(answer) => self.log_appended(env, log, out, answer),
             Input::Propose(body) => {
@@ -407,6 +417,7 @@ impl Coordinator {
         let may_clear = env.now < self.expires_at(env) && self.links.better_claimant().is_none();
         let Some(entries) = &mut self.entries else { return };
         self.links.match_roster(env, log.role(), out);
+        self.key_change.work(env.now, log, &self.links, out);
         self.in_sync.choose_joiners(env.now, log, &self.links, entries);
         // As in Raft, an earlier tenure's entries are cleared only together with one of this
         // tenure.
@@ -440,14 +451,18 @@ impl Coordinator {
         let mut charter = ClusterState {
             in_sync: self.in_sync.next_set(env, &self.links, &old.in_sync, disk.cleared()),
             successor: None,
+            // A log that has been restored may name an earlier one.
+            key: log.keys().active().clone(),
             has_untold_loss: old.has_untold_loss && established.is_none(),
             ..old.clone()
         };
         if let Some(entries) = established {
             add_landmarks(&mut charter.landmarks, entries);
         }
-        if let Some(change) = &self.roster_change {
-            change.amend_charter(&mut charter);
+        // A member that joins by this page would be given the old key.
+        match &self.roster_change {
+            Some(change) => change.amend_charter(&mut charter),
+            None => self.key_change.amend_charter(&self.links, &mut charter),
         }
         // The lease is released only once the server is silent, so that two never serve at once.
         let mut lease = Some(env.lease(self.tenure));
@@ -484,12 +499,14 @@ impl Coordinator {
     }
 
     /// Adds what only the coordinator knows to a status that was made from the role log.
-    pub(super) fn describe(&self, env: Env<'_>, status: &mut ClusterStatus) {
+    pub(super) fn describe(&self, env: Env<'_>, log: &RoleLogClient, status: &mut ClusterStatus) {
         status.state =
             if self.server.is_open() { MemberState::Coordinator } else { MemberState::TakingOver };
         status.coordinator = Some(env.me().clone());
         status.epoch = self.tenure.epoch;
         let Some(entries) = &self.entries else { return };
+        let needs_new_key = log.charter().is_some_and(|charter| charter.needs_new_key);
+        status.new_key_waits_for = needs_new_key.then(|| self.key_change.lacking(&self.links));
         status.waits_for = self.in_sync.failed_members(env, &self.links);
         for member in &mut status.members {
             if let Some(link) = self.links.get(&member.name) {

@@ -83,11 +83,13 @@ impl RosterChange {
         Self { ticket, name, entry, is_sent: false, deadline: now + TIMEOUT }
     }
 
-    /// Takes a removed member out of the in-sync set. A member that is replaced stays there with
-    /// its old disk, until it is dropped like any other that has failed.
+    /// Takes a removed member out of the in-sync set, and asks for a key that it lacks. A member
+    /// that is replaced stays in the set with its old disk, until it is dropped like any other that
+    /// has failed.
     pub(super) fn amend_charter(&self, charter: &mut ClusterState) {
         if self.entry.is_none() {
             charter.in_sync.remove(&self.name);
+            charter.needs_new_key = true;
         }
     }
 

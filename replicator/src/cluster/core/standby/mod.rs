@@ -82,8 +82,11 @@ impl Standby {
                 out.push(Action::Reply(ticket, Err(not_the_coordinator(env))))
             }
             Input::Stop => out.end(EndReason::Resigned),
+            // `Member::handle` has dealt with this.
+            Input::KeySaved(..) => {}
             // Only a coordinator dials or runs a server.
             Input::DialFailed { .. }
+            | Input::KeyMade(_)
             | Input::Propose(_)
             | Input::Stored(_)
             | Input::ServerEnded => {}

@@ -17,7 +17,9 @@ use tidepost_wire::{DiskId, MemberFrame, MemberName, Tenure};
 
 use super::link::CoordinatorLink;
 use crate::api::ClusterEvent;
-use crate::cluster::core::base::{DiskState, Effects, Env, JobResult, READ_BYTES, StoreJob};
+use crate::cluster::core::base::{
+    Action, DiskState, Effects, Env, JobResult, READ_BYTES, StoreJob,
+};
 use crate::server::core::ConnectionId;
 
 /// How long cleared entries may wait, so that many are applied in one job.
@@ -119,6 +121,7 @@ impl EntryReceiver {
                     link.echo_clock(clock_us);
                     self.spare = discardable;
                 }
+                (MemberFrame::NextKey(pem), Some(_)) => out.push(Action::SaveKey(connection, pem)),
                 (frame, Some(link)) => link.enqueue(frame),
                 (MemberFrame::Lead { from, tenure, to, seat }, None) => {
                     // The connection has already been closed or refused.

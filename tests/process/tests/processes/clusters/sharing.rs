@@ -163,3 +163,44 @@ fn the_authority_of_the_role_log_reaches_a_new_member() {
     cluster.wait_for_in_sync(&["a", "b"]);
     assert_eq!(cluster.read_at(1), "1\n");
 }
+
+#[test]
+fn a_removal_changes_the_key_once_every_member_has_it_and_the_old_one_is_then_refused() {
+    let witness = Witness::start();
+    let mut cluster = Cluster::of(4, &witness.roles, LONG);
+    cluster.append("1");
+    cluster[2].stop();
+    cluster[3].stop();
+    cluster.wait_for_in_sync(&["a", "b"]);
+    cluster[0].ok(&["cluster", "remove", "d"]);
+    cluster[0].wait_for_finding("warning", &["the new one has not reached c"]);
+    cluster[2].start(&[]);
+    (0..3).for_each(|member| cluster[member].wait_for_log("the cluster's key has changed"));
+    cluster[3].start(&[]);
+    cluster[3].wait_for_finding("error", &["has been removed"]);
+    let removed = cluster.members.pop().unwrap();
+
+    // The new key outlasts a restart of all, and reaches a member that joins.
+    cluster.members.iter_mut().for_each(|member| member.kill());
+    cluster.members.iter_mut().for_each(|member| member.start(&[]));
+    cluster.add();
+    cluster.append("2");
+    cluster.wait_for_in_sync(&NAMES);
+    assert_eq!(cluster.read_at(3), "1\n2\n");
+
+    // A member that has only the removed one's key is sent nothing.
+    let file = |member: &Server, name| member.dir().join(name);
+    cluster[1].stop();
+    fs::remove_file(file(&cluster[1], "cluster.keys")).unwrap();
+    fs::copy(file(&removed, "cluster.key"), file(&cluster[1], "cluster.key")).unwrap();
+    let listen = format!("cluster.listen={}", address_of(&cluster[3], "b"));
+    cluster[1].start(&[&listen]);
+    cluster[3].wait_for_finding("warning", &["the member b", "is no member of this cluster"]);
+}
+
+/// The address at which the roster lists a member.
+fn address_of(coordinator: &Server, name: &str) -> String {
+    let view = view(coordinator);
+    let listed = view["members"].as_array().unwrap().iter().find(|member| member["name"] == name);
+    listed.unwrap()["address"].as_str().unwrap().into()
+}
