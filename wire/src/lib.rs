@@ -54,8 +54,10 @@ pub use {
     data::outcome::{Outcomes, RunOutcomes, SealedOutcomes},
     data::proof::{CommitProof, ProofVerifier, Statement},
     data::question::{Ages, Answer, CommittedRun, KeptLane, Question, StreamRuns},
+    data::revocation::{Access, Grantee, Revocation, RevocationPage, Revoked, TrimmedPart},
     data::run::{Run, Slot},
     link::capability::{Capabilities, Instance, Introduction, Twin, Twins},
+    link::deposit::{Deposit, DepositTag},
     link::frame::{
         Ack, BranchPosition, Cursor, Frame, Goodbye, Hello, JOIN_PROTOCOL, LaneOffer, PROTOCOLS,
         PartialMessage, StreamMark,

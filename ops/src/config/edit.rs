@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, bail};
 use tidepost_replicator::PeerKeys;
 use tidepost_wire::ServerName;
-use toml_edit::{Array, DocumentMut, Item, Table, TableLike, value};
+use toml_edit::{Array, DocumentMut, Item, Table, TableLike, Value, value};
 
 use super::{Config, Listen, comments};
 use crate::base::home::{Home, Lock};
@@ -125,11 +125,7 @@ fn write_settings(home: &Home, table: &mut dyn TableLike, change: &PeerChange) -
         );
     }
     for (key, new) in change.settings() {
-        if let Some(old) = table.get_mut(key).and_then(Item::as_value_mut) {
-            comments::replace(old, new);
-        } else {
-            table.insert(key, Item::Value(new));
-        }
+        write_value(table, key, new);
     }
     Ok(())
 }
@@ -166,15 +162,38 @@ pub(crate) fn add_token(home: &Home, token: &TokenEntry, hash: blake3::Hash) -> 
     }
     let mut document = edit.document()?;
     let mut table = Table::new();
-    table["hash"] = value(hash.to_string());
-    for (key, patterns) in
-        [("read", &token.read), ("append", &token.append), ("write", &token.write)]
-    {
-        table[key] = value(Array::from_iter(patterns.iter().map(ToString::to_string)));
-    }
+    write_token(&mut table, token, hash);
     section(&mut document, "tokens")?.insert(name.as_str(), Item::Table(table));
     edit.save(&document).context("the token was not added")?;
     Ok(edit)
+}
+
+/// Replaces the hash and the grants of a token, if the file has it.
+pub(super) fn set_token(home: &Home, token: &TokenEntry, hash: blake3::Hash) -> Result<()> {
+    let edit = Edit::begin(home)?;
+    let mut document = edit.document()?;
+    let table = section(&mut document, "tokens")?.get_mut(token.name.as_str());
+    let Some(table) = table.and_then(Item::as_table_like_mut) else { return Ok(()) };
+    write_token(table, token, hash);
+    edit.save(&document)
+}
+
+fn write_token(table: &mut dyn TableLike, token: &TokenEntry, hash: blake3::Hash) {
+    write_value(table, "hash", hash.to_string().into());
+    for (key, patterns) in
+        [("read", &token.read), ("append", &token.append), ("write", &token.write)]
+    {
+        write_value(table, key, patterns.iter().map(ToString::to_string).collect());
+    }
+}
+
+/// Sets one value, and keeps the comments on any that it replaces.
+fn write_value(table: &mut dyn TableLike, key: &str, new: Value) {
+    if let Some(old) = table.get_mut(key).and_then(Item::as_value_mut) {
+        comments::replace(old, new);
+    } else {
+        table.insert(key, Item::Value(new));
+    }
 }
 
 /// Takes a token out of the file, if it is there. Comments above its table move to the end.

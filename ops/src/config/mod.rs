@@ -6,6 +6,7 @@
 //!   `rules` (retention) and `cluster`.
 //! - `keys` looks settings up by name, and `values` and `origin` parse single values.
 //! - [`edit`] changes the file, and `comments` keeps the operator's comments meanwhile.
+//! - `revoked` takes out the access that a restore has brought back.
 //! - [`shared`] separates what all machines of a cluster share from what is each one's own.
 //! - `learned_keys` corrects the keys of peers that have changed them since.
 //!
@@ -20,6 +21,7 @@ mod keys;
 mod learned_keys;
 mod origin;
 mod peers;
+mod revoked;
 mod rules;
 mod server;
 mod shared;
@@ -45,6 +47,7 @@ pub(crate) use self::edit::{
 pub(crate) use self::entries::Override;
 pub(crate) use self::learned_keys::LearnedKeys;
 pub(crate) use self::origin::Origin;
+pub(crate) use self::revoked::write_revoked;
 pub(crate) use self::shared::{
     ClusterSetting, RolesHint, fingerprint, for_sharing, roles_hint, with_cleartext, with_cluster,
     with_own, without_cluster,

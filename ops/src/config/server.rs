@@ -131,6 +131,9 @@ pub(super) fn build(file: &Path, entries: &[Entry]) -> Result<Config> {
     config.node.retention = rules::build(&sections.rules)?;
     finish_api(&mut config.api, file, &sections)?;
     config.node.peers = peers::build(&sections.peers, &config.node.name, link)?;
+    for (name, token) in &config.tokens {
+        config.node.tokens.insert(name.to_string(), token.access(&config.api.default_host));
+    }
     Ok(config)
 }
 

@@ -6,14 +6,17 @@
 //! token.
 
 use std::collections::BTreeMap;
+use std::str::FromStr;
 
 use anyhow::Result;
 use data_encoding::HEXLOWER;
+use tidepost_wire::{Access, NameError, ServerName};
 
 use super::entries::Entry;
 use super::keys::{Keys, apply, check_known, names, set, value_of};
 use super::values::{self, list, parsed};
 use crate::base::random::random_bytes;
+use crate::schema::pattern::StreamPattern;
 use crate::schema::{TokenGrants, TokenName};
 
 /// The start of every secret, by which one can be recognised, and told from its hash.
@@ -33,6 +36,40 @@ pub(crate) struct Token {
     /// The [`hash`] of its secret.
     pub(crate) hash: blake3::Hash,
     pub(crate) grants: TokenGrants,
+}
+
+impl Token {
+    /// The token as the node records it, with a host in every pattern.
+    pub(super) fn access(&self, default_host: &ServerName) -> Access {
+        let texts = |patterns: &[StreamPattern]| {
+            patterns.iter().map(|pattern| pattern.with_host(default_host).to_string()).collect()
+        };
+        let TokenGrants { read, append, write } = &self.grants;
+        Access {
+            credential: self.hash.as_bytes().to_vec().into(),
+            read: texts(read),
+            append: texts(append),
+            write: texts(write),
+        }
+    }
+
+    /// The token that has this access.
+    pub(super) fn with_access(access: &Access) -> Result<Self> {
+        let Access { credential, read, append, write } = access;
+        let grants = TokenGrants {
+            read: parse_all(read)?,
+            append: parse_all(append)?,
+            write: parse_all(write)?,
+        };
+        Ok(Self { hash: blake3::Hash::from_slice(credential)?, grants })
+    }
+}
+
+/// Parses each of the patterns of an [`Access`].
+pub(super) fn parse_all<T: FromStr<Err = NameError>>(
+    texts: &[String],
+) -> Result<Vec<T>, NameError> {
+    texts.iter().map(|text| text.parse()).collect()
 }
 
 /// Hashes a secret. A secret has 256 random bits, so a slow hash would add nothing. The resulting

@@ -97,6 +97,9 @@ impl Log {
                     None => warn!(reason, "refused {detail} ({reason})"),
                 }
             }
+            Event::Revoked { description } => {
+                warn!("{description} before this server lost data, and that holds again")
+            }
             Event::Joined { peer } if self.admits("join", Some(peer)) => {
                 info!(%peer, "{peer} has joined by an invite")
             }

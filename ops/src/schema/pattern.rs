@@ -40,6 +40,13 @@ impl StreamPattern {
         self.hosts == Hosts::Unstated
     }
 
+    /// The pattern as a token's grant, with its host stated.
+    pub(crate) fn with_host(&self, default_host: &ServerName) -> Self {
+        let hosts =
+            if self.is_bare() { Hosts::One(default_host.clone()) } else { self.hosts.clone() };
+        Self { name: self.name.clone(), hosts }
+    }
+
     /// Splits a filter into the pattern for the name, and the host if it names exactly one.
     pub(crate) fn into_parts(self) -> (Pattern, Option<ServerName>) {
         match self.hosts {

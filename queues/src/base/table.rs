@@ -90,6 +90,12 @@ pub(crate) enum Table {
     Writers = 0x54,
     MeshRepairs = 0x55,
 
+    Revocations = 0x58,
+    KnownAccess = 0x59,
+    ReturnedAccess = 0x5a,
+    ReturnedTrims = 0x5b,
+    Deposits = 0x5c,
+
     UsedKeys = 0x61,
     Branches = 0x62,
     Directories = 0x63,

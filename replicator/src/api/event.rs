@@ -71,6 +71,9 @@ pub enum Event {
     Joined { peer: ServerName },
     /// A peer has proved that it has rotated to this key.
     KeyChanged { peer: ServerName, key: Box<PublicKey> },
+    /// A peer has given back a revocation that this server had lost. The node keeps to it, and the
+    /// settings that it is given should be changed to match.
+    Revoked { description: String },
     /// A stream has two conflicting histories. It commits nothing until it is repaired.
     Broken { stream: StreamRef, reason: String },
     /// A delta was rejected while nobody waited for it, and is kept as a dead letter, for an

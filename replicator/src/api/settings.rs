@@ -10,7 +10,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tidepost_wire::{Grants, Pattern, PublicKey, ServerName, StreamRef, limits};
+use tidepost_wire::{Access, Grants, Pattern, PublicKey, ServerName, StreamRef, limits};
 
 /// A node's name, peers and limits.
 #[derive(Debug, Clone, PartialEq)]
@@ -53,6 +53,9 @@ pub struct Settings {
     pub retention: Vec<RetentionRule>,
     /// The timers for a connection whose peer is not known yet.
     pub link: LinkSettings,
+    /// The tokens that the program accepts, by name. The node only records what is revoked of them.
+    #[doc(hidden)]
+    pub tokens: BTreeMap<String, Access>,
 }
 
 impl Settings {
@@ -82,6 +85,7 @@ impl Settings {
             keep_recent: 10_000,
             scrub_every: Duration::from_secs(7 * 24 * 60 * 60),
             retention: Vec::new(),
+            tokens: BTreeMap::new(),
             link: LinkSettings::default(),
         }
     }

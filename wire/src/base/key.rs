@@ -253,6 +253,11 @@ impl SecretKey {
         PublicKey(self.key.verifying_key())
     }
 
+    /// A secret for one purpose, which reveals nothing of this key or of any other purpose's.
+    pub(crate) fn derive(&self, context: &str) -> [u8; 32] {
+        blake3::derive_key(context, self.key.as_bytes())
+    }
+
     /// The number of signatures that this key and its clones have made.
     #[doc(hidden)]
     pub fn signatures(&self) -> u64 {

@@ -62,3 +62,7 @@ pub const RANGES: usize = 64;
 pub const LAMPORT: u64 = 1 << 62;
 
 const _: () = assert!(ITEM_BYTES < MESSAGE_BYTES, "the largest item must fit in a message");
+/// The number of pages in a server's record of revocations.
+pub const REVOCATION_PAGES: usize = 64;
+/// The most bytes in one of those pages, once it is encrypted.
+pub const DEPOSIT_BYTES: usize = 16 * KIB;

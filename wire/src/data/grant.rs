@@ -27,23 +27,26 @@ impl Pattern {
     }
 
     pub fn matches(&self, name: &StreamName) -> bool {
-        let Some((prefix, rest)) = self.0.split_once('*') else {
-            return *self.0 == *name.as_str();
-        };
-        let (middle, suffix) = rest.rsplit_once('*').unwrap_or(("", rest));
-        let inner = name.as_str().strip_prefix(prefix).and_then(|left| left.strip_suffix(suffix));
-        let Some(mut left) = inner else { return false };
-        // The earliest match of each part leaves the most room for the parts after it.
-        for part in middle.split('*') {
-            let Some((_, after)) = left.split_once(part) else { return false };
-            left = after;
-        }
-        true
+        glob_matches(&self.0, name.as_str())
     }
 
     pub fn any_matches(patterns: &[Self], name: &StreamName) -> bool {
         patterns.iter().any(|pattern| pattern.matches(name))
     }
+}
+
+/// Whether `text` matches `pattern`, in which each `*` stands for any characters.
+pub(super) fn glob_matches(pattern: &str, text: &str) -> bool {
+    let Some((prefix, rest)) = pattern.split_once('*') else { return pattern == text };
+    let (middle, suffix) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let inner = text.strip_prefix(prefix).and_then(|left| left.strip_suffix(suffix));
+    let Some(mut left) = inner else { return false };
+    // The earliest match of each part leaves the most room for the parts after it.
+    for part in middle.split('*') {
+        let Some((_, after)) = left.split_once(part) else { return false };
+        left = after;
+    }
+    true
 }
 
 impl FromStr for Pattern {

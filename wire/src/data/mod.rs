@@ -10,6 +10,7 @@
 //! - `outcome` has the host's decision on each delta, and `proof` its signatures.
 //! - `erasure` tells an origin which of its deltas have been trimmed or deleted.
 //! - `grant` says what a peer may read and write.
+//! - `revocation` records the access and the records that an operator has taken away.
 //! - `message` is the unit that is sent and acked, and `question` has the requests for lost data.
 //!
 //! Every server must compute the same hashes from the same deltas, so what is hashed or signed
@@ -27,5 +28,6 @@ pub(crate) mod outcome;
 pub(crate) mod proof;
 pub(crate) mod question;
 pub(crate) mod records;
+pub(crate) mod revocation;
 pub(crate) mod run;
 pub(crate) mod stream;

@@ -38,6 +38,8 @@ bitflags::bitflags! {
         /// Lets an answer say how old its history is, so that retention rules count from the
         /// commit and not from the recovery.
         const AGES = 1 << 4;
+        /// Lets a server keep its record of revocations at its peer, and get it back.
+        const DEPOSITS = 1 << 5;
     }
 }
 

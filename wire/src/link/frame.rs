@@ -14,6 +14,7 @@ use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
 use super::capability::{Capabilities, Introduction, Twins};
+use super::deposit::{Deposit, DepositTag};
 use super::invite::{JoinRequest, Joining};
 use crate::base::codec::{Malformed, at_most, ensure, read_framed, write_framed};
 use crate::base::hash::Hash;
@@ -264,6 +265,16 @@ pub enum Frame {
     Erase(u64, #[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")] Vec<Erasure>),
     /// Repeats the list of an `Erase`, once those deltas are erased on the sender's disk.
     Erased(#[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")] Vec<Erasure>),
+    /// The pages of the receiver's record of revocations that the sender keeps. It is sent once.
+    DepositsHeld(
+        #[serde(deserialize_with = "at_most::<{ limits::REVOCATION_PAGES }, _, _>")]
+        Vec<(u8, DepositTag)>,
+    ),
+    /// Asks the receiver to keep a deposit as this page, or with none to give the page back. The
+    /// numbers rise, and one request is open at a time.
+    DepositRequest { number: u64, page: u8, deposit: Option<Deposit> },
+    /// Answers a request with the page that it asked for, or else with an empty deposit.
+    DepositReply { number: u64, deposit: Deposit },
 }
 
 impl Frame {
@@ -274,6 +285,9 @@ impl Frame {
             Self::Flush(_) | Self::Flushed(_) => Capabilities::FLUSH,
             Self::Full { .. } | Self::Freeing { .. } => Capabilities::ROOM,
             Self::Erase(..) | Self::Erased(_) => Capabilities::ERASE,
+            Self::DepositsHeld(_) | Self::DepositRequest { .. } | Self::DepositReply { .. } => {
+                Capabilities::DEPOSITS
+            }
             _ => Capabilities::empty(),
         }
     }
@@ -293,6 +307,8 @@ impl Frame {
             Self::Gossip(_, gossip) => gossip.memory_bytes(),
             Self::Renew(streams) | Self::Full { streams, .. } => streams.len() * ITEM,
             Self::Erase(_, erasures) | Self::Erased(erasures) => erasures.len() * ITEM,
+            Self::DepositRequest { deposit: Some(deposit), .. }
+            | Self::DepositReply { deposit, .. } => deposit.0.len(),
             Self::Question(_, Question::Runs { after, .. }) => after.len() * ITEM,
             _ => 0,
         };

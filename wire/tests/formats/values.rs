@@ -510,6 +510,12 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
         number().prop_map(|offset| Frame::Freeing { offset }),
         (number(), erasures()).prop_map(|(number, list)| Frame::Erase(number, list)),
         erasures().prop_map(Frame::Erased),
+        vec((any::<u8>(), any::<[u8; 8]>().prop_map(DepositTag)), 0..4)
+            .prop_map(Frame::DepositsHeld),
+        (number(), any::<u8>(), option::of(bytes().prop_map(Deposit)))
+            .prop_map(|(number, page, deposit)| Frame::DepositRequest { number, page, deposit }),
+        (number(), bytes().prop_map(Deposit))
+            .prop_map(|(number, deposit)| Frame::DepositReply { number, deposit }),
         number().prop_map(Frame::Probe),
         number().prop_map(Frame::ProbeReply),
         twins.prop_map(|twins| Frame::Twins(twins.into())),

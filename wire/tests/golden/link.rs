@@ -26,6 +26,8 @@ pub(crate) fn check(samples: &mut Samples) {
         Goodbye::Refused("who?".into()),
         Goodbye::Fault("full".into()),
     ]);
+    samples.variants(grantees());
+    samples.variants(revocations());
     samples.variants([
         Question::Marks { after: Some(of("notes")) },
         Question::Runs { host: of("north"), after: vec![(of("notes"), PLACE)] },
@@ -158,5 +160,41 @@ fn frames() -> Vec<Frame> {
         Frame::Freeing { offset: 53 },
         Frame::Erase(54, erasures()),
         Frame::Erased(erasures()),
+        Frame::DepositsHeld(vec![(55, DepositTag([56; 8]))]),
+        Frame::DepositRequest { number: 57, page: 58, deposit: Some(deposit()) },
+        Frame::DepositReply { number: 59, deposit: Deposit::default() },
     ]
+}
+
+fn grantees() -> [Grantee; 2] {
+    [Grantee::Peer(of("east")), Grantee::Token("app".into())]
+}
+
+fn revocations() -> [Revoked; 2] {
+    let list = |pattern: &str| vec![pattern.to_owned()];
+    let access =
+        Access { credential: "new".into(), read: list("a"), append: list("b"), write: list("c") };
+    let part = TrimmedPart {
+        stream: of("notes@north"),
+        incarnation: Incarnation(1),
+        through: 2,
+        index: 3,
+        stamp: 4,
+        spared: 5,
+        time: Timestamp(6),
+    };
+    let [_, grantee] = grantees();
+    [
+        Revoked::Access { grantee, left: Some(access), retired: vec!["old".into()] },
+        Revoked::Trim(part),
+    ]
+}
+
+/// A deposit with one entry of each kind.
+fn deposit() -> Deposit {
+    let mut page = RevocationPage::default();
+    for revoked in revocations() {
+        page.record(revoked, Timestamp(7));
+    }
+    Deposit::new(&page, &SecretKey::from_seed([8; 32]))
 }

@@ -4,6 +4,7 @@
 //! the server's directory, so a backup that cannot be read changes nothing. With `--check` the
 //! staging directory is under TMPDIR, and is removed afterwards.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::Read;
 use std::path::PathBuf;
@@ -11,21 +12,22 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
 use tidepost_replicator::{BackupError, BackupReader, ServerFiles};
-use tidepost_wire::ServerName;
+use tidepost_wire::Grants;
 use tokio::task::spawn_blocking;
 
 use super::CONTENTS;
 use super::staging::Staging;
 use crate::base::blocking::Blocking;
 use crate::base::home::{Home, write_file};
-use crate::base::output::{self, tell};
-use crate::base::wording::{count, size};
+use crate::base::output::{self, plain_line, tell};
+use crate::base::wording::{count, listed, size};
 use crate::cli::common::files::Input;
 use crate::cli::common::flags::Discarding;
 use crate::cli::common::interruption::unless_interrupted;
 use crate::cli::common::verification::{Verification, verify};
 use crate::client::{Client, Target};
 use crate::config::{Config, without_cluster};
+use crate::schema::TokenGrants;
 
 /// How the report begins for a backup that is whole and whose history fails verification.
 const DAMAGED_BEFORE: &str =
@@ -58,9 +60,9 @@ impl RestoreArgs {
     }
 }
 
-/// The server's name and the size of a backup that has been unpacked.
+/// The configuration and the size of a backup that has been unpacked.
 struct Unpacked {
-    name: ServerName,
+    config: Config,
     /// The size of the backup.
     bytes: u64,
 }
@@ -74,7 +76,7 @@ pub(crate) async fn run(home: &Home, path: PathBuf, is_rehearsal: bool, json: bo
         tell!("rehearsing the restore in {}; TMPDIR chooses that place", scratch.display());
     }
     let built = unless_interrupted(unpack_and_verify(file, staging.home.clone())).await;
-    let (Unpacked { name, bytes }, verification) =
+    let (Unpacked { config, bytes }, verification) =
         built.with_context(|| format!("{source} cannot be restored, and nothing was changed"))?;
     if is_rehearsal {
         drop(staging);
@@ -82,6 +84,7 @@ pub(crate) async fn run(home: &Home, path: PathBuf, is_rehearsal: bool, json: bo
         staging.move_to(home)?;
     }
 
+    let name = &config.node.name;
     let damage = verification.failure();
     let Verification { streams, records, .. } = verification;
     let dir = if is_rehearsal { &scratch } else { &home.dir }.to_string_lossy();
@@ -91,6 +94,8 @@ pub(crate) async fn run(home: &Home, path: PathBuf, is_rehearsal: bool, json: bo
         printed = output::json(&serde_json::json!({
             "name": name, "restored": !is_rehearsal, "dir": dir, "bytes": bytes,
             "streams": streams, "records": records, "damage": damage,
+            "peers": Vec::from_iter(config.node.peers.keys()),
+            "tokens": Vec::from_iter(config.tokens.keys()),
         }));
     }
     let history = format!("{} in {}", count(records, "record"), count(streams, "stream"));
@@ -105,6 +110,7 @@ pub(crate) async fn run(home: &Home, path: PathBuf, is_rehearsal: bool, json: bo
         return printed;
     }
     tell!("restored {name} in {dir}: {CONTENTS}, with {history} verified");
+    list_access(&config);
     tell!(
         "next: make sure that the old {name} never runs again, and `tidepost serve`, which takes \
          back what its peers have had since"
@@ -116,6 +122,34 @@ pub(crate) async fn run(home: &Home, path: PathBuf, is_rehearsal: bool, json: bo
         );
     }
     printed
+}
+
+/// Says who has access again, since the operator may have revoked some of it after the backup.
+fn list_access(config: &Config) {
+    tell!("these have access as they had at the backup:");
+    tell!("  admin.token");
+    for (name, peer) in &config.node.peers {
+        let Grants { read, append, write } = &peer.grants;
+        tell!("  the peer {name}: {}", described([read, append, write]));
+    }
+    for (name, token) in &config.tokens {
+        let TokenGrants { read, append, write } = &token.grants;
+        tell!("  the token {name}: {}", described([read, append, write]));
+    }
+    tell!(
+        "what you have revoked of peers and tokens since is revoked again once a peer that heard of \
+         it connects; until then it works, so remove it now if it must not"
+    );
+}
+
+/// The lists of patterns to read, append to and write, in words.
+fn described(lists: [&Vec<impl Display>; 3]) -> String {
+    let granted = ["read", "append", "write"].into_iter().zip(lists);
+    let parts: Vec<_> = granted
+        .filter(|(_, patterns)| !patterns.is_empty())
+        .map(|(grant, patterns)| format!("{grant} {}", listed(patterns)))
+        .collect();
+    if parts.is_empty() { "no grants".into() } else { plain_line(&parts.join("; ")).into_owned() }
 }
 
 /// Unpacks the backup into `staging`, and checks the hashes and signatures of all its streams.
@@ -145,12 +179,13 @@ fn unpack(input: impl Read, staging: &Home) -> Result<Unpacked> {
     write_file(&staging.key_file(), key)?;
     write_file(&staging.token_file(), token)?;
 
-    let name = Config::load(staging, &[]).context(UNUSABLE)?.node.name;
+    let config = Config::load(staging, &[]).context(UNUSABLE)?;
+    let name = &config.node.name;
     let key = staging.key().context(UNUSABLE)?;
     staging.token().context(UNUSABLE)?;
-    let summary = backup.restore(&staging.data(), &name, &key.public()).map_err(with_remedy)?;
+    let summary = backup.restore(&staging.data(), name, &key.public()).map_err(with_remedy)?;
     staging.note_data_made()?;
-    Ok(Unpacked { name, bytes: summary.bytes })
+    Ok(Unpacked { config, bytes: summary.bytes })
 }
 
 fn with_remedy(error: BackupError) -> anyhow::Error {

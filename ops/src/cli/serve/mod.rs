@@ -105,11 +105,12 @@ pub(super) async fn run(home: Home, args: ServeArgs) -> Result<()> {
 }
 
 /// An observer that gives every event to the monitor, and notifies `peers_changed` when a server
-/// becomes a peer by invite, or a peer changes its key.
+/// becomes a peer by invite, a peer changes its key, or a revocation comes back.
 fn observer(monitor: Arc<Monitor>, peers_changed: Arc<Notify>) -> Observer {
     Arc::new(move |event: &Event| {
         monitor.observe(event);
-        if matches!(event, Event::Joined { .. } | Event::KeyChanged { .. }) {
+        if matches!(event, Event::Joined { .. } | Event::KeyChanged { .. } | Event::Revoked { .. })
+        {
             peers_changed.notify_one();
         }
     })

@@ -121,6 +121,9 @@ impl Process {
     pub(super) async fn run_server_upkeep(&self, server: &Server) {
         let record_peers = async {
             loop {
+                if let Err(why) = server.adopt_revocations().await {
+                    warn!("{why:#}; it stays revoked, so take it out of the file yourself");
+                }
                 if let Err(why) = server.adopt_guests().await {
                     warn!("{why:#}; mend that and reload, or add its table to the file yourself");
                 }

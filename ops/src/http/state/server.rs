@@ -92,7 +92,7 @@ const STOPPED_MEMBER: &str = "this is a stopped member of a cluster, whose data 
 impl Server {
     /// Opens the data and starts the node. A cluster member without a term can only be inspected.
     pub(crate) async fn open(opening: Opening) -> Result<Arc<Self>> {
-        let Opening { home, lock, config, overrides, mode, listener, observer, term } = opening;
+        let Opening { home, lock, mut config, overrides, mode, listener, observer, term } = opening;
         let (member, term) = term.unzip();
         if term.is_none() {
             let is_member = config.cluster.is_some();
@@ -125,6 +125,7 @@ impl Server {
                 "until the next start, a loss of data/ would pass for a first start: {why:#}"
             );
         }
+        config.revoke_tokens(&node.revoked().await.unwrap_or_default());
         let server = Arc::new(Self {
             node,
             home,
@@ -303,15 +304,39 @@ impl Server {
         let text = self.home.read_config()?;
         // `after` keeps the old value of each setting that needs a restart, and refuses a change
         // that a running server cannot make.
-        let new = Config::parse(&self.home.config, &text, &self.overrides)?
+        let mut new = Config::parse(&self.home.config, &text, &self.overrides)?
             .reloaded_over(&self.config())?;
         let settings = LearnedKeys::load(&self.home)?.applied_to(&new.node);
         if let Some(member) = &self.member {
             member.share_config(&self.node, &new, text).await?;
         }
         self.node.configure(settings).await?;
-        *self.config.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(new);
+        new.revoke_tokens(&self.node.revoked().await.unwrap_or_default());
+        self.set_config(new);
         Ok(())
+    }
+
+    fn set_config(&self, config: Config) {
+        *self.config.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(config);
+    }
+
+    /// Takes out of the configuration the access that the node has found to be revoked. That is in
+    /// force even if the file cannot be changed.
+    pub(crate) async fn adopt_revocations(&self) -> Result<()> {
+        let _turn = self.reloading.lock().await;
+        // While the data cannot be opened, nothing comes back.
+        let revoked = self.node.revoked().await.unwrap_or_default();
+        if revoked.is_empty() {
+            return Ok(());
+        }
+        let mut config = Config::clone(&self.config());
+        config.revoke_tokens(&revoked);
+        self.set_config(config);
+        for (grantee, left) in &revoked {
+            block_in_place(|| config::write_revoked(&self.home, grantee, left.as_ref()))
+                .with_context(|| format!("tidepost.toml gives {grantee} access that is revoked"))?;
+        }
+        self.put_in_force().await
     }
 }
 

@@ -5,7 +5,9 @@
 //! them. All of that is on disk, so a restart resumes the recovery, and no write that came back
 //! commits twice. The server must commit no new writes to its own streams until the end of the
 //! recovery is on disk. These tables are written through `RecoveryTables`, and the replicator
-//! decides what to ask for.
+//! decides what to ask for. `revocations` has what an operator has taken away, which a recovery
+//! must not bring back.
 
 pub(crate) mod progress;
+pub(crate) mod revocations;
 mod spent_runs;

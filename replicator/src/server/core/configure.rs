@@ -13,6 +13,7 @@ use super::Core;
 use crate::server::core::admin::{
     Reconfiguration, accept_replacement, known_lineages, reconfigure_peers, send_new_lineages,
 };
+use crate::server::core::revocations::{encrypt_record, record_access};
 
 impl Core {
     /// Works out the settings from those of the operator and the trust tables, and applies them.
@@ -24,12 +25,16 @@ impl Core {
         self.seal_all()?;
         let Self { store, env, out, peers, shared, trust, .. } = self;
         let lineages_before: Vec<_> = known_lineages(env).cloned().collect();
-        let settings = trust.resolve(&mut store.trust(), env, out)?;
+        let settings = trust.resolve(store, env, out)?;
         let change = Reconfiguration {
             is_start: !self.is_configured,
             hello_changed: settings.max_delta != env.settings.max_delta,
         };
         env.settings = settings;
+        if env.may_write() {
+            record_access(&mut store.recovery(), env)?;
+        }
+        encrypt_record(store, env)?;
         // The driver, which does the handshakes, learns the new keys before it is asked to close or
         // dial anything.
         out.configured(&env.settings, &env.lineage);

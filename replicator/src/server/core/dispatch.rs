@@ -139,14 +139,7 @@ impl Core {
             Input::Trim { ticket, stream, through, force, dry_run } => {
                 let followers = FollowerProgress { peers, mesh: &self.mesh };
                 let request = TrimRequest { ticket, stream, through, force, dry_run };
-                trim_on_request(
-                    &mut store.history(),
-                    env,
-                    out,
-                    followers,
-                    &mut self.upkeep,
-                    request,
-                )?;
+                trim_on_request(store, env, out, followers, &mut self.upkeep, request)?;
             }
             Input::Repair { ticket, stream, from, faults } => {
                 let request = RepairRequest { ticket, stream, from, faults, resolves_fork: true };

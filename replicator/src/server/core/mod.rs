@@ -39,6 +39,7 @@
 //! | `history` | What hosts and followers both do with committed history |
 //! | `origin`, `host`, `follower` | The three parts that a server plays for a delta |
 //! | `recovery` | Getting data back from peers after a loss, and repairs |
+//! | `revocations` | Keeping at peers what an operator has taken away, so that no restore undoes it |
 //! | `peer` | Each peer's connection, and giving each frame to its part |
 //! | `mesh` | Replication through relays and bundle files |
 //! | `writes` | Accepting applications' writes, and their receipts |
@@ -66,6 +67,7 @@ mod peer;
 mod queries;
 mod recovery;
 mod release;
+mod revocations;
 mod turn;
 mod writes;
 
@@ -89,6 +91,7 @@ use self::maintenance::{DiskWatch, Folding, Forgetting, Retention, StreamExpiry,
 use self::mesh::Mesh;
 use self::origin::{Lanes, Waiters};
 use self::peer::{Peers, Shared};
+use self::revocations::ReturnedTrims;
 pub use self::writes::read_receipt;
 use self::writes::{AwaitingRoom, ParkedWrites, WriteGroup, WritePath, submit_group};
 use crate::api::{Applies, Exit, Settings};
@@ -121,6 +124,7 @@ pub struct Core {
     state_replay: StateReplay,
     upkeep: Upkeep,
     retention: Retention,
+    returned_trims: ReturnedTrims,
     expiry: StreamExpiry,
     folding: Folding,
     disk_watch: DiskWatch,
@@ -162,7 +166,7 @@ impl Core {
         store.mesh().skip_lost_serials(now.wall, env.random.within(SERIAL_LEAP));
         // The mesh needs the keys in order to load.
         let mut trust = Trust::new(settings);
-        trust.resolve(&mut store.trust(), &mut env, &mut out)?;
+        trust.resolve(&mut store, &mut env, &mut out)?;
 
         let mut core = Self {
             shared: Shared { fifo: HostFifo::load(&store), waiters: Waiters::default() },
@@ -179,6 +183,7 @@ impl Core {
             awaiting_room: AwaitingRoom::default(),
             upkeep: Upkeep::new(&seed),
             retention: Retention::default(),
+            returned_trims: ReturnedTrims::new(),
             expiry: StreamExpiry::default(),
             folding: Folding::default(),
             disk_watch: DiskWatch::default(),

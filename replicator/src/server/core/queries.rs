@@ -16,7 +16,7 @@
 use std::collections::BTreeMap;
 
 use tidepost_queues::{KnownKeys, Result, Rows};
-use tidepost_wire::{DeltaId, Lineage, Position, Producer, ServerName, StreamRef};
+use tidepost_wire::{Access, DeltaId, Grantee, Lineage, Position, Producer, ServerName, StreamRef};
 
 use super::Core;
 use crate::api::{
@@ -29,6 +29,7 @@ use crate::server::core::admin::{
 };
 use crate::server::core::base::Changed;
 use crate::server::core::origin::KnownProducer;
+use crate::server::core::revocations::returned_limits;
 
 impl Core {
     /// Read access to all tables.
@@ -77,6 +78,12 @@ impl Core {
     /// The settings that the server runs with: the operator's, plus invited peers and rotated keys.
     pub fn settings(&self) -> &Settings {
         &self.env.settings
+    }
+
+    /// The peers and tokens to which the given settings grant more than the operator had left them
+    /// before a loss of data. Each comes with the access that is in force, if any is.
+    pub fn revoked(&self) -> Result<Vec<(Grantee, Option<Access>)>> {
+        returned_limits(&self.store, &self.env)
     }
 
     /// Where a stream's history ends. With `tentative`, that includes the runs which its host has

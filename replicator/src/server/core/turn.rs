@@ -25,6 +25,7 @@ use crate::server::core::mesh::LocalQueues;
 use crate::server::core::origin::Outbox;
 use crate::server::core::peer::Peer;
 use crate::server::core::recovery::early_replay_limit;
+use crate::server::core::revocations::ReturnedTrims;
 use crate::server::core::writes::{WritePath, answer_expired_waiters};
 
 /// How long lazy writes, which nobody waits for, may wait for a commit that is needed anyway.
@@ -100,6 +101,7 @@ impl Core {
     /// Does what parts have left to the core, because it concerns parts that they cannot reach.
     pub(super) fn run_deferred_tasks(&mut self) -> Result<()> {
         let Self { store, env, out, peers, shared, forgetting, folding, mesh, .. } = self;
+        let mut has_revocations = false;
         for task in out.take_tasks() {
             match task {
                 DeferredTask::MarkAllAsSent => {
@@ -114,7 +116,12 @@ impl Core {
                     reset_links_after_repair(store, env, out, peers, shared, &stream);
                     mesh.note_repaired(&mut store.mesh(), &stream);
                 }
+                DeferredTask::EnforceRevocations => has_revocations = true,
             }
+        }
+        if has_revocations {
+            self.returned_trims = ReturnedTrims::new();
+            self.configure()?;
         }
         Ok(())
     }
@@ -139,6 +146,7 @@ impl Core {
         for host in peers.present.values_mut() {
             host.queues.inbound.commit(&mut store.follower(), env, out, &mut shared.waiters)?;
         }
+        self.returned_trims.step(store, env, out)?;
         self.state_replay.step(&mut store.history(), env, out)?;
         self.forgetting.step(store, env, out, peers, shared)
     }
@@ -206,6 +214,7 @@ impl Core {
         let writers = [
             self.upkeep.due(store, env),
             self.retention.due(store, env),
+            self.returned_trims.due(store),
             self.folding.due(store),
             self.mesh.due(),
         ];

@@ -13,7 +13,8 @@ use std::time::Duration;
 
 use tidepost_queues::StoreError;
 use tidepost_wire::{
-    Frame, Grants, Invite, JOIN_PROTOCOL, Joining, PublicKey, SecretKey, ServerName,
+    Access, Frame, Grantee, Grants, Invite, JOIN_PROTOCOL, Joining, PublicKey, SecretKey,
+    ServerName,
 };
 
 use super::Node;
@@ -31,6 +32,15 @@ impl Node {
     /// server that has joined, their entry counts.
     pub async fn settings(&self) -> Result<Settings, Error> {
         self.read_synced(|core| Ok(core.settings().clone())).await
+    }
+
+    /// The peers and tokens that the given settings grant too much, as [`Event::Revoked`] has
+    /// reported. Each comes with the access that is in force, if any is.
+    ///
+    /// [`Event::Revoked`]: crate::Event::Revoked
+    #[doc(hidden)]
+    pub async fn revoked(&self) -> Result<Vec<(Grantee, Option<Access>)>, Error> {
+        self.read_synced(|core| core.revoked()).await
     }
 
     /// Makes an invite with which the server named `guest` can become a peer with these grants,

@@ -47,6 +47,7 @@ mod replacement;
 mod requests;
 mod retention;
 mod retirement;
+mod revocations;
 mod role_logs;
 mod roles;
 #[cfg(target_os = "linux")]

@@ -7,6 +7,7 @@
 
 mod cluster;
 mod log;
+mod recovery;
 mod remains;
 mod shares;
 

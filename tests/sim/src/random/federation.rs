@@ -7,6 +7,7 @@
 //! with the number of a promise from "Guarantees" in `docs/concepts.md`. The order of the random
 //! draws defines what a seed does.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tidepost_queues::{StateId, StreamRow};
@@ -14,7 +15,7 @@ use tidepost_replicator::protocol::{Input, Ticket};
 use tidepost_replicator::{
     Amendment, Applies, DeadCause, Event, QueuedDelta, RetentionRule, Step, Submission,
 };
-use tidepost_wire::Capabilities;
+use tidepost_wire::{Capabilities, Grants, ServerName};
 
 use super::mesh::Layout;
 use super::workload::{STREAMS, Workload};
@@ -48,11 +49,13 @@ pub(super) struct Victim {
     name: &'static str,
     /// Its last backup, which is an empty disk until one is taken.
     backup: Snapshot,
+    /// The grants of its peers at that backup, which a restore brings back.
+    grants: BTreeMap<ServerName, Grants>,
 }
 
 impl Victim {
     pub(super) fn new(name: &'static str) -> Self {
-        Self { name, backup: Snapshot::default() }
+        Self { name, backup: Snapshot::default(), grants: BTreeMap::new() }
     }
 }
 
@@ -434,12 +437,24 @@ impl Scenario {
     /// Backs up, restores, wipes or replaces the victim.
     fn back_up_or_lose(&mut self) {
         let choice = self.rng.u8(..5);
-        let Some(Victim { name: victim, backup }) = &mut self.victim else { return };
+        let Some(Victim { name: victim, backup, grants }) = &mut self.victim else { return };
         match choice {
-            0..3 => *backup = self.sim.snapshot(victim),
-            3 => self.sim.restore(victim, backup),
+            0..3 => {
+                *backup = self.sim.snapshot(victim);
+                let peers = &self.sim.world.server(&name(victim)).settings.peers;
+                grants.extend(peers.iter().map(|(name, peer)| (name.clone(), peer.grants.clone())));
+            }
+            3 => {
+                self.sim.restore(victim, backup);
+                self.sim.configure(victim, |settings| {
+                    for (name, peer) in &mut settings.peers {
+                        peer.grants = grants.get(name).unwrap_or(&peer.grants).clone();
+                    }
+                });
+            }
             _ => {
                 *backup = Snapshot::default();
+                grants.clear();
                 if self.rng.u8(..3) > 0 || !self.sim.replace_site(victim) {
                     self.sim.wipe(victim);
                 }

@@ -30,7 +30,7 @@ use tidepost_queues::{CommitNumber, Durable, StoreError};
 use tidepost_replicator::member::{self, Candidacy};
 use tidepost_replicator::protocol::{Action, ConnectionId, Core, Input, Now, Reply, Ticket};
 use tidepost_replicator::{Event, Mode, Step};
-use tidepost_wire::{Frame, PublicKey, ServerName};
+use tidepost_wire::{Frame, Grantee, PublicKey, ServerName};
 
 use self::cluster::Cluster;
 pub(crate) use self::machine::Machine;
@@ -218,6 +218,32 @@ impl World {
             server.core.insert(expect_sound(name, opened)).set_epoch(epoch);
             self.wake_storage(name);
             self.measure(name);
+            self.adopt_revocations(name);
+        }
+    }
+
+    /// Changes a server's settings to match the revocations that it has got back from its peers, as
+    /// `tidepost serve` changes its configuration file.
+    fn adopt_revocations(&mut self, name: &ServerName) {
+        let server = self.server(name);
+        let Some(core) = &server.core else { return };
+        let revoked = expect_sound(name, core.revoked());
+        for (grantee, left) in &revoked {
+            match (grantee, left) {
+                (Grantee::Peer(peer), Some(_)) => {
+                    let in_force = &core.settings().peers[peer];
+                    if let Some(given) = server.settings.peers.get_mut(peer) {
+                        given.key = in_force.key;
+                        given.grants = in_force.grants.clone();
+                    }
+                }
+                (Grantee::Peer(peer), None) => drop(server.settings.peers.remove(peer)),
+                (Grantee::Token(_), _) => unreachable!("no simulated server has tokens"),
+            }
+        }
+        if !revoked.is_empty() {
+            let settings = Box::new(server.core_settings());
+            self.input(name, Input::Configure(settings));
         }
     }
 
@@ -411,7 +437,11 @@ impl World {
                     .trap
                     .take_if(|trap| trap.reporter == *name && event == Event::Step(trap.step));
                 trace!("event {name} {:?} {event:?}", self.now);
+                let has_revoked = matches!(event, Event::Revoked { .. });
                 self.events.push((self.now, name.clone(), event));
+                if has_revoked {
+                    self.adopt_revocations(name);
+                }
                 if let Some(Trap { victim, .. }) = sprung {
                     self.crash(&victim, Crash::Power);
                 }

@@ -33,6 +33,7 @@ mod replacement;
 mod reported_faults;
 mod retention;
 mod retirement;
+mod revocations;
 mod seeds;
 mod shares;
 mod steps;

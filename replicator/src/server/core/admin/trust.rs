@@ -9,6 +9,8 @@
 //! A key that succeeds a lost one has no such proof. Its lineage is only a *claim*, which the
 //! status shows to the operator.
 //!
+//! Access that the operator had revoked before a loss of data is taken out of those settings.
+//!
 //! This file writes only the trust tables and the keys in [`Env`]. The caller must run
 //! `Core::configure` whenever something new is learned.
 
@@ -16,11 +18,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::time::Duration;
 
-use tidepost_queues::{Result, TrustTables};
+use tidepost_queues::{Result, Store, TrustTables};
 use tidepost_wire::{KeyHistory, Lineage, PublicKey, ServerName, limits};
 
 use crate::api::{Event, PeerSettings, Settings};
 use crate::server::core::base::{Effect, Effects, Env};
+use crate::server::core::revocations::limit_to_returned;
 
 /// The most rotations, over all unclaimed lineages, that are kept. Strangers can send these.
 const UNCLAIMED_STEPS: usize = 4096;
@@ -69,14 +72,16 @@ impl Trust {
     /// Updates the keys and lineages in `env`, and gives the settings that are to be in force.
     pub(crate) fn resolve(
         &mut self,
-        tables: &mut TrustTables,
+        store: &mut Store,
         env: &mut Env,
         out: &mut Effects,
     ) -> Result<Settings> {
         let name = env.name().clone();
         let mut settings = Settings { name: name.clone(), ..self.given.clone() };
-        add_guests(tables, &mut settings)?;
+        add_guests(&mut store.trust(), &mut settings)?;
         settings.peers.remove(&name);
+        limit_to_returned(store, &mut settings)?;
+        let tables = &mut store.trust();
 
         let KeyHistory { present, superseded, mut former, .. } =
             env.key.lineage().key_history(&name, env.key.public());

@@ -87,4 +87,6 @@ pub(crate) enum DeferredTask {
     /// A follower still has a stream that is hosted and deleted here, and the run with the delete
     /// is gone. The stream is to be deleted once more.
     RepeatDelete(StreamRef),
+    /// A peer has given back revocations that had been lost. They are to be put in force.
+    EnforceRevocations,
 }

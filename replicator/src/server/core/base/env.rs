@@ -16,6 +16,7 @@ use super::effects::Synced;
 use super::full_streams::FullStreamSet;
 use super::io::Now;
 use super::mode::Mode;
+use super::own_deposits::OwnDeposits;
 use super::random::Random;
 use super::space::Space;
 use crate::api::{Applies, Settings};
@@ -45,6 +46,8 @@ pub(crate) struct Env {
     pub(crate) lineage: Lineage,
     /// The chains of the other servers that have had more than one key.
     pub(crate) lineages: Vec<Lineage>,
+    /// The record of what an operator has revoked, encrypted for the peers to keep.
+    pub(crate) deposits: OwnDeposits,
     /// The embedding program's rules for streams, by name.
     pub(crate) applies: Applies,
     /// The disk at the last measurement. It is unlimited before the first.
@@ -93,6 +96,7 @@ impl Env {
             trusted_own_keys: Vec::new(),
             lineage: Lineage::default(),
             lineages: Vec::new(),
+            deposits: OwnDeposits::default(),
             applies,
             disk: DiskSpace::UNLIMITED,
             reclaimable_bytes: 0,

@@ -21,6 +21,7 @@ mod full_streams;
 mod immediate;
 mod io;
 mod mode;
+mod own_deposits;
 mod peer_error;
 mod random;
 mod rate;

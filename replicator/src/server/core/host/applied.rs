@@ -25,7 +25,7 @@ use super::deadlines::note_use;
 use super::entry::{DequeuedEntry, UnsignedRun};
 use super::erased::{hide_erased, may_commit_erased, owe_erasure_if_deleted};
 use super::replay_filter::{KnownOutcomes, PriorOutcome, ReplayFilter, create_again};
-use super::stranded::rule_would_remove;
+use super::stranded::{rule_would_remove, was_trimmed};
 use crate::api::Event;
 use crate::server::core::base::{Effect, Effects, Env};
 
@@ -231,7 +231,8 @@ impl RunApplier<'_> {
         }
         if let PriorOutcome::Stranded(Outcome::Committed(tail)) = *prior
             && let Some(committed_at) = self.dequeued.first_committed_at()
-            && rule_would_remove(tables, env, self.stream, delta, tail, committed_at)?
+            && (was_trimmed(tables, self.stream, tail)?
+                || rule_would_remove(tables, env, self.stream, delta, tail, committed_at)?)
         {
             return Ok(outcome);
         }

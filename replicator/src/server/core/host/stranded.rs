@@ -2,15 +2,26 @@
 //!
 //! Such a delta has come back from the server where it was submitted after its host lost data. It
 //! had committed at versions that no follower has any more, and cannot commit there again. It is
-//! kept for an operator, unless the host's retention rule would have removed it by now.
+//! kept for an operator, unless an operator had trimmed it, or the host's retention rule would have
+//! removed it by now.
 //!
 //! That decides no outcome and no history, so it may depend on the settings and the clock. This
 //! file only reads.
 
 use tidepost_queues::{Result, SteadyTime, Store};
-use tidepost_wire::{Delta, StreamRef, Tail};
+use tidepost_wire::{Delta, Revoked, StreamRef, Tail, TrimmedPart};
 
 use crate::server::core::base::Env;
+
+/// Whether an operator had trimmed the stream through `tail` before the loss.
+pub(super) fn was_trimmed(store: &Store, stream: &StreamRef, tail: Tail) -> Result<bool> {
+    let page = store.revocation_page(TrimmedPart::page_of(stream))?;
+    Ok(page.entries().iter().any(|entry| {
+        matches!(&entry.revoked, Revoked::Trim(part) if part.stream == *stream
+            && part.incarnation == tail.incarnation
+            && part.through >= tail.version)
+    }))
+}
 
 /// Whether the stream's rule leaves no room for a delta that committed at `committed_at` or
 /// earlier, and brought the stream to `tail`.

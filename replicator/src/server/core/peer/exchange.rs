@@ -35,6 +35,7 @@ use crate::server::core::host::{HostFifo, MarksPage, note_read};
 use crate::server::core::link::{Receiver, Sender, inbound_limit};
 use crate::server::core::origin::{DeltaSender, KeptEraser, OfferedLane, SendPosition, Wanted};
 use crate::server::core::recovery::{Questions, Repair};
+use crate::server::core::revocations::Deposits;
 
 /// If the peer's welcome takes longer than this, the status says that the peer is recovering.
 const WELCOME_TIME: Duration = Duration::from_secs(3);
@@ -68,6 +69,8 @@ pub(crate) struct Exchange {
     eraser: KeptEraser,
     /// The number of the last `Erase` frame, so that a repeat cannot replace a newer list.
     last_erase: u64,
+    /// Present if the link has the capability `deposits`.
+    deposits: Option<Deposits>,
     /// The host's part. It is `None` while this server is recovering lost data, or is comparing its
     /// data with the peer's to find out whether it has lost any.
     hosting: Option<Hosting>,
@@ -118,6 +121,7 @@ impl Exchange {
             delta_sender: DeltaSender::new(offers),
             eraser: KeptEraser::default(),
             last_erase: 0,
+            deposits: None,
             hosting: None,
             questions: Questions::new(store, env, connection, &hello)?,
             history_receiver: HistoryReceiver::new(
@@ -166,6 +170,11 @@ impl Exchange {
     /// Makes the answers to questions say how old their history is.
     pub(super) fn exchange_ages(&mut self) {
         self.questions.exchange_ages();
+    }
+
+    /// Makes each end keep the other's record of revocations.
+    pub(super) fn exchange_deposits(&mut self) {
+        self.deposits = Some(Deposits::new(self.connection));
     }
 
     /// Notes that our side of the handshake has left, so that other frames may follow.
@@ -317,6 +326,19 @@ impl Exchange {
 
             // For the peer's recovery or repair.
             Frame::Question(number, question) => self.questions.asked(number, question),
+            Frame::DepositRequest { number, page, deposit } => self
+                .deposits_or_error()?
+                .requested(&mut store.recovery(), out, &queues.peer, number, page, deposit)?,
+
+            // For this server's record of revocations.
+            Frame::DepositsHeld(tags) => self.deposits_or_error()?.listed(env, &tags)?,
+            Frame::DepositReply { number, deposit } => self.deposits_or_error()?.replied(
+                &mut store.recovery(),
+                env,
+                out,
+                number,
+                &deposit,
+            )?,
 
             // For the mesh.
             Frame::Gossip(number, gossip) => return Ok(Some(Arrival::Gossip(number, gossip))),
@@ -326,6 +348,10 @@ impl Exchange {
             }
         }
         Ok(None)
+    }
+
+    fn deposits_or_error(&mut self) -> Result<&mut Deposits, PeerError> {
+        self.deposits.as_mut().ok_or_else(|| PeerError::protocol("a deposit came unasked"))
     }
 
     fn hosting_or_error(&mut self) -> Result<&mut Hosting, PeerError> {
@@ -440,13 +466,14 @@ impl Exchange {
             committed,
             self.delta_sender.outcome_frames(),
         );
-        self.questions.work(
-            &mut store.recovery(),
-            env,
-            out,
-            &queues.peer,
-            self.hosting.is_some(),
-        )?;
+        if let Some(deposits) = &mut self.deposits {
+            deposits.work(store, env, out, &queues.peer)?;
+        }
+        // A comparison lets a recovery end, so the revocations that the peer has kept come first.
+        if self.deposits.as_ref().is_none_or(Deposits::are_returned) {
+            let is_hosting = self.hosting.is_some();
+            self.questions.work(&mut store.recovery(), env, out, &queues.peer, is_hosting)?;
+        }
         self.begin_hosting_if_ready(&mut store.host(), env, out, queues)?;
         if let Some(hosting) = &mut self.hosting {
             hosting
@@ -637,7 +664,10 @@ impl Exchange {
         [
             heartbeat,
             renewals,
-            self.questions.due(),
+            self.questions
+                .due()
+                .filter(|_| self.deposits.as_ref().is_none_or(Deposits::are_returned)),
+            self.deposits.as_ref().and_then(Deposits::due),
             self.sender.due(),
             history,
             erasures,

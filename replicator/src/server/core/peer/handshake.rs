@@ -156,6 +156,9 @@ impl Peer {
         if connection.capabilities().contains(Capabilities::AGES) {
             exchange.exchange_ages();
         }
+        if connection.capabilities().contains(Capabilities::DEPOSITS) {
+            exchange.exchange_deposits();
+        }
         connection.stage = Stage::Established(Box::new(exchange));
         self.twins.linked(env.instance, connection.introduction.map(|theirs| theirs.instance));
         self.dial.linked();
