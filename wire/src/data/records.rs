@@ -187,6 +187,21 @@ impl Records {
         if all.len() == self.count as usize { Ok(all) } else { Err(RecordsError::Mislabelled) }
     }
 
+    /// These records without the first `count`.
+    #[doc(hidden)]
+    pub fn without_first(&self, count: u64) -> Result<Self, RecordsError> {
+        if count == 0 {
+            return Ok(self.clone());
+        }
+        let all = self.split()?;
+        let left = all.get(count as usize..).unwrap_or_default();
+        match self.framing {
+            _ if left.is_empty() => Ok(Self::none()),
+            Framing::JsonArray => Self::json([b"[", &left.join(&b',')[..], b"]"].concat().into()),
+            _ => Self::lines([&left.join(&b'\n')[..], b"\n"].concat().into()),
+        }
+    }
+
     pub fn framing(&self) -> Framing {
         self.framing
     }

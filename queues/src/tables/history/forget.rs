@@ -13,7 +13,7 @@ use tidepost_wire::{
 };
 
 use super::apply_state::StateId;
-use super::commit_index::HistoryEntry;
+use super::commit_index::{HistoryEntry, StoredRun};
 use super::erasing::Budget;
 use crate::base::error::{Result, StoreError};
 use crate::base::table::{Key, Table};
@@ -144,8 +144,22 @@ impl HistoryTables<'_> {
         Ok(is_done)
     }
 
+    /// The number of records at the start of a run that have been trimmed here.
+    fn trimmed_records_of(&self, run: &StoredRun) -> Result<u64> {
+        let missing = self.missing(&run.stream)?;
+        let (before, after) = (run.placement.before.place, run.after.place);
+        let start = if before.since == after.since { before.version } else { 0 };
+        let is_trim = missing.versions().next().is_some_and(|range| !range.is_gap);
+        let floor = missing.floor();
+        Ok(if is_trim && floor.since == after.since {
+            floor.version.saturating_sub(start)
+        } else {
+            0
+        })
+    }
+
     /// Turns the deltas of one run into dead letters, and frees their idempotency keys and producer
-    /// numbers. A damaged run is skipped, and an erased delta gets no letter.
+    /// numbers. A damaged run is skipped, and no letter has records that were trimmed or erased.
     ///
     /// Every server that had the branch makes the same letters. So each letter gets an idempotency
     /// key if it has none, and commits once wherever it is requeued. Its other conditions applied
@@ -160,9 +174,13 @@ impl HistoryTables<'_> {
             Err(StoreError::Damaged(_)) => return Ok(()),
             run => run?,
         };
+        let mut trimmed_left = self.trimmed_records_of(stored)?;
         for (number, delta) in run.deltas() {
             let id = stored.placement.lane.delta(number);
             let stream = &stored.stream;
+            let count = u64::from(delta.records().count());
+            let trimmed = trimmed_left.min(count);
+            trimmed_left -= trimmed;
             let life = life.unwrap_or_default();
             if let Some(key) = delta.idempotency_key() {
                 self.store.host().clear_used_key(stream, life, key)?;
@@ -170,17 +188,15 @@ impl HistoryTables<'_> {
             if let Some(producer) = delta.producer() {
                 self.store.host().clear_last_write(stream, life, producer);
             }
-            if delta.records().is_erased() {
+            if delta.records().is_erased() || (trimmed > 0 && trimmed == count) {
                 continue;
             }
+            let records = delta.records().without_first(trimmed);
+            let records = records.map_err(|_| StoreError::damaged(stored.payload))?;
             let key = delta
                 .idempotency_key()
                 .unwrap_or_else(|| IdempotencyKey::new(id.to_string().as_bytes()));
-            let delta = Delta::new(
-                delta.change().clone(),
-                vec![Condition::Once(key)],
-                delta.records().clone(),
-            );
+            let delta = Delta::new(delta.change().clone(), vec![Condition::Once(key)], records);
             if self.dead_letter(id)?.is_none() {
                 self.store.dead().add_dead_letter(
                     id,

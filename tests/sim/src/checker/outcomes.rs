@@ -33,6 +33,8 @@ type Key = [u8; 16];
 struct Submitted {
     /// The hash of its records.
     records: Hash,
+    /// Those records themselves, if there are several, since a trim may then cut them.
+    divisible: Option<Records>,
     /// Whether an earlier submission had the same key, so that this one may be answered with the id
     /// of that one.
     is_repeat: bool,
@@ -148,8 +150,11 @@ impl Outcomes {
         let creates_with_records =
             matches!(submission.change, Change::Create { .. }) && submission.records.count() > 0;
         let records = submission.records.hash();
-        self.submitted
-            .insert(ticket, Submitted { records, is_repeat, key, first_at, creates_with_records });
+        let divisible = Some(submission.records.clone()).filter(|records| records.count() > 1);
+        self.submitted.insert(
+            ticket,
+            Submitted { records, divisible, is_repeat, key, first_at, creates_with_records },
+        );
         self.contents.entry(records).or_default().submitted += 1;
     }
 
@@ -560,6 +565,22 @@ impl Outcomes {
         self.dropped.contains(&id) || (self.requeued.contains(&id) && has_turned_up())
     }
 
+    /// Whether a delta that had ended at `version` is a dead letter at its host with exactly the
+    /// records that an operator's trim had left of it.
+    fn is_kept_as_cut_letter(
+        &self,
+        id: DeltaId,
+        accepted: &Accepted,
+        version: u64,
+        letters: &Letters,
+    ) -> bool {
+        let Some(records) = &self.submitted[&accepted.ticket].divisible else { return false };
+        let through = self.trimmed.get(&accepted.stream).copied().unwrap_or(0);
+        let cut = (through + u64::from(records.count())).saturating_sub(version);
+        let left = records.without_first(cut).unwrap();
+        letters.get(&id).is_some_and(|letter| letter.records == left.hash())
+    }
+
     /// Whether another delta has committed the same records under the same key.
     fn has_committed_as_retry(&self, id: DeltaId, accepted: &Accepted) -> bool {
         let submitted = &self.submitted[&accepted.ticket];
@@ -584,7 +605,9 @@ impl Outcomes {
         let Accepted { origin, stream, ticket, .. } = accepted;
         let submitted = &self.submitted[ticket];
         let has_no_records = submitted.records == Records::none().hash();
-        let is_dead_letter = self.is_kept_as_letter(id, accepted, &end.letters[&stream.host]);
+        let letters = &end.letters[&stream.host];
+        let is_dead_letter = self.is_kept_as_letter(id, accepted, letters)
+            || self.is_kept_as_cut_letter(id, accepted, version, letters);
         let has_committed_as_retry = self.has_committed_as_retry(id, accepted);
         // A repair makes dead letters of the branch that it cuts off, but not of what was trimmed.
         let was_trimmed =

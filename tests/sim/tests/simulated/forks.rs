@@ -8,7 +8,7 @@
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Amended, Amendment, DeadCause, Obstacle, Queue};
 use tidepost_sim::{PathState, Sim, Snapshot, append, change};
-use tidepost_wire::{Change, Condition, Outcome, Rejection};
+use tidepost_wire::{Change, Condition, Outcome, Records, Rejection};
 
 use crate::{SECOND, numbered, one_by_one, outcome, pair, trio};
 
@@ -121,6 +121,30 @@ fn what_was_trimmed_does_not_come_back_with_a_repair_even_one_that_a_power_cut_e
             );
         }
     }
+}
+
+#[test]
+fn the_trimmed_part_of_a_delta_is_not_in_its_dead_letter() {
+    let mut sim = pair(1);
+    let empty = sim.snapshot("north");
+    sim.append("north", STREAM, ["winner"]);
+    sim.heal_and_settle();
+    sim.cut("north", "south", PathState::Refusing);
+    sim.roll_back("north", &empty);
+    sim.start("north");
+    let mut three = append(STREAM, "");
+    three.records = Records::json(r#"["trimmed", "b", "c"]"#.into()).unwrap();
+    outcome(&mut sim, "north", three);
+    sim.trim("north", STREAM, 1, true);
+    sim.heal_and_settle();
+    sim.repair("north", STREAM, Some("south")).unwrap();
+    sim.heal_and_settle();
+    let rows = sim.core("north").rows();
+    let [letter] = &rows.dead_letters(&"north".parse().unwrap(), 0..u64::MAX, 2).unwrap()[..]
+    else {
+        panic!("north has no single letter");
+    };
+    assert_eq!(rows.read_dead_letter(letter).unwrap().records().body(), r#"["b","c"]"#);
 }
 
 #[test]

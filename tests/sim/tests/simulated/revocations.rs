@@ -6,9 +6,9 @@
 use tidepost_replicator::protocol::Reply;
 use tidepost_replicator::{Event, Settings};
 use tidepost_sim::{Sim, Snapshot, append, patterns};
-use tidepost_wire::{SecretKey, ServerName};
+use tidepost_wire::{Records, SecretKey, ServerName};
 
-use crate::{SECOND, count, numbered, one_by_one, stranded, trio};
+use crate::{SECOND, count, numbered, one_by_one, outcome, stranded, trio};
 
 /// North's disk and settings at one moment.
 struct Backup(Snapshot, Settings);
@@ -176,20 +176,27 @@ fn a_returned_trim_spares_the_records_that_have_moved_into_its_versions() {
 }
 
 #[test]
-fn a_trimmed_delta_that_its_origin_has_not_erased_becomes_no_dead_letter() {
+fn trimmed_records_that_their_origin_has_not_erased_are_in_no_dead_letter() {
     let mut sim = trio();
     sim.offer("south", None);
     sim.kill("south");
     sim.heal_and_settle();
-    one_by_one(&mut sim, "south", "a@north", numbered(0..3));
+    for records in [r#"["a"]"#, r#"["b", "c"]"#, r#"["d"]"#] {
+        let mut submission = append("a@north", "");
+        submission.records = Records::json(records.into()).unwrap();
+        outcome(&mut sim, "south", submission);
+    }
     sim.heal_and_settle();
-    sim.trim("north", "a@north", 1, false);
+    sim.trim("north", "a@north", 2, false);
     for follower in ["south", "east"] {
-        sim.trim(follower, "a@north", 2, false);
+        sim.trim(follower, "a@north", 3, false);
     }
     sim.run_for(5 * SECOND);
     sim.wipe("north");
     sim.start("north");
     recover(&mut sim);
     assert_eq!(stranded(&sim, "north"), 1);
+    let rows = sim.core("north").rows();
+    let letters = rows.dead_letters(&"north".parse().unwrap(), 0..u64::MAX, 1).unwrap();
+    assert_eq!(rows.read_dead_letter(&letters[0]).unwrap().records().body(), r#"["c"]"#);
 }

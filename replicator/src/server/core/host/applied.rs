@@ -25,7 +25,7 @@ use super::deadlines::note_use;
 use super::entry::{DequeuedEntry, UnsignedRun};
 use super::erased::{hide_erased, may_commit_erased, owe_erasure_if_deleted};
 use super::replay_filter::{KnownOutcomes, PriorOutcome, ReplayFilter, create_again};
-use super::stranded::{rule_would_remove, was_trimmed};
+use super::stranded::part_to_keep;
 use crate::api::Event;
 use crate::server::core::base::{Effect, Effects, Env};
 
@@ -229,13 +229,6 @@ impl RunApplier<'_> {
         if let Some(tail) = prior.old_tail() {
             record_key_if_missing(tables, self.stream, &self.state, tail, delta)?;
         }
-        if let PriorOutcome::Stranded(Outcome::Committed(tail)) = *prior
-            && let Some(committed_at) = self.dequeued.first_committed_at()
-            && (was_trimmed(tables, self.stream, tail)?
-                || rule_would_remove(tables, env, self.stream, delta, tail, committed_at)?)
-        {
-            return Ok(outcome);
-        }
         if delta.records().is_erased() {
             // It takes its old place again, or else keeps its old outcome and is left out.
             let may_commit = outcome.is_none()
@@ -257,15 +250,39 @@ impl RunApplier<'_> {
             };
             outcome = run_apply_hook(tables, env, out, &candidate)?.map(Outcome::Rejected);
         }
-        if let Some(reason) = prior.dead_letter_reason(Some(delta), outcome.as_ref()) {
+        if let Some(reason) = prior.dead_letter_reason(Some(delta), outcome.as_ref())
+            && let Some(letter) = self.letter_of(tables, env, delta, prior)?
+        {
             let entry = &self.dequeued.entry;
             let id = entry.last.lane.delta(number);
             let cause = prior.dead_cause(&reason);
-            tables.dead().add_dead_letter(id, self.stream.clone(), delta, cause, entry.arrived)?;
+            tables.dead().add_dead_letter(
+                id,
+                self.stream.clone(),
+                &letter,
+                cause,
+                entry.arrived,
+            )?;
             let event = Event::DeadLetter { id, stream: self.stream.clone(), reason };
             out.after_sync(tables, Effect::Report(event));
         }
         Ok(outcome)
+    }
+
+    /// What is to be kept of a delta that had committed and is in no history, if anything is.
+    fn letter_of(
+        &self,
+        store: &Store,
+        env: &Env,
+        delta: &Delta,
+        prior: &PriorOutcome,
+    ) -> Result<Option<Delta>> {
+        match (prior, self.dequeued.first_committed_at()) {
+            (PriorOutcome::Stranded(Outcome::Committed(tail)), Some(committed_at)) => {
+                part_to_keep(store, env, self.stream, delta, *tail, committed_at)
+            }
+            _ => Ok(Some(delta.clone())),
+        }
     }
 
     /// Checks a delta as if it had never been applied: against what was decided on entry, the

@@ -9,23 +9,45 @@
 //! file only reads.
 
 use tidepost_queues::{Result, SteadyTime, Store};
-use tidepost_wire::{Delta, Revoked, StreamRef, Tail, TrimmedPart};
+use tidepost_wire::{Delta, Incarnation, Revoked, StreamRef, Tail, TrimmedPart};
 
 use crate::server::core::base::Env;
 
-/// Whether an operator had trimmed the stream through `tail` before the loss.
-pub(super) fn was_trimmed(store: &Store, stream: &StreamRef, tail: Tail) -> Result<bool> {
-    let page = store.revocation_page(TrimmedPart::page_of(stream))?;
-    Ok(page.entries().iter().any(|entry| {
-        matches!(&entry.revoked, Revoked::Trim(part) if part.stream == *stream
-            && part.incarnation == tail.incarnation
-            && part.through >= tail.version)
-    }))
+/// The part of a delta that is worth a dead letter, if any is. It had committed at `committed_at` or
+/// earlier, and had brought the stream to `tail`.
+pub(super) fn part_to_keep(
+    store: &Store,
+    env: &Env,
+    stream: &StreamRef,
+    delta: &Delta,
+    tail: Tail,
+    committed_at: SteadyTime,
+) -> Result<Option<Delta>> {
+    let through = trimmed_through(store, stream, tail.incarnation)?;
+    let is_trimmed = through > 0 && through >= tail.version;
+    if is_trimmed || rule_would_remove(store, env, stream, delta, tail, committed_at)? {
+        return Ok(None);
+    }
+    let start = tail.version.saturating_sub(delta.records().count().into());
+    let records = delta.records().without_first(through.saturating_sub(start));
+    let records = records.unwrap_or_else(|_| delta.records().clone());
+    Ok(Some(Delta::new(delta.change().clone(), delta.conditions().to_vec(), records)))
 }
 
-/// Whether the stream's rule leaves no room for a delta that committed at `committed_at` or
-/// earlier, and brought the stream to `tail`.
-pub(super) fn rule_would_remove(
+/// The last version of this incarnation that an operator had trimmed before the loss, or 0.
+fn trimmed_through(store: &Store, stream: &StreamRef, incarnation: Incarnation) -> Result<u64> {
+    let page = store.revocation_page(TrimmedPart::page_of(stream))?;
+    let through = page.entries().iter().find_map(|entry| match &entry.revoked {
+        Revoked::Trim(part) if part.stream == *stream && part.incarnation == incarnation => {
+            Some(part.through)
+        }
+        _ => None,
+    });
+    Ok(through.unwrap_or(0))
+}
+
+/// Whether the stream's rule leaves no room for the delta.
+fn rule_would_remove(
     store: &Store,
     env: &Env,
     stream: &StreamRef,
