@@ -53,9 +53,9 @@ pub use api::{
     FeedRun, Forced, FormerPeer, FullStreams, Head, Health, HeldTrim, Imported, LamportPage,
     LinkSettings, LinkState, MemberLink, MemberSettings, MemberState, MemberStatus, MemberTwin,
     Observer, Obstacle, OpenedDelta, PeerKeys, PeerSettings, PeerStatus, PendingRepair, Progress,
-    Queue, QueuedDelta, Receipt, Recovering, Refusal, Refusals, RepairError, RepeatedFault,
-    RetentionRule, Retired, Selection, Settings, State, StatePage, Status, Step, StoredDelta,
-    Submission, Trimmed, TwinCopy, TwinStatus,
+    Queue, QueuedDelta, Receipt, Recovering, RecoveryProgress, Refusal, Refusals, RepairError,
+    RepeatedFault, RetentionRule, Retired, Selection, Settings, State, StatePage, Status, Step,
+    StoredDelta, Submission, Trimmed, TwinCopy, TwinStatus,
 };
 #[doc(hidden)]
 pub use cluster::core as member;

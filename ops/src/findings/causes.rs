@@ -12,7 +12,7 @@ use std::time::Duration;
 use tidepost_replicator::findings::{
     Cause, IndirectBacklog, IndirectPath, Outage, RelayPath, Route,
 };
-use tidepost_replicator::{Depth, Loss, TwinCopy, TwinStatus};
+use tidepost_replicator::{Depth, Loss, RecoveryProgress, TwinCopy, TwinStatus};
 use tidepost_wire::ServerName;
 
 use super::phrases::first_few;
@@ -43,7 +43,7 @@ pub(super) fn describe(cause: &Cause) -> String {
             )
         }
         Cause::Reopening => "the data is being opened again".into(),
-        Cause::Recovering { loss, awaited, .. } => recovering(*loss, awaited),
+        Cause::Recovering { loss, awaited, progress, .. } => recovering(*loss, awaited, progress),
         Cause::RecoveryAwaitsDistantPeer { peer, route } => {
             let how = match route {
                 Route::Relay => "through its relay",
@@ -254,17 +254,25 @@ fn quota(host: &ServerName, state: &str, used_bytes: u64, limit_bytes: u64) -> S
 
 /// Describes a recovery, in which a server that may have lost data gets it back from its peers.
 /// `awaited` are those that it has yet to compare its data with.
-fn recovering(loss: Option<Loss>, awaited: &[ServerName]) -> String {
+fn recovering(loss: Option<Loss>, awaited: &[ServerName], progress: &RecoveryProgress) -> String {
     let because = loss.map_or(String::new(), |loss| format!(", because {}", cause_of(loss)));
     let until = if awaited.is_empty() {
         "it has committed again what origins had kept".into()
     } else {
         format!("it has compared with {}", first_few(awaited))
     };
-    format!(
+    let mut text = format!(
         "the server is recovering{because}: writes to the streams hosted here are only queued \
          until {until}"
-    )
+    );
+    if progress.deltas_back > 0 {
+        let deltas = count(progress.deltas_back, "delta");
+        text += &format!("; it has got back {deltas} ({})", size(progress.bytes_back));
+    }
+    if progress.deltas_left > 0 {
+        text += &format!("; at least {} to come", count(progress.deltas_left, "more delta"));
+    }
+    text
 }
 
 /// Describes a twin, which is a second running copy of one server's directory.

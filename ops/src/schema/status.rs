@@ -125,6 +125,15 @@ pub(crate) struct Recovery {
     /// The peers that the server has yet to compare with.
     #[schema(value_type = Vec<String>)]
     pub(crate) awaited: Vec<ServerName>,
+    /// The deltas that peers have given back since the server started.
+    #[serde(default)]
+    pub(crate) deltas_back: u64,
+    /// The size of those deltas.
+    #[serde(default)]
+    pub(crate) bytes_back: u64,
+    /// At least this many more deltas are to come.
+    #[serde(default)]
+    pub(crate) deltas_left: u64,
 }
 
 impl From<&Recovering> for Recovery {
@@ -140,6 +149,9 @@ impl From<&Recovering> for Recovery {
         Self {
             cause: recovering.cause.map(|loss| word(loss).into()),
             awaited: recovering.awaited.clone(),
+            deltas_back: recovering.progress.deltas_back,
+            bytes_back: recovering.progress.bytes_back,
+            deltas_left: recovering.progress.deltas_left,
         }
     }
 }

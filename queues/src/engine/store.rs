@@ -24,6 +24,7 @@ use crate::base::address::Address;
 use crate::base::disk::Disk;
 use crate::base::error::{Result, StoreError};
 use crate::base::table::Key;
+use crate::base::tally::Tally;
 
 /// The part of the commit index (the table of all committed writes, by position) that the server
 /// has written since it started.
@@ -51,6 +52,8 @@ pub struct Store {
     pub(crate) erasing_from: Option<StreamRef>,
     /// How often an origin has come to be owed an erasure since the store was opened.
     pub(crate) erasures_noted: u64,
+    /// The history and the kept deltas that peers have given back since the opening.
+    pub(crate) returned: Tally,
     /// The size of the kept batches that erased copies have replaced since the store was opened.
     pub(crate) rewritten_kept_bytes: u64,
     /// How many deleted streams have been erased since the store was opened.
@@ -97,6 +100,7 @@ impl Store {
             may_have_garbage: true,
             erasing_from: None,
             erasures_noted: 0,
+            returned: Tally::default(),
             rewritten_kept_bytes: 0,
             deletes_erased: 0,
             meta,

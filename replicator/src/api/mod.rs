@@ -42,7 +42,7 @@ pub use self::reading::{Enough, Head, StoredDelta};
 pub use self::settings::{LinkSettings, PeerSettings, RetentionRule, Settings};
 pub use self::status::{
     DeadLetters, Depth, Exit, FormerPeer, Health, LinkState, PeerKeys, PeerStatus, PendingRepair,
-    Recovering, Refusals, RepeatedFault, Status, TwinCopy, TwinStatus,
+    Recovering, RecoveryProgress, Refusals, RepeatedFault, Status, TwinCopy, TwinStatus,
 };
 pub use self::submission::{Progress, Receipt, Refusal, Submission};
 pub use self::upkeep::{FullStreams, HeldTrim, RepairError, Retired, Trimmed};

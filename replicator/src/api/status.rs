@@ -132,6 +132,18 @@ pub struct Recovering {
     /// The servers that it has yet to compare its data with. One that an invite has named may not
     /// be a peer yet.
     pub awaited: Vec<ServerName>,
+    pub progress: RecoveryProgress,
+}
+
+/// How much of its lost data a server has got back since it started, and how much is left.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RecoveryProgress {
+    /// A delta counts twice if both a follower and its origin give it back.
+    pub deltas_back: u64,
+    pub bytes_back: u64,
+    /// At least this many more are at the peers that have a link.
+    pub deltas_left: u64,
 }
 
 /// The dead letters of one host.

@@ -14,7 +14,7 @@ use tidepost_queues::Loss;
 use tidepost_wire::{ServerName, StreamRef};
 
 use super::route::Route;
-use crate::api::{DeadLetters, Depth, FullStreams, RepeatedFault, TwinStatus};
+use crate::api::{DeadLetters, Depth, FullStreams, RecoveryProgress, RepeatedFault, TwinStatus};
 
 /// Why a finding was raised.
 #[derive(Debug, Clone)]
@@ -37,7 +37,12 @@ pub enum Cause {
     Reopening,
     /// The server may have lost data, and orders nothing until it has compared with the `awaited`
     /// peers. With none awaited, it only has to commit again the deltas that origins had kept.
-    Recovering { loss: Option<Loss>, awaited: Vec<ServerName>, is_running: bool },
+    Recovering {
+        loss: Option<Loss>,
+        awaited: Vec<ServerName>,
+        progress: RecoveryProgress,
+        is_running: bool,
+    },
     /// A recovery awaits a peer that may take long or never answer, because of how it is reached.
     /// [`Route::Direct`] here means a relay that this server has no address for.
     RecoveryAwaitsDistantPeer { peer: ServerName, route: Route },

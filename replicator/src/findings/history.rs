@@ -28,7 +28,12 @@ pub const MAX_NAMED: usize = 5;
 pub(super) fn of_recovery(status: &Status, settings: &Settings, is_running: bool) -> Vec<Finding> {
     let Some(recovery) = &status.recovering else { return Vec::new() };
     let awaited = &recovery.awaited;
-    let cause = Cause::Recovering { loss: recovery.cause, awaited: awaited.clone(), is_running };
+    let cause = Cause::Recovering {
+        loss: recovery.cause,
+        awaited: awaited.clone(),
+        progress: recovery.progress,
+        is_running,
+    };
     if awaited.is_empty() {
         return vec![Finding::blocking(Severity::Warning, cause, vec![Remedy::Wait])];
     }

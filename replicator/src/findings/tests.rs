@@ -217,11 +217,15 @@ fn only_the_first_broken_streams_are_named() {
 fn finishing_a_recovery_is_advised_only_while_a_peer_is_awaited() {
     let mut server = Server::new();
     let awaited = vec![name("south")];
-    server.status.recovering =
-        Some(Recovering { cause: Some(Loss::Missing), awaited: awaited.clone() });
+    server.status.recovering = Some(Recovering {
+        cause: Some(Loss::Missing),
+        awaited: awaited.clone(),
+        progress: Default::default(),
+    });
     let remedies = vec![Remedy::RestoreLinks { peers: awaited }, Remedy::FinishRecovery];
     assert_eq!(server.advice(), (Severity::Error, remedies));
-    server.status.recovering = Some(Recovering { cause: None, awaited: Vec::new() });
+    server.status.recovering =
+        Some(Recovering { cause: None, awaited: Vec::new(), progress: Default::default() });
     assert_eq!(server.advice(), (Severity::Warning, vec![Remedy::Wait]));
 }
 

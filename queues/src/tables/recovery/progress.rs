@@ -20,6 +20,7 @@ use tidepost_wire::{
 use crate::base::error::Result;
 use crate::base::loss::{Loss, loss_key};
 use crate::base::table::{Key, Table};
+use crate::base::tally::Tally;
 use crate::engine::clock::SteadyTime;
 use crate::engine::handle::RecoveryTables;
 use crate::engine::meta::{PendingPeer, RecoveryState, pending_peers_key};
@@ -209,6 +210,11 @@ impl Store {
         self.meta.forks
     }
 
+    /// The history and the kept deltas that peers have given back since the store was opened.
+    pub fn returned(&self) -> Tally {
+        self.returned
+    }
+
     /// The number of batches that are staged.
     pub fn staged_count(&self) -> u64 {
         self.meta.recovery.staged
@@ -317,6 +323,11 @@ impl RecoveryTables<'_> {
     /// Deletes the record of a recovered run, once its deltas have their outcomes.
     pub fn clear_recovered_run(&mut self, stream: &StreamRef, last: DeltaId) {
         self.delete(recovered_runs(stream, last).number(last.number));
+    }
+
+    /// Counts data that a peer has given back.
+    pub fn count_returned(&mut self, deltas: u64, bytes: u64) {
+        self.store.returned += Tally { deltas, bytes };
     }
 
     /// Counts one more resolved fork.

@@ -144,7 +144,7 @@ fn a_recovering_server_says_whom_it_awaits_and_only_queues_until_it_is_told_to_f
     fs::remove_dir_all(north.dir().join("data")).unwrap();
     assert_eq!(
         north.json(&["status"])["recovering"],
-        json!({"cause": "missing", "awaited": ["east", "south"]})
+        json!({"cause": "missing", "awaited": ["east", "south"], "deltas_back": 0, "bytes_back": 0, "deltas_left": 0})
     );
     north.start(&["api.wait=0"]);
     wait_until("south to be met", || north.status()["recovering"]["awaited"] == json!(["east"]));

@@ -21,7 +21,7 @@ impl Sim {
     /// Loses a site and replaces it with its old settings, by an invite from one peer. All its
     /// peers get the new key at one moment. Returns `false`, with nothing lost, unless they all run
     /// and know its present key, since what an unknown key has signed looks like a forgery.
-    pub(crate) fn replace_site(&mut self, server: &str) -> bool {
+    pub fn replace_site(&mut self, server: &str) -> bool {
         let peers = self.world.server(&name(server)).settings.peers.keys();
         let peers: Vec<_> = peers.map(ToString::to_string).collect();
         let old_key = self.key(server).public();

@@ -149,6 +149,22 @@ fn kept_deltas_that_every_rule_has_trimmed_become_no_dead_letters() {
 }
 
 #[test]
+fn the_status_counts_what_is_back_and_what_is_to_come() {
+    let mut sim = trio();
+    one_by_one(&mut sim, "north", "a@north", (0..100).map(record));
+    sim.heal_and_settle();
+    sim.kill("east");
+    sim.wipe("north");
+    sim.start("north");
+    let progress = |sim: &Sim| sim.status("north").recovering.unwrap().progress;
+    sim.run_until("some is back", |sim| progress(sim).deltas_back > 0);
+    let midway = progress(&sim);
+    assert!(midway.deltas_left > 0 && midway.deltas_back + midway.deltas_left == 100, "{midway:?}");
+    sim.run_until("all is back", |sim| progress(sim).deltas_left == 0);
+    assert_eq!(progress(&sim).bytes_back / RECORD, 100);
+}
+
+#[test]
 fn a_recovering_server_trims_its_copies_as_usual() {
     let mut sim = with_size_rule();
     sim.kill("east");

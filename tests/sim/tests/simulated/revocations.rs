@@ -103,6 +103,17 @@ fn a_key_that_was_replaced_is_refused_again() {
 }
 
 #[test]
+fn a_site_that_was_replaced_by_an_invite_keeps_its_new_key() {
+    let mut sim = trio();
+    let backup = Backup::take(&sim);
+    assert!(sim.replace_site("east"));
+    sim.heal_and_settle();
+    backup.restore(&mut sim);
+    sim.heal_and_settle();
+    assert_eq!(sim.core("north").settings().peers[&east()].key, sim.key("east").public());
+}
+
+#[test]
 fn a_peer_that_was_away_gets_the_record_later_and_a_restored_server_does_not_overwrite_it() {
     let mut sim = trio();
     let backup = Backup::take(&sim);

@@ -5,9 +5,9 @@
 //! comparison. This file starts a recovery when the server opens, ends it when no peer is left to
 //! wait for, and lets an operator stop the wait. All of its state is in the recovery tables.
 
-use tidepost_queues::{OriginTables, PendingPeer, RecoveryTables, Result, Store};
+use tidepost_queues::{OriginTables, PendingPeer, RecoveryTables, Result, Store, Tally};
 
-use crate::api::{Event, Recovering};
+use crate::api::{Event, Recovering, RecoveryProgress};
 use crate::server::core::base::{DeferredTask, Effect, Effects, Env, Milestone};
 use crate::server::core::peer::{Peer, Peers};
 use crate::server::core::recovery::{awaited_peers, begin_recovery};
@@ -81,10 +81,21 @@ pub(crate) fn stop_awaiting_absent_peers(tables: &mut RecoveryTables, env: &Env,
 
 /// The recovery as the status shows it. That lasts until the writes that peers gave back, which
 /// wait as staged batches, are applied.
-pub(super) fn recovery_status(store: &Store, env: &Env) -> Option<Recovering> {
+pub(super) fn recovery_status(
+    store: &Store,
+    env: &Env,
+    peers: &Peers,
+) -> Result<Option<Recovering>> {
     let cause = store.recovering();
     if cause.is_none() && store.staged_count() == 0 {
-        return None;
+        return Ok(None);
     }
-    Some(Recovering { cause, awaited: awaited_peers(store, env).cloned().collect() })
+    // Several peers may have the same deltas, so only the largest number is certain.
+    let mut deltas_left = 0;
+    for exchange in peers.present.values().filter_map(Peer::exchange) {
+        deltas_left = deltas_left.max(exchange.deltas_to_return(store, env)?);
+    }
+    let Tally { deltas, bytes } = store.returned();
+    let progress = RecoveryProgress { deltas_back: deltas, bytes_back: bytes, deltas_left };
+    Ok(Some(Recovering { cause, awaited: awaited_peers(store, env).cloned().collect(), progress }))
 }

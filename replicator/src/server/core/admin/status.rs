@@ -48,7 +48,7 @@ impl StatusSources<'_> {
     pub(crate) fn status(&self) -> Result<Status> {
         let Self { store, env, peers, mesh, trust, .. } = *self;
         let inbound_from = self.inbound_by_sender()?;
-        let recovering = recovery_status(store, env);
+        let recovering = recovery_status(store, env, peers)?;
         let relay = mesh.relay_depths(env);
         let space = env.space(store);
         let status_of = |peer| status_of_peer(store, env, peers, mesh, trust, peer, &relay);

@@ -730,6 +730,11 @@ impl Exchange {
 
 /// What can be read of a connection.
 impl Exchange {
+    /// The lost deltas that the peer is known to have, and has yet to give back.
+    pub(crate) fn deltas_to_return(&self, store: &Store, env: &Env) -> Result<u64> {
+        self.questions.deltas_left(store, env)
+    }
+
     /// Whether some of the deltas that the peer had queued at its hello have not arrived yet.
     pub(crate) fn has_backlog(&self, store: &Store) -> Result<bool> {
         for offer in &self.hello.lanes {

@@ -159,6 +159,17 @@ impl Comparison {
         Ok(streams)
     }
 
+    /// The deltas that the peer is known to have, and that have yet to come back.
+    pub(super) fn deltas_left(&self, store: &Store, env: &Env) -> Result<u64> {
+        let mut left = 0u64;
+        for (name, mark) in &self.unknown_marks {
+            let head = store.stream_state(&name.at(env.name()))?.mark.place;
+            left = left.saturating_add(mark.place.index.saturating_sub(head.index));
+        }
+        let kept = self.wanted_offsets.iter().map(|offsets| offsets.end - offsets.start);
+        Ok(kept.fold(left, u64::saturating_add))
+    }
+
     /// Takes the streams whose copies the peer is to be told have diverged.
     pub(super) fn take_diverged(&mut self) -> Vec<StreamName> {
         mem::take(&mut self.diverged)

@@ -97,6 +97,11 @@ impl Questions {
         self.has_ages = true;
     }
 
+    /// The deltas that the comparison knows of and has yet to get back.
+    pub(crate) fn deltas_left(&self, store: &Store, env: &Env) -> Result<u64> {
+        self.comparison.as_ref().map_or(Ok(0), |comparison| comparison.deltas_left(store, env))
+    }
+
     pub(crate) fn is_comparing(&self) -> bool {
         self.comparison.is_some()
     }

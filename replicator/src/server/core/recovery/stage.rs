@@ -78,6 +78,7 @@ pub(super) fn stage(
     tables.observe_lamport(outcomes.lamport + batch.delta_count());
     let lane = Lane { origin: origin.clone(), host: env.name().clone(), admitted: last.number };
     tables.host().receipts().set_lane(last.lane, &lane);
+    tables.count_returned(entry.deltas, entry.payload.length());
     let committed_at = Some(age.next_commit_time(env, outcomes.time));
     tables.stage(Staged { entry, outcomes: sealed, committed_at });
     Ok(Some(outcomes.lamport))

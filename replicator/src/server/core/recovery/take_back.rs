@@ -82,6 +82,7 @@ pub(super) fn take_back(
         }
     })?;
     tables.observe_lamport(lamport);
+    tables.count_returned(run.deltas().count() as u64, payload.length());
 
     let received =
         Received { slots: run.first..=run.last(), records, life: state.life.as_ref(), gap };
