@@ -305,6 +305,8 @@ impl Scenario {
         // The index must be sound meanwhile, since each is mended from the other.
         sound(Contents::of(&self.storage));
         self.files.end_index_rot();
+        // A full disk may have left a save unfinished, which only a later scrub would read.
+        sound(self.storage.maintain(self.now));
         self.flip_in(|name| matches!(name, FileName::Checkpoint(_)));
         let mut cursor = CheckCursor::default();
         while !cursor.is_done() {
