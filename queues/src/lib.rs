@@ -87,6 +87,6 @@ pub use tables::receipts::batches::{BatchReceipt, QueuedAt, Span};
 pub use tables::receipts::lanes::Lane;
 pub use tables::receipts::retire::{LaneFolding, RetiredReceipts};
 pub use tables::recovery::progress::{RecoveredRun, RecoveredStream, Staged};
-pub use tables::recovery::revocations::ReturnedAccess;
+pub use tables::recovery::revocations::{KnownAccess, ReturnedAccess};
 pub use tables::trust::invites::{Guest, OpenInvite};
 pub use tables::trust::keys::KnownKeys;

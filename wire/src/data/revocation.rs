@@ -124,8 +124,6 @@ pub enum Revoked {
         grantee: Grantee,
         /// What the grantee has now, or `None` if it has been removed.
         left: Option<Access>,
-        /// The credentials that it had before, newest last.
-        retired: Vec<Bytes>,
     },
     Trim(TrimmedPart),
 }
@@ -162,7 +160,7 @@ impl Revocation {
     fn replaces(&self, other: &Self) -> bool {
         match (&self.revoked, &other.revoked) {
             (Revoked::Trim(new), Revoked::Trim(old)) if new.incarnation == old.incarnation => {
-                new.through > old.through
+                (new.stamp, new.through) > (old.stamp, old.through)
             }
             _ => self.number > other.number,
         }
@@ -183,10 +181,12 @@ impl RevocationPage {
         &self.0
     }
 
-    /// Adds a change that has been made at `now`.
-    pub fn record(&mut self, revoked: Revoked, now: Timestamp) {
+    /// Adds a change that has been made at `now`, and returns its number.
+    pub fn record(&mut self, revoked: Revoked, now: Timestamp) -> u64 {
         let highest = self.0.iter().map(|entry| entry.number).max().unwrap_or(0);
-        self.merge(Revocation { number: now.0.max(highest.saturating_add(1)), revoked });
+        let number = now.0.max(highest.saturating_add(1));
+        self.merge(Revocation { number, revoked });
+        number
     }
 
     /// Adds an entry unless the page has a later one for its subject, and returns whether it did.
@@ -229,7 +229,7 @@ mod tests {
 
     fn removal(name: &str, number: u64) -> Revocation {
         let grantee = Grantee::Token(name.into());
-        Revocation { number, revoked: Revoked::Access { grantee, left: None, retired: Vec::new() } }
+        Revocation { number, revoked: Revoked::Access { grantee, left: None } }
     }
 
     #[test]

@@ -62,7 +62,7 @@ mod tests {
         let key = SecretKey::from_seed([1; 32]);
         let grantee = Grantee::Token("billing".into());
         let mut page = RevocationPage::default();
-        page.record(Revoked::Access { grantee, left: None, retired: Vec::new() }, Timestamp(5));
+        page.record(Revoked::Access { grantee, left: None }, Timestamp(5));
         let deposit = Deposit::new(&page, &key);
         assert_eq!(deposit.open(&key), Some(page));
         assert!(!deposit.0.windows(7).any(|bytes| bytes == b"billing"));

@@ -184,10 +184,7 @@ fn revocations() -> [Revoked; 2] {
         time: Timestamp(6),
     };
     let [_, grantee] = grantees();
-    [
-        Revoked::Access { grantee, left: Some(access), retired: vec!["old".into()] },
-        Revoked::Trim(part),
-    ]
+    [Revoked::Access { grantee, left: Some(access) }, Revoked::Trim(part)]
 }
 
 /// A deposit with one entry of each kind.

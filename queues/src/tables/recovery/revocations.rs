@@ -16,6 +16,18 @@ use crate::base::table::{Key, Table};
 use crate::engine::handle::RecoveryTables;
 use crate::engine::rows::Rows;
 
+/// A grantee's access when the record was last brought up to date. Its two numbers are on the scale
+/// of the record's entries, and only an entry with a higher number can take the access away.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct KnownAccess {
+    pub grantee: Grantee,
+    pub access: Access,
+    /// When the operator added the grantee, or last gave it a new credential.
+    pub admitted: u64,
+    /// When the operator last changed its grants.
+    pub granted: u64,
+}
+
 /// A limit on a grantee's access that the settings may still exceed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ReturnedAccess {
@@ -30,7 +42,7 @@ fn page_key(page: u8) -> Key<RevocationPage> {
     Key::new(Table::Revocations).bytes(&[page])
 }
 
-fn known_access() -> Key<(Grantee, Access)> {
+fn known_access() -> Key<KnownAccess> {
     Key::new(Table::KnownAccess)
 }
 
@@ -51,9 +63,12 @@ impl Rows {
         Ok(self.get(page_key(page))?.unwrap_or_default())
     }
 
-    /// The access of every grantee when the record was last brought up to date.
-    pub fn known_access(&self) -> Result<Vec<(Grantee, Access)>> {
+    pub fn all_known_access(&self) -> Result<Vec<KnownAccess>> {
         self.scan(known_access().all(), usize::MAX)
+    }
+
+    pub fn known_access(&self, grantee: &Grantee) -> Result<Option<KnownAccess>> {
+        self.get(known_access().bytes(&encode(grantee)))
     }
 
     pub fn returned_access(&self) -> Result<Vec<ReturnedAccess>> {
@@ -88,13 +103,12 @@ impl RecoveryTables<'_> {
         self.put(page_key(number), page);
     }
 
-    /// Stores a grantee's present access. `None` means that it has been removed.
-    pub fn set_known_access(&mut self, grantee: Grantee, access: Option<Access>) {
-        let key = known_access().bytes(&encode(&grantee));
-        match access {
-            Some(access) => self.put(key, &(grantee, access)),
-            None => self.delete(key),
-        }
+    pub fn set_known_access(&mut self, known: &KnownAccess) {
+        self.put(known_access().bytes(&encode(&known.grantee)), known);
+    }
+
+    pub fn clear_known_access(&mut self, grantee: &Grantee) {
+        self.delete(known_access().bytes(&encode(grantee)));
     }
 
     pub fn set_returned_access(&mut self, returned: &ReturnedAccess) {

@@ -91,12 +91,61 @@ fn a_grant_that_was_narrowed_stays_so_and_one_that_was_widened_does_not_grow() {
 }
 
 #[test]
-fn a_key_that_was_replaced_is_refused_again() {
+fn an_older_entry_that_comes_back_first_does_not_cancel_a_removal() {
     let mut sim = trio();
     let backup = Backup::take(&sim);
+    sim.configure_peer("north", "east", |peer| peer.grants.read.clear());
+    sim.run_for(40 * SECOND);
+    remove_east(&mut sim);
+    sim.kill("south");
+    backup.restore(&mut sim);
+    sim.run_until("east has given its copy back", |sim| reports(sim) == 1);
+    sim.configure_peer("north", "east", |peer| peer.grants.write.clear());
+    sim.start("south");
+    recover(&mut sim);
+    assert!(!sim.core("north").settings().peers.contains_key(&east()));
+}
+
+#[test]
+fn a_removal_that_was_undone_does_not_outrank_settings_that_have_outlived_the_data() {
+    let mut sim = trio();
+    let peers = sim.core("north").settings().peers.clone();
+    remove_east(&mut sim);
+    sim.kill("south");
+    sim.configure("north", |settings| settings.peers = peers);
+    sim.run_for(SECOND);
+    sim.kill("east");
+    sim.wipe("north");
+    for server in ["north", "south"] {
+        sim.start(server);
+    }
+    sim.run_for(60 * SECOND);
+    assert_eq!(sim.status("north").recovering.unwrap().awaited, [east()]);
+}
+
+#[test]
+fn a_trim_stays_after_a_rollback_that_a_peer_has_to_show() {
+    let mut sim = trio();
+    let snapshot = sim.snapshot("north");
+    one_by_one(&mut sim, "north", "a@north", numbered(0..5));
+    sim.heal_and_settle();
+    sim.trim("north", "a@north", 3, false);
+    sim.run_for(5 * SECOND);
+    sim.roll_back("north", &snapshot);
+    sim.heal_and_settle();
+    assert_eq!(sim.committed("north", "a@north"), numbered(3..5));
+}
+
+#[test]
+fn a_key_that_was_rotated_and_then_replaced_is_refused_again() {
+    let mut sim = trio();
+    let backup = Backup::take(&sim);
+    sim.rotate("east");
+    sim.run_for(60 * SECOND);
     let successor = SecretKey::from_seed([77; 32]).public();
     sim.configure_peer("north", "east", |peer| peer.key = successor);
     sim.run_for(SECOND);
+    sim.kill("east");
     backup.restore(&mut sim);
     sim.run_for(60 * SECOND);
     assert_eq!(sim.core("north").settings().peers[&east()].key, successor);

@@ -55,8 +55,10 @@ pub(crate) fn trim_on_request(
     if dry_run || through == 0 || is_blocked {
         out.reply(store, ticket, reply);
     } else if env.may_write() {
-        record_trim(&mut store.recovery(), env, &stream, through, position)?;
-        encrypt_page(store, env, TrimmedPart::page_of(&stream))?;
+        if records > 0 {
+            record_trim(&mut store.recovery(), env, &stream, through, position)?;
+            encrypt_page(store, env, TrimmedPart::page_of(&stream))?;
+        }
         store.history().trim(&stream, through, position)?;
         out.publish_change(store, &stream);
         upkeep.reply_after_chores(ticket, reply);

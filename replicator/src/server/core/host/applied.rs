@@ -279,7 +279,8 @@ impl RunApplier<'_> {
     ) -> Result<Option<Delta>> {
         match (prior, self.dequeued.first_committed_at()) {
             (PriorOutcome::Stranded(Outcome::Committed(tail)), Some(committed_at)) => {
-                part_to_keep(store, env, self.stream, delta, *tail, committed_at)
+                let stamp = self.dequeued.entry.lamport;
+                part_to_keep(store, env, self.stream, delta, *tail, committed_at, stamp)
             }
             _ => Ok(Some(delta.clone())),
         }

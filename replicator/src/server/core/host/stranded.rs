@@ -9,12 +9,12 @@
 //! file only reads.
 
 use tidepost_queues::{Result, SteadyTime, Store};
-use tidepost_wire::{Delta, Incarnation, Revoked, StreamRef, Tail, TrimmedPart};
+use tidepost_wire::{Delta, Revoked, StreamRef, Tail, TrimmedPart};
 
 use crate::server::core::base::Env;
 
 /// The part of a delta that is worth a dead letter, if any is. It had committed at `committed_at` or
-/// earlier, and had brought the stream to `tail`.
+/// earlier, in a batch with this Lamport stamp, and had brought the stream to `tail`.
 pub(super) fn part_to_keep(
     store: &Store,
     env: &Env,
@@ -22,8 +22,12 @@ pub(super) fn part_to_keep(
     delta: &Delta,
     tail: Tail,
     committed_at: SteadyTime,
+    stamp: u64,
 ) -> Result<Option<Delta>> {
-    let through = trimmed_through(store, stream, tail.incarnation)?;
+    // After an earlier loss, later deltas may have the versions of trimmed ones.
+    let part = recorded_trim(store, stream)?
+        .filter(|part| part.incarnation == tail.incarnation && stamp <= part.stamp);
+    let through = part.map_or(0, |part| part.through);
     let is_trimmed = through > 0 && through >= tail.version;
     if is_trimmed || rule_would_remove(store, env, stream, delta, tail, committed_at)? {
         return Ok(None);
@@ -34,16 +38,13 @@ pub(super) fn part_to_keep(
     Ok(Some(Delta::new(delta.change().clone(), delta.conditions().to_vec(), records)))
 }
 
-/// The last version of this incarnation that an operator had trimmed before the loss, or 0.
-fn trimmed_through(store: &Store, stream: &StreamRef, incarnation: Incarnation) -> Result<u64> {
+/// The part of the stream that an operator has trimmed, if there is one.
+fn recorded_trim(store: &Store, stream: &StreamRef) -> Result<Option<TrimmedPart>> {
     let page = store.revocation_page(TrimmedPart::page_of(stream))?;
-    let through = page.entries().iter().find_map(|entry| match &entry.revoked {
-        Revoked::Trim(part) if part.stream == *stream && part.incarnation == incarnation => {
-            Some(part.through)
-        }
+    Ok(page.entries().iter().find_map(|entry| match &entry.revoked {
+        Revoked::Trim(part) if part.stream == *stream => Some(part.clone()),
         _ => None,
-    });
-    Ok(through.unwrap_or(0))
+    }))
 }
 
 /// Whether the stream's rule leaves no room for the delta.

@@ -9,14 +9,13 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use tidepost_queues::{RecoveryTables, Result, ReturnedAccess, Store};
-use tidepost_wire::{Access, Grantee, Grants, Pattern, PublicKey, Revoked, decode, encode};
+use tidepost_queues::{KnownAccess, Loss, RecoveryTables, Result, ReturnedAccess, Store};
+use tidepost_wire::{
+    Access, Grantee, Grants, Pattern, PublicKey, Revocation, Revoked, Timestamp, decode, encode,
+};
 
 use crate::api::{PeerSettings, Settings};
 use crate::server::core::base::Env;
-
-/// The most earlier credentials that an entry lists.
-const RETIRED_LISTED: usize = 16;
 
 fn access_of_peer(peer: &PeerSettings) -> Access {
     let texts = |patterns: &[Pattern]| patterns.iter().map(ToString::to_string).collect();
@@ -57,100 +56,168 @@ fn set_access(settings: &mut Settings, grantee: &Grantee, access: Option<Access>
 
 /// Brings the record up to date with the settings in force.
 pub(crate) fn record_access(tables: &mut RecoveryTables, env: &Env) -> Result<()> {
-    let settings = &env.settings;
-    let mut known: BTreeMap<_, _> = tables.known_access()?.into_iter().collect();
-    let peers = settings.peers.keys().cloned().map(Grantee::Peer);
-    for grantee in peers.chain(settings.tokens.keys().cloned().map(Grantee::Token)) {
-        let before = known.remove(&grantee);
-        record_change(tables, env, grantee, before)?;
+    let all = tables.all_known_access()?.into_iter();
+    let mut known: BTreeMap<_, _> = all.map(|known| (known.grantee.clone(), known)).collect();
+    // A backup of format 1 has no known access, and its settings are older than every entry.
+    let is_from_old_backup = known.is_empty() && tables.new_loss()? == Some(Loss::Restored);
+    let now = if is_from_old_backup { 0 } else { env.now.wall.0 };
+    let peers = env.settings.peers.keys().cloned().map(Grantee::Peer);
+    for grantee in peers.chain(env.settings.tokens.keys().cloned().map(Grantee::Token)) {
+        let access = access_of(&env.settings, &grantee).expect("the grantee is in the settings");
+        match known.remove(&grantee) {
+            Some(known) if known.access == access => {}
+            Some(known) => record_change(tables, env, known, access)?,
+            None => record_addition(tables, grantee, access, now)?,
+        }
     }
-    for (grantee, before) in known {
-        record_change(tables, env, grantee, Some(before))?;
+    for known in known.into_values() {
+        add_entry(tables, &known.grantee, None, number_after(env, &known))?;
+        tables.clear_known_access(&known.grantee);
     }
     Ok(())
 }
 
-/// Records how a grantee's access differs from what it was `before`, if it does.
+/// The least number for a change that is made now, even if the wall clock has gone back.
+fn number_after(env: &Env, known: &KnownAccess) -> u64 {
+    env.now.wall.0.max(known.admitted.max(known.granted).saturating_add(1))
+}
+
+/// Records what a grantee has `left`, under at least this number. Returns the entry's number.
+fn add_entry(
+    tables: &mut RecoveryTables,
+    grantee: &Grantee,
+    left: Option<Access>,
+    number: u64,
+) -> Result<u64> {
+    let mut page = tables.revocation_page(grantee.page())?;
+    let number = page.record(Revoked::Access { grantee: grantee.clone(), left }, Timestamp(number));
+    tables.set_revocation_page(grantee.page(), &page);
+    Ok(number)
+}
+
+/// Notes a new grantee. It has lost nothing, and so gets an entry only in place of an earlier one.
+fn record_addition(
+    tables: &mut RecoveryTables,
+    grantee: Grantee,
+    access: Access,
+    mut number: u64,
+) -> Result<()> {
+    let is_its_entry = |entry: &Revocation| matches!(&entry.revoked, Revoked::Access { grantee: other, .. } if *other == grantee);
+    if tables.revocation_page(grantee.page())?.entries().iter().any(is_its_entry) {
+        number = add_entry(tables, &grantee, Some(access.clone()), number)?;
+    }
+    tables.set_known_access(&KnownAccess { grantee, access, admitted: number, granted: number });
+    Ok(())
+}
+
+/// Records that a grantee now has other access than is `known`.
 fn record_change(
     tables: &mut RecoveryTables,
     env: &Env,
-    grantee: Grantee,
-    before: Option<Access>,
+    mut known: KnownAccess,
+    access: Access,
 ) -> Result<()> {
-    let left = access_of(&env.settings, &grantee);
-    if left == before {
-        return Ok(());
+    let number =
+        add_entry(tables, &known.grantee, Some(access.clone()), number_after(env, &known))?;
+    let credential = access.credential.clone();
+    if credential != known.access.credential && !is_rotation(env, &known, &credential) {
+        known.admitted = number;
     }
-    tables.set_known_access(grantee.clone(), left.clone());
-    if before
-        .as_ref()
-        .zip(left.as_ref())
-        .is_some_and(|(old, new)| is_rotation(env, &grantee, old, new))
-    {
-        return Ok(());
+    if access != (Access { credential, ..known.access }) {
+        known.granted = number;
     }
-    let number = grantee.page();
-    let mut page = tables.revocation_page(number)?;
-    let listed = page.entries().iter().find_map(|entry| match &entry.revoked {
-        Revoked::Access { grantee: other, retired, .. } if *other == grantee => Some(retired),
-        _ => None,
-    });
-    // A new grantee has lost nothing.
-    if before.is_none() && listed.is_none() {
-        return Ok(());
-    }
-    let mut retired = listed.cloned().unwrap_or_default();
-    retired.extend(before.map(|before| before.credential));
-    retired.retain(|old| left.as_ref().is_none_or(|left| left.credential != *old));
-    retired.drain(..retired.len().saturating_sub(RETIRED_LISTED));
-    page.record(Revoked::Access { grantee, left, retired }, env.now.wall);
-    tables.set_revocation_page(number, &page);
+    tables.set_known_access(&KnownAccess { access, ..known });
     Ok(())
 }
 
-/// Whether only a peer's key has changed, by a rotation. That is the peer's own doing, and so must
-/// not count as later than a revocation which this server has yet to get back.
-fn is_rotation(env: &Env, grantee: &Grantee, old: &Access, new: &Access) -> bool {
-    let Grantee::Peer(name) = grantee else { return false };
-    let (Ok(from), Ok(to)) = (decode(&old.credential), decode::<PublicKey>(&new.credential)) else {
+/// Whether a peer has rotated to the key `new`. That is the peer's own doing, and so must not count
+/// as later than a revocation which this server has yet to get back.
+fn is_rotation(env: &Env, known: &KnownAccess, new: &[u8]) -> bool {
+    let Grantee::Peer(name) = &known.grantee else { return false };
+    let (Ok(from), Ok(to)) = (decode(&known.access.credential), decode::<PublicKey>(new)) else {
         return false;
     };
-    *old == Access { credential: old.credential.clone(), ..new.clone() }
-        && env.lineages.iter().any(|lineage| lineage.key_history(name, from).present == to)
+    env.lineages.iter().any(|lineage| lineage.key_history(name, from).present == to)
 }
 
-/// Stores the limit that follows from a returned entry. Gives a description of it, or `None` if the
-/// settings are within it already.
-pub(super) fn note_returned_access(
+/// Takes a peer's copy of the entry with this `number`, by which a grantee has `left` no more than
+/// that. Stores the limit that follows from it and gives a description, unless there is none.
+///
+/// Only the part that is later than the operator's last word here counts. So an old entry does
+/// nothing, and a change of grants after a restore does not undo a removal that had been lost.
+pub(super) fn take_returned_access(
     tables: &mut RecoveryTables,
     env: &Env,
     grantee: &Grantee,
-    left: &Option<Access>,
-    retired: &[Bytes],
-) -> Option<String> {
-    let present = access_of(&env.settings, grantee)?;
-    let known = match grantee {
-        Grantee::Peer(name) => env.keys.of(name).iter().map(encode).collect(),
-        Grantee::Token(_) => vec![present.credential.clone()],
+    left: Option<&Access>,
+    number: u64,
+) -> Result<Option<String>> {
+    let Some(mut known) = tables.known_access(grantee)? else { return Ok(None) };
+    let present = known.access.clone();
+    let outranks_admission = number > known.admitted;
+    let mut returned = ReturnedAccess {
+        grantee: grantee.clone(),
+        left: Some(present.clone()),
+        replaced: Vec::new(),
     };
-    // A credential that the entry has not heard of may be newer than the entry. A peer can change its
-    // key by itself, so it is removed whatever that is.
-    let is_older = known.iter().any(|credential| retired.contains(credential));
-    let is_replaced =
-        is_older && left.as_ref().is_some_and(|left| !known.contains(&left.credential));
-    if left.is_none() && !is_older && matches!(grantee, Grantee::Token(_)) {
-        return None;
+    match left {
+        None if outranks_admission => returned.left = None,
+        None => {}
+        Some(left) => {
+            let mut limit =
+                if number > known.granted { present.within(left) } else { present.clone() };
+            known.granted = known.granted.max(number);
+            let credentials = credentials_of(env, grantee, &present);
+            if outranks_admission && !credentials.contains(&left.credential) {
+                limit.credential = left.credential.clone();
+                returned.replaced = credentials;
+            }
+            // The grantee still had access at this entry, so an earlier removal has been undone.
+            known.admitted = known.admitted.max(number);
+            returned.left = Some(limit);
+        }
     }
-    let replaced = if is_replaced { known } else { Vec::new() };
-    let returned = ReturnedAccess { grantee: grantee.clone(), left: left.clone(), replaced };
-    let description = match limited(&present, &returned) {
+    // The settings are about to follow the limit, and that must not pass for the operator's change.
+    match &returned.left {
+        Some(access) => tables.set_known_access(&KnownAccess { access: access.clone(), ..known }),
+        None => tables.clear_known_access(grantee),
+    }
+    let description = match &returned.left {
+        Some(access) if *access == present => return Ok(None),
+        Some(_) if returned.replaced.is_empty() => format!("{grantee} had lost grants"),
+        Some(_) => format!("{grantee} had been replaced"),
         None => format!("{grantee} had been removed"),
-        Some(_) if is_replaced => format!("{grantee} had been replaced"),
-        Some(access) if access != present => format!("{grantee} had lost grants"),
-        Some(_) => return None,
     };
+    let earlier = tables.returned_access()?.into_iter().find(|earlier| earlier.grantee == *grantee);
+    returned.replaced.extend(earlier.into_iter().flat_map(|earlier| earlier.replaced));
     tables.set_returned_access(&returned);
-    Some(description)
+    Ok(Some(description))
+}
+
+/// The grantee's present credential, and for a peer every key that it is known to have had.
+fn credentials_of(env: &Env, grantee: &Grantee, present: &Access) -> Vec<Bytes> {
+    let mut credentials = vec![present.credential.clone()];
+    if let Grantee::Peer(name) = grantee {
+        credentials.extend(env.keys.of(name).iter().map(encode));
+    }
+    credentials
+}
+
+/// Whether the operator has changed the grantee's access here since the entry with this number.
+pub(super) fn is_overruled(store: &Store, grantee: &Grantee, number: u64) -> Result<bool> {
+    Ok(store.known_access(grantee)?.is_some_and(|known| known.admitted.max(known.granted) > number))
+}
+
+/// Gives the grantee a new entry with its known access.
+pub(super) fn restate_entry(
+    tables: &mut RecoveryTables,
+    env: &Env,
+    grantee: &Grantee,
+) -> Result<()> {
+    let known = tables.known_access(grantee)?;
+    let number = known.as_ref().map_or(env.now.wall.0, |known| number_after(env, known));
+    add_entry(tables, grantee, known.map(|known| known.access), number)?;
+    Ok(())
 }
 
 /// What is left of the `given` access under a returned limit.

@@ -4,7 +4,7 @@
 use tidepost_queues::{RecoveryTables, Result, Store};
 use tidepost_wire::{Deposit, Revoked, limits};
 
-use super::access::note_returned_access;
+use super::access::{is_overruled, restate_entry, take_returned_access};
 use crate::api::Event;
 use crate::server::core::base::{DeferredTask, Effect, Effects, Env};
 
@@ -31,25 +31,37 @@ pub(super) fn take_returned(
     let returned = deposit.open(&env.key).unwrap_or_default();
     let mut has_news = false;
     for entry in returned.entries() {
-        let number = entry.revoked.page();
-        let mut page = tables.revocation_page(number)?;
-        if !page.merge(entry.clone()) {
-            continue;
+        let mut page = tables.revocation_page(entry.revoked.page())?;
+        let is_new = page.merge(entry.clone());
+        if is_new {
+            has_news = true;
+            tables.set_revocation_page(entry.revoked.page(), &page);
         }
-        has_news = true;
-        tables.set_revocation_page(number, &page);
         match &entry.revoked {
-            Revoked::Access { grantee, left, retired } => {
-                if let Some(description) = note_returned_access(tables, env, grantee, left, retired)
-                {
+            Revoked::Access { grantee, left } => {
+                let revoked =
+                    take_returned_access(tables, env, grantee, left.as_ref(), entry.number)?;
+                // The record must show what holds, for a later restore. That is not so if a new entry
+                // has been overruled here, or if an old one has taken effect.
+                let is_record_wrong = if is_new {
+                    is_overruled(tables, grantee, entry.number)?
+                } else {
+                    revoked.is_some()
+                };
+                if is_record_wrong {
+                    restate_entry(tables, env, grantee)?;
+                }
+                if let Some(description) = revoked {
+                    has_news = true;
                     out.after_sync(tables, Effect::Report(Event::Revoked { description }));
                 }
             }
-            Revoked::Trim(part) => {
+            Revoked::Trim(part) if is_new => {
                 // New writes must get stamps above those of the trimmed records.
                 tables.observe_lamport(part.stamp);
                 tables.set_returned_trim(part);
             }
+            Revoked::Trim(_) => {}
         }
     }
     if has_news {

@@ -159,8 +159,8 @@ fn repeat(store: &mut Store, out: &mut Effects, part: &TrimmedPart) -> Result<bo
 
 /// Whether no more of the records of `part` can come back.
 fn is_finished(store: &Store, env: &Env, part: &TrimmedPart) -> Result<bool> {
-    if part.stream.host == *env.name() {
-        return Ok(Progress::of(store).is_recovered && store.pending_peers().is_empty());
-    }
-    Ok(store.stream_state(&part.stream)?.mark.place.index >= part.index)
+    let is_recovered = Progress::of(store).is_recovered && store.pending_peers().is_empty();
+    // A server that was rolled back gets the trim before it knows that it has to recover.
+    let is_past = store.stream_state(&part.stream)?.mark.place.index >= part.index;
+    Ok(is_past && (is_recovered || part.stream.host != *env.name()))
 }
