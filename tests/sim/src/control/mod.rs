@@ -92,9 +92,7 @@ impl Sim {
     /// Changes a server's settings, as a reload does.
     pub fn configure(&mut self, server: &str, change: impl FnOnce(&mut Settings)) {
         change(&mut self.world.server(&name(server)).settings);
-        self.world.note_retention(&name(server));
-        let settings = Box::new(self.world.server(&name(server)).core_settings());
-        self.world.input(&name(server), Input::Configure(settings));
+        self.world.reload(&name(server));
     }
 
     /// Changes a server's settings for one peer, as a reload does.

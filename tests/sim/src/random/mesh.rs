@@ -15,7 +15,7 @@ use tidepost_replicator::protocol::Input;
 use super::federation::{MOVES, Scenario, Victim};
 use super::workload::Workload;
 use crate::base::network::PathState;
-use crate::base::submissions::patterns;
+use crate::base::submissions::{name, patterns};
 use crate::control::Sim;
 
 const SERVERS: [&str; 12] =
@@ -282,12 +282,9 @@ impl Scenario {
     /// it forwards only history that it may read. Then restarts the servers that only forward, with
     /// room on their disks, and ends the recovery of those that were wiped.
     fn restore_relays(&mut self) {
+        self.sim.world.regrants_relays = true;
         for server in self.servers {
-            self.sim.configure(server, |settings| {
-                for peer in settings.peers.values_mut().filter(|peer| peer.relay) {
-                    peer.grants.read = patterns(&["*"]);
-                }
-            });
+            self.sim.world.let_relays_read_all(&name(server));
         }
         for relay in self.layout().relays.clone() {
             self.sim.kill(relay);

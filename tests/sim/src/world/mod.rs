@@ -30,7 +30,7 @@ use tidepost_queues::{CommitNumber, Durable, StoreError};
 use tidepost_replicator::member::{self, Candidacy};
 use tidepost_replicator::protocol::{Action, ConnectionId, Core, Input, Now, Reply, Ticket};
 use tidepost_replicator::{Event, Mode, Step};
-use tidepost_wire::{Frame, Grantee, PublicKey, ServerName};
+use tidepost_wire::{Frame, Grantee, Pattern, PublicKey, ServerName};
 
 use self::cluster::Cluster;
 pub(crate) use self::machine::Machine;
@@ -117,6 +117,8 @@ pub(crate) struct World {
     /// Hashes the time of every action, the start of every frame, and the numbers in every reply.
     pub(crate) fingerprint: DefaultHasher,
     pub(crate) trap: Option<Trap>,
+    /// Whether the operator lets a relay read everything again when a revocation has come back.
+    pub(crate) regrants_relays: bool,
     /// The pending tasks, by their time and then the order in which they were scheduled.
     agenda: BTreeMap<(Duration, u64), Scheduled>,
     /// The number of tasks ever scheduled, which breaks ties on the agenda.
@@ -139,6 +141,7 @@ impl World {
             events: Vec::new(),
             fingerprint: DefaultHasher::new(),
             trap: None,
+            regrants_relays: false,
             agenda: BTreeMap::new(),
             scheduled: 0,
             cluster: Cluster::new(),
@@ -241,10 +244,28 @@ impl World {
                 (Grantee::Token(_), _) => unreachable!("no simulated server has tokens"),
             }
         }
-        if !revoked.is_empty() {
-            let settings = Box::new(server.core_settings());
-            self.input(name, Input::Configure(settings));
+        if revoked.is_empty() {
+            return;
         }
+        self.reload(name);
+        if self.regrants_relays {
+            self.let_relays_read_all(name);
+        }
+    }
+
+    /// Grants each relay of a server every stream to read.
+    pub(crate) fn let_relays_read_all(&mut self, name: &ServerName) {
+        for peer in self.server(name).settings.peers.values_mut().filter(|peer| peer.relay) {
+            peer.grants.read = vec![Pattern::all()];
+        }
+        self.reload(name);
+    }
+
+    /// Gives a running server its settings again.
+    pub(crate) fn reload(&mut self, name: &ServerName) {
+        self.note_retention(name);
+        let settings = Box::new(self.server(name).core_settings());
+        self.input(name, Input::Configure(settings));
     }
 
     /// Tells the checker how long the server must now keep the writes that it accepted, once they
