@@ -47,14 +47,14 @@ impl Client {
                 Some(turn) => return Ok(Some(turn)),
                 None => self.release().await?,
             },
-            None => {}
+            None => self.close_abandoned_opening().await?,
         }
         let (connection, turn) = self.find_server().await?;
         self.connection = Some(connection);
         Ok(turn)
     }
 
-    async fn find_server(&self) -> Result<(Connection, Option<Turn>)> {
+    async fn find_server(&mut self) -> Result<(Connection, Option<Turn>)> {
         if self.follows_coordinator
             && let Some(url) = self.members.find_coordinator(&self.http, None).await
         {
@@ -68,12 +68,12 @@ impl Client {
             Target::Url { url, token } => {
                 Ok((Connection::Http { url: url.clone(), token: token.clone() }, None))
             }
-            Target::Dir(home) => self.find_server_in(home).await,
+            Target::Dir(home) => self.find_server_in(&home.clone()).await,
         }
     }
 
     /// Waits until a server runs in the directory or its data can be opened, whichever is first.
-    async fn find_server_in(&self, home: &Home) -> Result<(Connection, Option<Turn>)> {
+    async fn find_server_in(&mut self, home: &Home) -> Result<(Connection, Option<Turn>)> {
         let dir = home.dir.display();
         if self.members.are_known() && home.addresses().is_none() {
             let why = format!("the member in {dir} has stopped, and no other is the coordinator");
@@ -107,14 +107,24 @@ impl Client {
         Err(Locked(dir.to_string()).into())
     }
 
-    async fn open_data(&self, home: Home, lock: Lock) -> Result<Arc<Server>> {
+    async fn open_data(&mut self, home: Home, lock: Lock) -> Result<Arc<Server>> {
         let config = Config::load(&home, &[])?;
         let listener =
             if self.mode == Mode::Serve { bind("link.listen", config.link_listen)? } else { None };
-        Server::open(Opening {
-            listener,
-            ..Opening::for_command(home, lock.into(), config, self.mode)
-        })
-        .await
+        let opening =
+            Opening { listener, ..Opening::for_command(home, lock.into(), config, self.mode) };
+        let opened = self.opening.insert(tokio::spawn(Server::open(opening))).await;
+        self.opening = None;
+        opened?
+    }
+
+    /// Closes the data that an interrupted request had begun to open.
+    pub(super) async fn close_abandoned_opening(&mut self) -> Result<()> {
+        if let Some(opening) = self.opening.take()
+            && let Ok(server) = opening.await?
+        {
+            server.node.stop().await?;
+        }
+        Ok(())
     }
 }

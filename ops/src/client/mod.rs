@@ -24,6 +24,7 @@ mod retry;
 mod spool;
 
 use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -33,6 +34,7 @@ use futures_util::{StreamExt, stream};
 use serde::de::DeserializeOwned;
 use tidepost_replicator::Mode;
 use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
 
 pub(crate) use self::call::{Call, Download, check_success, foreign_answer, parse_json};
 use self::call::{Upload, collect_body};
@@ -47,6 +49,7 @@ use self::spool::spooled;
 use crate::base::failure::WrongUsage;
 use crate::base::home::Home;
 use crate::base::url::{escaped, is_cleartext};
+use crate::http::state::server::Server;
 use crate::schema::contract::{FOLLOW_HEADER, STANDBY_HEADER};
 use crate::schema::{Page, State, StatusBody};
 
@@ -81,6 +84,9 @@ pub(crate) struct Client {
     members: Members,
     /// `None` before the first request and after a release.
     connection: Option<Connection>,
+    /// The task that is opening a stopped server's data. It outlives a request that is interrupted,
+    /// so that a release can still close the data cleanly.
+    opening: Option<JoinHandle<Result<Arc<Server>>>>,
     /// Whether any request has had an answer, so that the address is known to be right.
     was_answered: bool,
     http: reqwest::Client,
@@ -99,6 +105,7 @@ impl Client {
             follows_coordinator: true,
             members: Members::new(allows_cleartext),
             connection: None,
+            opening: None,
             was_answered: false,
             http: http_client(with_tls)?,
         })
@@ -136,6 +143,7 @@ impl Client {
     /// Lets go of a stopped server's data, so that the server can be started. The next request
     /// looks for the server anew.
     pub(crate) async fn release(&mut self) -> Result<()> {
+        self.close_abandoned_opening().await?;
         if let Some(Connection::Offline(server)) = self.connection.take() {
             server.close().await?;
         }
