@@ -7,7 +7,7 @@
 
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Amended, Amendment, DeadCause, Obstacle, Queue};
-use tidepost_sim::{PathState, Sim, Snapshot, append, change};
+use tidepost_sim::{PathState, Sim, Snapshot, append, change, patterns};
 use tidepost_wire::{Change, Condition, Outcome, Records, Rejection};
 
 use crate::{SECOND, numbered, one_by_one, outcome, pair, trio};
@@ -251,6 +251,30 @@ fn a_fork_is_not_spliced_when_a_restart_and_the_followers_trim_or_delete_hide_it
             [numbered(0..10), numbered(1000..1005)].concat()
         );
     }
+}
+
+#[test]
+fn a_follower_behind_a_trim_is_not_taken_for_a_fork_when_it_reconnects_in_a_recovery() {
+    let mut sim = trio();
+    one_by_one(&mut sim, "north", STREAM, numbered(0..5));
+    sim.heal_and_settle();
+    sim.configure_peer("south", "north", |north| north.follow = patterns(&["b"]));
+    sim.run_for(60 * SECOND);
+    one_by_one(&mut sim, "north", STREAM, numbered(5..10));
+    sim.trim("north", STREAM, 8, true);
+    let backup = sim.snapshot("north");
+    sim.append("north", "b@north", ["after the backup"]);
+    sim.heal_and_settle();
+    sim.kill("east");
+    sim.restore("north", &backup);
+    sim.start("north");
+    for _ in 0..2 {
+        sim.run_for(60 * SECOND);
+        sim.cut("north", "south", PathState::Open);
+    }
+    sim.run_for(60 * SECOND);
+    assert!(sim.status("north").recovering.is_some());
+    assert_eq!(sim.status("south").broken, []);
 }
 
 #[test]

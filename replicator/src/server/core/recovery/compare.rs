@@ -84,6 +84,8 @@ pub(crate) struct Comparison {
 impl Comparison {
     pub(crate) fn new(store: &Store, peer: &ServerName, peer_is_ahead: bool) -> Self {
         let pending = store.pending_peers().get(peer);
+        // A peer that has been compared with may connect again before the recovery ends.
+        let is_in_recovery = pending.is_some() || store.recovering().is_some();
         Self {
             peer: peer.clone(),
             marks: MarksCursor::After(None),
@@ -93,7 +95,7 @@ impl Comparison {
             may_skip: matches!(pending, Some(PendingPeer::Late | PendingPeer::Deferred)),
             has_deferred: false,
             // Outside a recovery the time of any loss is unknown.
-            trusted: if pending.is_some() { store.trusted_position() } else { Position(0) },
+            trusted: if is_in_recovery { store.trusted_position() } else { Position(0) },
             peer_is_ahead,
             diverged: Vec::new(),
         }
