@@ -76,7 +76,8 @@ fn run(cli: Cli) -> anyhow::Result<()> {
     }
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(cli::run(cli));
-    // A thread may still be blocked on standard input.
-    runtime.shutdown_background();
+    // A task that is still inside the TLS library would abort the process as it exits. The wait has a
+    // limit because a thread may be blocked on standard input.
+    runtime.shutdown_timeout(std::time::Duration::from_secs(1));
     result
 }
