@@ -7,9 +7,17 @@ pub struct DiskSpace {
     pub free: u64,
     /// The size of the whole file system. It is at least `free`.
     pub size: u64,
+    /// Whether the disk is short of space while the storage has yet to clean and compress what was
+    /// written last, so that more may be free in a moment.
+    pub is_cleaning: bool,
 }
 
 impl DiskSpace {
     /// Stands for a disk that has not been measured, which must not be taken for full.
-    pub const UNLIMITED: Self = Self { free: u64::MAX, size: u64::MAX };
+    pub const UNLIMITED: Self = Self::new(u64::MAX, u64::MAX);
+
+    /// The measurement of a file system on which no cleaning is expected.
+    pub const fn new(free: u64, size: u64) -> Self {
+        Self { free, size, is_cleaning: false }
+    }
 }

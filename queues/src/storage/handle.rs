@@ -81,6 +81,8 @@ pub struct Storage {
     syncs: AtomicU64,
     /// The size of the records that have been written since the opening.
     written_bytes: AtomicU64,
+    /// The part of `written_bytes` from which cleaning has freed all that it can.
+    cleaned_bytes: AtomicU64,
     /// The time of the last step of background work, in milliseconds.
     last_step_ms: AtomicU64,
     /// A copy of [`Maintenance::wanted_through`], which can be read during a step.
@@ -120,6 +122,7 @@ impl Storage {
             wake: OnceLock::new(),
             syncs: 0.into(),
             written_bytes: 0.into(),
+            cleaned_bytes: 0.into(),
             last_step_ms: 0.into(),
             wanted_through: 0.into(),
             spare_bytes: u64::MAX.into(),
@@ -157,6 +160,7 @@ impl Storage {
     /// Whether a later step may find work although nothing more is written.
     pub fn has_timed_work(&self) -> bool {
         lock(&self.maintenance).is_waiting(&self.shared)
+            || self.space().is_ok_and(|space| space.is_cleaning)
     }
 
     /// Takes steps of background work until this effort finds none, or for at most as long as it
@@ -181,6 +185,9 @@ impl Storage {
             let stepped =
                 maintenance.step(&self.shared, &self.appender, now, written_bytes, effort);
             self.wanted_through.store(maintenance.wanted_through(), Ordering::Relaxed);
+            // Nobody should wait for cleaning that fails.
+            let cleaned = if stepped.is_ok() { maintenance.cleaned_bytes } else { written_bytes };
+            self.cleaned_bytes.store(cleaned, Ordering::SeqCst);
             if let Ok(spare_bytes) = self.shared.spare_bytes() {
                 self.spare_bytes.store(spare_bytes, Ordering::Relaxed);
             }
@@ -412,7 +419,12 @@ impl Storage {
 
     /// The size of the disk, and the bytes that are free for new data.
     pub fn space(&self) -> Result<DiskSpace> {
-        self.shared.space()
+        // This is read before the measurement, which then shows all that the cleaning has freed.
+        let cleaned_bytes = self.cleaned_bytes.load(Ordering::SeqCst);
+        let is_behind = self.written_bytes.load(Ordering::Relaxed)
+            >= cleaned_bytes + self.shared.sizes.worth_tidying();
+        let space = self.shared.space()?;
+        Ok(DiskSpace { is_cleaning: is_behind && self.shared.is_short_with(space.free), ..space })
     }
 
     /// Whether so little is free that cleaning takes all garbage, and compresses all that it can.

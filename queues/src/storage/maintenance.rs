@@ -70,6 +70,8 @@ pub(super) struct Maintenance {
     cached_from: u64,
     /// Whether the disk was short of space at the last step.
     is_short: bool,
+    /// Of the bytes written since the opening, those that cleaning has finished with.
+    pub(super) cleaned_bytes: u64,
 }
 
 impl Maintenance {
@@ -84,6 +86,7 @@ impl Maintenance {
             compress_at: None,
             cached_from: shared.first_replayed_file(),
             is_short: false,
+            cleaned_bytes: 0,
         }
     }
 
@@ -134,8 +137,14 @@ impl Maintenance {
         }
         self.uncache_old_files(shared, end.file);
 
+        // The journal is looked at first, since it may let go of its files during the step.
+        let is_journal_in_the_way =
+            shared.view.recent().entries.first_file() < shared.first_replayed_file();
         let mut has_worked = self.flush_if_due(shared, appender, now, effort, is_tidying)?;
         has_worked |= self.clean(shared, now, is_tidying, may_compress)?;
+        if has_leisure && !has_worked && !is_journal_in_the_way {
+            self.cleaned_bytes = written_bytes;
+        }
         let compaction = match effort {
             Effort::Compress => Compaction::Complete,
             _ if is_tidying => Compaction::Tidy,

@@ -103,12 +103,21 @@ impl Shared {
 
     /// The free bytes beyond those that the server and cleaning need to stay free.
     pub(super) fn spare_bytes(&self) -> Result<u64> {
+        Ok(self.spare_part(self.free_bytes()?))
+    }
+
+    fn spare_part(&self, free_bytes: u64) -> u64 {
         let least_free = self.least_free.load(Ordering::Relaxed).max(self.sizes.busy_garbage());
-        Ok(self.free_bytes()?.saturating_sub(least_free))
+        free_bytes.saturating_sub(least_free)
     }
 
     pub(super) fn is_short_of_space(&self) -> Result<bool> {
-        Ok(self.spare_bytes()? < self.sizes.busy_garbage())
+        Ok(self.is_short_with(self.free_bytes()?))
+    }
+
+    /// Whether the disk is short of space when this much of it is free.
+    pub(super) fn is_short_with(&self, free_bytes: u64) -> bool {
+        self.spare_part(free_bytes) < self.sizes.busy_garbage()
     }
 
     /// The bytes that the log can still write, with its part of the reserve file.

@@ -35,7 +35,7 @@ pub(crate) fn disk_space(path: &Path) -> Result<DiskSpace> {
     let space = space.map_err(|error| StoreError::io("measure free space", error))?;
     let free = space.f_bavail.saturating_mul(space.f_frsize);
     // Some network and user-space file systems report no size.
-    Ok(DiskSpace { free, size: space.f_blocks.saturating_mul(space.f_frsize).max(free) })
+    Ok(DiskSpace::new(free, space.f_blocks.saturating_mul(space.f_frsize).max(free)))
 }
 
 /// The error for a failure to `verb` a path.

@@ -292,7 +292,7 @@ impl Files for SimFiles {
 
     fn space(&self) -> Result<DiskSpace> {
         let state = self.state();
-        Ok(DiskSpace { free: state.free_bytes(), size: state.capacity.unwrap_or(u64::MAX) })
+        Ok(DiskSpace::new(state.free_bytes(), state.capacity.unwrap_or(u64::MAX)))
     }
 
     /// Nothing in the simulator reads evidence, so none is kept.

@@ -146,6 +146,7 @@ impl Sim {
     /// the limit.
     pub fn fill_disk(&mut self, server: &str, free_bytes: Option<u64>) {
         self.world.server(&name(server)).disk.files().set_free_bytes(free_bytes);
+        self.world.tick_storage(&name(server));
         self.world.measure(&name(server));
     }
 

@@ -31,6 +31,13 @@ impl World {
         self.schedule_maintenance(name, Duration::from_micros(pause));
     }
 
+    /// Schedules the step that a real storage takes a few times a second, if it would find work.
+    pub(crate) fn tick_storage(&mut self, name: &ServerName) {
+        if self.servers[name].disk.space().is_cleaning {
+            self.schedule_maintenance(name, TICK);
+        }
+    }
+
     /// Schedules a step, unless one comes sooner.
     fn schedule_maintenance(&mut self, name: &ServerName, after: Duration) {
         let at = self.now + after;
@@ -49,7 +56,7 @@ impl World {
             return;
         }
         let storage = server.disk.storage();
-        let free_before = server.disk.space().free;
+        let space_before = server.disk.space();
         let stepped = storage.maintain(now);
         if server.disk.files().writes_left() == Some(0) {
             server.disk.files().fail_after_writes(None);
@@ -59,7 +66,7 @@ impl World {
             // The real runtime opens its data again, as after a commit that has failed.
             return self.crash(name, Crash::Process);
         }
-        let has_space_changed = server.disk.space().free != free_before;
+        let has_space_changed = server.disk.space() != space_before;
         match stepped {
             Ok(true) => self.wake_storage(name),
             Ok(false) if !storage.has_timed_work() => {}

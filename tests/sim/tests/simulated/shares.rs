@@ -2,6 +2,8 @@
 //! it, the other peers and streams go on, and nothing that was accepted is lost. Kept deltas, which
 //! are stored only in case their host loses them, use whatever space is left.
 
+use std::time::Duration;
+
 use tidepost_replicator::findings::Cause;
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Health, Refusal};
@@ -174,4 +176,19 @@ fn a_busy_hosts_kept_deltas_do_not_push_out_a_quiet_hosts() {
     write_slowly(&mut sim, "busy@north", 50);
     assert!(sim.peer_status("south", "north").is_kept_cut_short);
     assert_eq!(sim.peer_status("south", "east").kept.deltas, 4);
+}
+
+#[test]
+fn a_writer_that_outruns_cleaning_waits_for_it_and_is_not_refused() {
+    let mut sim = Sim::seeded(1, &["north"]);
+    sim.set_sync_time("north", Duration::ZERO);
+    sim.fill_disk("north", Some(3 * MIB));
+    // The records are several times the room, and take nearly none once they are compressed.
+    for number in 0..24 {
+        let record = noise(number, 64).repeat(RECORD as usize / 64);
+        let reply = sim.submit("north", append("a@north", &record));
+        assert!(matches!(reply, Reply::Receipt(_)), "record {number} got {reply:?}");
+    }
+    let (_, refusal) = write_until_refused(&mut sim, "north", "a@north");
+    assert!(matches!(refusal, Refusal::DiskFull { .. }), "{refusal}");
 }

@@ -60,6 +60,11 @@ impl Space {
         Self { disk: DiskSpace { free, ..self.disk }, reclaimable: 0, ..self }
     }
 
+    /// Whether the storage's cleaning is behind the writes, and may be about to free space.
+    pub(crate) fn is_cleaning(self) -> bool {
+        self.disk.is_cleaning
+    }
+
     /// The bytes that new data can still take, including those that would give way to it.
     pub(crate) fn available_bytes(self) -> u64 {
         self.after_reclaiming().spare_bytes()
@@ -132,7 +137,7 @@ mod tests {
 
     /// A disk of 1,000 MiB.
     fn space(free: u64, unwritten: u64, min_free_disk: u64) -> Space {
-        Space::new(DiskSpace { free, size: 1000 * MIB }, unwritten, 0, min_free_disk)
+        Space::new(DiskSpace::new(free, 1000 * MIB), unwritten, 0, min_free_disk)
     }
 
     #[test]
@@ -155,9 +160,8 @@ mod tests {
 
     #[test]
     fn the_default_reserve_is_a_tenth_of_a_small_disk() {
-        let reserve = |size| {
-            Space::new(DiskSpace { free: size, size }, 0, 0, Settings::SHARE_OF_DISK).reserve()
-        };
+        let reserve =
+            |size| Space::new(DiskSpace::new(size, size), 0, 0, Settings::SHARE_OF_DISK).reserve();
         let reserves = [10 * MIB, 100 * MIB, 1 << 40].map(reserve);
         assert_eq!(reserves, [LEAST_RESERVE, 10 * MIB, 256 * MIB]);
     }

@@ -3,14 +3,15 @@
 //! *Kept* deltas are writes that have their outcome, and are stored only in case their host loses
 //! them. They may fill the disk, but must give way to new data, and the space that they free
 //! arrives a moment after they are removed. A write that needs that space waits here instead of
-//! being refused. Waiting writes are only in memory and have not been answered, and no later write
-//! overtakes them.
+//! being refused. So does one in a burst that has filled the disk faster than the storage could
+//! clean and compress. Waiting writes are only in memory and have not been answered, and no later
+//! write overtakes them.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::submit::{WriteGroup, bytes_of};
-use crate::server::core::base::{Env, Space, Ticket};
+use crate::server::core::base::{Env, Mode, Space, Ticket};
 
 /// A write for which no room has been made in this time is refused.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
@@ -69,7 +70,10 @@ impl AwaitingRoom {
     }
 }
 
-/// Whether a write of this size lacks room, and removing kept deltas would make enough.
+/// Whether a write of this size lacks room, and removing kept deltas would make enough, or cleaning
+/// might. Only a server that runs cleans in the background.
 fn is_worth_waiting(env: &Env, space: Space, bytes: u64) -> bool {
-    !space.has_room_for(bytes) && space.after_reclaiming().has_room_for(bytes) && env.may_write()
+    let may_get_room = space.after_reclaiming().has_room_for(bytes)
+        || (space.is_cleaning() && env.mode == Mode::Serve);
+    !space.has_room_for(bytes) && may_get_room && env.may_write()
 }
