@@ -93,6 +93,7 @@ impl Sim {
         self.input(inviter, Input::Stranger { connection, key: key.into(), frame });
         let ticket = self.ticket();
         self.ask(inviter, ticket, Input::Barrier(ticket)).is_some()
+            && self.is_running(inviter)
             && self.peer_status(inviter, invite.guest.as_str()).key == key
     }
 }
