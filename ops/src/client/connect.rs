@@ -12,7 +12,7 @@ use anyhow::Result;
 use tidepost_replicator::Mode;
 
 use super::http::{NoAnswer, local_url};
-use super::offline::{OfflineServer, Turn};
+use super::offline::{OfflineServer, Turn, close_server};
 use super::{Client, POLL, Target};
 use crate::base::home::{Home, Lock};
 use crate::config::Config;
@@ -123,7 +123,7 @@ impl Client {
         if let Some(opening) = self.opening.take()
             && let Ok(server) = opening.await?
         {
-            server.node.stop().await?;
+            close_server(&server).await?;
         }
         Ok(())
     }

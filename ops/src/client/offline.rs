@@ -47,13 +47,17 @@ enum State {
 impl State {
     async fn close(&mut self) {
         if let Self::Open { server, .. } = self {
-            // The command may have made the node learn a key, and has no background work that
-            // would keep it.
-            server.keep_keys().await;
-            let stopped = server.node.stop().await;
-            *self = Self::Closed(stopped.map_err(Into::into));
+            *self = Self::Closed(close_server(server).await);
         }
     }
+}
+
+/// Stops a server that a command has opened.
+pub(super) async fn close_server(server: &Server) -> Result<()> {
+    // The command may have made the node learn a key, and has no background work that would keep
+    // it.
+    server.keep_keys().await;
+    Ok(server.node.stop().await?)
 }
 
 /// The right to make one request, during which the data stays open.

@@ -90,6 +90,11 @@ impl Settings {
         }
     }
 
+    /// The retention rule of a stream, which is the first that matches it.
+    pub(crate) fn rule_for(&self, stream: &StreamRef) -> Option<&RetentionRule> {
+        self.retention.iter().find(|rule| rule.matches(stream))
+    }
+
     /// The relays through which a peer is reached: those in its `via` that are peers with `relay`
     /// set.
     pub fn via<'a>(&'a self, peer: &'a ServerName) -> impl Iterator<Item = &'a ServerName> {

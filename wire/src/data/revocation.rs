@@ -181,6 +181,24 @@ impl RevocationPage {
         &self.0
     }
 
+    /// Whether the page has an entry for this grantee.
+    pub fn has_entry_for(&self, grantee: &Grantee) -> bool {
+        self.find(&encode(grantee)).is_ok()
+    }
+
+    /// The part of a stream that the page says has been trimmed.
+    pub fn trimmed_part(&self, stream: &StreamRef) -> Option<&TrimmedPart> {
+        match &self.0[self.find(&encode(stream)).ok()?].revoked {
+            Revoked::Trim(part) => Some(part),
+            Revoked::Access { .. } => None,
+        }
+    }
+
+    /// The place of the entry for a subject, or else the place where it belongs.
+    fn find(&self, subject: &Bytes) -> Result<usize, usize> {
+        self.0.binary_search_by(|entry| entry.revoked.subject().cmp(subject))
+    }
+
     /// Adds a change that has been made at `now`, and returns its number.
     pub fn record(&mut self, revoked: Revoked, now: Timestamp) -> u64 {
         let highest = self.0.iter().map(|entry| entry.number).max().unwrap_or(0);
@@ -193,14 +211,14 @@ impl RevocationPage {
     /// The oldest entries give way to it if the page is full. One that would take half of the page
     /// is left out.
     pub fn merge(&mut self, new: Revocation) -> bool {
-        let subject = new.revoked.subject();
-        let at = self.0.partition_point(|entry| entry.revoked.subject() < subject);
-        if let Some(old) = self.0.get(at).filter(|old| old.revoked.subject() == subject) {
-            if !new.replaces(old) {
-                return false;
+        let at = match self.find(&new.revoked.subject()) {
+            Ok(at) if !new.replaces(&self.0[at]) => return false,
+            Ok(at) => {
+                self.0.remove(at);
+                at
             }
-            self.0.remove(at);
-        }
+            Err(at) => at,
+        };
         if encode(&new).len() > PAGE_BYTES / 2 {
             return false;
         }

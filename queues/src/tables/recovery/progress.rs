@@ -195,6 +195,12 @@ impl Store {
         self.is_ordering
     }
 
+    /// Whether no recovery is under way, and all the batches that one got back have been applied
+    /// again.
+    pub fn is_past_recovery(&self) -> bool {
+        self.is_ordering() && self.staged_count() == 0
+    }
+
     /// The position through which the commit index is known to be from before the last loss.
     pub fn trusted_position(&self) -> Position {
         self.meta.recovery.trusted

@@ -28,6 +28,13 @@ pub struct KnownAccess {
     pub granted: u64,
 }
 
+impl KnownAccess {
+    /// When the operator last changed anything of the grantee's.
+    pub fn last_changed(&self) -> u64 {
+        self.admitted.max(self.granted)
+    }
+}
+
 /// A limit on a grantee's access that the settings may still exceed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ReturnedAccess {

@@ -34,7 +34,9 @@ impl Core {
         if env.may_write() {
             record_access(&mut store.recovery(), env)?;
         }
-        encrypt_record(store, env)?;
+        if env.has_links() {
+            encrypt_record(store, env)?;
+        }
         // The driver, which does the handshakes, learns the new keys before it is asked to close or
         // dial anything.
         out.configured(&env.settings, &env.lineage);

@@ -9,7 +9,7 @@
 //! file only reads.
 
 use tidepost_queues::{Result, SteadyTime, Store};
-use tidepost_wire::{Delta, Revoked, StreamRef, Tail, TrimmedPart};
+use tidepost_wire::{Delta, StreamRef, Tail, TrimmedPart};
 
 use crate::server::core::base::Env;
 
@@ -24,8 +24,10 @@ pub(super) fn part_to_keep(
     committed_at: SteadyTime,
     stamp: u64,
 ) -> Result<Option<Delta>> {
+    let page = store.revocation_page(TrimmedPart::page_of(stream))?;
     // After an earlier loss, later deltas may have the versions of trimmed ones.
-    let part = recorded_trim(store, stream)?
+    let part = page
+        .trimmed_part(stream)
         .filter(|part| part.incarnation == tail.incarnation && stamp <= part.stamp);
     let through = part.map_or(0, |part| part.through);
     let is_trimmed = through > 0 && through >= tail.version;
@@ -38,15 +40,6 @@ pub(super) fn part_to_keep(
     Ok(Some(Delta::new(delta.change().clone(), delta.conditions().to_vec(), records)))
 }
 
-/// The part of the stream that an operator has trimmed, if there is one.
-fn recorded_trim(store: &Store, stream: &StreamRef) -> Result<Option<TrimmedPart>> {
-    let page = store.revocation_page(TrimmedPart::page_of(stream))?;
-    Ok(page.entries().iter().find_map(|entry| match &entry.revoked {
-        Revoked::Trim(part) if part.stream == *stream => Some(part.clone()),
-        _ => None,
-    }))
-}
-
 /// Whether the stream's rule leaves no room for the delta.
 fn rule_would_remove(
     store: &Store,
@@ -56,7 +49,7 @@ fn rule_would_remove(
     tail: Tail,
     committed_at: SteadyTime,
 ) -> Result<bool> {
-    let Some(rule) = env.settings.retention.iter().find(|rule| rule.matches(stream)) else {
+    let Some(rule) = env.settings.rule_for(stream) else {
         return Ok(false);
     };
     if rule.max_age.is_some_and(|most| env.steady().since(committed_at) > most) {

@@ -77,7 +77,7 @@ impl KeyUpkeep {
         }
         let mut pass = self.pass.take().unwrap_or_else(|| self.begin_pass(tables, env.elapsed()));
         // Batches that a recovery applies again must meet the keys as those are now.
-        let may_sweep = tables.is_ordering() && tables.staged_count() == 0;
+        let may_sweep = tables.is_past_recovery();
         let has_more = may_sweep && pass.step(tables, env, self.salt)?;
         self.next_at = env.elapsed() + PAUSE + PAUSE_PER_STREAM * pass.streams_seen;
         self.pass = has_more.then_some(pass);
@@ -111,7 +111,7 @@ impl Pass {
         for row in &rows {
             self.after = Some(row.stream.name.clone());
             self.streams_seen += 1;
-            let rule = env.settings.retention.iter().find(|rule| rule.matches(&row.stream));
+            let rule = env.settings.rule_for(&row.stream);
             if rule.is_none() && self.packing != Packing::Complete {
                 continue;
             }

@@ -124,7 +124,7 @@ impl Pass {
             return Ok(true);
         }
         // A batch that a recovery has got back has no receipt yet to show that it waits.
-        if !store.is_ordering() || store.staged_count() > 0 {
+        if !store.is_past_recovery() {
             return Ok(false);
         }
         if let Some(from) = self.recovered_from {

@@ -135,8 +135,7 @@ impl Retention {
         let is_last_page = rows.len() < STREAMS_PER_STEP;
         let mut runs_left = RUNS_PER_STEP;
         for row in rows {
-            if let Some(rule) = env.settings.retention.iter().find(|rule| rule.matches(&row.stream))
-            {
+            if let Some(rule) = env.settings.rule_for(&row.stream) {
                 let is_hosted = row.stream.host == *env.name();
                 let recovery = self.recovery.as_ref().filter(|_| is_hosted);
                 let plan = recovery.map(|recovery| recovery.plan);

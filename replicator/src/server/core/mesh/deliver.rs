@@ -71,7 +71,7 @@ pub(super) fn is_delivery_blocked(
                 || peer.exchange().is_some_and(|exchange| !exchange.is_hosting());
             // Staged batches are those that a recovery has got back. They are applied again in
             // their old order, before any new delta.
-            let is_recovering = !store.is_ordering() || store.staged_count() > 0;
+            let is_recovering = !store.is_past_recovery();
             let is_full = store.host_fifo_share(from) >= inbound_limit(env, space);
             !is_announced || may_have_lost_data || is_recovering || is_full
         }

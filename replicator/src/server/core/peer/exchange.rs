@@ -154,8 +154,7 @@ impl Exchange {
         out: &mut Effects,
         queues: &mut Queues,
     ) -> Result<(), PeerError> {
-        if self.hosting.is_none() && Hosting::is_possible(tables) && !self.questions.is_comparing()
-        {
+        if self.hosting.is_none() && tables.is_past_recovery() && !self.questions.is_comparing() {
             self.hosting =
                 Some(Hosting::begin(tables, env, out, queues, self.connection, &self.hello)?);
         }

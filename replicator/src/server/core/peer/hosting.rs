@@ -7,7 +7,7 @@
 //! deltas. It must not begin while this server may have lost data.
 
 use bytes::Bytes;
-use tidepost_queues::{HostTables, Store};
+use tidepost_queues::HostTables;
 use tidepost_wire::{Ack, Batch, Frame, Hello};
 
 use super::queues::Queues;
@@ -27,12 +27,6 @@ pub(super) struct Hosting {
 }
 
 impl Hosting {
-    /// Whether the store allows hosting: no recovery is under way, and all the batches that a
-    /// recovery got back (staged) have been applied again.
-    pub(super) fn is_possible(store: &Store) -> bool {
-        store.is_ordering() && store.staged_count() == 0
-    }
-
     /// Welcomes the peer. The welcome tells it how much of each lane (sequence of its deltas) is
     /// admitted here, so it leaves only after a sync.
     pub(super) fn begin(
@@ -43,7 +37,7 @@ impl Hosting {
         connection: ConnectionId,
         hello: &Hello,
     ) -> Result<Self, PeerError> {
-        assert!(Self::is_possible(tables), "a server that is recovering welcomes no peer");
+        assert!(tables.is_past_recovery(), "a server that is recovering welcomes no peer");
         let admitted = accept_lane_offers(tables, env, out, &queues.peer, &hello.lanes)?;
         let history_sender = HistorySender::new(
             tables,

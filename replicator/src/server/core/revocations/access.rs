@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use tidepost_queues::{KnownAccess, Loss, RecoveryTables, Result, ReturnedAccess, Store};
 use tidepost_wire::{
-    Access, Grantee, Grants, Pattern, PublicKey, Revocation, Revoked, Timestamp, decode, encode,
+    Access, Grantee, Grants, Pattern, PublicKey, Revoked, Timestamp, decode, encode,
 };
 
 use crate::api::{PeerSettings, Settings};
@@ -79,7 +79,7 @@ pub(crate) fn record_access(tables: &mut RecoveryTables, env: &Env) -> Result<()
 
 /// The least number for a change that is made now, even if the wall clock has gone back.
 fn number_after(env: &Env, known: &KnownAccess) -> u64 {
-    env.now.wall.0.max(known.admitted.max(known.granted).saturating_add(1))
+    env.now.wall.0.max(known.last_changed().saturating_add(1))
 }
 
 /// Records what a grantee has `left`, under at least this number. Returns the entry's number.
@@ -102,8 +102,7 @@ fn record_addition(
     access: Access,
     mut number: u64,
 ) -> Result<()> {
-    let is_its_entry = |entry: &Revocation| matches!(&entry.revoked, Revoked::Access { grantee: other, .. } if *other == grantee);
-    if tables.revocation_page(grantee.page())?.entries().iter().any(is_its_entry) {
+    if tables.revocation_page(grantee.page())?.has_entry_for(&grantee) {
         number = add_entry(tables, &grantee, Some(access.clone()), number)?;
     }
     tables.set_known_access(&KnownAccess { grantee, access, admitted: number, granted: number });
@@ -154,28 +153,11 @@ pub(super) fn take_returned_access(
 ) -> Result<Option<String>> {
     let Some(mut known) = tables.known_access(grantee)? else { return Ok(None) };
     let present = known.access.clone();
-    let outranks_admission = number > known.admitted;
-    let mut returned = ReturnedAccess {
-        grantee: grantee.clone(),
-        left: Some(present.clone()),
-        replaced: Vec::new(),
-    };
-    match left {
-        None if outranks_admission => returned.left = None,
-        None => {}
-        Some(left) => {
-            let mut limit =
-                if number > known.granted { present.within(left) } else { present.clone() };
-            known.granted = known.granted.max(number);
-            let credentials = credentials_of(env, grantee, &present);
-            if outranks_admission && !credentials.contains(&left.credential) {
-                limit.credential = left.credential.clone();
-                returned.replaced = credentials;
-            }
-            // The grantee still had access at this entry, so an earlier removal has been undone.
-            known.admitted = known.admitted.max(number);
-            returned.left = Some(limit);
-        }
+    let mut returned = returned_limit(env, &known, left, number);
+    if left.is_some() {
+        // The grantee still had access at this entry, so an earlier removal has been undone.
+        known.admitted = known.admitted.max(number);
+        known.granted = known.granted.max(number);
     }
     // The settings are about to follow the limit, and that must not pass for the operator's change.
     match &returned.left {
@@ -194,6 +176,31 @@ pub(super) fn take_returned_access(
     Ok(Some(description))
 }
 
+/// What is left of the `known` access under the parts of a returned entry that are later than it.
+fn returned_limit(
+    env: &Env,
+    known: &KnownAccess,
+    left: Option<&Access>,
+    number: u64,
+) -> ReturnedAccess {
+    let KnownAccess { grantee, access: present, .. } = known;
+    let outranks_admission = number > known.admitted;
+    let mut returned =
+        ReturnedAccess { grantee: grantee.clone(), left: None, replaced: Vec::new() };
+    let Some(left) = left else {
+        returned.left = (!outranks_admission).then(|| present.clone());
+        return returned;
+    };
+    let mut limit = if number > known.granted { present.within(left) } else { present.clone() };
+    let credentials = credentials_of(env, grantee, present);
+    if outranks_admission && !credentials.contains(&left.credential) {
+        limit.credential = left.credential.clone();
+        returned.replaced = credentials;
+    }
+    returned.left = Some(limit);
+    returned
+}
+
 /// The grantee's present credential, and for a peer every key that it is known to have had.
 fn credentials_of(env: &Env, grantee: &Grantee, present: &Access) -> Vec<Bytes> {
     let mut credentials = vec![present.credential.clone()];
@@ -205,7 +212,7 @@ fn credentials_of(env: &Env, grantee: &Grantee, present: &Access) -> Vec<Bytes> 
 
 /// Whether the operator has changed the grantee's access here since the entry with this number.
 pub(super) fn is_overruled(store: &Store, grantee: &Grantee, number: u64) -> Result<bool> {
-    Ok(store.known_access(grantee)?.is_some_and(|known| known.admitted.max(known.granted) > number))
+    Ok(store.known_access(grantee)?.is_some_and(|known| known.last_changed() > number))
 }
 
 /// Gives the grantee a new entry with its known access.

@@ -62,7 +62,7 @@ struct Progress {
 
 impl Progress {
     fn of(store: &Store) -> Self {
-        let is_recovered = store.is_ordering() && store.staged_count() == 0;
+        let is_recovered = store.is_past_recovery();
         Self { position: store.position(), is_recovered }
     }
 }

@@ -202,7 +202,7 @@ fn receipts_of(store: &Store, owed: &PendingOutcomes) -> Result<Option<Vec<Batch
             _ => {
                 // A recovery may still bring the receipt back, until it has ended and has applied
                 // again all the batches that it got back (the staged ones).
-                let is_lost = store.is_ordering() && store.staged_count() == 0;
+                let is_lost = store.is_past_recovery();
                 return Ok(is_lost.then(Vec::new));
             }
         }
