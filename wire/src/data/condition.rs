@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::stream::Incarnation;
 use crate::base::hash::{Domain, Fields};
+use crate::base::id::DeltaId;
 
 /// The hash of a key that a client chose so that a repeat commits nothing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +26,13 @@ impl IdempotencyKey {
     /// The key for record `number` of an input that a client named `key`.
     pub fn for_record(key: &[u8], number: u64) -> Self {
         Self(short(Fields::hashed_in(Domain::IdempotencyKey).bytes(key).number(number)))
+    }
+
+    /// The key under which the records of the dead letter `id` are submitted again, if it has none
+    /// of its own. They then commit once, however often and wherever that is done.
+    #[doc(hidden)]
+    pub fn for_dead_letter(id: DeltaId) -> Self {
+        Self::new(id.to_string().as_bytes())
     }
 
     pub fn as_bytes(&self) -> &[u8; 16] {

@@ -193,9 +193,8 @@ impl HistoryTables<'_> {
             }
             let records = delta.records().without_first(trimmed);
             let records = records.map_err(|_| StoreError::damaged(stored.payload))?;
-            let key = delta
-                .idempotency_key()
-                .unwrap_or_else(|| IdempotencyKey::new(id.to_string().as_bytes()));
+            let key =
+                delta.idempotency_key().unwrap_or_else(|| IdempotencyKey::for_dead_letter(id));
             let delta = Delta::new(delta.change().clone(), vec![Condition::Once(key)], records);
             if self.dead_letter(id)?.is_none() {
                 self.store.dead().add_dead_letter(

@@ -5,12 +5,15 @@
 //! is if requeueing could surprise the operator: a condition would have to be left out, the delta
 //! could commit twice, or it would close or delete whichever stream has its name now.
 //!
+//! A restore brings back letters that have been requeued since the backup. So the new delta gets a
+//! key from its letter's id, by which the host recognises a second requeue.
+//!
 //! The quota on what is queued for the stream's *host*, the server that orders it, does not stop a
 //! requeue, since the letter counts against it already. Nor do the permissions that the host has
 //! granted: if the host rejects the delta, it becomes a dead letter again.
 
 use tidepost_queues::{DeadCause, DeadLetter, Result, Store, StoreError};
-use tidepost_wire::{Change, Condition, Delta, Rejection};
+use tidepost_wire::{Change, Condition, Delta, IdempotencyKey, Rejection};
 
 use crate::api::{Amended, Obstacle, Submission};
 use crate::server::core::base::{Effects, Env};
@@ -55,6 +58,12 @@ impl Requeue {
         }
         let mut submission =
             Submission::new(letter.stream.clone(), change, delta.records().clone());
+        let is_recognised = |condition: &Condition| {
+            matches!(condition, Condition::Once(_) | Condition::Producer(_))
+        };
+        if delta.records().count() > 0 && !conditions.iter().any(is_recognised) {
+            submission.key = Some(IdempotencyKey::for_dead_letter(letter.id));
+        }
         submission.conditions = conditions;
         if let Some(refusal) = refusal_of_requeue(&path.checks(store, env), &submission)? {
             return Ok(Amended::Left(Obstacle::Refused(refusal)));
@@ -117,6 +126,8 @@ fn may_commit_twice(delta: &Delta, cause: &DeadCause) -> bool {
         DeadCause::PerhapsForked => true,
         // The delta has committed once, and readers may have had it.
         DeadCause::Stranded => true,
+        // The delta may have committed in history that did not come back, and its key with it.
+        DeadCause::Rejected(Rejection::Overtaken) => true,
         _ => false,
     }
 }

@@ -19,8 +19,8 @@ use tidepost_queues::{
     StoredRun,
 };
 use tidepost_wire::{
-    Change, Delta, DeltaId, Outcome, Placement, Records, Rejection, Run, RunOutcomes, Slot,
-    Statement, StreamRef, Tail, encode,
+    Change, Condition, Delta, DeltaId, IdempotencyKey, Outcome, Placement, Records, Rejection, Run,
+    RunOutcomes, Slot, Statement, StreamRef, Tail, encode,
 };
 
 use super::entry::{DequeuedEntry, UnsignedRun};
@@ -219,6 +219,28 @@ impl<'a> ReplayFilter<'a> {
         tables: &mut HostTables,
         id: DeltaId,
     ) -> Result<PriorOutcome> {
+        let prior = self.prior_by_place(tables, id)?;
+        let is_missing = matches!(prior, PriorOutcome::Lost | PriorOutcome::Stranded(_));
+        if is_missing
+            && let Some(outcome) = self.known.as_ref().and_then(|known| known.of(id.number))
+            && self.was_requeued(tables, id)?
+        {
+            return Ok(PriorOutcome::Settled(outcome.clone()));
+        }
+        Ok(prior)
+    }
+
+    /// Whether an earlier recovery made the delta a dead letter, whose records an operator has since
+    /// got into the history.
+    fn was_requeued(&self, store: &Store, id: DeltaId) -> Result<bool> {
+        let Some(life) = store.stream_state(self.stream)?.life else { return Ok(false) };
+        let key = vec![Condition::Once(IdempotencyKey::for_dead_letter(id))];
+        let any_delta = Delta::new(Change::Close, key, Records::none());
+        Ok(store.used_key(self.stream, life.incarnation, &any_delta)?.is_some())
+    }
+
+    /// What the delta's place says of it: in the recovered history, before it or after it.
+    fn prior_by_place(&mut self, tables: &mut HostTables, id: DeltaId) -> Result<PriorOutcome> {
         self.load_recovered_run(tables, id)?;
         if let Some(run) = &self.recovered_run
             && let Some(slot) = id.number.checked_sub(run.first)
@@ -280,12 +302,14 @@ impl<'a> ReplayFilter<'a> {
         let committed = Outcome::Committed(tail);
         let is_on_other_branch =
             index <= self.recovered.forked && self.stamp < self.recovered.resumed_at;
-        let is_gone_for_good = index <= self.recovered.skipped
-            || is_on_other_branch
-            || store.has_ended(self.stream, tail.incarnation)?;
-        Ok(if is_gone_for_good {
+        let is_skipped = index <= self.recovered.skipped;
+        let is_deleted = store.has_ended(self.stream, tail.incarnation)?;
+        Ok(if is_skipped || is_on_other_branch || is_deleted {
             // Records that were trimmed or deleted are not missed, but those in a gap are.
-            if self.is_in_a_gap(store, tail)? {
+            let may_be_displaced = is_skipped && !is_on_other_branch && !is_deleted;
+            if self.is_in_a_gap(store, tail)?
+                || (may_be_displaced && self.is_displaced(store, tail, index)?)
+            {
                 PriorOutcome::Stranded(committed)
             } else {
                 PriorOutcome::Settled(committed)
@@ -301,6 +325,25 @@ impl<'a> ReplayFilter<'a> {
         } else {
             PriorOutcome::Lost
         })
+    }
+
+    /// Whether the part of the history that did not come back cannot have held a delta at `tail` in
+    /// a run that ended at `index`. An earlier recovery has then moved the delta, or has made it a
+    /// dead letter, and it is unknown which.
+    fn is_displaced(&self, store: &Store, tail: Tail, index: u64) -> Result<bool> {
+        let state = store.stream_state(self.stream)?;
+        let Some(life) = state.life else { return Ok(false) };
+        if life.incarnation == tail.incarnation {
+            let missing = store.missing(self.stream)?;
+            return Ok(missing.versions().all(|range| range.through < tail.version));
+        }
+        // An incarnation that was deleted had ended before the present one began.
+        let mut outcomes = self.known.iter().flat_map(|known| &known.run.outcomes).rev();
+        let run_end = outcomes.find_map(|outcome| match outcome {
+            Outcome::Committed(end) => Some(end.incarnation),
+            _ => None,
+        });
+        Ok(run_end == Some(tail.incarnation) && index >= state.mark.place.since)
     }
 
     /// Whether the stream, as it is now, has a gap at the version of `tail`.
