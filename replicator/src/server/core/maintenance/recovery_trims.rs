@@ -14,13 +14,15 @@ use std::time::Duration;
 use tidepost_queues::Store;
 
 use crate::api::Settings;
-use crate::server::core::base::Env;
+use crate::server::core::base::{Env, UntrimmedGroup};
 
 /// One pass trims at most the oldest of this many equal parts of the range of Lamport stamps.
 const PARTS: u64 = 16;
 /// The allowance is halved whenever the disk has stayed full for this long. That leaves the storage
 /// time to free what has been trimmed.
 const FULL_FOR: Duration = Duration::from_secs(5);
+/// After a recovery the followers have this long to say how much of the excess they lack.
+const FOLLOWERS_REPORT_WITHIN: Duration = Duration::from_secs(600);
 
 /// What one pass may trim. The default is nothing.
 #[derive(Clone, Copy, Default)]
@@ -94,5 +96,35 @@ impl RecoveryTrims {
         let through = oldest + store.lamport().saturating_sub(oldest) / PARTS;
         self.plan = TrimPlan { through, bytes_left: excess_bytes - allowance };
         true
+    }
+}
+
+/// The excess that a recovery has left. It seems to wait for every follower until that one has
+/// reported its copies, and must not make the streams refuse writes meanwhile.
+#[derive(Default)]
+pub(super) struct Leftover {
+    bytes: u64,
+    /// When it begins to count, on the monotonic clock. `None` while it may still grow.
+    lapses_at: Option<Duration>,
+}
+
+impl Leftover {
+    pub(super) fn has_lapsed(&self, env: &Env) -> bool {
+        self.lapses_at.is_some_and(|at| at <= env.elapsed())
+    }
+
+    /// Takes the excess off the sums of a pass. `is_all_back` says that they include all of it.
+    pub(super) fn discount(&mut self, env: &Env, sums: &mut [UntrimmedGroup], is_all_back: bool) {
+        let bytes = sums.iter().map(|group| group.bytes).sum();
+        if self.lapses_at.is_some() {
+            // What has been trimmed since makes no room for more.
+            self.bytes = self.bytes.min(bytes);
+        } else {
+            self.bytes = bytes;
+            self.lapses_at = is_all_back.then(|| env.elapsed() + FOLLOWERS_REPORT_WITHIN);
+        }
+        for group in sums {
+            group.bytes = group.bytes.saturating_sub(self.bytes);
+        }
     }
 }

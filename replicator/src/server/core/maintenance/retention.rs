@@ -17,7 +17,7 @@ use tidepost_queues::{HistoryTables, Result, SteadyTime, Store, StoreError, Stre
 use tidepost_wire::{Place, Position, ServerName, StreamRef};
 
 use super::followers::FollowerProgress;
-use super::recovery_trims::{Measured, RecoveryTrims, TrimPlan};
+use super::recovery_trims::{Leftover, Measured, RecoveryTrims, TrimPlan};
 use super::untrimmed::{BlockedTrim, Untrimmed};
 use crate::api::{HeldTrim, RetentionRule};
 use crate::server::core::base::{Effects, Env, UntrimmedGroup};
@@ -57,6 +57,8 @@ pub(crate) struct Retention {
     untrimmed: Untrimmed,
     /// Present if the current or last pass began in a recovery.
     recovery: Option<RecoveryTrims>,
+    /// Present from a recovery until the followers have had time to say what they lack.
+    leftover: Option<Leftover>,
     /// The sums of the last pass to end, until the core has taken them.
     sums: Option<Vec<UntrimmedGroup>>,
     /// The bytes that have been committed since the current or last pass began.
@@ -67,8 +69,8 @@ impl Retention {
     /// Begins a new pass at once. Gives the count for [`Retention::has_completed`] that stands for
     /// the next complete pass.
     pub(crate) fn restart(&mut self) -> u64 {
-        let Self { complete_passes, untrimmed, recovery, .. } = mem::take(self);
-        *self = Self { complete_passes, untrimmed, recovery, ..Self::default() };
+        let Self { complete_passes, untrimmed, recovery, leftover, .. } = mem::take(self);
+        *self = Self { complete_passes, untrimmed, recovery, leftover, ..Self::default() };
         self.complete_passes + 1
     }
 
@@ -126,6 +128,7 @@ impl Retention {
             // The two kinds of pass count different things, so none is part one and part the other.
             self.restart();
             self.recovery = is_recovering.then(RecoveryTrims::default);
+            self.leftover = Some(Leftover::default());
         }
         if self.after.is_none() {
             self.is_partial = false;
@@ -157,6 +160,12 @@ impl Retention {
                 let is_full = is_full(tables, env, followers.peers);
                 let measured = (!self.is_partial).then_some(Measured { excess_bytes, is_full });
                 self.is_partial |= recovery.end_pass(tables, env, measured);
+            } else {
+                self.leftover.take_if(|leftover| leftover.has_lapsed(env));
+                if let Some(leftover) = &mut self.leftover {
+                    let is_all_back = tables.is_past_recovery() && !self.is_partial;
+                    leftover.discount(env, &mut sums, is_all_back);
+                }
             }
             self.sums = Some(sums);
             self.end_pass(env.elapsed());
