@@ -82,6 +82,8 @@ pub(crate) enum Table {
     FoldedLanes = 0x48,
     TransientReceipts = 0x49,
     DoubtOrder = 0x4a,
+    ComparedReach = 0x4b,
+    BrokenCopies = 0x4c,
 
     ReplacingInvites = 0x50,
     ReplacedKeys = 0x51,

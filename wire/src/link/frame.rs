@@ -275,6 +275,11 @@ pub enum Frame {
     DepositRequest { number: u64, page: u8, deposit: Option<Deposit> },
     /// Answers a request with the page that it asked for, or else with an empty deposit.
     DepositReply { number: u64, deposit: Deposit },
+    /// The receiver's streams whose copies at the sender are broken, so that it acks their runs
+    /// without keeping them. The first on a connection replaces all earlier ones, and others add.
+    BrokenCopies(
+        #[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")] Vec<StreamName>,
+    ),
 }
 
 impl Frame {
@@ -283,7 +288,7 @@ impl Frame {
         match self {
             Self::Probe(_) | Self::ProbeReply(_) | Self::Twins(_) => Capabilities::TWINS,
             Self::Flush(_) | Self::Flushed(_) => Capabilities::FLUSH,
-            Self::Full { .. } | Self::Freeing { .. } => Capabilities::ROOM,
+            Self::Full { .. } | Self::Freeing { .. } | Self::BrokenCopies(_) => Capabilities::ROOM,
             Self::Erase(..) | Self::Erased(_) => Capabilities::ERASE,
             Self::DepositsHeld(_) | Self::DepositRequest { .. } | Self::DepositReply { .. } => {
                 Capabilities::DEPOSITS
@@ -305,7 +310,9 @@ impl Frame {
             Self::Marks { marks, .. } => marks.len() * ITEM,
             Self::Lineage(lineage) => lineage.steps() * ITEM,
             Self::Gossip(_, gossip) => gossip.memory_bytes(),
-            Self::Renew(streams) | Self::Full { streams, .. } => streams.len() * ITEM,
+            Self::Renew(streams) | Self::Full { streams, .. } | Self::BrokenCopies(streams) => {
+                streams.len() * ITEM
+            }
             Self::Erase(_, erasures) | Self::Erased(erasures) => erasures.len() * ITEM,
             Self::DepositRequest { deposit: Some(deposit), .. }
             | Self::DepositReply { deposit, .. } => deposit.0.len(),

@@ -516,6 +516,7 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
             .prop_map(|(number, page, deposit)| Frame::DepositRequest { number, page, deposit }),
         (number(), bytes().prop_map(Deposit))
             .prop_map(|(number, deposit)| Frame::DepositReply { number, deposit }),
+        vec(stream(), 0..4).prop_map(Frame::BrokenCopies),
         number().prop_map(Frame::Probe),
         number().prop_map(Frame::ProbeReply),
         twins.prop_map(|twins| Frame::Twins(twins.into())),

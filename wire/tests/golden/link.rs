@@ -163,6 +163,7 @@ fn frames() -> Vec<Frame> {
         Frame::DepositsHeld(vec![(55, DepositTag([56; 8]))]),
         Frame::DepositRequest { number: 57, page: 58, deposit: Some(deposit()) },
         Frame::DepositReply { number: 59, deposit: Deposit::default() },
+        Frame::BrokenCopies(vec!["logs".parse().unwrap()]),
     ]
 }
 

@@ -14,7 +14,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{
-    DeltaId, Incarnation, LaneId, Place, Position, SealedOutcomes, ServerName, StreamRef, Tail,
+    BranchPosition, DeltaId, Incarnation, LaneId, Place, Position, SealedOutcomes, ServerName,
+    StreamRef, Tail,
 };
 
 use crate::base::error::Result;
@@ -111,6 +112,10 @@ fn doubt_order(origin: &ServerName) -> Key<(LaneId, u64)> {
     Key::new(Table::DoubtOrder).server(origin)
 }
 
+fn compared_reach_key(peer: &ServerName) -> Key<BranchPosition> {
+    Key::new(Table::ComparedReach).server(peer)
+}
+
 /// The key that marks an incarnation as deleted while a peer had yet to be compared with.
 fn ended_key(stream: &StreamRef, life: Incarnation) -> Key<bool> {
     Key::new(Table::Ended).stream(stream).number(life.0)
@@ -150,6 +155,12 @@ impl Rows {
             }
         }
         Ok(false)
+    }
+
+    /// How far `peer` had seen this server commit when a recovery last found no fork in its copies,
+    /// if that lay in what was lost.
+    pub fn compared_reach(&self, peer: &ServerName) -> Result<Option<BranchPosition>> {
+        self.get(compared_reach_key(peer))
     }
 
     /// Whether this incarnation was deleted while a peer had yet to be compared with.
@@ -286,6 +297,10 @@ impl RecoveryTables<'_> {
     pub fn set_in_doubt(&mut self, origin: &ServerName, through: DeltaId, start: u64) {
         self.put(doubt_order(origin).number(through.lane.0), &(through.lane, start));
         self.put(doubt_key(origin, through), &through.number);
+    }
+
+    pub fn set_compared_reach(&mut self, peer: &ServerName, reach: BranchPosition) {
+        self.put(compared_reach_key(peer), &reach);
     }
 
     /// Records that an incarnation was deleted while a peer had yet to be compared with.

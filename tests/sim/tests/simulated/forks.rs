@@ -254,7 +254,7 @@ fn a_fork_is_not_spliced_when_a_restart_and_the_followers_trim_or_delete_hide_it
 }
 
 #[test]
-fn a_follower_behind_a_trim_is_not_taken_for_a_fork_when_it_reconnects_in_a_recovery() {
+fn a_follower_behind_a_trim_is_not_taken_for_a_fork_when_it_reconnects_after_a_loss() {
     let mut sim = trio();
     one_by_one(&mut sim, "north", STREAM, numbered(0..5));
     sim.heal_and_settle();
@@ -274,6 +274,12 @@ fn a_follower_behind_a_trim_is_not_taken_for_a_fork_when_it_reconnects_in_a_reco
     }
     sim.run_for(60 * SECOND);
     assert!(sim.status("north").recovering.is_some());
+    assert_eq!(sim.status("south").broken, []);
+
+    sim.cut("north", "south", PathState::Refusing);
+    sim.start("east");
+    sim.run_until("the end of the recovery", |sim| sim.status("north").recovering.is_none());
+    sim.heal_and_settle();
     assert_eq!(sim.status("south").broken, []);
 }
 

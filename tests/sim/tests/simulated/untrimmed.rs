@@ -139,3 +139,44 @@ fn the_streams_that_wait_for_one_follower_have_one_limit_until_the_rule_goes() {
     sim.run_for(SECOND);
     assert_eq!(refusal(&mut sim, "north", "logs-a@north", "x"), None);
 }
+
+#[test]
+fn history_that_a_recovery_has_brought_back_does_not_make_its_stream_full() {
+    let mut sim = with_rule(Some(2 * RECORD), None);
+    sim.start("east");
+    for number in 0..60 {
+        outcome(&mut sim, "south", append("logs@north", &record(number)));
+    }
+    sim.heal_and_settle();
+    sim.wipe("north");
+    sim.path("north", "east").delay = SECOND;
+    sim.start("north");
+    for number in 0..100 {
+        assert_eq!(refusal(&mut sim, "south", "logs@north", &number.to_string()), None);
+        sim.run_for(SECOND / 2);
+    }
+    sim.heal_and_settle();
+    assert_eq!((sim.version("north", "logs@north"), dead_letters(&sim, "south")), (160, vec![]));
+}
+
+#[test]
+fn a_rule_keeps_what_a_follower_has_set_aside_for_lack_of_its_writers_key() {
+    let mut sim = with_rule(Some(2 * RECORD), None);
+    sim.lose_site("south");
+    let key = sim.key("south").public();
+    sim.configure_peer("north", "south", |south| south.key = key);
+    sim.start("south");
+    sim.start("east");
+    one_by_one(&mut sim, "south", "logs@north", (0..5).map(record));
+    sim.run_for(60 * SECOND);
+    assert_eq!(sim.status("east").broken.len(), 1);
+    // The host remembers it while the follower is away.
+    sim.kill("east");
+    sim.kill("north");
+    sim.start("north");
+    sim.run_for(60 * SECOND);
+    sim.configure_peer("east", "south", |south| south.key = key);
+    sim.heal_and_settle();
+    assert_eq!(sim.committed("east", "logs@north").len(), 5);
+    assert_eq!(sim.committed("north", "logs@north").len(), 1);
+}

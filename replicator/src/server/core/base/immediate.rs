@@ -30,6 +30,7 @@ pub(crate) enum ImmediateFrame {
     Flushed(u64),
     Full { number: u64, delete_room: Option<u64>, streams: Vec<StreamName> },
     Freeing { offset: u64 },
+    BrokenCopies(Vec<StreamName>),
 }
 
 impl From<ImmediateFrame> for Frame {
@@ -56,6 +57,7 @@ impl From<ImmediateFrame> for Frame {
                 Self::Full { number, delete_room, streams }
             }
             ImmediateFrame::Freeing { offset } => Self::Freeing { offset },
+            ImmediateFrame::BrokenCopies(streams) => Self::BrokenCopies(streams),
         }
     }
 }

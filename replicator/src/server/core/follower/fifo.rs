@@ -50,6 +50,8 @@ pub(crate) struct FollowerFifo {
     streams_with_notices: BTreeSet<StreamName>,
     /// False while it is known that no run can commit, which spares each turn the search.
     may_have_ready_runs: bool,
+    /// The number of copies that have broken since the start.
+    breaks: u64,
 }
 
 /// A checked run that is to enter the FIFO. Its payload has been stored.
@@ -78,6 +80,7 @@ impl FollowerFifo {
             synced: end,
             streams_with_notices: BTreeSet::new(),
             may_have_ready_runs: true,
+            breaks: 0,
         };
         for run in stored {
             fifo.index(run);
@@ -100,6 +103,11 @@ impl FollowerFifo {
 
     pub(super) fn host(&self) -> &ServerName {
         &self.host
+    }
+
+    /// The number of copies that have broken since the start.
+    pub(super) fn breaks(&self) -> u64 {
+        self.breaks
     }
 
     pub(super) fn runs(&self) -> &QueuedRuns {
@@ -440,6 +448,7 @@ impl FollowerFifo {
         out: &mut Effects,
         broken: &Broken,
     ) -> Result<()> {
+        self.breaks += u64::from(!tables.is_broken(&broken.stream)?);
         mark_broken(&mut tables.history(), out, broken)?;
         while let Some(run) = self.runs.pop_newest_from(&broken.stream.name, 0) {
             tables.dequeue_run(&run);

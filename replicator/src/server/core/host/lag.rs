@@ -10,8 +10,10 @@
 //! The history sender must send only runs that have been counted, so that an ack never subtracts
 //! what was not added first.
 
+use std::collections::BTreeSet;
+
 use tidepost_queues::{FollowerCursor, HostTables, Result, SteadyTime, Store, Tally};
-use tidepost_wire::{Pattern, Position, ServerName, StreamName};
+use tidepost_wire::{Pattern, Position, ServerName, StreamName, limits};
 
 use super::view::View;
 use crate::api::PeerSettings;
@@ -31,6 +33,8 @@ pub(crate) struct Lag {
     committed: Position,
     /// Where the follower's copies begin, if it has chosen to follow from "now".
     follows_from: Option<Position>,
+    /// The streams whose runs the follower acks without committing them, since its copies are broken.
+    broken_copies: BTreeSet<StreamName>,
     backlog: Backlog,
     past_cursor: PastCursor,
 }
@@ -87,6 +91,7 @@ impl Lag {
             view: View { read, follow },
             committed,
             follows_from,
+            broken_copies: store.broken_copies(follower)?,
             backlog: Backlog::after(committed),
             past_cursor: PastCursor::default(),
         })
@@ -123,6 +128,26 @@ impl Lag {
     pub(crate) fn choose_start(&mut self, tables: &mut HostTables, env: &Env, from_now: bool) {
         if from_now != self.follows_from.is_some() {
             self.restart(tables, env, &self.view.clone(), self.committed, from_now);
+        }
+    }
+
+    /// Takes a list of the follower's broken copies. The first on a connection is complete, and
+    /// later ones add to it. Those beyond the limit of one list are ignored.
+    pub(crate) fn note_broken_copies(
+        &mut self,
+        tables: &mut HostTables,
+        streams: Vec<StreamName>,
+        is_first: bool,
+    ) {
+        let mut all = if is_first { BTreeSet::new() } else { self.broken_copies.clone() };
+        for stream in streams {
+            if all.len() < limits::PAGE_MARKS {
+                all.insert(stream);
+            }
+        }
+        if all != self.broken_copies {
+            tables.set_broken_copies(&self.follower, &all);
+            self.broken_copies = all;
         }
     }
 
@@ -235,7 +260,7 @@ impl Lag {
 
     /// Whether the follower may still lack the run of this stream at `position`.
     pub(crate) fn needs(&self, stream: &StreamName, position: Position) -> bool {
-        position > self.committed && self.view.has(stream)
+        (position > self.committed || self.broken_copies.contains(stream)) && self.view.has(stream)
     }
 
     /// What the follower has yet to commit, and when the oldest of it was committed here.

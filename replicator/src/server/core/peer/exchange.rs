@@ -30,7 +30,7 @@ use super::shared::Shared;
 use crate::server::core::base::{
     AckMarks, ConnectionId, Effect, Effects, Env, ImmediateFrame, Milestone, PeerError, Synced,
 };
-use crate::server::core::follower::{CommitNotices, HistoryReceiver, MarkPages};
+use crate::server::core::follower::{BrokenCopies, CommitNotices, HistoryReceiver, MarkPages};
 use crate::server::core::host::{HostFifo, MarksPage, note_read};
 use crate::server::core::link::{Receiver, Sender, inbound_limit};
 use crate::server::core::origin::{DeltaSender, KeptEraser, OfferedLane, SendPosition, Wanted};
@@ -83,6 +83,10 @@ pub(crate) struct Exchange {
     /// It is `None` on a link that lacks the capability.
     own_fullness: Option<OwnFullness>,
     peer_fullness: PeerFullness,
+    /// It is `None` on a link that lacks the capability.
+    broken_copies: Option<BrokenCopies>,
+    /// Whether the peer has listed its broken copies on this connection.
+    has_broken_copies_of_peer: bool,
     /// Whether the peer is our relay and has not yet acked any gossip. Our acks announce no
     /// position meanwhile, so that a new relay does not count as drained before it knows that it is
     /// one.
@@ -135,6 +139,8 @@ impl Exchange {
             flushes: Flushes::default(),
             own_fullness: None,
             peer_fullness: PeerFullness::default(),
+            broken_copies: None,
+            has_broken_copies_of_peer: false,
             awaits_relay: queues.settings.relay,
             hello,
         };
@@ -161,8 +167,9 @@ impl Exchange {
         Ok(())
     }
 
-    /// Makes this server tell the peer what it has no room for.
+    /// Makes this server tell the peer what it has no room for, and which copies are broken.
     pub(super) fn report_fullness(&mut self) {
+        self.broken_copies = Some(BrokenCopies::default());
         self.own_fullness = Some(OwnFullness::default());
     }
 
@@ -233,6 +240,10 @@ impl Exchange {
                 if let Some(own) = &mut self.own_fullness {
                     own.note_freeing(offset);
                 }
+            }
+            Frame::BrokenCopies(streams) => {
+                let is_first = !mem::replace(&mut self.has_broken_copies_of_peer, true);
+                queues.lag.note_broken_copies(&mut store.host(), streams, is_first);
             }
 
             // For this server as an origin.
@@ -456,6 +467,9 @@ impl Exchange {
     ) -> Result<(), PeerError> {
         if !self.is_open {
             return Ok(());
+        }
+        if let Some(broken_copies) = &mut self.broken_copies {
+            broken_copies.report(store, out, &queues.inbound, self.connection)?;
         }
         let committed = self.history_receiver.advance(&mut store.follower(), &mut queues.inbound);
         self.receiver.ack_after_sync(

@@ -12,7 +12,9 @@
 use std::time::Duration;
 
 use tidepost_queues::{FollowerTables, PendingPeer, RecoveryTables, Result, Store};
-use tidepost_wire::{Ages, Answer, Hello, Message, Question, ServerName, decode, encode};
+use tidepost_wire::{
+    Ages, Answer, BranchPosition, Hello, Message, Question, ServerName, decode, encode,
+};
 
 use super::answer::{Answering, AskingPeer, answer_when_ready};
 use super::compare::Comparison;
@@ -41,8 +43,11 @@ pub(crate) struct Questions {
     connection: ConnectionId,
     /// The comparison that is under way. Its questions go before a repair's.
     comparison: Option<Comparison>,
-    /// Whether the peer has had commit notices from this server that are not on record here.
-    peer_is_ahead: bool,
+    /// How far the peer has had commit notices from this server, if those are not on record here and
+    /// no recovery has accounted for them.
+    lost_reach: Option<BranchPosition>,
+    /// Whether the peer has been told on this connection that one of its copies has diverged.
+    has_diverged: bool,
     /// Whether the link has the capability `ages`, so that each answer ends with its ages.
     has_ages: bool,
     /// Until this time, on the monotonic clock, a deferred peer is not asked again.
@@ -77,11 +82,15 @@ impl Questions {
         for offer in &hello.lanes {
             may_have_lost_data |= lane_mark(store, env, &hello.from, offer.lane)? < offer.acked;
         }
+        // A peer that is sent no new history goes on reporting what a recovery has dealt with.
+        let is_news = peer_is_ahead
+            && (store.pending_peers().contains_key(&hello.from)
+                || store.compared_reach(&hello.from)? != Some(hello.host_committed));
         Ok(Self {
             connection,
-            comparison: may_have_lost_data
-                .then(|| Comparison::new(store, &hello.from, peer_is_ahead)),
-            peer_is_ahead,
+            comparison: may_have_lost_data.then(|| Comparison::new(store, &hello.from, is_news)),
+            lost_reach: is_news.then_some(hello.host_committed),
+            has_diverged: false,
             has_ages: false,
             paused_until: None,
             repair: None,
@@ -131,7 +140,7 @@ impl Questions {
             && !is_hosting
             && self.comparison.is_none()
         {
-            self.comparison = Some(Comparison::new(tables, peer, self.peer_is_ahead));
+            self.comparison = Some(Comparison::new(tables, peer, self.lost_reach.is_some()));
         }
         if let Some(question) = self.advance_comparison(tables, env, out, peer)? {
             self.send(out, Asker::Comparison, question);
@@ -156,10 +165,19 @@ impl Questions {
         let question = comparison.question(tables, env)?;
         for stream in comparison.take_diverged() {
             out.send(self.connection, ImmediateFrame::Diverged(stream));
+            self.has_diverged = true;
         }
         if question.is_none() {
             let was_deferred = is_deferred(tables, peer);
+            let was_pending = tables.pending_peers().contains_key(peer);
             let is_complete = comparison.end(tables, out);
+            if let Some(reach) = self.lost_reach
+                && was_pending
+                && is_complete
+                && !self.has_diverged
+            {
+                tables.set_compared_reach(peer, reach);
+            }
             self.paused_until = (was_deferred && !is_complete).then(|| env.elapsed() + PAUSE);
             self.comparison = None;
         }
