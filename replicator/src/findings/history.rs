@@ -18,7 +18,7 @@ use super::cause::Cause;
 use super::finding::{Finding, Severity};
 use super::remedy::Remedy;
 use super::route::Route;
-use crate::api::{FullStreams, PeerStatus, Settings, Status};
+use crate::api::{FullStreams, LinkState, PeerStatus, Settings, Status};
 
 /// The most broken streams, and the most awaited peers, that get a finding of their own. The limit
 /// keeps a status readable when thousands of streams are affected.
@@ -137,7 +137,8 @@ pub(super) fn of_streams(status: &Status) -> Vec<Finding> {
 
 fn of_broken_stream(status: &Status, broken: &StreamRef) -> Finding {
     let stream = || broken.clone();
-    let mut repairs = status.peers.iter().flat_map(|peer| &peer.repairs);
+    let unlinked = status.peers.iter().filter(|peer| peer.link != LinkState::Up);
+    let mut repairs = unlinked.flat_map(|peer| &peer.repairs);
     let is_being_repaired = repairs.any(|it| it.stream == *broken && it.failure.is_none());
     let remedies = if is_being_repaired {
         vec![Remedy::Wait]
@@ -175,12 +176,13 @@ fn of_repairs(peer: &PeerStatus) -> Vec<Finding> {
         }
     }
     if !streams.is_empty() {
-        let remedy = match peer.via[..] {
-            [] => Remedy::ExchangeBundles { peer: peer.name.clone() },
-            _ => Remedy::Wait,
+        let remedies = match peer.via[..] {
+            _ if peer.link == LinkState::Up => vec![Remedy::Verify, Remedy::RepairDamage],
+            [] => vec![Remedy::ExchangeBundles { peer: peer.name.clone() }],
+            _ => vec![Remedy::Wait],
         };
         let cause = Cause::RepairsAwaitPeer { peer: peer.name.clone(), streams };
-        found.push(Finding::advisory(Severity::Note, cause, vec![remedy]).about(&peer.name));
+        found.push(Finding::advisory(Severity::Note, cause, remedies).about(&peer.name));
     }
     found
 }

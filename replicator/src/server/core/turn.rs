@@ -20,6 +20,7 @@ use crate::server::core::admin::{
     end_recovery_if_complete, mark_all_as_sent, reset_links_after_repair,
 };
 use crate::server::core::base::{DeferredTask, Mode, Now, Reply};
+use crate::server::core::history::StateReplay;
 use crate::server::core::maintenance::{Erasure, FollowerProgress, StreamExpiry};
 use crate::server::core::mesh::LocalQueues;
 use crate::server::core::origin::Outbox;
@@ -111,10 +112,13 @@ impl Core {
                     let erasure = Erasure { stream, ticket, reply: Reply::Cut(peer_head) };
                     forgetting.add(store, env, out, peers, shared, erasure)?;
                 }
+                DeferredTask::ReplayStates => self.state_replay = StateReplay::start(env),
                 DeferredTask::RepeatDelete(stream) => folding.repeat_delete(stream),
                 DeferredTask::ResetLinks(stream) => {
                     reset_links_after_repair(store, env, out, peers, shared, &stream);
                     mesh.note_repaired(&mut store.mesh(), &stream);
+                    // The damage may have held up the state of the stream's `Apply`.
+                    self.state_replay = StateReplay::start(env);
                 }
                 DeferredTask::EnforceRevocations => has_revocations = true,
             }

@@ -6,9 +6,11 @@
 use std::collections::BTreeMap;
 use std::error::Error;
 
-use tidepost_replicator::protocol::Input;
+use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Applies, Apply, Event, State, Step, StoredDelta, Submission};
-use tidepost_sim::{GLASS, Sim, append, change, create_ledger, movements, stock_as, with_stock};
+use tidepost_sim::{
+    GLASS, PathState, Sim, append, change, create_ledger, movements, stock_as, with_stock,
+};
 use tidepost_wire::{Change, ContentType, Outcome, Rejection};
 
 use crate::{SECOND, count, dead_letters, outcome, pair};
@@ -223,4 +225,25 @@ fn a_follower_works_off_a_long_queue_in_bounded_transactions() {
     assert!(sim.balances("south", LEDGER).0 < 20_000);
     sim.heal_and_settle();
     assert_eq!(sim.balances("south", LEDGER), balances(40_000, &[("rope", 40_000)]));
+}
+
+#[test]
+fn a_followers_balances_catch_up_when_its_host_agrees_with_a_copy_that_a_repair_has_cut() {
+    let mut sim = with_ledger(1);
+    outcome(&mut sim, "north", movements(LEDGER, 0, &[("rope", 1)]));
+    sim.heal_and_settle();
+    let copy = sim.snapshot("north");
+    outcome(&mut sim, "north", movements(LEDGER, 1, &[("rope", 10)]));
+    sim.heal_and_settle();
+    sim.cut("north", "south", PathState::Refusing);
+    sim.roll_back("north", &copy);
+    sim.start("north");
+    outcome(&mut sim, "north", movements(LEDGER, 2, &[("rope", 100)]));
+    sim.heal_and_settle();
+    sim.repair("north", LEDGER, None).unwrap();
+    sim.run_for(60 * SECOND);
+    // The repair is not asked for again, so it is the host's word that mends the copy.
+    assert!(matches!(sim.repair_step("south", LEDGER, "north"), Some(Reply::Cut(_))));
+    sim.heal_and_settle();
+    assert_eq!(sim.balances("south", LEDGER), balances(2, &[("rope", 101)]));
 }

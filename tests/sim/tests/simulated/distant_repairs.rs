@@ -199,3 +199,15 @@ fn a_repair_gets_nothing_that_the_follower_or_the_relay_may_not_read() {
     Way::Relay.exchange(&mut sim);
     assert!(!has_failed(&sim) && forked_letters(&sim, "south") == 10);
 }
+
+#[test]
+fn a_repair_that_waits_for_a_bundle_is_run_again_over_a_link_that_has_come_up() {
+    let mut sim = Way::Bundle.forked(1);
+    begin(&mut sim, "south", STREAM, "north");
+    sim.link("north", "south");
+    sim.run_until_linked();
+    sim.repair("south", STREAM, Some("north")).unwrap();
+    sim.heal_and_settle();
+    assert_eq!(sim.committed("south", STREAM), [numbered(0..10), numbered(100..102)].concat());
+    assert!(sim.peer_status("south", "north").repairs.is_empty());
+}

@@ -271,3 +271,18 @@ fn a_damaged_section_gives_back_its_large_payloads_whether_or_not_it_was_mended(
         assert!(bytes_at_rest(&mut sim, "north") < 50_000);
     }
 }
+
+#[test]
+fn a_follower_goes_on_once_the_damaged_run_that_it_waited_for_has_been_deleted() {
+    let mut sim = pair(1);
+    sim.kill("south");
+    one_by_one(&mut sim, "north", "a@north", ["sound", "damaged"].map(String::from));
+    sim.run_for(SECOND);
+    sim.damage("north", "damaged");
+    sim.start("south");
+    sim.run_until("the damage is met", |sim| sim.peer_status("north", "south").has_damage);
+    sim.submit("north", change("a@north", Change::Delete));
+    sim.append("north", "a@north", ["anew"]);
+    sim.heal_and_settle();
+    assert_eq!(sim.committed("south", "a@north"), ["anew"]);
+}

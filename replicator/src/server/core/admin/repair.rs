@@ -51,11 +51,15 @@ pub(crate) fn start_repair(
     let is_broken = store.is_broken(&stream)?;
     let is_hosted = stream.host == *env.name();
     let space = env.space(store);
+    let is_linked = |name: &ServerName| peers.get(name).and_then(Peer::exchange).is_some();
     let failure = |error| Reply::Repaired(Err(error));
 
     let reply = match from {
         _ if !env.may_write() => Reply::Unknown,
-        Some(name) if resolves_fork && mesh.is_repairing_from(&name, &stream) => {
+        // A link that has come up takes over from the relays and bundles.
+        Some(name)
+            if resolves_fork && mesh.is_repairing_from(&name, &stream) && !is_linked(&name) =>
+        {
             failure(RepairError::Pending(name))
         }
         _ if is_busy => failure(RepairError::Busy),

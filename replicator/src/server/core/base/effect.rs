@@ -84,6 +84,8 @@ pub(crate) enum DeferredTask {
     EraseBranch { stream: StreamRef, ticket: Option<Ticket>, peer_head: Place },
     /// A stream has been repaired, so the links that carry it must start again.
     ResetLinks(StreamRef),
+    /// A stream takes history again, and its `Apply`'s state may have been set back meanwhile.
+    ReplayStates,
     /// A follower still has a stream that is hosted and deleted here, and the run with the delete
     /// is gone. The stream is to be deleted once more.
     RepeatDelete(StreamRef),

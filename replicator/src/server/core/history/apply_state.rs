@@ -102,7 +102,8 @@ fn apply_delta(
     Ok(false)
 }
 
-/// The one pass that each start makes over the lagging states, in the order of their streams.
+/// A pass over the lagging states, in the order of their streams. Each start makes one, and so does
+/// the end of a repair.
 pub(crate) enum StateReplay {
     /// The pass has dealt with the streams through this one, or with none yet.
     After(Option<StreamRef>),

@@ -8,7 +8,7 @@ use tidepost_queues::{Broken, BrokenUntil, HistoryTables, HostTables, Result, St
 use tidepost_wire::StreamRef;
 
 use crate::api::Event;
-use crate::server::core::base::{Effect, Effects, Env};
+use crate::server::core::base::{DeferredTask, Effect, Effects, Env};
 
 /// Why a stream is broken, if it is. No row is read while no stream is broken.
 pub(crate) fn broken(store: &Store, stream: &StreamRef) -> Result<Option<Broken>> {
@@ -42,6 +42,7 @@ pub(crate) fn unbreak(
     stream: &StreamRef,
 ) -> Result<()> {
     tables.unmark_broken(stream)?;
+    out.defer(DeferredTask::ReplayStates);
     out.publish_change(tables, stream);
     out.after_sync(tables, Effect::Report(Event::Mended { stream: stream.clone() }));
     Ok(())

@@ -15,6 +15,7 @@
 //! A follower whose disk is full is sent only the runs that delete a stream or make it anew. All
 //! earlier history of such a stream is gone here, so its run overtakes nothing of its own.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use tidepost_queues::{
@@ -31,7 +32,7 @@ use super::rotation::{Rotation, SendOrder};
 use super::view::View;
 use crate::api::{Event, PeerSettings, Step};
 use crate::server::core::base::{
-    ConnectionId, Effect, Effects, Env, ImmediateFrame, Notices, PeerError, ensure,
+    ConnectionId, DeferredTask, Effect, Effects, Env, ImmediateFrame, Notices, PeerError, ensure,
 };
 use crate::server::core::link::{RetryTimer, SHARE, SendProgress, Sender};
 
@@ -115,6 +116,8 @@ pub(crate) struct HistorySender {
     scan_start: Position,
     /// The description of the first unreadable run, which blocks its stream.
     damage: Option<String>,
+    /// The unreadable runs, each with its stream. They take turns to be looked at again.
+    blocking_runs: VecDeque<(StreamRef, Position)>,
     uncommitted: SendProgress<UncommittedMessage>,
     /// The cost of `uncommitted`. No message starts once it reaches [`SHARE`], whatever credit the
     /// follower gives, which bounds the memory here.
@@ -176,6 +179,7 @@ impl HistorySender {
             last_cursor: cursor,
             scan_start,
             damage: None,
+            blocking_runs: VecDeque::new(),
             uncommitted: SendProgress::default(),
             uncommitted_cost: 0,
             notices_sent: 0,
@@ -414,8 +418,9 @@ impl HistorySender {
         if !matches!(error, StoreError::Damaged(_)) {
             return Err(error);
         }
-        let stream =
-            store.summary_at(position)?.map_or("a stream".into(), |run| run.stream.to_string());
+        let stream = store.summary_at(position)?.map(|run| run.stream);
+        self.blocking_runs.extend(stream.clone().map(|stream| (stream, position)));
+        let stream = stream.map_or("a stream".into(), |stream| stream.to_string());
         let beyond = match store.history_entry(position) {
             Ok(Some(entry)) => {
                 format!("beyond version {}", entry.run.placement.before.place.version)
@@ -427,6 +432,18 @@ impl HistorySender {
         self.damage.get_or_insert(detail);
         self.rotation.block(position);
         Ok(())
+    }
+
+    /// Looks at one run that blocks its stream. If that has been trimmed or deleted since, there is
+    /// nothing left to repair, and a new connection can send the rest.
+    fn restart_if_unblocked(&mut self, store: &Store, out: &mut Effects) {
+        let Some((stream, position)) = self.blocking_runs.pop_front() else { return };
+        if matches!(self.look_up(store, position, &mut None), Ok(RunLookup::Gone { .. })) {
+            out.defer(DeferredTask::ResetLinks(stream));
+            out.work_again();
+        } else {
+            self.blocking_runs.push_back((stream, position));
+        }
     }
 
     /// Sends the control frames that are due: a request for marks, commit notices and `Replayed`.
@@ -441,6 +458,7 @@ impl HistorySender {
         if let Some(catch_up) = &mut self.catch_up {
             catch_up.ask(out, self.connection);
         }
+        self.restart_if_unblocked(store, out);
         // A message's notices wait until its runs are on disk here, and must not overtake its data.
         while let Some(message) = self.uncommitted.item_after(self.notices_sent)
             && message.notices.needs <= env.committed()
