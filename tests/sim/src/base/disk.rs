@@ -185,6 +185,13 @@ impl SimDisk {
         }
     }
 
+    /// Flips a bit of the payload that lies in `range`.
+    pub(crate) fn damage_within(&self, range: Range<Address>) {
+        let length = range.end.offset - range.start.offset;
+        let address = range.start.plus(self.random(|rng| rng.u64(..length)));
+        self.state().damaged.insert(address);
+    }
+
     /// Flips a bit in every copy of `text` in the files, as a disk does while it is switched off.
     /// Returns whether there was one.
     pub(crate) fn rot(&self, text: &[u8]) -> bool {

@@ -9,7 +9,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tidepost_queues::{StateId, Store, StoredRun};
-use tidepost_wire::{Run, ServerName, StreamRef};
+use tidepost_wire::{Hash, Run, ServerName, StreamRef};
 
 use super::promise;
 use crate::base::ledger::GLASS;
@@ -17,9 +17,11 @@ use crate::base::ledger::GLASS;
 /// What the ledgers have committed.
 #[derive(Default)]
 pub(super) struct Balances {
-    /// The item and the change of each committed record, by stream and by the index of the create
-    /// that began the stream's present life.
-    movements: BTreeMap<(StreamRef, u64), Vec<(String, i64)>>,
+    /// The item and the change of each record in a stream's present life, by the history hash after
+    /// each committed run. Both branches of a fork are there.
+    movements: BTreeMap<Hash, Vec<(String, i64)>>,
+    /// The streams that have had such a run.
+    streams: BTreeSet<StreamRef>,
 }
 
 /// The version at which a ledger's state stands, and its balances.
@@ -36,7 +38,7 @@ pub(crate) fn stored_balances(store: &Store, stream: &StreamRef) -> (u64, BTreeM
 }
 
 impl Balances {
-    /// Notes the records of a run that a host has committed, in place of any that it has lost.
+    /// Notes the records of a run that a host has committed.
     pub(super) fn committed(&mut self, stored: &StoredRun, run: &Run) {
         let place = stored.after.place;
         if stored.stream.name.as_str() != "stock" {
@@ -53,8 +55,10 @@ impl Balances {
         }
         // A run that ends in a delete leaves no state to check.
         let Some(before) = (place.version as usize).checked_sub(records.len()) else { return };
-        let movements = self.movements.entry((stored.stream.clone(), place.since)).or_default();
-        movements.truncate(before);
+        let mut movements = match before {
+            0 => Vec::new(),
+            _ => self.movements[&stored.placement.before.hash].clone(),
+        };
         movements.extend(records.iter().map(|record| {
             let value: serde_json::Value = serde_json::from_slice(record).unwrap_or_default();
             (
@@ -62,11 +66,13 @@ impl Balances {
                 value["change"].as_i64().unwrap_or(i64::MIN),
             )
         }));
+        self.movements.insert(stored.after.hash, movements);
+        self.streams.insert(stored.stream.clone());
     }
 
     /// Compares each ledger's state in a store with the sum of its records.
     pub(super) fn audit(&self, name: &ServerName, store: &Store) {
-        for stream in self.movements.keys().map(|(stream, _)| stream).collect::<BTreeSet<_>>() {
+        for stream in &self.streams {
             let state = store.stream_state(stream).unwrap();
             // The stream does not exist here, or was created as a plain stream with no ledger.
             if state.life.is_none_or(|life| life.apply.is_none()) {
@@ -79,9 +85,7 @@ impl Balances {
             // taken its history back from peers.
             let may_lag = stream.host != *name || store.recovered(stream).unwrap().index > 0;
             promise!(4, is_whole || may_lag, "the state of {stream} lags at its host");
-            for (item, change) in
-                &self.movements[&(stream.clone(), state.mark.place.since)][..version as usize]
-            {
+            for (item, change) in &self.movements[&state.mark.hash][..version as usize] {
                 let sum: &mut i64 = sums.entry(item.clone()).or_default();
                 *sum += change;
                 promise!(

@@ -43,6 +43,8 @@ pub(super) struct Erasures {
     lost: BTreeSet<DeltaId>,
     /// The streams in which a hidden delta has committed again without its records.
     came_back_erased: BTreeSet<StreamRef>,
+    /// The hosts that may have forked. A delete on the branch that wins covers the other one too.
+    forked_hosts: BTreeSet<ServerName>,
 }
 
 impl Erasures {
@@ -69,6 +71,10 @@ impl Erasures {
             RunEvent::Returned(stored, run) => self.note_return(stored, run),
             RunEvent::Vanished(..) | RunEvent::Skipped(..) => {}
         }
+    }
+
+    pub(super) fn note_fork(&mut self, host: &ServerName) {
+        self.forked_hosts.insert(host.clone());
     }
 
     /// Notes those deltas of a run that are in their host's history once more.
@@ -142,6 +148,7 @@ impl Erasures {
                     let stream = run.stream.at(host);
                     let is_gone = self.was_hidden(id)
                         || outcomes.is_untraceable(&stream, id)
+                        || (self.forked_hosts.contains(host) && self.lost.contains(&id))
                         || self.was_passed(stream, id);
                     let may_go = sent.settled_at.is_some() && (!has_committed || is_gone);
                     promise!(

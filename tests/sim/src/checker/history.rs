@@ -10,7 +10,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tidepost_queues::{Store, StoredRun};
-use tidepost_wire::{Hash, Place, Position, Run, ServerName, StreamRef, StreamState};
+use tidepost_wire::{Hash, Mark, Place, Position, Run, ServerName, StreamRef, StreamState};
 
 use super::promise;
 use crate::base::trace::trace;
@@ -77,11 +77,11 @@ impl HostHistory {
         self.runs.partition_point(|(stored, _)| stored.after.place.index <= index)
     }
 
-    /// Whether the history has a run that ends at the same place, with the same hash.
-    fn holds(&self, run: &StoredRun) -> bool {
-        self.runs[..self.through(run.after.place.index)]
+    /// Whether the history has a run that ends at this place, with this hash.
+    fn holds(&self, end: &Mark) -> bool {
+        self.runs[..self.through(end.place.index)]
             .last()
-            .is_some_and(|(ours, _)| ours.after == run.after)
+            .is_some_and(|(ours, _)| ours.after == *end)
     }
 
     /// Gives up the runs after `index`. Unless the host may fork, no follower may have committed
@@ -237,7 +237,7 @@ impl Histories {
     ) {
         let history = self.hosted.entry(stored.stream.clone()).or_default();
         let loss = self.losses.get(&stored.stream.host);
-        if loss.is_some() && history.holds(&stored) {
+        if loss.is_some() && history.holds(&stored.after) {
             return report(RunEvent::Returned(&stored, &run));
         }
         history.cut(stored.placement.before.place.index, loss == Some(&true), report);
@@ -249,15 +249,20 @@ impl Histories {
     /// forked.
     fn committed_at_follower(&mut self, name: &ServerName, stored: &StoredRun) {
         let stream = &stored.stream;
+        let may_fork = self.may_have_forked(&stream.host);
         let history = self.hosted.entry(stream.clone()).or_default();
-        let may_fork = self.losses.get(&stream.host) == Some(&true);
         let is_of_a_branch = may_fork && self.signed.contains_key(&stored.after.hash);
         promise!(
             3,
-            history.holds(stored) || is_of_a_branch,
+            history.holds(&stored.after) || is_of_a_branch,
             "{name} committed to {stream} what its host has not"
         );
         history.copied.insert(name.clone(), stored.after.place.index);
+    }
+
+    /// Whether a host has ever been left to go on without history that a peer may hold.
+    pub(super) fn may_have_forked(&self, host: &ServerName) -> bool {
+        self.losses.get(host) == Some(&true)
     }
 
     /// Notes that an operator has asked for something that takes a server's copy back to an earlier
@@ -279,6 +284,12 @@ impl Histories {
             history.copied.remove(name);
         }
         *self.losses.entry(name.clone()).or_default() |= is_unaware;
+    }
+
+    /// Notes that a host which has lost data may go on without what a peer holds. Returns `false` if
+    /// it has lost none.
+    pub(super) fn allow_fork(&mut self, host: &ServerName) -> bool {
+        self.losses.get_mut(host).map(|may_fork| *may_fork = true).is_some()
     }
 
     /// Counts as lost, once all has drained, whatever a host that lost data has not taken back from

@@ -183,6 +183,20 @@ impl Checker {
         self.retention.lost(name);
     }
 
+    /// Notes that an operator has let a server's recovery end without one of its peers.
+    pub(crate) fn going_on_without_a_peer(&mut self, name: &ServerName) {
+        trace!("{name} may fork");
+        if self.histories.allow_fork(name) {
+            self.outcomes.may_fork(name);
+            self.erasures.note_fork(name);
+        }
+    }
+
+    /// Whether a host has ever been left to go on without history that a peer may hold.
+    pub(crate) fn may_have_forked(&self, host: &ServerName) -> bool {
+        self.histories.may_have_forked(host)
+    }
+
     /// Checks, once all has drained, that every accepted delta has had its one outcome.
     pub(crate) fn settled<'a>(
         &mut self,

@@ -69,6 +69,12 @@ struct Committed {
 struct Counts {
     submitted: usize,
     committed: usize,
+    /// Whether they have been in a history, which a host may have lost since.
+    has_ever_committed: bool,
+    /// Whether a client gave the records a key or a producer's number.
+    is_repeatable: bool,
+    /// The keys under which they have committed. A requeue gives a key to records that have none.
+    keys: BTreeSet<Key>,
 }
 
 /// One dead letter.
@@ -155,7 +161,9 @@ impl Outcomes {
             ticket,
             Submitted { records, divisible, is_repeat, key, first_at, creates_with_records },
         );
-        self.contents.entry(records).or_default().submitted += 1;
+        let counts = self.contents.entry(records).or_default();
+        counts.submitted += 1;
+        counts.is_repeatable |= key.is_some();
     }
 
     /// Notes the retention rules that a host has now.
@@ -316,12 +324,19 @@ impl Outcomes {
             };
             promise!(2, self.committed.insert(id, committed).is_none(), "{id} was committed twice");
             if delta.records().count() > 0 {
-                let Counts { submitted, committed } =
-                    self.contents.entry(delta.records().hash()).or_default();
-                *committed += 1;
+                let counts = self.contents.entry(delta.records().hash()).or_default();
+                counts.committed += 1;
+                counts.has_ever_committed = true;
+                // Whether a key may be used again is checked below.
+                let has_same_key = repeat_key(delta).is_some_and(|key| !counts.keys.insert(key));
+                // What a trim has left of a dead letter was never submitted in that form.
+                let is_first_of_a_part = counts.submitted == 0 && counts.committed == 1;
                 promise!(
                     2,
-                    committed <= submitted || delta.repeat_key().is_some(),
+                    counts.committed <= counts.submitted
+                        || counts.is_repeatable
+                        || has_same_key
+                        || (is_first_of_a_part && delta.repeat_key().is_some()),
                     "{id} repeats records that were committed"
                 );
             }
@@ -383,9 +398,10 @@ impl Outcomes {
     /// Forgets the receipts that a server's loss of data has voided. Those are its own and, if it
     /// is unaware of the loss and so may fork its streams, those of other origins for its streams.
     pub(super) fn lost(&mut self, name: &ServerName, is_unaware: bool) {
-        self.accepted.retain(|_, accepted| {
-            accepted.origin != *name && !(is_unaware && accepted.stream.host == *name)
-        });
+        self.accepted.retain(|_, accepted| accepted.origin != *name);
+        if is_unaware {
+            self.may_fork(name);
+        }
         self.losers.insert(name.clone());
         let hosted = self.strays.iter_mut().filter(|(stream, _)| stream.host == *name);
         for stray in hosted.flat_map(|(_, strays)| strays.values_mut()) {
@@ -393,6 +409,11 @@ impl Outcomes {
                 *stray = Stray::Untraceable;
             }
         }
+    }
+
+    /// Forgets the receipts for a host's streams, since it may go on without their history.
+    pub(super) fn may_fork(&mut self, host: &ServerName) {
+        self.accepted.retain(|_, accepted| accepted.stream.host != *host);
     }
 
     /// Whether the host lost the delta, deleted its stream, and then lost data again.
@@ -558,7 +579,7 @@ impl Outcomes {
         // What became of a requeued change with no records cannot be told from another's.
         let has_turned_up = || {
             records == Records::none().hash()
-                || self.contents[&records].committed > 0
+                || self.contents[&records].has_ever_committed
                 || letters.values().any(|letter| letter.records == records)
                 || self.dropped_contents.contains(&records)
         };

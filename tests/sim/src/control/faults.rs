@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 
-use tidepost_queues::{Disk, Loss, Store, Transaction, Writer};
+use tidepost_queues::{Disk, Loss, Store, Transaction, Writer, referenced_payloads};
 use tidepost_replicator::Step;
 use tidepost_wire::{Ack, Capabilities, Frame, SecretKey};
 
@@ -16,8 +16,12 @@ use crate::base::disk::SimDisk;
 use crate::base::network::PathState;
 use crate::base::sabotage::Sabotage;
 use crate::base::submissions::name;
+use crate::base::trace::trace;
 use crate::checker::Seen;
 use crate::world::{Crash, Server, Trap, Writing};
+
+/// The first byte of the keys of committed runs. See `docs/disk-format.md`.
+const HISTORY: u8 = 0x41;
 
 /// A server's disk as it was at one moment. The default is an empty disk.
 #[derive(Default)]
@@ -157,6 +161,19 @@ impl Sim {
     /// Flips a bit in the server's copy of a record that holds `text`.
     pub fn damage(&mut self, server: &str, text: &str) {
         self.world.server(&name(server)).disk.damage(text.as_bytes());
+    }
+
+    /// Flips a bit in one of the payloads of the server's committed history, if it has any.
+    pub fn damage_history(&mut self, server: &str) {
+        let disk = &self.world.servers[&name(server)].disk;
+        let rows = disk.contents().rows;
+        let payloads = rows.iter().filter(|(key, _)| key[0] == HISTORY);
+        let payloads = payloads.flat_map(|(key, value)| referenced_payloads(key, value).unwrap());
+        let ranges: Vec<_> = payloads.map(|(range, _)| range).collect();
+        if let Some(range) = disk.random(|rng| rng.choice(ranges)) {
+            trace!("damage {server} {range:?}");
+            disk.damage_within(range);
+        }
     }
 
     /// Makes some rows of the server's index unreadable, which its storage must mend unnoticed.

@@ -8,6 +8,7 @@
 //! - `search` finds where a server's disk still has a record.
 //! - `faults` crashes servers and breaks disks and links, and `puppet` plays a hostile peer.
 //! - `operator` and `history` do what an operator does to queues and to stored records.
+//! - `advice` reads a server's findings, and carries out their remedies.
 //! - `replacement` loses a site with its key, and replaces it by an invite.
 //! - `mesh` sets up servers that have no direct link, and `cluster` one server on several machines.
 //! - `settle` ends all faults, and requires that every queue drains.
@@ -15,6 +16,7 @@
 //! A method that submits a write or excuses a loss must first tell the checker, which otherwise
 //! cannot follow the write, or takes the loss for a bug.
 
+mod advice;
 mod clocks;
 mod cluster;
 mod faults;
@@ -28,11 +30,12 @@ mod replacement;
 mod search;
 mod settle;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tidepost_replicator::protocol::{Input, Ticket};
 use tidepost_replicator::{PeerSettings, Settings, Submission};
-use tidepost_wire::{Grants, SecretKey};
+use tidepost_wire::{Grants, Place, SecretKey, StreamRef};
 
 pub use self::cluster::MachineImage;
 pub use self::faults::Snapshot;
@@ -52,6 +55,8 @@ pub struct Sim {
     pub(crate) world: World,
     /// The number of tickets given out. A ticket pairs a request with its reply.
     tickets: u64,
+    /// The ends of the damaged parts of streams whose hosts have accepted their loss.
+    written_off: BTreeSet<(StreamRef, Place)>,
 }
 
 impl Sim {
@@ -86,7 +91,7 @@ impl Sim {
         for server in servers.iter() {
             world.start(&name(server));
         }
-        Self { world, tickets: 0 }
+        Self { world, tickets: 0, written_off: BTreeSet::new() }
     }
 
     /// Changes a server's settings, as a reload does.

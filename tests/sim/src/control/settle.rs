@@ -23,8 +23,8 @@ const TIGHT_RELAYS_FOR: Duration = Duration::from_secs(300);
 const ROOMY_RELAY_BYTES: u64 = 4 << 20;
 
 impl Sim {
-    /// Ends all faults, runs until every queue has drained, and checks all that must then hold.
-    pub fn heal_and_settle(&mut self) {
+    /// Ends all faults but damage, and starts every server.
+    pub(crate) fn heal(&mut self) {
         self.world.trap = None;
         self.world.network.mend();
         for server in self.world.servers.values() {
@@ -42,6 +42,12 @@ impl Sim {
                 self.world.input(name, Input::Hold(peer.clone(), false));
             }
         }
+    }
+
+    /// Ends all faults, runs until every queue has drained, and checks all that must then hold.
+    pub fn heal_and_settle(&mut self) {
+        self.heal();
+        let names: Vec<_> = self.world.servers.keys().cloned().collect();
         let limit = self.world.now + PATIENCE;
         let tight_until = self.world.now + TIGHT_RELAYS_FOR;
         let mut calm_rounds = 0;
@@ -141,13 +147,17 @@ impl Sim {
                     && server.offer.is_some_and(|offer| offer.contains(Capabilities::ERASE))
             })
         };
-        let is_told_by = |host: &ServerName| erases_with(name, host) && erases_with(host, name);
+        // A host cannot name the deltas of a run that it cannot read.
+        let is_told_by = |host: &ServerName| {
+            erases_with(name, host) && erases_with(host, name) && !servers[host].disk.is_damaged()
+        };
         self.world.checker.check_erasure(name, &servers[name].disk, self.now(), is_told_by);
     }
 
     /// Requires that each copy which the server follows and may read has caught up with its host. A
     /// copy that is marked as broken, as after a fork, is exempt, because it waits for an operator.
-    /// A follower need not hear of a deleted stream that it never had.
+    /// A follower need not hear of a deleted stream that it never had, and learns of a lost end only
+    /// with the next write.
     fn check_caught_up(&self, server: &ServerName) {
         let servers = &self.world.servers;
         let store = synced(server, &servers[server].disk);
@@ -162,7 +172,9 @@ impl Sim {
                 if is_kept(&row.stream) && store.broken(&row.stream).unwrap().is_none() {
                     let copy = store.stream_state(&row.stream).unwrap();
                     let never_had_deleted = row.state.life.is_none() && copy.mark.place.index == 0;
-                    let is_whole = copy == row.state || never_had_deleted;
+                    let end = (row.stream.clone(), row.state.mark.place);
+                    let is_whole =
+                        copy == row.state || never_had_deleted || self.written_off.contains(&end);
                     promise!(7, is_whole, "the copy of {} at {server} stays behind", row.stream);
                 }
             }

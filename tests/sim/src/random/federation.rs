@@ -2,12 +2,11 @@
 //! `mesh.rs` runs the same moves on a sparse network, called a mesh.
 //!
 //! Each move is a write, a fault or an operator's action, followed by a random pause. A rehearsal
-//! is a scenario in which one server, the victim, is also backed up, restored and wiped. At the end
+//! also has the moves of `rehearsal.rs`, in which one server, the victim, loses its data. At the end
 //! all faults stop, every queue must drain, and no stream may have two histories. A failure panics
 //! with the number of a promise from "Guarantees" in `docs/concepts.md`. The order of the random
 //! draws defines what a seed does.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tidepost_queues::{StateId, StreamRow};
@@ -15,9 +14,10 @@ use tidepost_replicator::protocol::{Input, Ticket};
 use tidepost_replicator::{
     Amendment, Applies, DeadCause, Event, QueuedDelta, RetentionRule, Step, Submission,
 };
-use tidepost_wire::{Capabilities, Grants, ServerName};
+use tidepost_wire::Capabilities;
 
 use super::mesh::Layout;
+use super::rehearsal::Victim;
 use super::workload::{STREAMS, Workload};
 use crate::base::clocks::YEAR;
 use crate::base::ledger::with_stock;
@@ -25,7 +25,7 @@ use crate::base::network::PathState;
 use crate::base::sabotage::Sabotage;
 use crate::base::submissions::{name, patterns};
 use crate::checker::promise;
-use crate::control::{Sim, Snapshot};
+use crate::control::Sim;
 
 const SERVERS: [&str; 4] = ["north", "south", "east", "west"];
 /// The choices for a grant or for `follow`. "Everything" is listed twice, to make it likelier.
@@ -44,21 +44,6 @@ const STEPS: [Step; 8] = [
 /// The number of moves in a scenario.
 pub(super) const MOVES: usize = 150;
 
-/// The server that loses its data in a rehearsal.
-pub(super) struct Victim {
-    name: &'static str,
-    /// Its last backup, which is an empty disk until one is taken.
-    backup: Snapshot,
-    /// The grants of its peers at that backup, which a restore brings back.
-    grants: BTreeMap<ServerName, Grants>,
-}
-
-impl Victim {
-    pub(super) fn new(name: &'static str) -> Self {
-        Self { name, backup: Snapshot::default(), grants: BTreeMap::new() }
-    }
-}
-
 /// A scenario in progress.
 pub(super) struct Scenario {
     pub(super) sim: Sim,
@@ -76,20 +61,23 @@ pub(super) struct Scenario {
 
 /// Runs one seed to its end, and gives the simulation as it was left.
 pub fn random_run(seed: u64, sabotage: Option<Sabotage>) -> Sim {
-    run_scenario(seed, sabotage, None)
+    let is_rehearsal = false;
+    run_scenario(seed, sabotage, is_rehearsal)
 }
 
 /// Like [`random_run`], but one server is backed up, and now and then loses its data.
 pub fn random_rehearsal(seed: u64) -> Sim {
-    run_scenario(seed, None, Some(Victim::new(SERVERS[0])))
+    let is_rehearsal = true;
+    run_scenario(seed, None, is_rehearsal)
 }
 
-fn run_scenario(seed: u64, sabotage: Option<Sabotage>, victim: Option<Victim>) -> Sim {
+fn run_scenario(seed: u64, sabotage: Option<Sabotage>, is_rehearsal: bool) -> Sim {
     let mut rng = fastrand::Rng::with_seed(!seed);
     let servers = &SERVERS[..rng.usize(2..=SERVERS.len())];
     let sim = Sim::seeded(seed, servers);
     let workload = Workload::new(rng.fork());
     let trims = rng.bool();
+    let victim = is_rehearsal.then(|| Victim::new(servers[0], &mut rng, trims));
 
     let mut scenario = Scenario { sim, workload, rng, servers, trims, victim, layout: None };
     scenario.set_up(sabotage);
@@ -114,8 +102,8 @@ impl Scenario {
                 self.operate()
             } else if self.rng.u8(..10) == 0 {
                 self.retire_or_trim()
-            } else if self.victim.is_some() && self.rng.u8(..25) == 0 {
-                self.back_up_or_lose()
+            } else if self.victim.is_some() && self.rng.u8(..6) == 0 {
+                self.rehearse()
             } else if self.rng.u8(..150) == 0 {
                 self.queue_for_held_link()
             } else {
@@ -127,6 +115,7 @@ impl Scenario {
             if self.rng.u8(..3) == 0 {
                 self.sim.start(server);
             }
+            self.add_missing_peers();
         }
     }
 
@@ -143,6 +132,7 @@ impl Scenario {
             self.sim.set_applies(server, with_stock());
         }
         self.upgrade_to_erasing();
+        self.end_rehearsal();
         self.sim.heal_and_settle();
         if self.layout.is_some() {
             // A host that has no link to some peer spares idle streams for a minute after its
@@ -154,6 +144,8 @@ impl Scenario {
                 self.run_expiries_for(self.sim.now() / 4);
             }
         }
+        // A server that has removed a peer no longer knows its signatures.
+        let is_honest = is_honest && !self.victim.as_ref().is_some_and(Victim::has_removed_a_peer);
         for server in servers {
             self.check_end_state(server, is_honest);
         }
@@ -373,19 +365,19 @@ impl Scenario {
             .map(|delta| delta.id)
             .filter(|_| self.rng.f64() < chance)
             .collect();
-        // A restored server has its dead letters (writes that did not commit) again, even those
-        // that it had requeued. A second requeue would commit their records twice.
-        let may_requeue = self.victim.is_none();
         match self.rng.u8(..10) {
             0..3 => {
                 self.sim.begin_amending(a, Amendment::Drop, &ids);
             }
-            3..6 if may_requeue => {
-                // Force is safe unless some dead letter may have committed already.
+            3..6 => {
+                // Force is safe unless some dead letter may have committed already, as any may
+                // after a loss.
                 let is_in_doubt = |delta: &QueuedDelta| {
                     delta.cause == Some(DeadCause::Abandoned { may_have_been_sent: true })
                 };
-                let force = self.rng.bool() && !self.sim.queued(a).iter().any(is_in_doubt);
+                let force = self.rng.bool()
+                    && self.victim.is_none()
+                    && !self.sim.queued(a).iter().any(is_in_doubt);
                 self.sim.begin_amending(a, Amendment::Requeue { force }, &ids);
             }
             6..9 => self.sim.hold(a, b, self.rng.u8(..3) == 0),
@@ -431,34 +423,6 @@ impl Scenario {
         if self.rng.u8(..4) == 0 {
             self.sim.run_for(Duration::from_micros(self.rng.u64(..5_000)));
             self.sim.power_cut(a);
-        }
-    }
-
-    /// Backs up, restores, wipes or replaces the victim.
-    fn back_up_or_lose(&mut self) {
-        let choice = self.rng.u8(..5);
-        let Some(Victim { name: victim, backup, grants }) = &mut self.victim else { return };
-        match choice {
-            0..3 => {
-                *backup = self.sim.snapshot(victim);
-                let peers = &self.sim.world.server(&name(victim)).settings.peers;
-                grants.extend(peers.iter().map(|(name, peer)| (name.clone(), peer.grants.clone())));
-            }
-            3 => {
-                self.sim.restore(victim, backup);
-                self.sim.configure(victim, |settings| {
-                    for (name, peer) in &mut settings.peers {
-                        peer.grants = grants.get(name).unwrap_or(&peer.grants).clone();
-                    }
-                });
-            }
-            _ => {
-                *backup = Snapshot::default();
-                grants.clear();
-                if self.rng.u8(..3) > 0 || !self.sim.replace_site(victim) {
-                    self.sim.wipe(victim);
-                }
-            }
         }
     }
 
@@ -546,8 +510,7 @@ impl Scenario {
                 self.sim.offer(a, offer);
                 self.sim.cut(a, b, PathState::Open);
             }
-            // A rehearsal leaves this out, since a recovery does not wait for a server that is no
-            // peer.
+            // A rehearsal has a move of its own for this.
             18 if self.victim.is_none() => self.remove_and_add_again(a, b),
             _ => {
                 let limit = self.pick(&[30, 100_000, 16 << 20, 16 << 20]);

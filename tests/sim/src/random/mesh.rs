@@ -12,7 +12,8 @@ use std::time::Duration;
 
 use tidepost_replicator::protocol::Input;
 
-use super::federation::{MOVES, Scenario, Victim};
+use super::federation::{MOVES, Scenario};
+use super::rehearsal::Victim;
 use super::workload::Workload;
 use crate::base::network::PathState;
 use crate::base::submissions::{name, patterns};
@@ -61,9 +62,9 @@ pub fn random_mesh(seed: u64, weather: Weather) -> Sim {
         &SERVERS[..rng.usize(3..=if weather == Weather::Rehearsal { 5 } else { SERVERS.len() })];
     let mut sim = Sim::apart(seed, servers);
     let layout = Some(lay_out(&mut sim, &mut rng, servers, weather));
-    let victim = (weather == Weather::Rehearsal).then(|| Victim::new(servers[0]));
     let workload = Workload::new(rng.fork());
     let trims = weather != Weather::Fair && rng.bool();
+    let victim = (weather == Weather::Rehearsal).then(|| Victim::new(servers[0], &mut rng, trims));
     let mut scenario = Scenario { sim, workload, rng, servers, trims, victim, layout };
     // `None` means no sabotage: no server is given a deliberate bug.
     scenario.set_up(None);

@@ -3,8 +3,9 @@
 //!
 //! - `federation` runs servers that all have links to each other.
 //! - `mesh` runs servers of which most reach each other only through other servers, or by files.
+//! - `rehearsal` adds losses of data to either of those, and an operator who follows all advice.
 //! - `cluster` runs one server on several machines, with two peers.
-//! - `workload` generates the writes for all three.
+//! - `workload` generates the writes for all of them.
 //! - `storage` runs one storage by itself, against a model.
 //!
 //! A seed must replay exactly, so all choices come from seeded generators. Changing the order of
@@ -14,6 +15,7 @@
 mod cluster;
 mod federation;
 mod mesh;
+mod rehearsal;
 mod storage;
 mod workload;
 

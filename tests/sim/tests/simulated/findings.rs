@@ -3,23 +3,18 @@
 //! that its findings name, with their arguments. The findings must then go away, and the data must
 //! arrive.
 
-use tidepost_replicator::findings::{self, Cause, Finding, Remedy, Severity};
+use tidepost_replicator::findings::{Cause, Finding, Remedy, Severity};
 use tidepost_replicator::protocol::Input;
-use tidepost_replicator::{Amendment, Queue};
 use tidepost_sim::{PathState, Sim, append_only};
 
 use crate::{SECOND, numbered, one_by_one, pair, parted, trio};
 
 const STREAM: &str = "a@north";
 
-fn findings_at(sim: &Sim, server: &str) -> Vec<Finding> {
-    findings::of_server(&sim.status(server), sim.core(server).settings(), true)
-}
-
 /// The server's one finding whose cause is the wanted one.
 #[track_caller]
 fn finding(sim: &Sim, server: &str, is_wanted: impl Fn(&Cause) -> bool) -> Finding {
-    let all = findings_at(sim, server);
+    let all = sim.findings(server);
     let wanted: Vec<_> = all.iter().filter(|finding| is_wanted(&finding.cause)).collect();
     assert_eq!(wanted.len(), 1, "{server} has {all:#?}");
     wanted[0].clone()
@@ -28,42 +23,9 @@ fn finding(sim: &Sim, server: &str, is_wanted: impl Fn(&Cause) -> bool) -> Findi
 /// Carries out each remedy in turn, and then lets a little time pass. Nothing else is healed.
 fn follow<'a>(sim: &mut Sim, server: &str, remedies: impl IntoIterator<Item = &'a Remedy>) {
     for remedy in remedies {
-        carry_out(sim, server, remedy);
+        sim.follow(server, remedy);
     }
     sim.run_for(SECOND);
-}
-
-fn carry_out(sim: &mut Sim, server: &str, remedy: &Remedy) {
-    match remedy {
-        // These only show something to the operator.
-        Remedy::Verify | Remedy::ListDeadLetters => {}
-        Remedy::ShowDelta { id } => assert!(sim.queued(server).iter().any(|delta| delta.id == *id)),
-        Remedy::Resume => sim.input(server, Input::Pause(false)),
-        Remedy::FinishRecovery => sim.input(server, Input::FinishRecovery),
-        Remedy::ReleasePeer { peer } => sim.hold(server, peer.as_str(), false),
-        Remedy::CheckPeer { peer } => sim.path(server, peer.as_str()).state = PathState::Open,
-        Remedy::RetryPeer { peer } => sim.input(server, Input::Retry(Some(peer.clone()))),
-        Remedy::RestoreLinks { peers } => {
-            for peer in peers {
-                sim.start(peer.as_str());
-            }
-            sim.run_until_linked();
-        }
-        Remedy::RequeueDeadLetters { host } => {
-            let queued = sim.queued(server);
-            let letters =
-                queued.iter().filter(|delta| delta.queue == Queue::Dead && delta.peer == *host);
-            let ids: Vec<_> = letters.map(|letter| letter.id).collect();
-            sim.amend(server, Amendment::Requeue { force: false }, &ids);
-        }
-        Remedy::RepairFromHost { stream } => {
-            sim.repair(server, &stream.to_string(), Some(stream.host.as_str())).unwrap();
-        }
-        Remedy::RepairHostFrom { stream, follower } => {
-            sim.repair(stream.host.as_str(), &stream.to_string(), Some(follower.as_str())).unwrap();
-        }
-        other => panic!("no test here expects the remedy {other:?}"),
-    }
 }
 
 /// Follows all the advice in the server's one finding with the wanted cause.
@@ -75,7 +37,7 @@ fn follow_advice(sim: &mut Sim, server: &str, is_wanted: impl Fn(&Cause) -> bool
 
 #[track_caller]
 fn assert_no_findings(sim: &Sim, server: &str) {
-    let found = findings_at(sim, server);
+    let found = sim.findings(server);
     assert!(found.is_empty(), "{server} still has {found:#?}");
 }
 
@@ -139,7 +101,8 @@ fn a_recovery_that_awaits_a_stopped_peer_ends_by_either_remedy() {
         sim.run_for(60 * SECOND);
         let found = finding(&sim, "north", |cause| matches!(cause, Cause::Recovering { .. }));
         follow(&mut sim, "north", [&found.remedies[chosen]]);
-        let left = findings_at(&sim, "north");
+        sim.run_for(60 * SECOND);
+        let left = sim.findings("north");
         assert!(
             !left.iter().any(|each| matches!(each.cause, Cause::Recovering { .. })),
             "{left:#?}"
