@@ -211,3 +211,16 @@ fn a_repair_that_waits_for_a_bundle_is_run_again_over_a_link_that_has_come_up() 
     assert_eq!(sim.committed("south", STREAM), [numbered(0..10), numbered(100..102)].concat());
     assert!(sim.peer_status("south", "north").repairs.is_empty());
 }
+
+#[test]
+fn a_follower_behind_a_relay_does_not_lag_by_a_last_record_whose_loss_has_been_accepted() {
+    let mut sim = Way::Relay.set_up(1);
+    Way::Relay.part(&mut sim);
+    one_by_one(&mut sim, "north", STREAM, ["damaged".into()]);
+    sim.run_for(SECOND);
+    sim.damage("north", "damaged");
+    Way::Relay.exchange(&mut sim);
+    sim.repair("north", STREAM, None).unwrap();
+    Way::Relay.exchange(&mut sim);
+    assert_eq!(sim.peer_status("north", "south").follower_lag.deltas, 0);
+}

@@ -311,6 +311,8 @@ impl Endpoint {
         self.repairs.forget_failure(tables, &self.name, stream);
         self.damage = None;
         self.needs_review = true;
+        // What the endpoint lacks may have been given up.
+        self.lag_due = Some(Duration::ZERO);
         // The history here may now pass through a copy that had diverged.
         self.unchecked_pages.insert(StreamId::of(&stream.name).page());
     }
