@@ -66,7 +66,8 @@ impl Balances {
                 value["change"].as_i64().unwrap_or(i64::MIN),
             )
         }));
-        self.movements.insert(stored.after.hash, movements);
+        // A run that comes back may have lost its records by then.
+        self.movements.entry(stored.after.hash).or_insert(movements);
         self.streams.insert(stored.stream.clone());
     }
 

@@ -224,3 +224,24 @@ fn a_follower_behind_a_relay_does_not_lag_by_a_last_record_whose_loss_has_been_a
     Way::Relay.exchange(&mut sim);
     assert_eq!(sim.peer_status("north", "south").follower_lag.deltas, 0);
 }
+
+#[test]
+fn a_relays_old_copy_of_an_abandoned_branch_does_not_undo_a_followers_repair() {
+    let way = Way::Relay;
+    let mut sim = way.set_up(1);
+    let copy = sim.snapshot("north");
+    sim.configure_peer("relay", "north", |peer| peer.follow = patterns(&["*"]));
+    one_by_one(&mut sim, "north", STREAM, numbered(0..5));
+    way.exchange(&mut sim);
+    sim.configure_peer("relay", "north", |peer| peer.follow.clear());
+    way.part(&mut sim);
+    sim.roll_back("north", &copy);
+    sim.start("north");
+    one_by_one(&mut sim, "north", STREAM, numbered(100..102));
+    way.exchange(&mut sim);
+    sim.repair("north", STREAM, None).unwrap();
+    way.exchange(&mut sim);
+    begin(&mut sim, "south", STREAM, "north");
+    way.exchange(&mut sim);
+    assert_goes_on(&mut sim, way, &numbered(100..102));
+}

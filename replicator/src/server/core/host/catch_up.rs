@@ -18,7 +18,7 @@
 use std::collections::BTreeMap;
 
 use tidepost_queues::{BrokenUntil, HostTables, Result, Store};
-use tidepost_wire::{Place, Position, ServerName, StreamMark, StreamName, StreamRef};
+use tidepost_wire::{Pattern, Place, Position, ServerName, StreamMark, StreamName, StreamRef};
 
 use super::rotation::Rotation;
 use super::view::View;
@@ -119,7 +119,9 @@ impl CatchUp {
         let through = marks.last().filter(|_| more).map(|copy| copy.stream.clone());
         let mut copies = BTreeMap::new();
         let mut frames = Vec::new();
-        for copy in marks.into_iter().filter(|copy| view.has(&copy.stream)) {
+        // A copy that is no longer followed is checked too, since a relay passes it on.
+        let is_granted = |copy: &StreamMark| Pattern::any_matches(&view.read, &copy.stream);
+        for copy in marks.into_iter().filter(is_granted) {
             let StreamMark { stream: name, mark, has_diverged: had_diverged } = copy;
             // A mark in history that is gone from here cannot be checked. The copy then goes on
             // after a gap, unless it was found to have diverged earlier.
