@@ -315,7 +315,8 @@ impl Scenario {
                 };
                 let any =
                     any.filter(|any| self.layout.is_none() || any.stream.host.as_str() == host);
-                let submission = any.unwrap_or_else(|| self.workload.long_append(host));
+                let submission =
+                    any.unwrap_or_else(|| self.workload.long_append(&format!("a@{host}")));
                 self.sim.submit_all(origin, [submission]);
                 self.sim.run_for(Duration::from_millis(self.rng.u64(..100)));
             }

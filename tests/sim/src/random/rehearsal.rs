@@ -80,7 +80,7 @@ impl Scenario {
                 self.excuse_damage();
             }
             7 if troubles.lost_peers => self.go_without_a_peer(),
-            8..11 if troubles.small_disk => self.write_much(),
+            8..13 if troubles.small_disk => self.write_much(),
             _ => self.take_advice(),
         }
     }
@@ -118,7 +118,10 @@ impl Scenario {
         if troubles.small_disk {
             let mut rule = RetentionRule::new("*".parse().unwrap());
             rule.max_bytes = Some(40_000);
-            self.sim.configure(victim, |settings| settings.retention = vec![rule]);
+            self.sim.configure(victim, |settings| {
+                settings.retention = vec![rule];
+                settings.untrimmed_bytes = 100_000;
+            });
             self.sim.fill_disk(victim, Some(SMALL_DISK));
         }
         self.excuse_damage();
@@ -136,12 +139,12 @@ impl Scenario {
     fn write_much(&mut self) {
         let victim = self.victim().name;
         let origin = self.pick(self.servers);
-        if self.sim.is_running(origin) {
-            let appends: Vec<_> = (0..8).map(|_| self.workload.long_append(victim)).collect();
-            for append in appends {
-                if self.sim.is_running(origin) {
-                    self.sim.submit_all(origin, [append]);
-                }
+        for _ in 0..6 {
+            if self.sim.is_running(origin) {
+                // No other move deletes this stream.
+                let append = self.workload.long_append(&format!("bulk@{victim}"));
+                self.sim.submit_all(origin, [append]);
+                self.sim.run_for(Duration::from_millis(self.rng.u64(..100)));
             }
         }
     }

@@ -51,14 +51,11 @@ impl Workload {
         submission
     }
 
-    /// An append to a stream that `host` orders. It is long, and yet too short to be stored in a
+    /// An append that is long, and yet too short to be stored in a
     /// segment, one of the append-only files for large payloads.
-    pub(super) fn long_append(&mut self, host: &str) -> Submission {
+    pub(super) fn long_append(&mut self, stream: &str) -> Submission {
         self.written += 1;
-        append(
-            &format!("a@{host}"),
-            &format!("{}.{}", self.written, noise(self.written as u64, 30_000)),
-        )
+        append(stream, &format!("{}.{}", self.written, noise(self.written as u64, 30_000)))
     }
 
     /// A write to a ledger: mostly movements, and sometimes one that the rules reject or panic on.
