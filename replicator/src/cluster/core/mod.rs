@@ -31,7 +31,7 @@ pub use self::base::{
 use self::base::{DiskState, Effects, Env, RoleLogClient};
 pub use self::bootstrap::{ForcedRole, forced_role, founding_role};
 use self::coordinator::Coordinator;
-use self::scrub::Scrub;
+use self::scrub::{Others, Scrub};
 pub use self::standby::Candidacy;
 use self::standby::Standby;
 use crate::api::{ClusterStatus, MemberSettings, MemberState, MemberStatus};
@@ -127,14 +127,17 @@ impl Member {
         match phase {
             Phase::Standby(standby) => {
                 standby.work(env, disk, log, out);
-                scrub.work(env, disk, out, standby.connection().as_slice(), None);
+                let all = Vec::from_iter(standby.connection());
+                let aligned = if standby.is_aligned() { all.clone() } else { Vec::new() };
+                scrub.work(env, disk, out, &Others { all, aligned }, None);
             }
             Phase::Coordinator(coordinator) => {
-                let others = coordinator.connections();
-                if let Some(checked_from) = scrub.checked_from(&others) {
+                let all = coordinator.connections();
+                if let Some(checked_from) = scrub.checked_from(&all) {
                     coordinator.store_checked(out, checked_from);
                 }
                 coordinator.work(env, disk, log, out);
+                let others = Others { all, aligned: coordinator.aligned_connections() };
                 scrub.work(env, disk, out, &others, coordinator.awaits_check_since());
             }
         }

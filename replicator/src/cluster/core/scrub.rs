@@ -5,7 +5,9 @@
 //! A member asks those that it has a connection with, which are the standbys at the leader (the
 //! coordinator) and the coordinator at a standby. A coordinator that is asked for a payload which
 //! is damaged there too finds that out, and asks the others. So a sound copy at any member reaches
-//! all. A copy is taken only if it matches the payload's checksum.
+//! all. A copy is taken only if it matches the payload's checksum, and that checksum must be from
+//! this store's history. A member that has diverged has other payloads at the same addresses, and
+//! mending by its checksums would overwrite sound ones.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -33,6 +35,13 @@ const RETRY_AFTER: Duration = Duration::from_secs(10);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 /// The most damaged payloads that are remembered. Each mending leads to a pass that finds more.
 const MOST_DAMAGED: usize = 1024;
+
+/// The connections to other members.
+pub(super) struct Others {
+    pub(super) all: Vec<ConnectionId>,
+    /// Those to members whose journals have been found to agree with this one's.
+    pub(super) aligned: Vec<ConnectionId>,
+}
 
 /// A payload that is damaged here.
 struct Damage {
@@ -189,7 +198,8 @@ impl Scrub {
                 self.damaged.iter_mut().for_each(|damage| damage.lacking.clear());
                 self.note_damage(out, damaged);
             }
-            CheckResult::Fetched(to, extent, bytes) => {
+            CheckResult::Fetched { to, extent, bytes, damaged } => {
+                self.note_damage(out, damaged);
                 out.send(to, MemberFrame::Payload { extent: encode(&extent), bytes });
             }
             CheckResult::Mended(extent) => {
@@ -214,11 +224,11 @@ impl Scrub {
         env: Env<'_>,
         disk: &mut DiskState,
         out: &mut Effects,
-        others: &[ConnectionId],
+        others: &Others,
         awaited_since: Option<Duration>,
     ) {
         let now = env.now;
-        self.wanted.retain(|connection, _| others.contains(connection));
+        self.wanted.retain(|connection, _| others.all.contains(connection));
         if disk.applied().is_none() {
             for (to, extent) in std::mem::take(&mut self.wanted) {
                 out.send(to, MemberFrame::Payload { extent: encode(&extent), bytes: None });
@@ -229,8 +239,8 @@ impl Scrub {
         if disk.is_checking() {
             return;
         }
-        self.ask(now, out, others);
-        if let Some(job) = self.next_job(env, awaited_since) {
+        self.ask(now, out, &others.all);
+        if let Some(job) = self.next_job(env, &others.aligned, awaited_since) {
             self.job_began_at = now;
             disk.start_check(out, job);
         }
@@ -253,10 +263,15 @@ impl Scrub {
         }
     }
 
-    fn next_job(&mut self, env: Env<'_>, awaited_since: Option<Duration>) -> Option<CheckJob> {
+    fn next_job(
+        &mut self,
+        env: Env<'_>,
+        aligned: &[ConnectionId],
+        awaited_since: Option<Duration>,
+    ) -> Option<CheckJob> {
         let now = env.now;
-        if let Some((connection, extent)) = self.wanted.pop_first() {
-            return Some(CheckJob::Fetch(connection, extent));
+        if let Some((to, extent)) = self.wanted.pop_first() {
+            return Some(CheckJob::Fetch { to, extent, shares_history: aligned.contains(&to) });
         }
         if let Some(request) = &mut self.request
             && let Some(copy) = request.copy.take()

@@ -371,6 +371,61 @@ fn every_member_finds_its_own_damage_and_one_sound_standby_mends_them_all() {
     assert_holds(sim, 0..1);
 }
 
+/// Forces m3 to take over without a record that m1 and m2 have, and has it store `record` at the
+/// same address. Returns some bytes of the lost record, with m1 and m2 stopped.
+fn diverge_at_the_same_address(record: &str) -> (Sim, Vec<u8>) {
+    let mut sim = cluster_with(&MEMBERS, |member| member.scrub_every = 60 * SECOND);
+    let then = sim.snapshot("m1");
+    ["m3", "south"].into_iter().for_each(|server| sim.kill(server));
+    let (submission, lost) = incompressible("old@north");
+    sim.submit_all("m1", [submission]);
+    sim.run_for(LEASE);
+    ["m1", "m2"].into_iter().for_each(|member| sim.power_cut(member));
+    ["m3", "south"].into_iter().for_each(|server| sim.start(server));
+    sim.run_for(2 * LEASE);
+    assert!(sim.recover_by_force("m3", &then));
+    sim.next_coordinator("m1");
+    sim.append("m3", "new@north", [record]);
+    sim.run_for(LEASE);
+    (sim, lost)
+}
+
+fn damage_reports(sim: &Sim, member: &str) -> usize {
+    count(sim, member, |event| matches!(event, Event::Cluster(ClusterEvent::Damaged(_))))
+}
+
+#[test]
+fn a_payload_of_another_history_is_never_mended_into_the_coordinators_store() {
+    // This record is longer than the lost one, so m3 has other bytes at all addresses of that.
+    let (mut sim, lost) = diverge_at_the_same_address(&noise(1, 100_000));
+    assert!(sim.rot_payload("m1", &lost));
+    isolate(&mut sim, "m1", &["m3"]);
+    sim.start("m1");
+    sim.run_until("m1's scrub", |sim| damage_reports(sim, "m1") > 0);
+    sim.path("m1", "m3").state = PathState::Open;
+    sim.run_for(2 * LEASE);
+    // m1 now has m3's history, and could undo the harm.
+    sim.kill("m1");
+    sim.start("m2");
+    sim.run_for(2 * LEASE);
+    assert!(!sim.has_payload_with("m3", &lost));
+    assert_eq!(damage_reports(&sim, "m3"), 0);
+    assert_holds(sim, 0..1);
+}
+
+#[test]
+fn a_diverged_standby_that_is_asked_for_a_payload_does_not_take_its_own_for_damaged() {
+    // This record is shorter than the lost one, so m1 has other bytes at all of its addresses.
+    let record = noise(1, 30_000);
+    let (mut sim, _) = diverge_at_the_same_address(&record);
+    assert!(sim.rot_payload("m3", &record.as_bytes()[20_000..][..16]));
+    sim.start("m3");
+    sim.run_until("m3's scrub", |sim| damage_reports(sim, "m3") > 0);
+    sim.start("m1");
+    sim.run_until("the snapshot", |sim| rebuilds(sim, "m1") > 0);
+    assert_eq!(damage_reports(&sim, "m1"), 0);
+}
+
 #[test]
 fn a_coordinator_carries_on_without_the_role_log_for_as_long_as_its_members_answer() {
     let mut sim = cluster();

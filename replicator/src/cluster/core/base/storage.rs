@@ -67,8 +67,14 @@ pub enum CheckJob {
     Recheck,
     /// Reads those, and also these.
     Retry(Vec<Extent>),
-    /// Reads a payload for the member on this connection.
-    Fetch(ConnectionId, Extent),
+    /// Reads a payload for the member on the connection `to`.
+    Fetch {
+        to: ConnectionId,
+        extent: Extent,
+        /// Whether that member is known to have this store's history. Another history has other
+        /// bytes at the same addresses, so its checksums show no damage here.
+        shares_history: bool,
+    },
     /// Replaces a payload with the copy that came on this connection.
     Mend(ConnectionId, Extent, Bytes),
 }
@@ -81,8 +87,14 @@ pub enum CheckResult {
     Rechecked(Vec<Extent>),
     /// The payloads that a retry has found damaged.
     Retried(Vec<Extent>),
-    /// The payload's bytes, if they are sound here.
-    Fetched(ConnectionId, Extent, Option<Bytes>),
+    Fetched {
+        to: ConnectionId,
+        extent: Extent,
+        /// The payload's bytes, if they are sound here.
+        bytes: Option<Bytes>,
+        /// The payloads of this store that were found damaged meanwhile.
+        damaged: Vec<Extent>,
+    },
     Mended(Extent),
     /// The copy that came on this connection does not match its checksum.
     BadCopy(ConnectionId, Extent),
@@ -189,8 +201,12 @@ impl MemberStorage {
             CheckJob::Scan(cursor) => payloads.scan(cursor).map(CheckResult::Scanned),
             CheckJob::Recheck => payloads.recheck(Vec::new()).map(CheckResult::Rechecked),
             CheckJob::Retry(extents) => payloads.recheck(extents).map(CheckResult::Retried),
-            CheckJob::Fetch(to, extent) => {
-                Ok(CheckResult::Fetched(to, extent, payloads.read(&extent)))
+            CheckJob::Fetch { to, extent, shares_history } => {
+                let bytes = payloads.read(&extent);
+                // A failed read is noted as a suspect, which no later recheck may take for ours.
+                let mut damaged = payloads.recheck(Vec::new()).unwrap_or_default();
+                damaged.retain(|each| shares_history || *each != extent);
+                Ok(CheckResult::Fetched { to, extent, bytes, damaged })
             }
             CheckJob::Mend(from, extent, copy) => payloads.mend(&extent, &copy).map(|is_sound| {
                 if is_sound {
@@ -224,7 +240,11 @@ impl MemberStorage {
                 self.journal.install(chunk)?;
                 return Ok(JobResult::Installed);
             }
-            StoreJob::Erase { disk, .. } => self.journal.erase(disk)?,
+            StoreJob::Erase { disk, .. } => {
+                self.journal.erase(disk)?;
+                // This drops the suspects, whose addresses the snapshot may fill with other bytes.
+                self.payloads.recheck(Vec::new())?;
+            }
             StoreJob::FinishSnapshot { disk, log_id } => {
                 self.journal.finish_snapshot(disk, log_id)?
             }

@@ -239,10 +239,15 @@ impl StandbyLink {
         self.progress
     }
 
+    /// Whether the standby is connected, and its journal has been found to agree with this one.
+    pub(super) fn is_taking_entries(&self) -> bool {
+        matches!(self.stage(), Some(Stage::Entries(_)))
+    }
+
     /// The standby's progress, if it is taking entries and has not failed.
     pub(super) fn live_progress(&self, now: Duration) -> Option<Progress> {
-        let is_taking_entries = matches!(self.stage(), Some(Stage::Entries(_)));
-        self.progress.filter(|progress| is_taking_entries && !self.has_failed(now, progress.disk))
+        self.progress
+            .filter(|progress| self.is_taking_entries() && !self.has_failed(now, progress.disk))
     }
 
     /// Whether no acks can be expected soon from this disk of the standby.

@@ -123,6 +123,12 @@ impl Coordinator {
         self.links.iter().filter_map(|(_, link)| link.connection()).collect()
     }
 
+    /// The open connections to the standbys whose journals agree with this one.
+    pub(super) fn aligned_connections(&self) -> Vec<ConnectionId> {
+        let aligned = self.links.iter().filter(|(_, link)| link.is_taking_entries());
+        aligned.filter_map(|(_, link)| link.connection()).collect()
+    }
+
     /// The latest time since which a snapshot waits for a check of the store.
     pub(super) fn awaits_check_since(&self) -> Option<Duration> {
         self.links.iter().filter_map(|(_, link)| link.awaits_check_since()).max()

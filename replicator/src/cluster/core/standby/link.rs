@@ -37,6 +37,8 @@ pub(super) struct CoordinatorLink {
     /// Whether the coordinator has been told what this disk holds. No frame is acted on before
     /// that. It is false at the start, and again after a snapshot.
     has_reported_disk: bool,
+    /// Whether the coordinator has shown that this journal agrees with its own.
+    is_aligned: bool,
     /// The frames that wait for the disk. The coordinator's send windows bound their number.
     inbox: VecDeque<MemberFrame>,
     /// The number of the last entry in the journal append that is under way.
@@ -63,6 +65,7 @@ impl CoordinatorLink {
             tenure,
             heard_at: now,
             has_reported_disk: false,
+            is_aligned: false,
             inbox: VecDeque::new(),
             syncing: None,
             synced: 0,
@@ -96,9 +99,15 @@ impl CoordinatorLink {
         self.heard_at = now;
     }
 
-    /// Makes later acks echo this heartbeat, which shows that the standby still followed then.
-    pub(super) fn echo_clock(&mut self, clock_us: u64) {
+    pub(super) fn is_aligned(&self) -> bool {
+        self.is_aligned
+    }
+
+    /// Makes later acks echo this heartbeat, which shows that the standby still followed then. A
+    /// coordinator calls entries `cleared` only if it shares them with the standby.
+    pub(super) fn take_heartbeat(&mut self, clock_us: u64, cleared: u64) {
         self.clock_us = Some(clock_us);
+        self.is_aligned |= cleared > 0;
     }
 
     /// Queues a frame for [`Self::work`].

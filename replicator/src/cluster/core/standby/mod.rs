@@ -125,6 +125,11 @@ impl Standby {
         self.receiver.connection()
     }
 
+    /// Whether the connected coordinator has shown that this journal agrees with its own.
+    pub(super) fn is_aligned(&self) -> bool {
+        self.receiver.is_aligned()
+    }
+
     /// The next time at which a timer gives the standby work.
     pub(super) fn due(
         &self,

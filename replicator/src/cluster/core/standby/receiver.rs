@@ -64,6 +64,11 @@ impl EntryReceiver {
         self.link.as_ref().map(CoordinatorLink::connection)
     }
 
+    /// Whether the connected coordinator has shown that this journal agrees with its own.
+    pub(super) fn is_aligned(&self) -> bool {
+        self.link.as_ref().is_some_and(CoordinatorLink::is_aligned)
+    }
+
     /// The tenure that is followed on this connection, if it is the link.
     pub(super) fn tenure_on(&mut self, connection: ConnectionId) -> Option<Tenure> {
         self.link_on(connection).map(|link| link.tenure())
@@ -118,7 +123,7 @@ impl EntryReceiver {
                     // A coordinator reports as cleared only entries that this standby has synced.
                     // The bound only guards against a faulty coordinator.
                     disk.clear_through(committed.min(disk.head().number));
-                    link.echo_clock(clock_us);
+                    link.take_heartbeat(clock_us, committed);
                     self.spare = discardable;
                 }
                 (MemberFrame::NextKey(pem), Some(_)) => out.push(Action::SaveKey(connection, pem)),
