@@ -4,7 +4,7 @@
 //! dials the coordinator with a throwaway key and presents the secret. The coordinator writes the
 //! machine into the roster, and only then sends it the key that all members share and the server's
 //! files (its configuration, key and admin token). An invite admits one machine, and lives only in
-//! memory.
+//! memory. It is void once a member is removed, or the cluster's key changes.
 
 use std::collections::HashMap;
 use std::io;
@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 
 use tidepost_queues::ServerFiles;
 use tidepost_wire::{
-    Hash, MEMBER_PROTOCOLS, MemberFrame, MemberInvite, MemberName, RosterEntry, SecretKey,
+    Hash, MEMBER_PROTOCOLS, MemberFrame, MemberInvite, MemberName, PublicKey, RosterEntry,
+    SecretKey,
 };
 use tokio::io::AsyncWriteExt;
 
@@ -37,6 +38,14 @@ pub(super) type Invites = HashMap<Hash, OpenInvite>;
 pub(super) struct OpenInvite {
     member: MemberName,
     expires_at: Instant,
+    /// The cluster's key when the invite was made. The invite must not give out a later one.
+    key: PublicKey,
+}
+
+impl OpenInvite {
+    fn is_valid(&self, now: Instant, active_key: &PublicKey) -> bool {
+        self.expires_at > now && self.key == *active_key
+    }
 }
 
 /// What a new member is given.
@@ -57,8 +66,9 @@ impl Cluster {
         let secret = random()?;
         let now = Instant::now();
         shared.instance()?.with_member(|own| own.may_admit(&member)).map_err(Error::Declined)?;
+        let key = shared.keys.active().0.public();
         let mut invites = lock(&shared.invites);
-        invites.retain(|_, invite| invite.expires_at > now && invite.member != member);
+        invites.retain(|_, invite| invite.is_valid(now, &key) && invite.member != member);
         if invites.len() >= MAX_INVITES {
             let why = format!(
                 "{MAX_INVITES} invites are open; use one, or wait an hour for them to expire"
@@ -67,10 +77,10 @@ impl Cluster {
         }
         invites.insert(
             Hash::of(&secret),
-            OpenInvite { member: member.clone(), expires_at: now + VALID_FOR },
+            OpenInvite { member: member.clone(), expires_at: now + VALID_FOR, key },
         );
         let address = lock(&shared.settings).entry.address.clone();
-        Ok(MemberInvite { address, key: shared.keys.active().0.public(), member, secret })
+        Ok(MemberInvite { address, key, member, secret })
     }
 }
 
@@ -94,11 +104,12 @@ async fn redeem(
     entry: RosterEntry,
 ) -> Result<MemberFrame, Error> {
     let invite = lock(&shared.invites).remove(&id);
+    let key = shared.keys.active().0.public();
     let Some(invite) =
-        invite.filter(|invite| invite.member == member && invite.expires_at > Instant::now())
+        invite.filter(|invite| invite.member == member && invite.is_valid(Instant::now(), &key))
     else {
-        let why = "the invite has been used, has expired, or is from before a restart; \
-                   run `tidepost cluster invite` again";
+        let why = "the invite has been used, has expired, or is from before a restart or a \
+                   removal; run `tidepost cluster invite` again";
         return Err(Error::Declined(why.into()));
     };
     let welcome = admit(shared, member, entry).await;

@@ -166,9 +166,10 @@ impl Cluster {
     /// can do this.
     ///
     /// The cluster's key changes once every other member has received a new one. If all are
-    /// connected, this waits for that.
+    /// connected, this waits for that. Open invites become void.
     pub async fn remove(&self, member: MemberName) -> Result<(), Error> {
         self.shared().instance()?.request(Request::Remove(member)).await?;
+        lock(&self.shared().invites).clear();
         let is_changing = |status: ClusterStatus| {
             let is_down = |member: &MemberStatus| member.link == Some(MemberLink::Down);
             status.new_key_waits_for.is_some() && !status.members.iter().any(is_down)

@@ -8,8 +8,9 @@ use reqwest::Method;
 use rustix::process::Signal;
 use serde_json::json;
 use tidepost_tests::process::{Server, wait_until};
+use tidepost_wire::MemberInvite;
 
-use super::{Cluster, LONG, NAMES, NOTES, SHORT, Witness, view};
+use super::{Cluster, LONG, NAMES, NOTES, SHORT, Witness, vacant, view};
 use crate::{assert_agree, init};
 
 fn file(member: &Server, name: &str) -> String {
@@ -196,6 +197,29 @@ fn a_removal_changes_the_key_once_every_member_has_it_and_the_old_one_is_then_re
     let listen = format!("cluster.listen={}", address_of(&cluster[3], "b"));
     cluster[1].start(&[&listen]);
     cluster[3].wait_for_finding("warning", &["the member b", "is no member of this cluster"]);
+}
+
+#[test]
+fn a_removal_voids_the_open_invites_and_so_does_the_change_of_the_key() {
+    let witness = Witness::start();
+    let mut cluster = Cluster::of(3, &witness.roles, LONG);
+    cluster[2].stop();
+    cluster.wait_for_in_sync(&["a", "b"]);
+    let before = cluster[0].ok(&["cluster", "invite", "c"]);
+    cluster[1].stop();
+    cluster[0].ok(&["cluster", "remove", "c"]);
+    witness.roles.join(&vacant("c"), &before, &[]).expect(3, "removal");
+
+    // The new key waits for b.
+    let invite = |cluster: &Cluster, name| -> MemberInvite {
+        cluster[0].ok(&["cluster", "invite", name]).trim().parse().unwrap()
+    };
+    let mut between = invite(&cluster, "d");
+    cluster[1].start(&[]);
+    cluster[0].wait_for_log("the cluster's key has changed");
+    // The new key's public half is no secret, so the joiner's own check of it proves nothing.
+    between.key = invite(&cluster, "e").key;
+    witness.roles.join(&vacant("d"), &between.to_string(), &[]).expect(3, "removal");
 }
 
 /// The address at which the roster lists a member.
