@@ -1,9 +1,10 @@
 //! A real etcd of three members on loopback, for the tests that keep a cluster's lease in etcd. The
 //! program is found on `PATH`, and its data lies in a temporary directory. The members are killed
-//! when the [`Etcd`] is dropped.
+//! when the [`Etcd`] is dropped. Snapshots need etcd's own tools on `PATH` too.
 
 use std::fs::{self, File};
 use std::net::{SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -26,6 +27,10 @@ pub struct Etcd {
     members: Vec<Child>,
     /// Where each member listens for clients.
     addresses: Vec<SocketAddr>,
+    /// Where each member listens for the others.
+    peers: Vec<SocketAddr>,
+    /// The flags that all members get.
+    flags: Vec<String>,
     scratch: TempDir,
     /// The test's own client, which has a certificate if etcd uses TLS.
     http: Client,
@@ -78,43 +83,104 @@ impl Etcd {
         let mut etcd = Self {
             members: Vec::new(),
             addresses: clients.into(),
+            peers: peers.into(),
+            // The least cost of hashing a password keeps logins quick on a busy machine.
+            flags: vec!["--bcrypt-cost=4".into()],
             scratch: TempDir::new().unwrap(),
             http: client(tls),
             scheme: if tls.is_some() { "https" } else { "http" },
             has_users: false,
         };
-        let dir = etcd.scratch.path().to_owned();
-        let all: Vec<_> =
-            peers.iter().enumerate().map(|(n, peer)| format!("m{n}=http://{peer}")).collect();
-        let mut shared = vec![format!("--initial-cluster={}", all.join(","))];
-        // The least cost of hashing a password keeps logins quick on a busy machine.
-        shared.push("--bcrypt-cost=4".into());
         if let Some(Tls { authority, checks_clients }) = tls {
             let (certificate, key) = authority.certify(None);
             let mut files = vec![("cert-file", certificate), ("key-file", key)];
             if checks_clients {
                 files.push(("trusted-ca-file", authority.pem()));
-                shared.push("--client-cert-auth".into());
+                etcd.flags.push("--client-cert-auth".into());
             }
             for (flag, pem) in files {
-                fs::write(dir.join(flag), pem).unwrap();
-                shared.push(format!("--{flag}={flag}"));
+                fs::write(etcd.scratch.path().join(flag), pem).unwrap();
+                etcd.flags.push(format!("--{flag}={flag}"));
             }
         }
-        for (n, (client, peer)) in clients.iter().zip(peers).enumerate() {
-            let client = format!("{}://{client}", etcd.scheme);
-            let peer = format!("http://{peer}");
-            let mut command = Command::new("etcd");
-            command.current_dir(&dir).args(&shared).arg(format!("--name=m{n}"));
-            command.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
-            command.args(["--listen-peer-urls", &peer, "--initial-advertise-peer-urls", &peer]);
-            command
-                .stdin(Stdio::null())
-                .stdout(Stdio::null())
-                .stderr(File::create(dir.join(format!("{n}.log"))).unwrap());
-            etcd.members.push(command.spawn().expect("etcd is on PATH; .ci/etcd installs it"));
-        }
+        etcd.spawn_members();
         etcd
+    }
+
+    /// The flags that give a member its place, which a restore takes too.
+    fn identity(&self, member: usize) -> [String; 4] {
+        let all: Vec<_> =
+            self.peers.iter().enumerate().map(|(n, peer)| format!("m{n}=http://{peer}")).collect();
+        [
+            format!("--name=m{member}"),
+            format!("--data-dir=m{member}"),
+            format!("--initial-cluster={}", all.join(",")),
+            format!("--initial-advertise-peer-urls=http://{}", self.peers[member]),
+        ]
+    }
+
+    /// A command that runs in the directory with the members' files.
+    fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(self.scratch.path()).stdin(Stdio::null());
+        command
+    }
+
+    fn spawn_members(&mut self) {
+        for n in 0..MEMBERS {
+            let client = format!("{}://{}", self.scheme, self.addresses[n]);
+            let mut command = self.command("etcd");
+            command.args(&self.flags).args(self.identity(n));
+            command.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
+            command.arg(format!("--listen-peer-urls=http://{}", self.peers[n]));
+            let log = File::create(self.scratch.path().join(format!("{n}.log"))).unwrap();
+            command.stdout(Stdio::null()).stderr(log);
+            self.members.push(command.spawn().expect("etcd is on PATH; .ci/etcd installs it"));
+        }
+    }
+
+    fn kill_members(&mut self) {
+        for mut member in self.members.drain(..) {
+            let _ = member.kill().and_then(|()| member.wait());
+        }
+    }
+
+    /// Saves a snapshot with `etcdctl`, in place of any earlier one. etcd must have no TLS.
+    pub fn save_snapshot(&self) -> PathBuf {
+        // A read makes the member apply all that has been committed.
+        wait_for_ok(|| self.read_at(0));
+        let path = self.scratch.path().join("snapshot.db");
+        let mut command = self.command("etcdctl");
+        command.arg(format!("--endpoints=http://{}", self.addresses[0]));
+        command.args(self.has_users.then_some("--user=root:root"));
+        run(command.args(["--dial-timeout=60s", "snapshot", "save"]).arg(&path));
+        path
+    }
+
+    /// Kills all members, and starts them at the same addresses with only the snapshot's data.
+    pub fn restore(&mut self, snapshot: &Path) {
+        // etcdutl came with etcd 3.5, and etcdctl cannot restore since 3.6.
+        let has_etcdutl = self.command("etcdutl").arg("version").output().is_ok();
+        let tool = if has_etcdutl { "etcdutl" } else { "etcdctl" };
+        let mut log = String::new();
+        for _ in 0..TRIES {
+            self.kill_members();
+            for n in 0..MEMBERS {
+                fs::remove_dir_all(self.scratch.path().join(format!("m{n}"))).unwrap();
+                let mut command = self.command(tool);
+                run(command.args(["snapshot", "restore"]).arg(snapshot).args(self.identity(n)));
+            }
+            self.spawn_members();
+            if self.becomes_healthy() {
+                return;
+            }
+            log = self.log();
+        }
+        panic!("etcd did not start from its snapshot: {log}");
+    }
+
+    fn read_at(&self, member: usize) -> Result<Value, String> {
+        self.call_member(member, "kv/range", &json!({ "key": "AA==" }))
     }
 
     /// Waits until every member answers a read. Returns false if a member has ended.
@@ -123,8 +189,7 @@ impl Etcd {
             if self.members.iter_mut().any(|member| member.try_wait().unwrap().is_some()) {
                 return Some(false);
             }
-            let read = |member| self.post(member, "kv/range", &json!({ "key": "AA==" }), None);
-            (0..MEMBERS).all(|member| read(member).is_ok()).then_some(true)
+            (0..MEMBERS).all(|member| self.read_at(member).is_ok()).then_some(true)
         })
     }
 
@@ -222,6 +287,12 @@ impl Etcd {
     }
 }
 
+/// Runs one of etcd's tools, which must succeed.
+fn run(command: &mut Command) {
+    let output = command.output().expect("etcd's tools are on PATH; .ci/etcd installs them");
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+}
+
 fn client(tls: Option<Tls>) -> Client {
     let root = tls.map(|tls| Certificate::from_pem(tls.authority.pem().as_bytes()).unwrap());
     let mut client =
@@ -235,8 +306,6 @@ fn client(tls: Option<Tls>) -> Client {
 
 impl Drop for Etcd {
     fn drop(&mut self) {
-        for member in &mut self.members {
-            let _ = member.kill().and_then(|()| member.wait());
-        }
+        self.kill_members();
     }
 }

@@ -168,12 +168,16 @@ fn a_user_logs_in_again_when_its_token_has_ended_and_each_refusal_names_its_reme
 #[test]
 #[ignore = "needs etcd"]
 fn a_tail_does_not_count_in_an_etcd_that_has_given_its_revision_out_again() {
-    // The second etcd stands for the first, after it was restored from a snapshot and written to.
-    let etcds = [Etcd::start(), Etcd::start()];
-    let [before, restored] = etcds.each_ref().map(|etcd| Log::open(&etcd.url("north"), None, None));
-    before.advance(1);
-    let position = restored.advance(2);
-    let (stale, _) = before.read().unwrap();
+    let mut etcd = Etcd::start();
+    let log = Log::open(&etcd.url("north"), None, None);
+    log.advance(1);
+    let snapshot = etcd.save_snapshot();
+    let position = log.advance(1);
+    let (stale, _) = wait_for("a read", || log.read().ok());
+    let revision = etcd.revision();
+
+    etcd.restore(&snapshot);
+    assert_eq!((log.advance(2), etcd.revision()), (position, revision));
     let next = page(position + 1, 1);
-    assert_eq!(wait_for("a conflict", || restored.append(&stale, &next).ok()), None);
+    assert_eq!(wait_for("a conflict", || log.append(&stale, &next).ok()), None);
 }

@@ -1,10 +1,11 @@
 //! Real clusters whose role log, the record of who holds the lease, is in a real etcd. They must
-//! outlast the loss of the coordinator (the leader) and etcd's own upkeep, and work with its users
-//! and client certificates. `.ci/etcd` runs these tests.
+//! outlast the loss of the coordinator (the leader), etcd's own upkeep and its restore from a
+//! snapshot, and work with its users and client certificates. `.ci/etcd` runs these tests.
 
 use tidepost_tests::process::{Authority, Etcd, wait_until};
 
 use super::failover::lose_the_coordinator_in_mid_flow;
+use super::realigning::{diverged_backups, lose_all_in_sync};
 use super::{Cluster, LONG, NOTES, Roles, SHORT, view};
 use crate::init;
 
@@ -74,4 +75,21 @@ fn a_cluster_uses_an_etcd_with_users_and_client_certificates_while_it_elects_and
     cluster.wait_for_in_sync(&["a", "b", "c"]);
     assert_eq!(cluster.read_at(lost), "1\n2\n3\n");
     assert!(view(&cluster[lost])["role_log_error"].is_null());
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn after_etcd_is_restored_from_a_snapshot_the_member_that_was_behind_gives_way() {
+    let mut etcd = Etcd::start();
+    let cluster = Cluster::of(3, &roles_in(&etcd), LONG);
+    let snapshot = etcd.save_snapshot();
+    let mut cluster = lose_all_in_sync(cluster, |_| ());
+    etcd.restore(&snapshot);
+    cluster[2].start(&[]);
+    cluster[2].wait_for_log("has claimed the role");
+    cluster[0].start(&[]);
+    cluster.append("3");
+    cluster.wait_for_in_sync(&["a", "c"]);
+    assert_eq!(cluster.read_at(2), "1\n2\n3\n");
+    assert_eq!(diverged_backups(&cluster[0]), [""; 0]);
 }

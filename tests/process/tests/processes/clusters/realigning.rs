@@ -13,7 +13,7 @@ use tidepost_tests::proxy::Line;
 use super::{Cluster, LONG, NAMES, NOTES, SHORT, Witness, vacant, view};
 use crate::{assert_agree, init};
 
-fn diverged_backups(member: &Server) -> Vec<String> {
+pub(super) fn diverged_backups(member: &Server) -> Vec<String> {
     let paths = fs::read_dir(member.dir().join("data")).unwrap().map(|entry| entry.unwrap().path());
     paths
         .map(|path| path.to_str().unwrap().to_owned())
@@ -95,7 +95,7 @@ fn a_coordinator_that_comes_back_ahead_gives_up_what_nobody_was_told_of() {
 }
 
 /// A cluster that has the record 1 everywhere, and 2 only on a and b. All three are stopped.
-fn lose_all_in_sync(mut cluster: Cluster, before: impl FnOnce(&Cluster)) -> Cluster {
+pub(super) fn lose_all_in_sync(mut cluster: Cluster, before: impl FnOnce(&Cluster)) -> Cluster {
     cluster.append("1");
     cluster.wait_for_in_sync(&NAMES[..3]);
     wait_until("c to apply it", || {
