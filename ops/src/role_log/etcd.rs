@@ -213,6 +213,7 @@ impl Etcd {
         let mut next = self.last_good.load(Ordering::Relaxed);
         let mut copies = FuturesUnordered::new();
         let mut failed_copy_may_have_arrived = false;
+        let trial = self.login.as_ref().map(Login::begin_trial);
         loop {
             let candidate = (next..next + count)
                 .map(|member| member % count)
@@ -226,6 +227,9 @@ impl Etcd {
             match tokio::time::timeout(HEDGE_AFTER, copies.next()).await {
                 Ok(Some((member, Ok(answer)))) => {
                     self.last_good.store(member, Ordering::Relaxed);
+                    if let Some(trial) = trial {
+                        trial.pass();
+                    }
                     let has_other_copies = failed_copy_may_have_arrived || !copies.is_empty();
                     return Ok(Hedged { answer, has_other_copies });
                 }

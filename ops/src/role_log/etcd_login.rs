@@ -3,6 +3,11 @@
 //! A user's name and password are exchanged for a token, which every member of etcd accepts. etcd
 //! ends a token when it has been idle for some minutes, and may when users or roles change. The
 //! request that finds this out logs in again.
+//!
+//! etcd does not always say so. Its default kind of token holds a position in etcd's own log, and a
+//! request waits until the log has reached that. A restore from a snapshot starts the log again, so
+//! a request with an older token may never be answered. A token is therefore also given up when a
+//! request with it gets no answer from any member.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -27,6 +32,26 @@ pub(super) struct Login {
     token: Mutex<Option<String>>,
 }
 
+/// Gives up the token with which a request began when this is dropped, unless the request was
+/// answered. A caller that stops waiting just drops the request.
+pub(super) struct TokenTrial<'a> {
+    login: &'a Login,
+    token: Option<String>,
+}
+
+impl TokenTrial<'_> {
+    /// Keeps the token, since the request has been answered.
+    pub(super) fn pass(mut self) {
+        self.token = None;
+    }
+}
+
+impl Drop for TokenTrial<'_> {
+    fn drop(&mut self) {
+        self.login.slot().take_if(|token| Some(&*token) == self.token.as_ref());
+    }
+}
+
 impl Login {
     pub(super) fn new(user: User) -> Self {
         Self { user, token: Mutex::default() }
@@ -38,6 +63,11 @@ impl Login {
 
     pub(super) fn token(&self) -> Option<String> {
         self.slot().clone()
+    }
+
+    /// Puts the present token on trial for the length of one request.
+    pub(super) fn begin_trial(&self) -> TokenTrial<'_> {
+        TokenTrial { login: self, token: self.token() }
     }
 
     /// The body of a request for a new token.

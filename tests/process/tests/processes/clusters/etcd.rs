@@ -2,6 +2,7 @@
 //! outlast the loss of the coordinator (the leader), etcd's own upkeep and its restore from a
 //! snapshot, and work with its users and client certificates. `.ci/etcd` runs these tests.
 
+use serde_json::json;
 use tidepost_tests::process::{Authority, Etcd, wait_until};
 
 use super::failover::lose_the_coordinator_in_mid_flow;
@@ -92,4 +93,27 @@ fn after_etcd_is_restored_from_a_snapshot_the_member_that_was_behind_gives_way()
     cluster.wait_for_in_sync(&["a", "c"]);
     assert_eq!(cluster.read_at(2), "1\n2\n3\n");
     assert_eq!(diverged_backups(&cluster[0]), [""; 0]);
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn running_members_log_in_again_to_an_etcd_that_is_restored_from_a_snapshot() {
+    let mut etcd = Etcd::start();
+    // A token holds the position in etcd's own log at which it was made, and a restore starts that
+    // log again. These writes put the members' tokens far beyond its new end.
+    for _ in 0..200 {
+        etcd.call("kv/put", json!({ "key": "AQ==" }));
+    }
+    etcd.require_user("tide", "secret", "north");
+    let first = init("north");
+    let password = format!("--roles-password-file={}", first.file("password", "secret"));
+    let roles = Roles { flags: vec!["--roles-user=tide".into(), password], ..roles_in(&etcd) };
+    let mut cluster = Cluster::from(first, 3, &roles, SHORT);
+    cluster.append("1");
+    etcd.restore(&etcd.save_snapshot());
+
+    let lost = cluster.coordinator();
+    cluster[lost].kill();
+    cluster.append("2");
+    assert_eq!(cluster.read_at(cluster.coordinator()), "1\n2\n");
 }
