@@ -6,7 +6,7 @@ use tidepost_replicator::findings::{Cause, Remedy, of_server};
 use tidepost_replicator::protocol::Input;
 use tidepost_replicator::{Event, LinkState, Loss, PeerSettings};
 use tidepost_sim::{PathState, Sim};
-use tidepost_wire::ServerName;
+use tidepost_wire::{Grants, ServerName};
 
 use crate::{SECOND, count, has_finding, numbered, one_by_one, pair, trio};
 
@@ -99,6 +99,37 @@ fn a_rotation_by_the_old_key_does_not_void_the_invite_and_another_new_key_does()
     sim.configure_peer("south", "north", |peer| peer.key = entered);
     sim.lose_site("north");
     assert!(!sim.present(&spare));
+}
+
+#[test]
+fn a_key_that_is_entered_after_a_rotation_by_the_old_key_voids_the_invite() {
+    let mut sim = pair(1);
+    let invite = sim.invite_replacement("south", "north").unwrap();
+    sim.rotate("north");
+    sim.heal_and_settle();
+    sim.lose_site("north");
+    let entered = sim.key("north").public();
+    sim.configure_peer("south", "north", |peer| peer.key = entered);
+    sim.lose_site("north");
+    assert!(!sim.present(&invite));
+}
+
+/// The grants that south's invite says north had given it.
+fn described_grants(sim: &mut Sim) -> Grants {
+    sim.invite_replacement("south", "north").unwrap().replacement.unwrap().terms.grants
+}
+
+#[test]
+fn an_invite_brings_back_no_read_grant_that_the_inviter_has_heard_revoked_through_a_relay() {
+    let mut sim = Sim::line(1, &["north", "relay", "south"]);
+    sim.configure_peer("north", "south", |peer| peer.addresses = vec!["south".into()]);
+    sim.run_for(60 * SECOND);
+    assert_ne!(described_grants(&mut sim).write, [], "the two have had a direct link");
+    sim.cut("north", "south", PathState::Refusing);
+    sim.configure_peer("north", "south", |peer| peer.grants.read.clear());
+    sim.run_for(600 * SECOND);
+    sim.lose_site("north");
+    assert_eq!(described_grants(&mut sim).read, []);
 }
 
 /// south has 0 to 9 of north's stream, of which east wrote some. Only east has 10 to 14.

@@ -147,13 +147,22 @@ fn objection_to(
         (None, Some(_), None) => format!("it has removed {guest} since; ask for a new invite"),
         // A rotation does not void the invite, or whoever has stolen the old key could do so.
         (None, Some(old), Some(present))
-            if ![old, *key].contains(present) && !env.keys.is_superseded(guest, &old) =>
+            if present != key && !has_only_rotated_since(env, guest, &old) =>
         {
             format!("it has been given another key for {guest} since; ask for a new invite")
         }
         _ => return Ok(None),
     };
     Ok(Some(Joining::Refused(why)))
+}
+
+/// Whether each key that `peer` has had here since `old`, if any, came by a rotation. A key that an
+/// operator enters displaces one that has signed for no successor.
+fn has_only_rotated_since(env: &Env, peer: &ServerName, old: &PublicKey) -> bool {
+    let newest_first = env.keys.of(peer);
+    newest_first.iter().position(|key| key == old).is_some_and(|at| {
+        newest_first[1..=at].iter().all(|displaced| env.keys.is_superseded(peer, displaced))
+    })
 }
 
 /// Uses up an invite, records its guest under `key`, and gives the guest's name.

@@ -34,13 +34,16 @@ pub(crate) fn describe_lost_peer(
     let mut others = BTreeSet::from_iter(store.writers_to(lost, limits::INVITE_SERVERS)?);
     others.extend(mesh.partners_of(lost).filter(|other| *other != env.name()).cloned());
 
-    // A peer that has had no direct connection has only said what this server may read.
-    let grants = Grants { read: store.following(lost)?.readable, ..Grants::default() };
-    let assumed = Terms { grants, follow: vec![Pattern::all()], follows_from_now: false };
+    let assumed =
+        Terms { grants: Grants::default(), follow: vec![Pattern::all()], follows_from_now: false };
+    let mut terms = store.terms_of(lost)?.unwrap_or(assumed);
+    // Terms come only on a direct connection. What this server may read also comes through relays
+    // and bundles, and so may have been narrowed since.
+    terms.grants.read = store.following(lost)?.readable;
     Ok(Replacement {
         former_keys: keys.take(limits::FORMER_KEYS).collect(),
         others: others.into_iter().take(limits::INVITE_SERVERS).collect(),
-        terms: store.terms_of(lost)?.unwrap_or(assumed),
+        terms,
     })
 }
 
