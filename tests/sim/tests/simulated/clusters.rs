@@ -371,6 +371,20 @@ fn every_member_finds_its_own_damage_and_one_sound_standby_mends_them_all() {
     assert_holds(sim, 0..1);
 }
 
+#[test]
+fn a_coordinator_is_mended_over_a_link_on_which_the_copy_holds_up_the_acks_for_long() {
+    let mut sim = cluster_with(&MEMBERS[..2], |member| member.scrub_every = 60 * SECOND);
+    let bytes = store_a_record(&mut sim);
+    assert!(sim.rot_payload("m1", &bytes));
+    // The copy needs 10 s of this link.
+    sim.path("m1", "m2").bytes_per_s = 4000;
+    sim.start("m1");
+    sim.run_for(180 * SECOND);
+    assert_eq!(sim.coordinator().as_deref(), Some("m1"));
+    assert!(sim.has_payload_with("m1", &bytes));
+    assert_holds(sim, 0..1);
+}
+
 /// Forces m3 to take over without a record that m1 and m2 have, and has it store `record` at the
 /// same address. Returns some bytes of the lost record, with m1 and m2 stopped.
 fn diverge_at_the_same_address(record: &str) -> (Sim, Vec<u8>) {

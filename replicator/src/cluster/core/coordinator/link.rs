@@ -111,7 +111,7 @@ pub(super) struct StandbyLink {
     /// When the standby counts as failed, unless it syncs more before. It is `None` if it owes no
     /// ack.
     stalled_at: Option<Duration>,
-    /// When the standby last connected or acked.
+    /// When the standby last connected, or any bytes came from it.
     heard_at: Option<Duration>,
     /// When the newest heartbeat that the standby has echoed was sent. The standby had followed no
     /// newer coordinator by then.
@@ -301,6 +301,8 @@ impl StandbyLink {
         out: &mut Effects,
         frames: Vec<MemberFrame>,
     ) {
+        // There may be no whole frame yet. A large payload for mending holds up the acks behind it.
+        self.heard_at = Some(env.now);
         for frame in frames {
             match (frame, self.stage()) {
                 (MemberFrame::SnapshotAt { id, chunks }, Some(Stage::Handshake)) => {
@@ -399,7 +401,6 @@ impl StandbyLink {
 
     /// Takes in an ack. A number that is not beyond the last, or was never sent, is ignored.
     fn acked(&mut self, env: Env<'_>, synced: u64, stored_chunks: u64, clock_us: Option<u64>) {
-        self.heard_at = Some(env.now);
         self.followed_at = self.followed_at.max(clock_us.map(Duration::from_micros));
         let Connection::Up { stage, .. } = &mut self.connection else { return };
         match stage {
