@@ -138,6 +138,8 @@ fn lost_with_east_ahead() -> Sim {
     one_by_one(&mut sim, "east", STREAM, numbered(0..10));
     sim.heal_and_settle();
     sim.cut("north", "south", PathState::Refusing);
+    // A connection that is cut carries bytes for a moment more.
+    sim.run_for(SECOND);
     one_by_one(&mut sim, "north", STREAM, numbered(10..15));
     sim.run_until("east's copy", |sim| sim.version("east", STREAM) == 15);
     sim.lose_site("north");
