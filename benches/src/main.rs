@@ -5,10 +5,10 @@
 //! a missed target is only marked in its table. The program under test is the `tidepost` that was
 //! built beside this one, unless `--program` names another.
 //!
-//! `compare`, `scale`, `cluster`, `history`, `link`, `queues` and `storage` each hold the benchmark
-//! of that name. `link` also takes the samples of `window`, which `plot` draws. `systems` starts and drives
-//! the servers, and `base` has the records and the formatting. `docs/performance.md` gives the
-//! methods and the results.
+//! `compare`, `scale`, `cluster`, `history`, `link`, `queues`, `recovery` and `storage` each hold
+//! the benchmark of that name. `link` also takes the samples of `window`, which `plot` draws.
+//! `systems` starts and drives the servers, and `base` has the records and the formatting.
+//! `docs/performance.md` gives the methods and the results.
 
 mod base;
 mod cluster;
@@ -17,6 +17,7 @@ mod history;
 mod link;
 mod plot;
 mod queues;
+mod recovery;
 mod scale;
 mod storage;
 mod systems;
@@ -54,6 +55,8 @@ enum Benchmark {
     Link,
     /// The time of each queue command with a million deltas queued, and with a tenth of that
     Queues,
+    /// The time and memory to recover a host's history, beside copying it to a new follower
+    Recovery(recovery::Options),
     /// The fsyncs, the bytes written and the space that data costs, beside another build
     Storage(storage::Options),
     /// Plots the window and the ack delay while a link slows down and recovers
@@ -91,6 +94,7 @@ fn run(Cli { benchmark, tiny, program }: Cli) -> Result<(), String> {
         Benchmark::History => history::run(&program, tiny),
         Benchmark::Link => link::run(&program, tiny),
         Benchmark::Queues => queues::run(&program, tiny),
+        Benchmark::Recovery(options) => recovery::run(&program, &options, tiny),
         Benchmark::Storage(options) => storage::run(&program, &options, tiny),
         Benchmark::Window { svg } => plot::draw(&link::slow_down_and_recover(&program), &svg),
     }
