@@ -19,10 +19,11 @@ use super::common::flags::GrantFlags;
 use super::common::prompt::read_invite;
 use super::common::status::fetch_status;
 use super::init;
+use crate::base::home::Home;
 use crate::base::output::{self, plain_line, tell};
 use crate::base::wording::listed;
 use crate::client::{Call, Client};
-use crate::config::{duration_text, parse_address, parse_duration};
+use crate::config::{Config, duration_text, parse_address, parse_duration};
 use crate::schema::{Invitation, Invited, JoinRequest, PeerChanged, PeerEntry};
 
 /// The arguments of `tidepost invite`.
@@ -105,6 +106,9 @@ pub(super) async fn join(client: &mut Client, args: JoinArgs, json: bool) -> Res
             init::complete(home, guest)?;
         }
         show_former_keys(inviter, guest, replacement);
+        if let Some(home) = client.home() {
+            warn_of_what_stays_lost(home, replacement)?;
+        }
         client.open_for(Mode::Offline).await?;
     }
     let request = JoinRequest { invite, no_dial, read, append, write };
@@ -129,6 +133,24 @@ fn show_former_keys(inviter: &ServerName, guest: &ServerName, replacement: &Repl
     for key in &replacement.former_keys {
         tell!("  {key}");
     }
+}
+
+/// Warns of what the lost server had decided about its history, and no peer can give back.
+fn warn_of_what_stays_lost(home: &Home, replacement: &Replacement) -> Result<()> {
+    if Config::load(home, &[])?.node.retention.is_empty() {
+        tell!(
+            "warning: this server has no retention rules, so it takes back all that its peers \
+             hold; if the lost one had any, put them in tidepost.toml before it starts"
+        );
+    }
+    // Peers keep the record of a server's trims encrypted under a secret derived from its key.
+    if !replacement.former_keys.contains(&home.key()?.public()) {
+        tell!(
+            "warning: the key is new, so records that `tidepost trim` had removed come back if a \
+             peer has them; trim them again after the recovery"
+        );
+    }
+    Ok(())
 }
 
 /// Says what the inviter may do here, and what is left to do before the server orders writes.

@@ -191,3 +191,21 @@ fn a_site_made_anew_by_hand_shows_its_failing_link_at_both_ends_until_it_joins()
     assert_agree(&[&north, &south]);
     assert_eq!(north.ok(&["read", STREAM]), numbers(0..10));
 }
+
+#[test]
+fn join_warns_of_the_rules_and_the_trims_that_a_replacement_has_lost() {
+    let cases = [
+        (&[][..], [true, true]),
+        (&["tidepost.toml"], [false, true]),
+        (&["tidepost.toml", "server.key"], [false, false]),
+    ];
+    for (kept, expected) in cases {
+        let (mut north, south, _proxy) = pair();
+        north.edit_config(|text| text + "[[retention.rules]]\nmatch = '*'\nmax_age = '1d'\n");
+        lose(&mut north, kept);
+        let word = south.ok(&["invite", "north", "--replace"]);
+        let said = north.run(&["join", &word, "--no-dial"]).expect(0, "").stderr;
+        let warned = ["no retention rules", "`tidepost trim`"].map(|words| said.contains(words));
+        assert_eq!(warned, expected, "with {kept:?}: {said}");
+    }
+}
