@@ -105,7 +105,7 @@ fn clause(remedy: &Remedy, cause: &Cause) -> Clause {
         )),
         Remedy::JoinAsReplacement { inviters, own_name } => step(format!(
             "run `tidepost invite {own_name} --replace` at {}, and here `tidepost join` what that \
-             prints",
+             prints; that gives a server its old grants, so skip any server that you had removed",
             first_few(inviters)
         )),
         Remedy::AddFormerKeys { keys } => {

@@ -209,3 +209,20 @@ fn join_warns_of_the_rules_and_the_trims_that_a_replacement_has_lost() {
         assert_eq!(warned, expected, "with {kept:?}: {said}");
     }
 }
+
+#[test]
+fn status_does_not_advise_inviting_back_a_peer_that_had_been_removed() {
+    let ([mut north, south, east], _proxies) = trio();
+    east.queue(STREAM, &numbers(0..10));
+    assert_agree(&[&north, &south, &east]);
+    north.ok(&["peer", "remove", "east"]);
+    lose(&mut north, &[]);
+
+    north.ok(&["join", &south.ok(&["invite", "north", "--replace"])]);
+    start_on_free_ports(&mut north);
+    north.wait_for_finding("error", &["waits for east", "skip any server that you had removed"]);
+    wait_until("south's history", || north.status()["recovering"]["awaited"] == json!(["east"]));
+    run(&north, &advised(&north, "tidepost restore --finish"));
+    assert_agree(&[&north, &south]);
+    assert_eq!(north.listed_peer("east"), json!(null));
+}
