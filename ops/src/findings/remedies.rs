@@ -139,7 +139,10 @@ fn clause(remedy: &Remedy, cause: &Cause) -> Clause {
         Remedy::ExchangeBundles { peer } => exchange_bundles(peer, cause),
 
         Remedy::Verify => match cause {
-            Cause::BrokenStream { .. } => step("`tidepost verify` says why"),
+            Cause::BrokenStream { .. } => step(
+                "`tidepost verify` says why; if it is a server's key, `tidepost peer set NAME \
+                 --key KEY` is all that it takes",
+            ),
             Cause::Damage { .. } => step("`tidepost verify` names the damage"),
             _ => step("run `tidepost verify`"),
         },

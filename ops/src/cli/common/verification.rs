@@ -18,9 +18,10 @@ use crate::base::wording::{count, listed};
 use crate::client::Client;
 use crate::schema::{Damage, StreamEntry, VerifyEntry, VerifyPage};
 
-/// The advice for a broken stream, which is one that has two histories.
-const BROKEN_STREAM_ADVICE: &str =
-    "for a broken stream, `tidepost repair STREAM --from PEER` takes that peer's history";
+/// The advice for a broken stream, which has two histories or a writer whose key is wrong here.
+const BROKEN_STREAM_ADVICE: &str = "for a broken stream, `tidepost repair STREAM --from PEER` \
+    takes that peer's history; if the reason is a server's key, run `tidepost peer set NAME --key \
+    KEY` instead";
 
 /// What a check has found.
 #[derive(Default)]

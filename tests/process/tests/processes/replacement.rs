@@ -226,3 +226,23 @@ fn status_does_not_advise_inviting_back_a_peer_that_had_been_removed() {
     assert_agree(&[&north, &south]);
     assert_eq!(north.listed_peer("east"), json!(null));
 }
+
+#[test]
+fn a_copy_that_breaks_for_want_of_a_writers_new_key_is_told_to_set_that_key() {
+    // east writes to north's stream, and south, which copies that stream, knows east's key.
+    let ([north, south, mut east], _proxies) = trio();
+    south.add_peer(&east, &[]);
+    east.queue(STREAM, "0");
+    assert_agree(&[&north, &south, &east]);
+    lose(&mut east, &[]);
+
+    east.ok(&["join", &north.ok(&["invite", "east", "--replace"])]);
+    east.queue(STREAM, "1");
+    east.ok(DRAIN);
+    let advice = "`tidepost peer set NAME --key KEY`";
+    south.wait_for_finding("error", &["is broken", advice]);
+    south.run(&["verify"]).expect(1, advice);
+    south.ok(&["peer", "set", "east", "--key", &east.key()]);
+    assert_agree(&[&north, &south]);
+    assert_eq!(south.ok(&["read", STREAM]), numbers(0..2));
+}
