@@ -91,6 +91,7 @@ fn log_start(status: &Status) {
             )
         }
         Some(Exit::Clean) => info!(last_exit = "clean", "the last run stopped cleanly"),
+        None if status.recovering.is_some() => info!("no earlier run is on record"),
         None => info!("this is the first run"),
     }
     log_found("inbound", None, status.inbound);

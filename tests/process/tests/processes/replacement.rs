@@ -246,3 +246,16 @@ fn a_copy_that_breaks_for_want_of_a_writers_new_key_is_told_to_set_that_key() {
     assert_agree(&[&north, &south]);
     assert_eq!(south.ok(&["read", STREAM]), numbers(0..2));
 }
+
+#[test]
+fn a_recovering_server_does_not_call_its_start_a_first_run() {
+    let (mut north, south, _proxy) = pair();
+    lose(&mut north, &["tidepost.toml", "server.key"]);
+    let logged_before = north.log().len();
+    let word = south.ok(&["invite", "north", "--replace"]);
+    north.ok(&["join", &word, "--no-dial"]);
+    south.ok(&["peer", "hold", "north"]);
+    north.start(&[]);
+    north.wait_for_log("no earlier run is on record");
+    assert!(!north.log()[logged_before..].contains("first run"), "{}", north.log());
+}
