@@ -87,7 +87,9 @@ fn clause(remedy: &Remedy, cause: &Cause) -> Clause {
         Remedy::CheckPeer { peer } => step(format!("check that {peer} runs and can be reached")),
         Remedy::LetPeerDial { .. } => step("it has no address here, so it must dial in"),
         Remedy::RestoreLinks { .. } => match cause {
-            Cause::Recovering { .. } => step("bring up those links, and it ends by itself"),
+            Cause::Recovering { .. } => {
+                step("it ends by itself over those links, so bring up any that is down")
+            }
             _ => step("bring up the links to the servers that it is kept for"),
         },
         Remedy::AskPeer { peer } => ask_peer(peer, cause),

@@ -138,6 +138,7 @@ fn a_site_waits_for_the_other_servers_that_its_invite_names() {
     north.queue(STREAM, "100");
     wait_until("south's history", || north.status()["recovering"]["awaited"] == json!(["east"]));
     assert_eq!(north.version(STREAM), 50);
+    north.wait_for_finding("error", &["is recovering", "bring up any that is down"]);
     north.ok(&["join", &run(&east, &advised(&north, "tidepost invite"))]);
     wait_until_ready(&north);
     assert_agree(&[&north, &south, &east]);
