@@ -73,11 +73,11 @@ fn f5_a_host_that_was_put_back_takes_its_history_from_a_follower() {
     north.start(&["api.wait=100s"]);
     south.start(&[]);
     wait_until("the history to come back", || north.version(STREAM) == 200);
+    north.wait_for_log("recovering, because a peer holds");
+    north.wait_for_log("the recovery has ended");
     append(&north, 200..210);
     assert_agree(&[&north, &south]);
     assert_eq!(north.ok(&["read", STREAM]), numbers(0..210));
-    north.wait_for_log("recovering, because a peer holds");
-    north.wait_for_log("the recovery has ended");
 }
 
 #[test]
