@@ -131,8 +131,8 @@ impl HistoryTables<'_> {
         Ok(())
     }
 
-    /// Takes one step of erasing, over as many streams as the budget allows. Returns whether there
-    /// was anything to erase.
+    /// Takes one step of erasing, over as many streams as the budget allows. Returns whether more
+    /// may be left.
     pub fn erase_hidden(&mut self) -> Result<bool> {
         let mut budget = Budget::new();
         while budget.left() > 0 {
@@ -172,7 +172,7 @@ impl HistoryTables<'_> {
                 self.put(erasing().stream(&stream), &Erasing { stream, place, key });
             }
         }
-        Ok(budget.left() < ROWS)
+        Ok(budget.left() == 0)
     }
 
     /// Erases the runs that end after `place` and at or before `through`, as far as the budget

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tidepost_replicator::protocol::Input;
 use tidepost_replicator::{Event, RetentionRule};
-use tidepost_sim::{Sim, change, noise};
+use tidepost_sim::{Sim, append, change, noise};
 use tidepost_wire::Change;
 
 use crate::{SECOND, bytes_at_rest, count, numbered, one_by_one, outcome, pair};
@@ -166,4 +166,21 @@ fn history_from_before_a_queued_start_is_not_taken_for_a_fork() {
     sim.heal_and_settle();
     assert_eq!(sim.status("south").broken, []);
     assert_eq!(sim.version("south", "a@north"), 12);
+}
+
+#[test]
+fn a_trim_is_answered_while_a_rule_keeps_trimming_another_stream() {
+    let mut sim = Sim::seeded(1, &["north"]);
+    limit(&mut sim, "north", None, Some(2000));
+    sim.configure("north", |settings| settings.untrimmed_bytes = 8000);
+    sim.append("north", "b@north", numbered(0..10));
+    let mut ticket = None;
+    for number in 0..200 {
+        sim.submit_all("north", [append("a@north", &noise(number, 1000))]);
+        sim.run_for(Duration::from_micros(500));
+        if number == 100 {
+            ticket = Some(sim.begin_trimming("north", "b@north", 5, false));
+        }
+    }
+    assert!(sim.reply(ticket.unwrap()).is_some());
 }
