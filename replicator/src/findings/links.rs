@@ -62,7 +62,7 @@ pub(super) fn of_link(status: &Status, settings: &Settings, peer: &PeerStatus) -
     let name = || peer.name.clone();
     let is_dialled = is_dialled(peer, settings);
     let finding = match peer.link {
-        LinkState::Up => of_open_link(peer)?,
+        LinkState::Up => of_open_link(status, peer)?,
         LinkState::Held => {
             let waiting = peer.waiting();
             let severity = if waiting.deltas > 0 { Severity::Warning } else { Severity::Note };
@@ -149,7 +149,7 @@ fn down_link_remedies(peer: &PeerStatus, is_dialled: bool) -> Vec<Remedy> {
 }
 
 /// Why the queues of a link that is up do not drain, or drain slowly.
-fn of_open_link(peer: &PeerStatus) -> Option<Finding> {
+fn of_open_link(status: &Status, peer: &PeerStatus) -> Option<Finding> {
     if let Some(damage) = of_damage(peer) {
         return Some(damage);
     }
@@ -162,6 +162,10 @@ fn of_open_link(peer: &PeerStatus) -> Option<Finding> {
     if peer.outcome_wait.is_some_and(|wait| wait >= OUTCOME_OVERDUE) {
         let cause = Cause::OutcomesOverdue { peer: name(), unsettled: peer.unsettled };
         return Some(Finding::blocking(Severity::Warning, cause, vec![ask_peer]));
+    }
+    // A recovering server sends no history, and counts all that comes back as waiting to be sent.
+    if status.recovering.is_some() && peer.outbound.deltas == 0 {
+        return None;
     }
     let waiting = peer.waiting();
     let oldest = waiting.oldest.filter(|oldest| *oldest >= BACKLOG_AGE)?;

@@ -227,6 +227,11 @@ fn finishing_a_recovery_is_advised_only_while_a_peer_is_awaited() {
     server.status.recovering =
         Some(Recovering { cause: None, awaited: Vec::new(), progress: Default::default() });
     assert_eq!(server.advice(), (Severity::Warning, vec![Remedy::Wait]));
+    // History that has come back is no backlog of a follower's.
+    server.south().follower_lag = waited(3600 * SECOND);
+    assert_eq!(server.advice(), (Severity::Warning, vec![Remedy::Wait]));
+    server.status.recovering = None;
+    assert!(matches!(server.findings()[..], [Finding { cause: Cause::NoProgress { .. }, .. }]));
 }
 
 fn member(text: &str) -> MemberName {

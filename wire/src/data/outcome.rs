@@ -84,7 +84,7 @@ pub enum Rejection {
     )]
     Broken,
     #[error(
-        "its host lost data, and has later deltas again but not this one; look in the stream, and submit it again if it is still wanted"
+        "its host lost data, and has later deltas again but not this one, which may have committed and been trimmed; look in the stream before you submit it again"
     )]
     Overtaken,
     #[error("it was damaged on its host's disk before it was applied; send it again")]
