@@ -79,6 +79,13 @@ impl Balances {
             if state.life.is_none_or(|life| life.apply.is_none()) {
                 continue;
             }
+            // A repair is erasing the state, which no reader is given meanwhile.
+            if store.is_forgetting(stream).unwrap() {
+                let of = StateId { stream, since: state.mark.place.since };
+                let is_behind = store.lagging_version(of).unwrap().is_some();
+                promise!(4, is_behind, "{name} shows a state of {stream} that is being erased");
+                continue;
+            }
             let (version, stored) = stored_balances(store, stream);
             let mut sums = BTreeMap::new();
             let is_whole = version == state.mark.place.version;

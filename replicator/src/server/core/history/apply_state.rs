@@ -180,6 +180,10 @@ fn catch_up(
     lagging: &LaggingState,
 ) -> Result<CatchUpStep> {
     let stream = &lagging.stream;
+    // The state of a branch that has been cut off is still being erased.
+    if tables.is_forgetting(stream)? {
+        return Ok(CatchUpStep::Skipped);
+    }
     let present = tables.stream_state(stream)?;
     let is_same_incarnation = present.mark.place.since == lagging.since;
     let Some(life) = present.life.as_ref().filter(|_| is_same_incarnation) else {
