@@ -71,8 +71,8 @@ pub enum RepairError {
     /// The server to repair from has no copy of the stream, or does not grant it.
     #[error(
         "{0} has no copy of the stream, or does not grant it; name another peer, or give \
-         --accept-loss; a broken copy of a stream that its host has lost can only be read, and then \
-         discarded with `tidepost forget`"
+         --accept-loss; a broken copy of a stream that its host has lost can only be read, and \
+         then discarded with `tidepost forget`"
     )]
     NoCopy(ServerName),
     /// The server to repair from is reached through relays or bundles, and has not answered yet.

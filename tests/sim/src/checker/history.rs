@@ -286,8 +286,8 @@ impl Histories {
         *self.losses.entry(name.clone()).or_default() |= is_unaware;
     }
 
-    /// Notes that a host which has lost data may go on without what a peer holds. Returns `false` if
-    /// it has lost none.
+    /// Notes that a host which has lost data may go on without what a peer holds. Returns `false`
+    /// if it has lost none.
     pub(super) fn allow_fork(&mut self, host: &ServerName) -> bool {
         self.losses.get_mut(host).map(|may_fork| *may_fork = true).is_some()
     }

@@ -156,8 +156,8 @@ impl Sim {
 
     /// Requires that each copy which the server follows and may read has caught up with its host. A
     /// copy that is marked as broken, as after a fork, is exempt, because it waits for an operator.
-    /// A follower need not hear of a deleted stream that it never had, and learns of a lost end only
-    /// with the next write.
+    /// A follower need not hear of a deleted stream that it never had, and learns of a lost end
+    /// only with the next write.
     fn check_caught_up(&self, server: &ServerName) {
         let servers = &self.world.servers;
         let store = synced(server, &servers[server].disk);

@@ -2,10 +2,10 @@
 //! `mesh.rs` runs the same moves on a sparse network, called a mesh.
 //!
 //! Each move is a write, a fault or an operator's action, followed by a random pause. A rehearsal
-//! also has the moves of `rehearsal.rs`, in which one server, the victim, loses its data. At the end
-//! all faults stop, every queue must drain, and no stream may have two histories. A failure panics
-//! with the number of a promise from "Guarantees" in `docs/concepts.md`. The order of the random
-//! draws defines what a seed does.
+//! also has the moves of `rehearsal.rs`, in which one server, the victim, loses its data. At the
+//! end all faults stop, every queue must drain, and no stream may have two histories. A failure
+//! panics with the number of a promise from "Guarantees" in `docs/concepts.md`. The order of the
+//! random draws defines what a seed does.
 
 use std::time::Duration;
 

@@ -1,5 +1,5 @@
-//! The moves of a *rehearsal*, a random scenario in which one server, the *victim*, is backed up and
-//! loses its data, any number of times. Its operator does whatever a finding advises.
+//! The moves of a *rehearsal*, a random scenario in which one server, the *victim*, is backed up
+//! and loses its data, any number of times. Its operator does whatever a finding advises.
 //!
 //! Each rehearsal also draws which [`Troubles`] it has. Some of those excuse a loss or a fork, so
 //! the rehearsals without them hold the servers to more.
@@ -202,7 +202,8 @@ impl Scenario {
         }
     }
 
-    /// Ends all faults of a rehearsal, and follows the advice on forks and damage until none is left.
+    /// Ends all faults of a rehearsal, and follows the advice on forks and damage until none is
+    /// left.
     pub(super) fn end_rehearsal(&mut self) {
         let Some(Victim { troubles, .. }) = self.victim else { return };
         if !troubles.damage && !troubles.lost_peers {

@@ -1,4 +1,5 @@
-//! Telling a *host*, the server that orders some streams, which of this follower's copies are broken.
+//! Telling a *host*, the server that orders some streams, which of this follower's copies are
+//! broken.
 //!
 //! The follower acks the runs of a broken copy without committing them, so that the host's other
 //! streams go on. It fetches them again once the copy is mended, and the host must not trim them

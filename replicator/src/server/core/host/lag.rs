@@ -33,7 +33,8 @@ pub(crate) struct Lag {
     committed: Position,
     /// Where the follower's copies begin, if it has chosen to follow from "now".
     follows_from: Option<Position>,
-    /// The streams whose runs the follower acks without committing them, since its copies are broken.
+    /// The streams whose runs the follower acks without committing them, since its copies are
+    /// broken.
     broken_copies: BTreeSet<StreamName>,
     backlog: Backlog,
     past_cursor: PastCursor,

@@ -230,8 +230,8 @@ impl<'a> ReplayFilter<'a> {
         Ok(prior)
     }
 
-    /// Whether an earlier recovery made the delta a dead letter, whose records an operator has since
-    /// got into the history.
+    /// Whether an earlier recovery made the delta a dead letter, whose records an operator has
+    /// since got into the history.
     fn was_requeued(&self, store: &Store, id: DeltaId) -> Result<bool> {
         let Some(life) = store.stream_state(self.stream)?.life else { return Ok(false) };
         let key = vec![Condition::Once(IdempotencyKey::for_dead_letter(id))];

@@ -43,8 +43,8 @@ pub(crate) struct Questions {
     connection: ConnectionId,
     /// The comparison that is under way. Its questions go before a repair's.
     comparison: Option<Comparison>,
-    /// How far the peer has had commit notices from this server, if those are not on record here and
-    /// no recovery has accounted for them.
+    /// How far the peer has had commit notices from this server, if those are not on record here
+    /// and no recovery has accounted for them.
     lost_reach: Option<BranchPosition>,
     /// Whether the peer has been told on this connection that one of its copies has diverged.
     has_diverged: bool,
