@@ -651,3 +651,25 @@ fn a_relay_is_not_drained_until_the_peers_that_it_reaches_have_what_it_holds() {
     sim.run_until("the drain", |sim| sim.status("port").is_drained());
     assert_eq!(sim.version("home", "log@home"), 20);
 }
+
+#[test]
+fn the_rest_of_a_series_that_its_origin_has_lost_reaches_the_host_over_several_relays() {
+    let mut sim = Sim::line(1, &["south", "r1", "r2", "r3", "north"]);
+    sim.input("north", Input::Pause(true));
+    sim.append("south", "a@north", ["0"]);
+    sim.run_for(60 * SECOND);
+    // The second delta leaves before the first has its outcome, and stays at the first relay.
+    sim.configure("r2", |settings| settings.relay_bytes = 0);
+    sim.append("south", "a@north", ["1"]);
+    sim.run_for(60 * SECOND);
+    sim.wipe("south");
+    sim.start("south");
+    sim.input("south", Input::FinishRecovery);
+    sim.run_for(60 * SECOND);
+    sim.kill("north");
+    sim.start("north");
+    sim.run_for(60 * SECOND);
+    sim.configure("r2", |settings| settings.relay_bytes = 1 << 30);
+    sim.heal_and_settle();
+    assert_eq!(sim.committed("north", "a@north"), ["0", "1"]);
+}

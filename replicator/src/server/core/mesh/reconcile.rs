@@ -12,13 +12,12 @@
 use std::time::Duration;
 
 use tidepost_queues::{MeshTables, Result, Store, StoreError};
-use tidepost_wire::{EnvelopeKind, Holding, Place, Subject};
+use tidepost_wire::{Holding, Place, Subject};
 
 use super::LocalQueues;
 use super::deliver::{Delivery, deliver_item, is_delivery_blocked, lacks_room_to_copy};
 use crate::server::core::base::{Effects, Env, PeerError};
 use crate::server::core::mesh::endpoint::Endpoint;
-use crate::server::core::mesh::routing::Announcements;
 use crate::server::core::mesh::source::probe_copy;
 use crate::server::core::mesh::state::{MeshState, Need};
 use crate::server::core::mesh::storage::{ItemContent, report_refused_input};
@@ -155,7 +154,7 @@ fn drop_unneeded(
     };
     let Some(queue) = state.relay_store.get(subject) else { return Ok(()) };
     let has_later_range = queue.ranges.iter().next_back().is_some_and(|(from, _)| from > passed);
-    if has_later_range && is_orphaned(&state.routing.announcements, subject) {
+    if has_later_range && state.is_orphaned(subject) {
         let is_at_gap = queue.ranges.contiguous_end(passed) == passed;
         if is_at_gap && env.steady().since(queue.newest) >= ORPHAN_WAIT {
             state.relay_store.discard(tables, subject);
@@ -207,17 +206,6 @@ fn drop_unclaimed_delete(
         state.relay_store.discard(tables, subject);
     }
     Ok(())
-}
-
-/// Whether `subject` is the deltas of a series that their origin has left behind. They are still
-/// delivered, since the origin may have lost them. The old series may have the higher number, if
-/// the origin lost its data and its clock went back.
-fn is_orphaned(announcements: &Announcements, subject: &Subject) -> bool {
-    let Subject::Envelopes(route) = subject else { return false };
-    route.kind == EnvelopeKind::Deltas
-        && announcements
-            .pair_status(&route.from, &route.to)
-            .is_some_and(|origin| origin.series != route.series)
 }
 
 /// Records what this server now holds of a reconciled subject, and queues that for the channels.

@@ -189,6 +189,16 @@ impl Channel {
                 need.place = first;
             }
         }
+        // A host says how much it has of an old series only once a neighbour holds some of it. So
+        // such deltas are passed on even if they seem to lie beyond a gap.
+        if state.is_orphaned(&subject)
+            && let Some(queue) = state.relay_store.get(&subject)
+            && let Some((first, _)) = queue.ranges.iter().next()
+        {
+            for need in &mut needs {
+                need.place = need.place.max(first);
+            }
+        }
         needs.sort_by_key(|need| Reverse(need.place));
 
         // If the link itself feeds the neighbour this stream, the mesh only fills holes.

@@ -136,6 +136,16 @@ impl MeshState {
         }
     }
 
+    /// Whether `subject` is the deltas of a series that their origin has left behind. They are
+    /// still delivered, since the origin may have lost them. The old series may have the higher
+    /// number, if the origin lost its data and its clock went back.
+    pub(crate) fn is_orphaned(&self, subject: &Subject) -> bool {
+        let Subject::Envelopes(route) = subject else { return false };
+        let origin = self.routing.announcements.pair_status(&route.from, &route.to);
+        route.kind == EnvelopeKind::Deltas
+            && origin.is_some_and(|origin| origin.series != route.series)
+    }
+
     /// The needs of a stream's followers: this server if it is one, and the others if this server
     /// may pass the stream on.
     fn history_needs(
