@@ -185,8 +185,14 @@ impl Sim {
         streams.filter(|stream| !self.faults_if_running(server, stream).is_empty()).collect()
     }
 
-    fn is_broken(&self, server: &str, stream: &StreamRef) -> bool {
-        self.is_running(server) && self.head(server, &stream.to_string()).broken.is_some()
+    /// Discards a broken copy if the error of its repair says that nothing else mends it.
+    fn forget_if_host_has_none(&mut self, server: &str, stream: &StreamRef, error: &str) {
+        if error == RepairError::NoCopy(stream.host.clone()).to_string()
+            && self.is_running(server)
+            && self.head(server, &stream.to_string()).broken.is_some()
+        {
+            self.begin_forgetting(server, &stream.to_string());
+        }
     }
 
     fn faults_if_running(&self, server: &str, stream: &StreamRef) -> Vec<Fault> {
@@ -212,6 +218,12 @@ impl Sim {
         stream: &StreamRef,
         from: Option<&ServerName>,
     ) {
+        // A repair through relays or bundles leaves its error in the status.
+        let peers = if self.is_running(server) { self.status(server).peers } else { Vec::new() };
+        let mut repairs = peers.into_iter().flat_map(|peer| peer.repairs);
+        if let Some(error) = repairs.find(|it| it.stream == *stream).and_then(|it| it.failure) {
+            self.forget_if_host_has_none(server, stream, &error);
+        }
         let mut faults = self.faults_if_running(server, stream);
         if from.is_none() && stream.host == name(server) {
             self.written_off.extend(faults.iter().map(|fault| (stream.clone(), fault.to)));
@@ -234,11 +246,8 @@ impl Sim {
                 Some(Reply::Repaired(Err(RepairError::NoLink(_)))) => self.run_for(POLL),
                 // The server has discarded its side of a fork, and must be asked again.
                 Some(Reply::Cut(_)) => faults.clear(),
-                // The error says that nothing else mends a broken copy of which the host has none.
-                Some(Reply::Repaired(Err(RepairError::NoCopy(peer))))
-                    if *peer == stream.host && self.is_broken(server, stream) =>
-                {
-                    self.begin_forgetting(server, &stream.to_string());
+                Some(Reply::Repaired(Err(error))) => {
+                    self.forget_if_host_has_none(server, stream, &error.to_string());
                     return;
                 }
                 Some(_) => return,
