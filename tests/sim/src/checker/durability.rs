@@ -230,7 +230,10 @@ impl Sent {
             match content {
                 Content::Batches(ids) => {
                     for id in ids.iter() {
-                        promise!(1, is_stored(store, *id), "{name} acked {id} before its sync");
+                        // A restored origin may send deltas that it had given up, and that the
+                        // host's lane has passed. It is then told that their outcomes are unknown.
+                        let is_synced = is_stored(store, *id) || is_admitted(store, *id);
+                        promise!(1, is_synced, "{name} acked {id} before its sync");
                     }
                 }
                 Content::Other => {}
@@ -303,9 +306,11 @@ fn check_announcement(name: &ServerName, store: &Store, announcement: &Announcem
         && let Ok(AnnouncementBody::PairStatus(_, status)) = announcement.body()
     {
         for id in status.admitted.values().filter_map(|taken| taken.last) {
-            let is_admitted =
-                store.lane(id.lane).unwrap().is_some_and(|lane| lane.admitted >= id.number);
-            promise!(1, is_admitted, "{name} said that it had admitted {id} before its sync");
+            promise!(
+                1,
+                is_admitted(store, id),
+                "{name} said that it had admitted {id} before its sync"
+            );
         }
     }
 }
@@ -338,6 +343,11 @@ pub(super) fn check_head(name: &ServerName, store: &Store, head: &Head) {
 /// are queued in order, so any such row shows that this delta's batch was queued too.
 fn is_stored(store: &Store, id: DeltaId) -> bool {
     !store.batch_receipts_from(id, 1).unwrap().is_empty()
+}
+
+/// Whether the host's mark for the delta's lane has reached it.
+fn is_admitted(store: &Store, id: DeltaId) -> bool {
+    store.lane(id.lane).unwrap().is_some_and(|lane| lane.admitted >= id.number)
 }
 
 /// Whether the store has the outcome of the delta's batch.
