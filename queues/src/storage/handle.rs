@@ -165,10 +165,30 @@ impl Storage {
 
     /// Takes steps of background work until this effort finds none, or for at most as long as it
     /// could take to clean every file twice.
+    ///
+    /// Other writers may make garbage as fast as it is reclaimed. Reclaiming then ends with the
+    /// erasure that is under way, which covers all that had been released before this call.
     pub fn settle(&self, effort: Effort) -> Result<()> {
         let most_steps = 8 * self.shared.catalog().files().len() + 256;
+        let written_bytes = || self.written_bytes.load(Ordering::Relaxed);
+        let busy_from = written_bytes() + self.shared.sizes.worth_tidying();
         for _ in 0..most_steps {
             if !self.step(effort)? {
+                break;
+            }
+            if effort == Effort::Reclaim && written_bytes() >= busy_from {
+                return self.finish_erasure(most_steps);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes routine steps until the erasure that is under way has ended, or cannot go on.
+    fn finish_erasure(&self, most_steps: usize) -> Result<()> {
+        let erasure = || lock(&self.maintenance).erasing;
+        let Some(awaited) = erasure() else { return Ok(()) };
+        for _ in 0..most_steps {
+            if erasure() != Some(awaited) || !self.step(Effort::Routine)? {
                 break;
             }
         }

@@ -61,7 +61,7 @@ pub(super) struct Maintenance {
     watching_since: Option<(Duration, u64)>,
     is_quiet: bool,
     /// The erasure that is under way, as the last log file that it covers.
-    erasing: Option<u64>,
+    pub(super) erasing: Option<u64>,
     /// When the next erasure may begin.
     erase_at: Duration,
     /// When a busy storage next compresses a file. `None` until the first step.
