@@ -4,7 +4,7 @@
 use tidepost_queues::DeadCause;
 use tidepost_replicator::protocol::Input;
 use tidepost_replicator::{Amended, Amendment, Obstacle, Queue, Submission};
-use tidepost_sim::{Sim, append, append_only, change, patterns};
+use tidepost_sim::{PathState, Sim, append, append_only, change, patterns};
 use tidepost_wire::{Change, Frame, IdempotencyKey, Outcome, Records, Rejection};
 
 use crate::{SECOND, dead_letters, numbered, one_by_one, outcome, pair, stranded, trio};
@@ -144,4 +144,24 @@ fn a_delta_that_may_have_committed_in_a_gap_is_requeued_only_by_force() {
     let letters = sim.ids_in("north", Queue::Dead);
     let refused = sim.amend("north", Amendment::Requeue { force: false }, &letters);
     assert_eq!(refused, [Amended::Left(Obstacle::InDoubt)]);
+}
+
+#[test]
+fn an_origin_keeps_a_delta_that_committed_again_after_a_delete_through_a_second_loss() {
+    let mut sim = pair(1);
+    sim.configure_peer("south", "north", |peer| peer.follow.clear());
+    outcome(&mut sim, "south", append("a@north", "kept"));
+    sim.cut("north", "south", PathState::Refusing);
+    sim.wipe("north");
+    sim.start("north");
+    sim.input("north", Input::FinishRecovery);
+    outcome(&mut sim, "north", append("a@north", "deleted"));
+    outcome(&mut sim, "north", change("a@north", Change::Delete));
+    outcome(&mut sim, "north", append("a@north", "anew"));
+    sim.configure_peer("south", "north", |peer| peer.follow = patterns(&["*"]));
+    sim.heal_and_settle();
+    sim.wipe("north");
+    sim.heal_and_settle();
+    assert_eq!(sim.committed("north", "a@north"), ["anew", "kept"]);
+    assert!(sim.holders_of("south", "kept").len() > 1, "it is in the copy and in the sent log");
 }

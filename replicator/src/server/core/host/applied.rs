@@ -160,7 +160,13 @@ impl AppliedEntry {
         };
         self.outcomes.runs.push(RunOutcomes { stream: run.stream.clone(), index, outcomes });
         if !has_grown {
-            if let Some(known) = known {
+            // An earlier recovery may have committed the run again after the delete.
+            let is_in_present_history = replay_filter
+                .recovered_index()
+                .is_some_and(|index| index >= state.mark.place.since);
+            if let Some(known) = known
+                && !is_in_present_history
+            {
                 owe_erasure_if_deleted(tables, &stream, entry, known, &state)?;
             }
             return Ok(());
