@@ -165,3 +165,26 @@ fn an_origin_keeps_a_delta_that_committed_again_after_a_delete_through_a_second_
     assert_eq!(sim.committed("north", "a@north"), ["anew", "kept"]);
     assert!(sim.holders_of("south", "kept").len() > 1, "it is in the copy and in the sent log");
 }
+
+#[test]
+fn a_deleted_delta_does_not_commit_again_when_its_origin_comes_after_the_recovery() {
+    let mut sim = trio();
+    sim.configure_peer("south", "north", |peer| peer.follow.clear());
+    sim.meddle("north", |frame| match frame {
+        Frame::Outcomes { .. } => Vec::new(),
+        frame => vec![frame],
+    });
+    sim.append("south", "a@north", ["deleted"]);
+    sim.run_for(5 * SECOND);
+    sim.kill("south");
+    outcome(&mut sim, "north", change("a@north", Change::Delete));
+    outcome(&mut sim, "north", append("a@north", "anew"));
+    sim.run_for(5 * SECOND);
+    sim.wipe("north");
+    sim.start("north");
+    sim.run_until("east's copy is back", |sim| sim.version("north", "a@north") == 1);
+    sim.input("north", Input::FinishRecovery);
+    sim.heal_and_settle();
+    assert_eq!(sim.committed("north", "a@north"), ["anew"]);
+    assert_eq!(dead_letters(&sim, "south"), [Rejection::Overtaken]);
+}

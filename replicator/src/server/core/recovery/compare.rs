@@ -279,8 +279,10 @@ impl Comparison {
         note_staged(tables, &self.peer, 0);
         for lane in lanes {
             let admitted = lane_mark(tables, env, &self.peer, lane.lane)?;
-            // A delta that was sent and has no outcome may have committed in what was lost.
-            if lane.sent > lane.settled.max(admitted) && tables.recovering().is_some() {
+            // A delta that was sent and has no outcome may have committed in what was lost. Its
+            // origin may come only after the recovery has ended.
+            let has_lost_data = tables.recovering().is_some() || tables.has_recovered();
+            if lane.sent > lane.settled.max(admitted) && has_lost_data {
                 tables.set_in_doubt(&self.peer, lane.lane.delta(lane.sent), lane.start);
             }
             let offsets =
