@@ -360,3 +360,20 @@ fn a_write_for_a_tail_that_met_a_fork_is_not_requeued_onto_the_other_history_una
         [Amended::Left(Obstacle::Conditional)]
     );
 }
+
+#[test]
+fn a_delete_on_another_branch_of_the_same_length_is_not_taken_for_a_repeat() {
+    let mut sim = pair(1);
+    let copy = sim.snapshot("north");
+    outcome(&mut sim, "north", append(STREAM, "0"));
+    outcome(&mut sim, "north", change(STREAM, Change::Delete));
+    outcome(&mut sim, "north", append(STREAM, "1"));
+    sim.heal_and_settle();
+    sim.cut("north", "south", PathState::Refusing);
+    sim.roll_back("north", &copy);
+    sim.start("north");
+    one_by_one(&mut sim, "north", STREAM, numbered(100..103));
+    outcome(&mut sim, "north", change(STREAM, Change::Delete));
+    sim.heal_and_settle();
+    assert_eq!(sim.status("south").broken_count, 1);
+}

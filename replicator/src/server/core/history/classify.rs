@@ -54,6 +54,10 @@ pub(crate) fn classify(rows: &Rows, head: &Mark, run: &Arriving<'_>) -> Result<F
     if before == *head {
         return Ok(Fit::Next);
     }
+    // The places alone may not show this, since each branch has incarnations of its own.
+    if before.place.index == head.place.index {
+        return Ok(Fit::Fork);
+    }
     let skips_deltas = before.place.index > head.place.index;
     if skips_deltas && before.place > head.place && run.may_skip {
         return Ok(Fit::AfterGap);
