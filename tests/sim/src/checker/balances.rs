@@ -90,8 +90,9 @@ impl Balances {
             let mut sums = BTreeMap::new();
             let is_whole = version == state.mark.place.version;
             // A follower may lack the `Apply` or some records. So may a host that has lost data and
-            // taken its history back from peers.
-            let may_lag = stream.host != *name || store.recovered(stream).unwrap().index > 0;
+            // taken its history back from peers, or whose state is rebuilt after a fork.
+            let recovered = store.recovered(stream).unwrap();
+            let may_lag = stream.host != *name || recovered.index > 0 || recovered.forked > 0;
             promise!(4, is_whole || may_lag, "the state of {stream} lags at its host");
             for (item, change) in &self.movements[&state.mark.hash][..version as usize] {
                 let sum: &mut i64 = sums.entry(item.clone()).or_default();
