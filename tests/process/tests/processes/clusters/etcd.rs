@@ -6,7 +6,7 @@ use serde_json::json;
 use tidepost_tests::process::{Authority, Etcd, wait_until};
 
 use super::failover::lose_the_coordinator_in_mid_flow;
-use super::realigning::{diverged_backups, lose_all_in_sync};
+use super::realigning::{assert_the_member_behind_gives_way, lose_all_in_sync};
 use super::{Cluster, LONG, NOTES, Roles, SHORT, view};
 use crate::init;
 
@@ -86,13 +86,7 @@ fn after_etcd_is_restored_from_a_snapshot_the_member_that_was_behind_gives_way()
     let snapshot = etcd.save_snapshot();
     let mut cluster = lose_all_in_sync(cluster, |_| ());
     etcd.restore(&snapshot);
-    cluster[2].start(&[]);
-    cluster[2].wait_for_log("has claimed the role");
-    cluster[0].start(&[]);
-    cluster.append("3");
-    cluster.wait_for_in_sync(&["a", "c"]);
-    assert_eq!(cluster.read_at(2), "1\n2\n3\n");
-    assert_eq!(diverged_backups(&cluster[0]), [""; 0]);
+    assert_the_member_behind_gives_way(&mut cluster);
 }
 
 #[test]

@@ -13,7 +13,7 @@ use tidepost_tests::proxy::Line;
 use super::{Cluster, LONG, NAMES, NOTES, SHORT, Witness, vacant, view};
 use crate::{assert_agree, init};
 
-pub(super) fn diverged_backups(member: &Server) -> Vec<String> {
+fn diverged_backups(member: &Server) -> Vec<String> {
     let paths = fs::read_dir(member.dir().join("data")).unwrap().map(|entry| entry.unwrap().path());
     paths
         .map(|path| path.to_str().unwrap().to_owned())
@@ -157,10 +157,8 @@ fn restore_the_witness(witness: &mut Witness, min_in_sync: u32) -> Cluster {
     cluster
 }
 
-#[test]
-fn after_a_restore_of_the_role_log_the_member_that_was_behind_gives_way() {
-    let mut witness = Witness::start();
-    let mut cluster = restore_the_witness(&mut witness, 2);
+/// Starts c, which was behind, before a, and requires that no acknowledged write is lost.
+pub(super) fn assert_the_member_behind_gives_way(cluster: &mut Cluster) {
     cluster[2].start(&[]);
     cluster[2].wait_for_log("has claimed the role");
     cluster[0].start(&[]);
@@ -168,6 +166,13 @@ fn after_a_restore_of_the_role_log_the_member_that_was_behind_gives_way() {
     cluster.wait_for_in_sync(&["a", "c"]);
     assert_eq!(cluster.read_at(2), "1\n2\n3\n");
     assert_eq!(diverged_backups(&cluster[0]), [""; 0]);
+}
+
+#[test]
+fn after_a_restore_of_the_role_log_the_member_that_was_behind_gives_way() {
+    let mut witness = Witness::start();
+    let mut cluster = restore_the_witness(&mut witness, 2);
+    assert_the_member_behind_gives_way(&mut cluster);
 }
 
 #[test]
