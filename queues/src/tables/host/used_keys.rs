@@ -11,7 +11,7 @@
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Delta, Hash, IdempotencyKey, Incarnation, StreamRef, Tail};
 
-use super::packed_keys::{KeyScope, StreamEnd};
+use super::packed_keys::{KeySalt, KeyScope, PackedKey, StreamEnd};
 use crate::base::error::Result;
 use crate::base::table::{Key, Table};
 use crate::engine::handle::HostTables;
@@ -40,6 +40,12 @@ pub(super) fn loose_keys(scope: KeyScope<'_>) -> Key<LooseKey> {
     scope.prefix(Table::UsedKeys)
 }
 
+/// A key's row, in either of its two forms.
+enum StoredKey {
+    Loose(LooseKey),
+    Packed(PackedKey, KeySalt),
+}
+
 impl Store {
     /// What committed under the idempotency key of `delta` on the incarnation `life`, if it has a
     /// key and that is in use. The delta's entry must just have left the inbound FIFO.
@@ -50,26 +56,48 @@ impl Store {
         delta: &Delta,
     ) -> Result<Option<UsedKey>> {
         let Some(key) = delta.idempotency_key() else { return Ok(None) };
-        let scope = KeyScope { stream, life };
-        let set = self.key_set(scope)?;
-        let used = match (self.get(loose_keys(scope).bytes(key.as_bytes()))?, &set) {
-            (Some(LooseKey { content_hash, tail }), _) => {
-                Some(UsedKey { is_same_content: content_hash == delta.content_hash(), tail })
+        let stored = self.unexpired_key(KeyScope { stream, life }, &key)?;
+        Ok(stored.map(|stored| match stored {
+            StoredKey::Loose(LooseKey { content_hash, tail }) => {
+                UsedKey { is_same_content: content_hash == delta.content_hash(), tail }
             }
+            StoredKey::Packed(packed, salt) => UsedKey {
+                is_same_content: packed.content
+                    == salt.content_check(key.as_bytes(), &delta.content_hash()),
+                tail: packed.end.tail(life),
+            },
+        }))
+    }
+
+    /// Whether anything has committed under `key` on the incarnation `life`, and the key has not
+    /// expired for the entry that has just left the inbound FIFO.
+    pub fn is_key_used(
+        &self,
+        stream: &StreamRef,
+        life: Incarnation,
+        key: &IdempotencyKey,
+    ) -> Result<bool> {
+        Ok(self.unexpired_key(KeyScope { stream, life }, key)?.is_some())
+    }
+
+    fn unexpired_key(
+        &self,
+        scope: KeyScope<'_>,
+        key: &IdempotencyKey,
+    ) -> Result<Option<StoredKey>> {
+        let set = self.key_set(scope)?;
+        let (end, stored) = match (self.get(loose_keys(scope).bytes(key.as_bytes()))?, &set) {
+            (Some(loose), _) => (StreamEnd::of(loose.tail), StoredKey::Loose(loose)),
             (None, Some(set)) => {
                 let fingerprint = set.salt.fingerprint(key.as_bytes());
-                scope.pages().get(self, &fingerprint)?.map(|packed| UsedKey {
-                    is_same_content: packed.content
-                        == set.salt.content_check(key.as_bytes(), &delta.content_hash()),
-                    tail: packed.end.tail(life),
-                })
+                let Some(packed) = scope.pages().get(self, &fingerprint)? else { return Ok(None) };
+                (packed.end, StoredKey::Packed(packed, set.salt))
             }
-            (None, None) => None,
+            (None, None) => return Ok(None),
         };
         let expiry = set.and_then(|set| set.expiry);
         let expiry = expiry.filter(|expiry| self.host_fifo().start > expiry.from_entry);
-        Ok(used
-            .filter(|used| expiry.is_none_or(|expiry| StreamEnd::of(used.tail) > expiry.through)))
+        Ok(expiry.is_none_or(|expiry| end > expiry.through).then_some(stored))
     }
 }
 

@@ -19,7 +19,7 @@ use tidepost_queues::{
     StoredRun,
 };
 use tidepost_wire::{
-    Change, Condition, Delta, DeltaId, IdempotencyKey, Outcome, Placement, Records, Rejection, Run,
+    Change, Delta, DeltaId, IdempotencyKey, Outcome, Placement, Records, Rejection, Run,
     RunOutcomes, Slot, Statement, StreamRef, Tail, encode,
 };
 
@@ -234,9 +234,7 @@ impl<'a> ReplayFilter<'a> {
     /// since got into the history.
     fn was_requeued(&self, store: &Store, id: DeltaId) -> Result<bool> {
         let Some(life) = store.stream_state(self.stream)?.life else { return Ok(false) };
-        let key = vec![Condition::Once(IdempotencyKey::for_dead_letter(id))];
-        let any_delta = Delta::new(Change::Close, key, Records::none());
-        Ok(store.used_key(self.stream, life.incarnation, &any_delta)?.is_some())
+        store.is_key_used(self.stream, life.incarnation, &IdempotencyKey::for_dead_letter(id))
     }
 
     /// What the delta's place says of it: in the recovered history, before it or after it.

@@ -216,14 +216,16 @@ impl Endpoint {
             let announced = |id: &StreamId| page?.get(id).map(|copy| copy.mark);
             diverged.retain(|id, mark| id.page() != number || announced(id) == Some(*mark));
             for (id, CopyMark { mark, is_broken }) in page.into_iter().flatten() {
-                if diverged.contains_key(id) && is_in_history(store, env, copies, *id, mark)? {
+                if diverged.contains_key(id)
+                    && is_in_history(store, env, copies, *id, mark)? == Some(true)
+                {
                     diverged.remove(id);
                 }
                 let has_room = diverged_before + unknown.len() < MAX_DIVERGED;
                 if has_room
                     && !is_broken
                     && !diverged.contains_key(id)
-                    && is_outside_history(store, env, copies, *id, mark)?
+                    && is_in_history(store, env, copies, *id, mark)? == Some(false)
                 {
                     unknown.insert(*id, *mark);
                 }
@@ -253,7 +255,7 @@ impl Endpoint {
             report_refused_input(out, &self.name, error)?;
         }
         for (id, mark) in finished.unknown_marks {
-            if is_outside_history(tables, env, copies, id, &mark)? {
+            if is_in_history(tables, env, copies, id, &mark)? == Some(false) {
                 self.row.diverged.insert(id, mark);
                 let detail = "one of its copies is not part of the history here";
                 out.report_refusal(Some(&self.name), "diverged", detail.into());
@@ -273,32 +275,22 @@ fn lacks_delta(store: &Store, env: &Env, origin: &ServerName, id: DeltaId) -> Re
     }
 }
 
-/// Whether a follower's mark for a stream hosted here is known not to lie on that stream's history.
-fn is_outside_history(
-    store: &Store,
-    env: &Env,
-    copies: &LocalCopies,
-    id: StreamId,
-    mark: &Mark,
-) -> Result<bool> {
-    if mark.place.index == 0 {
-        return Ok(false);
-    }
-    match copies.find(env.name(), id) {
-        Some(copy) if copy.mark == *mark => Ok(false),
-        Some(copy) => Ok(store.passes_through(&copy.name.at(env.name()), mark)? == Some(false)),
-        None => Ok(!copies.is_partial()),
-    }
-}
-
-/// Whether a follower's mark for a stream hosted here is known to lie on that stream's history.
+/// Whether a follower's mark for a stream hosted here lies on that stream's history. Returns `None`
+/// if that is not known, as for a mark in trimmed history.
 fn is_in_history(
     store: &Store,
     env: &Env,
     copies: &LocalCopies,
     id: StreamId,
     mark: &Mark,
-) -> Result<bool> {
-    let Some(copy) = copies.find(env.name(), id) else { return Ok(false) };
-    Ok(store.passes_through(&copy.name.at(env.name()), mark)? == Some(true))
+) -> Result<Option<bool>> {
+    if mark.place.index == 0 {
+        return Ok(Some(true));
+    }
+    match copies.find(env.name(), id) {
+        Some(copy) if copy.mark == *mark => Ok(Some(true)),
+        Some(copy) => store.passes_through(&copy.name.at(env.name()), mark),
+        None if copies.is_partial() => Ok(None),
+        None => Ok(Some(false)),
+    }
 }
