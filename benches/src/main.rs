@@ -5,13 +5,14 @@
 //! a missed target is only marked in its table. The program under test is the `tidepost` that was
 //! built beside this one, unless `--program` names another.
 //!
-//! `compare`, `scale`, `cluster`, `history`, `link`, `queues`, `recovery` and `storage` each hold
-//! the benchmark of that name. `link` also takes the samples of `window`, which `plot` draws.
+//! `compare`, `scale`, `commands`, `cluster`, `history`, `link`, `queues`, `recovery` and `storage`
+//! each hold the benchmark of that name. `link` also takes the samples that `plot` draws.
 //! `systems` starts and drives the servers, and `base` has the records and the formatting.
 //! `docs/performance.md` gives the methods and the results.
 
 mod base;
 mod cluster;
+mod commands;
 mod compare;
 mod history;
 mod link;
@@ -42,10 +43,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Benchmark {
-    /// Throughput and latency beside NATS and RabbitMQ
+    /// Throughput and latency beside NATS, RabbitMQ and Electric's Durable Streams server
     Compare(compare::Options),
-    /// A long backlog, many followers, many streams and idling, each also at a tenth of the size
+    /// A long backlog, many peers, many streams, relays and idling, each also at a small size
     Scale(scale::Options),
+    /// The rate of each command and each kind of read, at two sizes
+    Commands,
     /// The time for a cluster to fail over, and its throughput beside a single server's
     Cluster(cluster::Options),
     /// Appends, starts, memory and pages with 1 and 10 million records of history, with retirement
@@ -90,6 +93,7 @@ fn run(Cli { benchmark, tiny, program }: Cli) -> Result<(), String> {
             compare::run(&systems::Programs::find(program), &options, tiny)?
         }
         Benchmark::Scale(options) => scale::run(&program, &options, tiny),
+        Benchmark::Commands => commands::run(&program, tiny),
         Benchmark::Cluster(options) => cluster::run(&program, &options, tiny),
         Benchmark::History => history::run(&program, tiny),
         Benchmark::Link => link::run(&program, tiny),

@@ -4,6 +4,7 @@
 //! counts only if the [`Audit`] saw each record once, unchanged and in its writer's order.
 
 use bytes::Bytes;
+use serde_json::value::RawValue;
 
 /// The width of a record's number, which follows the record's first byte.
 const DIGITS: usize = 9;
@@ -15,6 +16,23 @@ pub(crate) enum Format {
     Binary,
     /// A JSON string of random characters, which compresses by a sixth at most.
     Json,
+}
+
+impl Format {
+    pub(crate) fn content_type(self) -> &'static str {
+        match self {
+            Self::Binary => "application/octet-stream",
+            Self::Json => "application/json",
+        }
+    }
+
+    /// Turns records with their separators into the body of a request.
+    pub(crate) fn body(self, chunk: Bytes) -> Bytes {
+        match self {
+            Self::Binary => chunk,
+            Self::Json => [b"[", &chunk[..chunk.len() - 1], b"]"].concat().into(),
+        }
+    }
 }
 
 /// Records of one size in one buffer. Each is followed by a separator: a line feed, or in JSON a
@@ -78,6 +96,13 @@ impl Records {
         (0..self.count()).map(|number| self.get(number))
     }
 
+    /// The records with a line feed after each, as in a file.
+    pub(crate) fn as_lines(&self) -> Vec<u8> {
+        let mut lines = self.bytes.to_vec();
+        lines.chunks_mut(self.size + 1).for_each(|line| line[self.size] = b'\n');
+        lines
+    }
+
     /// The buffer in chunks of `records` records each, with their separators.
     pub(crate) fn chunks(&self, records: usize) -> impl Iterator<Item = Bytes> {
         self.bytes.chunks(records * (self.size + 1)).map(|chunk| self.bytes.slice_ref(chunk))
@@ -100,6 +125,11 @@ impl<'a> Audit<'a> {
         Self { records, next: (0..writers).collect(), seen: 0 }
     }
 
+    /// Starts an audit that wants each of `records` once, in any order.
+    pub(crate) fn unordered(records: &'a Records) -> Self {
+        Self::new(records, records.count())
+    }
+
     /// Checks the next record that was read, and panics unless it is its writer's next record,
     /// unchanged.
     pub(crate) fn take(&mut self, record: &[u8]) {
@@ -120,6 +150,20 @@ impl<'a> Audit<'a> {
         self.seen += 1;
     }
 
+    /// Checks the elements of a JSON array.
+    pub(crate) fn take_array(&mut self, array: &[u8]) {
+        let records: Vec<&RawValue> = serde_json::from_slice(array).unwrap();
+        records.iter().for_each(|record| self.take(record.get().as_bytes()));
+    }
+
+    /// Checks records that each end in a line feed.
+    pub(crate) fn take_lines(&mut self, lines: &[u8]) {
+        for line in lines.split_inclusive(|byte| *byte == b'\n') {
+            self.take(&line[..line.len() - 1]);
+        }
+    }
+
+    #[cfg(feature = "brokers")]
     pub(crate) fn seen(&self) -> usize {
         self.seen
     }

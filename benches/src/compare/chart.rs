@@ -54,18 +54,18 @@ fn panel(area: &DrawingArea<SVGBackend<'_>, Shift>, work: &Work, results: &Resul
     let unit =
         if is_latency { "median µs until readable; less is better" } else { "records a second" };
     write(&format!("{} ({unit})", work.name), 19, HPos::Left, (10, 20));
-    let values = System::ALL.map(|system| {
+    let values = System::PAIRS.map(|system| {
         results
             .of(work, system)
             .map(|figure| if is_latency { figure.latency_us()[0] } else { figure.per_s() })
     });
     let most = values.iter().flatten().copied().fold(0.0, f64::max);
     // The bars begin in row 2, below the panel's title.
-    for (row, (system, value)) in (2..).zip(System::ALL.into_iter().zip(values)) {
+    for (row, (system, value)) in (2..).zip(System::PAIRS.into_iter().zip(values)) {
         let (colour, remark) = match system {
             System::Tidepost => (OURS, ""),
             System::Nats => (UNSYNCED, " (no sync)"),
-            System::NatsAlways | System::Rabbitmq => (SYNCED, ""),
+            System::NatsAlways | System::Rabbitmq | System::Electric => (SYNCED, ""),
         };
         let middle = row * ROW_HEIGHT;
         let end =

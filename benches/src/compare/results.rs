@@ -19,6 +19,8 @@ pub(super) struct Results {
     pub(super) versions: BTreeMap<System, Result<String, &'static str>>,
     /// The rounds of each workload, system and way to publish.
     pub(super) rounds: BTreeMap<(&'static str, System, Publishing), Vec<Round>>,
+    /// The rate in each round of a workload that one server runs alone.
+    pub(super) alone: BTreeMap<(&'static str, System), Vec<f64>>,
     /// The rounds of plain file writes with no server, which show the limit of the disk.
     pub(super) plain: BTreeMap<&'static str, Vec<Round>>,
     /// The bytes on Tidepost's link for each payload byte.
@@ -56,13 +58,10 @@ impl Figure<'_> {
 }
 
 impl Results {
-    /// The systems that can run.
-    pub(super) fn present(&self) -> Vec<System> {
-        self.versions
-            .iter()
-            .filter(|(_, version)| version.is_ok())
-            .map(|(system, _)| *system)
-            .collect()
+    /// Those of `systems` that can run.
+    pub(super) fn present_of(&self, systems: &[System]) -> Vec<System> {
+        let can_run = |system: &System| self.versions.get(system).is_some_and(Result::is_ok);
+        systems.iter().copied().filter(can_run).collect()
     }
 
     /// Whether the system was wanted and cannot run. One that `--systems` left out is not missing.

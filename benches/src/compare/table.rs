@@ -1,4 +1,4 @@
-//! Formats the results of `compare`, the benchmark of Tidepost beside NATS and RabbitMQ, as
+//! Formats the results of `compare`, the benchmark of Tidepost beside other systems, as
 //! Markdown tables. [`all`] joins the tables, which are made from the medians in [`Results`].
 //! Nothing here measures or prints.
 //!
@@ -6,9 +6,10 @@
 //! titles, a delta is one write request, and the plain limit is the rate at which two files take
 //! the same bytes with fsync and no server.
 
+use super::alone;
 use super::results::{Figure, Results};
 use super::work::{LATENCY_TARGET, Timing, Work};
-use crate::base::report::{rounded, table, verdict};
+use crate::base::report::{median, rounded, table, verdict};
 use crate::systems::System;
 
 /// The versions of the systems, followed by every table.
@@ -24,6 +25,7 @@ pub(super) fn all(results: &Results) -> String {
         costs(results),
         disk_bytes(results),
         ways(results),
+        beside_electric(results),
     ]
     .join("\n")
 }
@@ -36,14 +38,14 @@ fn by_system(
     cell: impl Fn(&Work, Figure<'_>) -> String,
 ) -> String {
     let rows = rows.map(|work| {
-        let cells = System::ALL.map(|system| match results.of(work, system) {
+        let cells = System::PAIRS.map(|system| match results.of(work, system) {
             Some(figure) => cell(work, figure),
             None if results.is_missing(system) && work.beside.is_none() => "missing".into(),
             None => String::new(),
         });
         [work.name.into()].into_iter().chain(cells).collect()
     });
-    table([title].into_iter().chain(System::ALL.map(System::name)), rows)
+    table([title].into_iter().chain(System::PAIRS.map(System::name)), rows)
 }
 
 /// The rate of each system, or for a workload that times latency its p50 and p99.
@@ -138,7 +140,7 @@ fn costs(results: &Results) -> String {
 fn ways(results: &Results) -> String {
     let mut rows = Vec::new();
     for work in results.works() {
-        for system in System::ALL.into_iter().filter(|system| work.ways(*system).len() > 1) {
+        for system in System::PAIRS.into_iter().filter(|system| work.ways(*system).len() > 1) {
             let rates = work.ways(system).iter().filter_map(|&way| {
                 Some(rounded(
                     Figure { rounds: results.rounds.get(&(work.id, system, way))?, way }.per_s(),
@@ -151,4 +153,24 @@ fn ways(results: &Results) -> String {
         }
     }
     table(["Ways to publish", "Pipelined", "Atomic batches", "Fast ingest", "Counted"], rows)
+}
+
+/// The rates of one Tidepost server and of Electric's, and their ratio beside its target.
+fn beside_electric(results: &Results) -> String {
+    let rows = alone::WORKS.iter().filter_map(|work| {
+        let rate = |system| results.alone.get(&(work.id, system)).cloned().map(median);
+        let ours = rate(System::Tidepost)?;
+        let theirs = rate(System::Electric);
+        let absent = if results.is_missing(System::Electric) { "missing" } else { "not run" };
+        let ratio = theirs.map(|theirs| ours / theirs);
+        Some(vec![
+            work.name.into(),
+            rounded(ours),
+            theirs.map_or(absent.into(), rounded),
+            ratio.map(rounded).unwrap_or_default(),
+            format!("at least {}", work.target),
+            ratio.map_or("", |ratio| verdict(ratio >= work.target)).into(),
+        ])
+    });
+    table(["One server, a second", "Tidepost", "Electric", "Ratio", "Target", ""], rows)
 }

@@ -26,13 +26,14 @@ pub(crate) struct Work {
     /// The label in tables and charts.
     pub(crate) name: &'static str,
     pub(crate) timing: Timing,
-    /// Which of Tidepost's servers is written to and which is read. The other systems ignore it.
+    /// Which of Tidepost's servers is written to and which is read. NATS heeds only
+    /// [`Route::AtHost`], and RabbitMQ none.
     pub(crate) route: Route,
     pub(crate) format: Format,
     pub(crate) record_bytes: usize,
     /// How many writers there are, and how many records go in a request.
     pub(super) load: Load,
-    /// The number of records for each of [`System::ALL`], in that order, chosen so that each system
+    /// The number of records for each of [`System::PAIRS`], in that order, chosen so that each system
     /// runs for a few seconds. A system with 0 skips the workload.
     counts: [usize; 4],
     /// For a workload that only Tidepost runs, the id of the workload whose figures for the other
@@ -44,7 +45,7 @@ pub(crate) struct Work {
 
 /// The system that latency is compared with, and the highest ratios of Tidepost's p50 and p99 to
 /// that system's.
-pub(super) const LATENCY_TARGET: (System, [f64; 2]) = (System::NatsAlways, [1.5, 2.0]);
+pub(super) const LATENCY_TARGET: (System, [f64; 2]) = (System::NatsAlways, [1.0, 1.25]);
 
 /// The base workload, from which the others differ in a few fields.
 pub(super) const BATCHES: Work = Work {
@@ -57,7 +58,7 @@ pub(super) const BATCHES: Work = Work {
     load: Load::Batches { per_request: 1000 },
     counts: [3_000_000, 400_000, 20_000, 60_000],
     beside: None,
-    targets: &[(System::Nats, 5.0), (System::NatsAlways, 75.0), (System::Rabbitmq, 25.0)],
+    targets: &[(System::Nats, 10.0), (System::NatsAlways, 75.0), (System::Rabbitmq, 25.0)],
 };
 /// A backlog that is queued in batches at the remote while the stream's host is stopped, and is
 /// delivered when the host starts again.
@@ -72,11 +73,19 @@ const DRAIN: Work = Work {
 };
 
 /// Every workload, in the order of the tables.
-pub(crate) const WORKS: [Work; 8] = [
+pub(crate) const WORKS: [Work; 9] = [
     BATCHES,
     Work {
+        id: "source",
+        name: "Batches with no second copy",
+        route: Route::AtHost,
+        counts: [3_000_000, 400_000, 20_000, 0],
+        targets: &[(System::Nats, 1.0), (System::NatsAlways, 1.0)],
+        ..BATCHES
+    },
+    Work {
         id: "json",
-        name: "The same as JSON",
+        name: "Batches as JSON",
         format: Format::Json,
         counts: [3_000_000, 0, 0, 0],
         beside: Some(BATCHES.id),
@@ -84,11 +93,11 @@ pub(crate) const WORKS: [Work; 8] = [
     },
     Work {
         id: "remote",
-        name: "The same at the remote, and back",
+        name: "Batches at the remote, and back",
         route: Route::ThereAndBack,
         counts: [2_000_000, 0, 0, 0],
         beside: Some(BATCHES.id),
-        targets: &[(System::Nats, 3.0)],
+        targets: &[(System::Nats, 5.0)],
         ..BATCHES
     },
     Work {
@@ -97,15 +106,15 @@ pub(crate) const WORKS: [Work; 8] = [
         record_bytes: 4096,
         load: Load::Batches { per_request: 64 },
         counts: [192_000, 96_000, 8_000, 30_000],
-        targets: &[(System::Nats, 1.5)],
+        targets: &[(System::Nats, 2.0)],
         ..BATCHES
     },
     Work {
         id: "singles",
         name: "One a request, 256 writers",
         load: Load::Singles { writers: 256 },
-        counts: [150_000, 200_000, 12_000, 40_000],
-        targets: &[(System::NatsAlways, 6.0)],
+        counts: [150_000, 100_000, 12_000, 40_000],
+        targets: &[(System::Nats, 1.3), (System::NatsAlways, 6.0)],
         ..BATCHES
     },
     DRAIN,

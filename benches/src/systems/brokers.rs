@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use super::daemon::on_path;
 use super::nats::Nats;
 use super::rabbitmq::{Install, Rabbitmq};
-use super::{Pair, Publishing, System, version_of};
+use super::{Pair, Publishing, Route, System, version_of};
 
 const NO_NATS: &str = "`nats-server` is not on PATH; `benches/install-peers` fetches it";
 const NO_RABBITMQ: &str = "`rabbitmq-server` with `erl` and `epmd` is not on PATH; \
@@ -34,12 +34,12 @@ impl Brokers {
     }
 
     /// Starts a broker's two servers. This panics if [`Self::version`] says that it cannot run.
-    pub(super) fn start(&self, broker: System, way: Publishing) -> Box<dyn Pair> {
+    pub(super) fn start(&self, broker: System, way: Publishing, route: Route) -> Box<dyn Pair> {
         if broker == System::Rabbitmq {
             Box::new(Rabbitmq::start(self.rabbitmq.as_ref().expect(NO_RABBITMQ)))
         } else {
             let syncs_always = broker == System::NatsAlways;
-            Box::new(Nats::start(self.nats.as_ref().expect(NO_NATS), syncs_always, way))
+            Box::new(Nats::start(self.nats.as_ref().expect(NO_NATS), syncs_always, way, route))
         }
     }
 }

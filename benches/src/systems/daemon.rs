@@ -1,14 +1,12 @@
-//! Runs the server processes of NATS and RabbitMQ, and finds them ports on loopback and
-//! certificates. A [`Daemon`] kills its process group when it is dropped, so a failed benchmark
-//! leaves nothing running.
+//! Runs the server processes of the other systems, and finds them ports on loopback. A [`Daemon`]
+//! kills its process group when it is dropped, so a failed benchmark leaves nothing running.
 
 use std::fs::{self, OpenOptions};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
 use tidepost_tests::process::wait_until;
 
@@ -25,24 +23,6 @@ pub(super) fn free_ports<const N: usize>() -> [u16; N] {
     [(); N]
         .map(|()| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap())
         .map(|held| held.local_addr().unwrap().port())
-}
-
-/// Writes `ca.pem`, and the `cert.pem` and `key.pem` for localhost that it signed.
-pub(super) fn write_certificates(dir: &Path) {
-    let mut authority = CertificateParams::default();
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    authority.distinguished_name.push(DnType::CommonName, "benchmark authority");
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let names = ["localhost".into(), "127.0.0.1".into()];
-    let key = KeyPair::generate().unwrap();
-    let certificate = CertificateParams::new(names).unwrap().signed_by(&key, &authority).unwrap();
-    for (name, pem) in [
-        ("ca.pem", authority.pem()),
-        ("cert.pem", certificate.pem()),
-        ("key.pem", key.serialize_pem()),
-    ] {
-        fs::write(dir.join(name), pem).unwrap();
-    }
 }
 
 /// A process in a group of its own, since some servers are scripts that start other processes.
@@ -78,6 +58,7 @@ impl Daemon {
     }
 
     /// Sends SIGTERM, and waits for the group to end.
+    #[cfg(feature = "brokers")]
     pub(super) fn stop(&mut self) {
         self.end(Signal::TERM);
     }

@@ -52,8 +52,9 @@ impl JetStream {
     }
 
     /// Calls the JetStream API.
-    pub(super) async fn ask(&self, subject: &'static str, request: Value) -> Result<Value, String> {
-        let reply = in_time(subject, self.0.request(subject, request.to_string().into())).await;
+    pub(super) async fn ask(&self, subject: &str, request: Value) -> Result<Value, String> {
+        let reply =
+            in_time(subject, self.0.request(subject.to_owned(), request.to_string().into())).await;
         answer(&reply.map_err(|error| error.to_string())?)
     }
 
@@ -64,8 +65,8 @@ impl JetStream {
     }
 
     /// Publishes a message whose reply is to go to `reply_to`, and does not wait for that.
-    pub(super) async fn send(&self, subject: &'static str, reply_to: &str, payload: Bytes) {
-        self.0.publish_with_reply(subject, reply_to.to_owned(), payload).await.unwrap();
+    pub(super) async fn send(&self, subject: &str, reply_to: &str, payload: Bytes) {
+        self.0.publish_with_reply(subject.to_owned(), reply_to.to_owned(), payload).await.unwrap();
     }
 
     /// Publishes one record, and waits for its ack.

@@ -2,10 +2,13 @@
 //! one system, as processes on loopback with TLS between them. Their files are in temporary
 //! directories, and they end when the pair is dropped. A failure of a server panics.
 //!
-//! - `tidepost` is Tidepost's pair, `http` its client, and `cluster` makes one server a cluster.
+//! - `tidepost` is Tidepost's pair, and `cluster` makes one server a cluster.
+//! - `http` and `events` are the clients of Tidepost and of Electric.
 //! - `nats` is the pair of NATS JetStream, and `jetstream` its client.
 //! - `rabbitmq` is RabbitMQ's pair, and `amqp` its client.
-//! - `brokers` finds those two systems on `PATH`, and `daemon` runs their processes.
+//! - `brokers` finds those two systems on `PATH`, and `certificates` gives them TLS.
+//! - `electric` is Electric's Durable Streams server, which runs [alone](Alone) and not as a pair.
+//! - `daemon` runs the processes of all systems but Tidepost.
 //!
 //! The clients of NATS and RabbitMQ take long to build, so they are compiled only with the feature
 //! `brokers`. Without it those systems count as missing. Of the other folders, this one imports
@@ -15,9 +18,12 @@
 mod amqp;
 #[cfg_attr(not(feature = "brokers"), path = "no_brokers.rs")]
 mod brokers;
-mod cluster;
 #[cfg(feature = "brokers")]
+mod certificates;
+mod cluster;
 mod daemon;
+mod electric;
+mod events;
 mod http;
 #[cfg(feature = "brokers")]
 mod jetstream;
@@ -31,10 +37,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use tidepost_tests::process::Server;
+
 use self::brokers::Brokers;
 pub(crate) use self::cluster::{Cluster, in_sync};
-pub(crate) use self::http::Poster;
-pub(crate) use self::tidepost::{Link, Route, Tidepost};
+use self::electric::Electric;
+pub(crate) use self::events::Events;
+pub(crate) use self::http::{Connection, Poster, Target, in_turn};
+pub(crate) use self::tidepost::{Link, Route, SETTINGS, Tidepost};
 use crate::base::records::{Audit, Format, Records};
 
 /// How records are written.
@@ -118,6 +128,21 @@ pub(crate) trait Pair {
     }
 }
 
+/// One server with no peer, which speaks Durable Streams. It ends when this is dropped.
+pub(crate) enum Alone {
+    Tidepost(Server),
+    Electric(Electric),
+}
+
+impl Alone {
+    pub(crate) fn target(&self) -> Target {
+        match self {
+            Self::Tidepost(server) => Target::of(server),
+            Self::Electric(server) => server.target.clone(),
+        }
+    }
+}
+
 /// A system under test. `NatsAlways` is NATS with an fsync for every write.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub(crate) enum System {
@@ -125,11 +150,15 @@ pub(crate) enum System {
     Nats,
     NatsAlways,
     Rabbitmq,
+    Electric,
 }
 
 impl System {
-    pub(crate) const ALL: [Self; 4] =
+    /// The systems that run as a [`Pair`].
+    pub(crate) const PAIRS: [Self; 4] =
         [Self::Tidepost, Self::Nats, Self::NatsAlways, Self::Rabbitmq];
+    /// The systems that run [`Alone`].
+    pub(crate) const ALONE: [Self; 2] = [Self::Tidepost, Self::Electric];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
@@ -137,6 +166,7 @@ impl System {
             Self::Nats => "NATS default",
             Self::NatsAlways => "NATS always",
             Self::Rabbitmq => "RabbitMQ",
+            Self::Electric => "Electric",
         }
     }
 }
@@ -145,24 +175,28 @@ impl System {
 pub(crate) struct Programs {
     tidepost: PathBuf,
     brokers: Brokers,
+    electric: Option<PathBuf>,
 }
 
 impl Programs {
-    /// Looks for NATS and RabbitMQ on `PATH`.
+    /// Looks for the other systems on `PATH`.
     pub(crate) fn find(tidepost: PathBuf) -> Self {
-        Self { tidepost, brokers: Brokers::find() }
+        Self { tidepost, brokers: Brokers::find(), electric: electric::find() }
     }
 
     /// The system's version, or the reason that it cannot run.
     pub(crate) fn version(&self, system: System) -> Result<String, &'static str> {
         match system {
             System::Tidepost => Ok(version_of(&self.tidepost)),
+            // It has no option that prints its version.
+            System::Electric if self.electric.is_some() => Ok("found".into()),
+            System::Electric => Err(electric::MISSING),
             broker => self.brokers.version(broker),
         }
     }
 
     /// Starts a pair. The caller must have checked with [`Self::version`] that the system can run.
-    /// `route` and `format` apply only to Tidepost, and `way` only to NATS.
+    /// `format` applies only to Tidepost, and `way` only to NATS.
     pub(crate) fn start(
         &self,
         system: System,
@@ -174,8 +208,20 @@ impl Programs {
             System::Tidepost => {
                 Box::new(Tidepost::start(&self.tidepost, route, format, Link::Direct))
             }
-            broker => self.brokers.start(broker, way),
+            broker => self.brokers.start(broker, way, route),
         }
+    }
+
+    /// Starts one server of a system among [`System::ALONE`], which must be able to run.
+    pub(crate) fn start_alone(&self, system: System) -> Alone {
+        if system == System::Electric {
+            return Alone::Electric(Electric::start(
+                self.electric.as_ref().expect(electric::MISSING),
+            ));
+        }
+        let mut server = Server::init(&self.tidepost, "north", &[]);
+        server.start(&SETTINGS);
+        Alone::Tidepost(server)
     }
 
     pub(crate) fn tidepost(&self) -> &Path {
@@ -189,7 +235,7 @@ pub(crate) fn runtime() -> tokio::runtime::Runtime {
 }
 
 /// Awaits `work`, and panics if a server leaves it waiting for two minutes.
-async fn in_time<T>(what: &str, work: impl Future<Output = T>) -> T {
+pub(crate) async fn in_time<T>(what: &str, work: impl Future<Output = T>) -> T {
     let done = tokio::time::timeout(Duration::from_secs(120), work).await;
     done.unwrap_or_else(|_| panic!("waited in vain for {what}"))
 }

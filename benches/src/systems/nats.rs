@@ -1,6 +1,7 @@
 //! NATS JetStream as a [`Pair`]: a stream with file storage at a hub, and its mirror at a leaf
-//! node. Records are written at the hub and read at the leaf. Both servers listen on loopback, and
-//! keep all their files in one temporary directory.
+//! node. Records are written at the hub and read at the leaf, or with [`Route::AtHost`] at the hub,
+//! which then has no mirror. Both servers listen on loopback, and keep all their files in one
+//! temporary directory.
 //!
 //! By default NATS acknowledges a write before it fsyncs. With `syncs_always` it fsyncs first, as
 //! Tidepost does. Any refused request panics, except while waiting for the leaf.
@@ -17,9 +18,10 @@ use tempfile::TempDir;
 use tidepost_tests::process::wait_until;
 use tokio::runtime::Runtime;
 
-use super::daemon::{Daemon, free_ports, write_certificates};
+use super::certificates::write_certificates;
+use super::daemon::{Daemon, free_ports};
 use super::jetstream::{JetStream, SUBJECT};
-use super::{Load, Pair, Publishing, in_time, runtime};
+use super::{Load, Pair, Publishing, Route, in_time, runtime};
 use crate::base::records::{Audit, Records};
 
 /// The messages that a reader asks for at a time.
@@ -35,10 +37,12 @@ struct Node {
 pub(super) struct Nats {
     hub: Node,
     leaf: Node,
+    hub_port: u16,
     /// The leaf's client port, which it takes again after a restart.
     leaf_port: u16,
     /// How batches are published. The stream is created to allow this way.
     way: Publishing,
+    is_mirrored: bool,
     program: PathBuf,
     runtime: Runtime,
     dir: TempDir,
@@ -58,7 +62,7 @@ impl Node {
 impl Nats {
     /// Starts both servers, and returns once the mirror is connected. With `syncs_always`, they
     /// fsync every write.
-    pub(super) fn start(program: &Path, syncs_always: bool, way: Publishing) -> Self {
+    pub(super) fn start(program: &Path, syncs_always: bool, way: Publishing, route: Route) -> Self {
         let dir = TempDir::new().unwrap();
         let runtime = runtime();
         let [hub_port, leaf_port, link] = free_ports();
@@ -79,7 +83,18 @@ impl Nats {
         }
         let hub = Node::start(program, dir.path(), "hub", hub_port, &runtime);
         let leaf = Node::start(program, dir.path(), "leaf", leaf_port, &runtime);
-        let nats = Self { hub, leaf, leaf_port, way, program: program.into(), runtime, dir };
+        let is_mirrored = route != Route::AtHost;
+        let nats = Self {
+            hub,
+            leaf,
+            hub_port,
+            leaf_port,
+            way,
+            is_mirrored,
+            program: program.into(),
+            runtime,
+            dir,
+        };
         nats.make_streams();
         nats
     }
@@ -87,7 +102,7 @@ impl Nats {
     /// Creates the stream `bench` at the hub and its mirror `copy` at the leaf, and waits until the
     /// mirror is connected.
     fn make_streams(&self) {
-        let ask = |node: &Node, subject, request| {
+        let ask = |node: &Node, subject: &str, request| {
             self.runtime.block_on(node.client.ask(subject, request))
         };
         let atomic = self.way == Publishing::Atomic;
@@ -96,6 +111,9 @@ impl Nats {
             "name": "bench", "subjects": [SUBJECT], "storage": "file", "allow_atomic": atomic, "allow_batched": fast,
         });
         ask(&self.hub, "$JS.API.STREAM.CREATE.bench", stream).unwrap();
+        if !self.is_mirrored {
+            return;
+        }
         wait_until("the leaf to connect", || {
             ask(&self.leaf, "$JS.hub.API.STREAM.INFO.bench", json!({})).is_ok()
         });
@@ -110,22 +128,30 @@ impl Nats {
         });
     }
 
-    /// Creates a consumer of the mirror that keeps no state on disk, as an ordered consumer does.
+    /// The connection to the server at which records are read, and the name of the stream there.
+    fn second(&self) -> (&JetStream, &'static str) {
+        if self.is_mirrored { (&self.leaf.client, "copy") } else { (&self.hub.client, "bench") }
+    }
+
+    /// Creates a consumer that keeps no state on disk, as an ordered consumer does.
     /// It pushes to `deliver_to`, or else is pulled.
     async fn consume(&self, deliver_to: Option<&str>) {
         let config = json!({ "name": "reader", "ack_policy": "none", "mem_storage": true, "deliver_subject": deliver_to });
-        let request = json!({ "stream_name": "copy", "config": config });
-        self.leaf.client.ask("$JS.API.CONSUMER.CREATE.copy.reader", request).await.unwrap();
+        let (client, stream) = self.second();
+        let request = json!({ "stream_name": stream, "config": config });
+        client.ask(&format!("$JS.API.CONSUMER.CREATE.{stream}.reader"), request).await.unwrap();
     }
 }
 
 impl Pair for Nats {
     fn write(&self, records: &Records, load: Load) {
-        let client = &self.hub.client;
         match load {
-            Load::Batches { .. } => self.runtime.block_on(client.publish_all(records, self.way)),
+            Load::Batches { .. } => {
+                self.runtime.block_on(self.hub.client.publish_all(records, self.way))
+            }
             Load::Singles { writers } => {
                 let writer = async |first| {
+                    let client = JetStream::connect(self.hub_port).await;
                     for number in (first..records.count()).step_by(writers) {
                         client.publish(records.get(number)).await;
                     }
@@ -136,8 +162,9 @@ impl Pair for Nats {
     }
 
     fn readable(&self) -> usize {
-        let info =
-            self.runtime.block_on(self.leaf.client.ask("$JS.API.STREAM.INFO.copy", json!({})));
+        let (client, stream) = self.second();
+        let subject = format!("$JS.API.STREAM.INFO.{stream}");
+        let info = self.runtime.block_on(client.ask(&subject, json!({})));
         // A leaf that has just restarted may not answer yet. That counts as no records, and the
         // caller asks again.
         info.map_or(0, |info| info["state"]["messages"].as_u64().unwrap() as usize)
@@ -147,17 +174,12 @@ impl Pair for Nats {
         self.runtime.block_on(async {
             let deliver_to = None;
             self.consume(deliver_to).await;
-            let (inbox, mut messages) = self.leaf.client.inbox().await;
+            let (client, stream) = self.second();
+            let next = format!("$JS.API.CONSUMER.MSG.NEXT.{stream}.reader");
+            let (inbox, mut messages) = client.inbox().await;
             while !audit.is_whole() {
                 if audit.seen().is_multiple_of(PULL) {
-                    self.leaf
-                        .client
-                        .send(
-                            "$JS.API.CONSUMER.MSG.NEXT.copy.reader",
-                            &inbox,
-                            PULL.to_string().into(),
-                        )
-                        .await;
+                    client.send(&next, &inbox, PULL.to_string().into()).await;
                 }
                 audit.take(&in_time("a record", messages.next()).await.unwrap().payload);
             }
@@ -166,7 +188,7 @@ impl Pair for Nats {
 
     fn one_at_a_time(&self, records: &Records) -> Vec<Duration> {
         self.runtime.block_on(async {
-            let (inbox, mut messages) = self.leaf.client.inbox().await;
+            let (inbox, mut messages) = self.second().0.inbox().await;
             let mut times = Vec::new();
             self.consume(Some(&inbox)).await;
             for record in records.iter() {

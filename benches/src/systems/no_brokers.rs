@@ -2,7 +2,7 @@
 //! NATS or RabbitMQ. Both brokers then count as missing, and `compare` runs only Tidepost. The
 //! methods here must keep the signatures of those in `brokers.rs`.
 
-use super::{Pair, Publishing, System};
+use super::{Pair, Publishing, Route, System};
 
 /// An empty set of brokers.
 pub(super) struct Brokers;
@@ -18,7 +18,7 @@ impl Brokers {
     }
 
     /// Never called, since callers start only a broker whose `version` is not an error.
-    pub(super) fn start(&self, broker: System, _: Publishing) -> Box<dyn Pair> {
+    pub(super) fn start(&self, broker: System, _: Publishing, _: Route) -> Box<dyn Pair> {
         unreachable!("{broker:?} has no version, so nothing starts it")
     }
 }

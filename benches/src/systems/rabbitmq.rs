@@ -17,7 +17,8 @@ use tidepost_tests::process::wait_until;
 use tokio::runtime::Runtime;
 
 use super::amqp::{QUEUE, Queue};
-use super::daemon::{Daemon, free_ports, on_path, write_certificates};
+use super::certificates::write_certificates;
+use super::daemon::{Daemon, free_ports, on_path};
 use super::{Load, Pair, runtime};
 use crate::base::records::{Audit, Records};
 

@@ -12,13 +12,11 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use data_encoding::BASE64;
 use futures_util::future::join_all;
-use http_body_util::BodyExt;
-use hyper::Method;
-use hyper::body::Incoming;
 use tidepost_tests::process::Server;
 use tidepost_tests::proxy::Proxy;
 
-use super::http::{self, Poster};
+use super::events::Events;
+use super::http::{Poster, Target};
 use super::{Cluster, Load, Pair, in_time, runtime};
 use crate::base::records::{Audit, Format, Records};
 
@@ -28,7 +26,7 @@ const STREAM: &str = "bench@north";
 pub(super) const PIPELINE: usize = 16;
 /// A write waits this long for its commit, so that a slow disk makes a slow round and not the
 /// answer 202, which says only that the write is queued.
-const SETTINGS: [&str; 1] = ["api.wait=60s"];
+pub(crate) const SETTINGS: [&str; 1] = ["api.wait=60s"];
 
 /// Where records are appended, and where they are read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -109,7 +107,7 @@ impl Tidepost {
             None => pair.north.start(&SETTINGS),
         }
         pair.south.wait_for_peer("link", "up");
-        pair.south.ok(&["create", STREAM, "--content-type", pair.content_type()]);
+        pair.south.ok(&["create", STREAM, "--content-type", format.content_type()]);
         pair
     }
 
@@ -129,10 +127,6 @@ impl Tidepost {
         let waits_for_commit = false;
         assert_eq!(self.south.post_bytes("probe@north", b"probe".into(), waits_for_commit), 202);
         began.elapsed()
-    }
-
-    fn content_type(&self) -> &'static str {
-        if self.format == Format::Json { "application/json" } else { "application/octet-stream" }
     }
 
     /// The server at which records are written.
@@ -158,16 +152,8 @@ impl Tidepost {
     async fn appender(&self) -> Poster {
         let query = if self.format == Format::Binary { "?split=lines" } else { "" };
         let prefer = if self.is_second_away { "prefer: respond-async\r\n" } else { "" };
-        let headers = format!("content-type: {}\r\n{prefer}", self.content_type());
+        let headers = format!("content-type: {}\r\n{prefer}", self.format.content_type());
         Poster::to(self.first(), &format!("/v1/stream/{STREAM}{query}"), &headers).await
-    }
-
-    /// Turns records with their separators into the body of a request.
-    fn body(&self, chunk: Bytes) -> Bytes {
-        match self.format {
-            Format::Binary => chunk,
-            Format::Json => [b"[", &chunk[..chunk.len() - 1], b"]"].concat().into(),
-        }
     }
 }
 
@@ -192,7 +178,7 @@ impl Pair for Tidepost {
                         )
                     };
                     let headers = if is_numbered { producer() } else { String::new() };
-                    appender.post(&headers, &self.body(chunks[number].clone())).await;
+                    appender.post(&headers, &self.format.body(chunks[number].clone())).await;
                 }
             });
             join_all(writers).await;
@@ -205,35 +191,20 @@ impl Pair for Tidepost {
     }
 
     fn read(&self, audit: &mut Audit<'_>) {
-        // The offset -1 is the start of the stream.
-        let mut offset = "-1".to_owned();
-        while !audit.is_whole() {
-            let path = format!("/v1/stream/{STREAM}?offset={offset}");
-            let response = self.second().request(Method::GET, &path).send().unwrap();
-            offset = response.headers()["stream-next-offset"].to_str().unwrap().into();
-            let body = response.bytes().unwrap();
-            let before = audit.seen();
-            if self.format == Format::Json {
-                let records: Vec<&serde_json::value::RawValue> =
-                    serde_json::from_slice(&body).unwrap();
-                for record in records.iter() {
-                    audit.take(record.get().as_bytes());
-                }
-            } else {
-                for line in body.split_inclusive(|byte| *byte == b'\n') {
-                    audit.take(&line[..line.len() - 1]);
-                }
-            }
-            assert!(audit.seen() > before, "records are missing");
-        }
+        let path = format!("/v1/stream/{STREAM}");
+        let each = |body: Bytes| match self.format {
+            Format::Json => audit.take_array(&body),
+            Format::Binary => audit.take_lines(&body),
+        };
+        runtime().block_on(Target::of(self.second()).read_stream(&path, each));
+        assert!(audit.is_whole(), "records are missing");
     }
 
     fn one_at_a_time(&self, records: &Records) -> Vec<Duration> {
         runtime().block_on(async {
-            let body =
-                http::get(self.second(), &format!("/v1/stream/{STREAM}?offset=-1&live=sse")).await;
+            let path = format!("/v1/stream/{STREAM}?offset=-1&live=sse");
+            let mut events = Events::open(&Target::of(self.second()), &path).await;
             let mut appender = self.appender().await;
-            let mut events = Events { body, text: Vec::new() };
             let mut times = Vec::new();
             for line in records.chunks(1) {
                 let began = Instant::now();
@@ -264,29 +235,5 @@ impl Pair for Tidepost {
 
     fn syncs(&self) -> Option<f64> {
         [&self.north, &self.south].iter().map(|server| server.metric("tidepost_syncs_total")).sum()
-    }
-}
-
-/// A reader of the server-sent events of a binary stream, whose data is one line of base64.
-struct Events {
-    body: Incoming,
-    /// The bytes received and not yet parsed.
-    text: Vec<u8>,
-}
-
-impl Events {
-    /// Waits for the next `data` event, and gives its base64. Events of other kinds are skipped.
-    async fn next_data(&mut self) -> Vec<u8> {
-        loop {
-            while let Some(end) = self.text.windows(2).position(|pair| pair == b"\n\n") {
-                let event: Vec<_> = self.text.drain(..end + 2).collect();
-                if let Some(data) = event[..end].strip_prefix(b"event: data\ndata:") {
-                    // The event's id follows on a line of its own.
-                    return data.iter().copied().take_while(|byte| *byte != b'\n').collect();
-                }
-            }
-            let frame = self.body.frame().await.expect("the events ended").unwrap();
-            self.text.extend_from_slice(&frame.into_data().unwrap_or_default());
-        }
     }
 }

@@ -1,135 +1,18 @@
-//! The `scale` benchmark: how costs grow with a backlog, with followers and with streams, and what
-//! an idle server costs.
-//!
-//! Each workload runs on real servers on loopback, at its full size and at a tenth of that. The
-//! table gives the median of the rounds for both sizes. A missed target is only marked there.
-//!
-//! A stream's *host* is the server that orders its writes, and a *follower* is a peer that keeps a
-//! copy. A write's *origin* is the server that took it from the client, and queues it until the
-//! host has it.
+//! The workloads of `scale` in which a backlog, the followers or the streams grow tenfold, and the
+//! one in which a server idles.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use clap::builder::PossibleValuesParser;
 use tidepost_tests::backlog::Backlog;
 use tidepost_tests::process::{Server, random_bytes, wait_until};
 
+use super::figure::{Figure, Round, Target};
 use crate::base::disk;
 use crate::base::records::{Audit, Format, Records};
-use crate::base::report::median;
-use crate::base::report::{rounded, table, verdict};
 use crate::systems::{Link, Load, Pair, Route, Tidepost};
 
 const MIB: f64 = 1024.0 * 1024.0;
-
-/// The arguments of `scale`.
-#[derive(clap::Args)]
-pub(crate) struct Options {
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
-    rounds: u32,
-    /// Run only these works
-    #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(WORKS.map(|work| work.id)))]
-    only: Vec<String>,
-}
-
-/// What a figure must be at the full size.
-#[derive(Clone, Copy)]
-enum Target {
-    /// The figure is only reported.
-    Free,
-    /// The figure is less than this value.
-    Under(f64),
-    /// The figure is exactly 0.
-    Zero,
-    /// The figure is at least this multiple of the figure at a tenth of the size.
-    AtLeastTimes(f64),
-    /// The figure is at most this multiple of the figure at a tenth of the size.
-    AtMostTimes(f64),
-}
-
-/// One measurement of one round.
-struct Figure {
-    name: &'static str,
-    target: Target,
-    value: f64,
-}
-
-impl Figure {
-    fn new(name: &'static str, target: Target, value: f64) -> Self {
-        Self { name, target, value }
-    }
-}
-
-/// One workload.
-struct Work {
-    /// The name that `--only` takes.
-    id: &'static str,
-    name: &'static str,
-    /// The full size, in records, peers or streams.
-    size: usize,
-    /// The size with `--tiny`.
-    tiny_size: usize,
-    /// Runs one round with this program at this size. Every round must give the same figures in the
-    /// same order, since they are matched by position.
-    run: fn(&Path, usize) -> Vec<Figure>,
-}
-
-const WORKS: [Work; 4] = [
-    Work {
-        id: "backlog",
-        name: "10 million records queued",
-        size: 10_000_000,
-        tiny_size: 20_000,
-        run: backlog,
-    },
-    Work { id: "followers", name: "100 followers", size: 100, tiny_size: 10, run: followers },
-    Work {
-        id: "streams",
-        name: "100,000 streams, ten changed",
-        size: 100_000,
-        tiny_size: 200,
-        run: streams,
-    },
-    Work { id: "idle", name: "Idle with 10 peers", size: 10, tiny_size: 2, run: idle },
-];
-
-/// Runs the chosen workloads, and prints a table for each.
-pub(crate) fn run(program: &Path, options: &Options, is_tiny: bool) {
-    for work in WORKS
-        .iter()
-        .filter(|work| options.only.is_empty() || options.only.iter().any(|id| id == work.id))
-    {
-        let (size, rounds) =
-            if is_tiny { (work.tiny_size, 1) } else { (work.size, options.rounds) };
-        let rounds: Vec<_> = (0..rounds)
-            .map(|_| [size.div_ceil(10), size].map(|size| (work.run)(program, size)))
-            .collect();
-        let rows = rounds[0][0].iter().enumerate().map(|(n, &Figure { name, target, .. })| {
-            let [tenth, full] = [0, 1]
-                .map(|size| median(rounds.iter().map(|round| round[size][n].value).collect()));
-            let (target, is_met) = match target {
-                Target::Free => (String::new(), None),
-                Target::Under(limit) => (format!("under {limit}"), Some(full < limit)),
-                Target::Zero => ("0".into(), Some(full == 0.0)),
-                Target::AtLeastTimes(times) => {
-                    (format!("at least {times} times"), Some(full >= times * tenth))
-                }
-                Target::AtMostTimes(times) => {
-                    (format!("at most {times} times"), Some(full <= times * tenth))
-                }
-            };
-            vec![
-                name.into(),
-                rounded(tenth),
-                rounded(full),
-                target,
-                is_met.map_or("", verdict).into(),
-            ]
-        });
-        println!("{}", table([work.name, "At a tenth", "In full", "Target", ""], rows));
-    }
-}
 
 /// The most memory that the server's process has had, in MiB.
 fn peak_mib(server: &Server) -> f64 {
@@ -138,7 +21,7 @@ fn peak_mib(server: &Server) -> f64 {
 
 /// Queues `count` records at south while their host north is stopped. It then times two restarts of
 /// south with that backlog, and the delivery once north runs again.
-fn backlog(program: &Path, count: usize) -> Vec<Figure> {
+pub(super) fn backlog(Round { program, size: count, .. }: Round<'_>) -> Vec<Figure> {
     let records = Records::new(Format::Binary, 256, count);
     let load = Load::Batches { per_request: 1000 };
     let mut pair = Tidepost::start(program, Route::RemoteToHost, Format::Binary, Link::Direct);
@@ -159,7 +42,7 @@ fn backlog(program: &Path, count: usize) -> Vec<Figure> {
         Figure::new("Peak MiB at the host", Target::Under(256.0), peak_mib(&pair.north)),
         Figure::new(
             "Records drained a second",
-            Target::AtLeastTimes(0.8),
+            Target::AtLeastTimes(0.9),
             count as f64 / began.elapsed().as_secs_f64(),
         ),
         Figure::new(
@@ -194,7 +77,7 @@ fn star(program: &Path, peers: usize) -> (Server, Vec<Server>) {
 
 /// Writes to a host with many followers. Each append waits for its commit, so the host signs each
 /// as a batch of its own. It should need no more signatures for many followers than for few.
-fn followers(program: &Path, peers: usize) -> Vec<Figure> {
+pub(super) fn followers(Round { program, size: peers, .. }: Round<'_>) -> Vec<Figure> {
     let batches = 2 * peers as u64;
     let batch_bytes = 64 * 1024;
     let (host, peers) = star(program, peers);
@@ -232,7 +115,7 @@ fn followers(program: &Path, peers: usize) -> Vec<Figure> {
 
 /// Measures the reconnect of a follower that has copied every stream, of which ten changed while it
 /// was away. The bytes that this takes should not depend on the number of streams.
-fn streams(program: &Path, count: usize) -> Vec<Figure> {
+pub(super) fn streams(Round { program, size: count, .. }: Round<'_>) -> Vec<Figure> {
     let mut north = Server::init(program, "north", &[]);
     let mut south = Server::init(program, "south", &[]);
     let proxy = north.proxy();
@@ -277,7 +160,7 @@ fn streams(program: &Path, count: usize) -> Vec<Figure> {
 
 /// Measures the memory, processor time and disk writes of a host that has replicated one record and
 /// then has nothing to do but exchange heartbeats with its peers.
-fn idle(program: &Path, peers: usize) -> Vec<Figure> {
+pub(super) fn idle(Round { program, size: peers, .. }: Round<'_>) -> Vec<Figure> {
     let watch = Duration::from_secs(10 + 2 * peers as u64);
     let (host, peers) = star(program, peers);
     let waits_for_commit = true;
