@@ -240,7 +240,11 @@ impl Histories {
         if loss.is_some() && history.holds(&stored.after) {
             return report(RunEvent::Returned(&stored, &run));
         }
-        history.cut(stored.placement.before.place.index, loss == Some(&true), report);
+        let may_fork = loss == Some(&true);
+        let before = stored.placement.before;
+        // A repair that takes another branch from beyond a trim has discarded all of this one.
+        let is_of_another_branch = may_fork && !history.holds(&before);
+        history.cut(if is_of_another_branch { 0 } else { before.place.index }, may_fork, report);
         report(RunEvent::Committed(&stored, &run));
         history.runs.push((stored, run));
     }
