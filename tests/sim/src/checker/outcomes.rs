@@ -629,6 +629,14 @@ impl Outcomes {
         let letters = &end.letters[&stream.host];
         let is_dead_letter = self.is_kept_as_letter(id, accepted, letters)
             || self.is_kept_as_cut_letter(id, accepted, version, letters);
+        // The repair of a fork makes its letters at the server that gives up its branch.
+        let is_dead_letter = is_dead_letter
+            || end.letters.values().any(|letters| {
+                letters.get(&id).is_some_and(|letter| {
+                    matches!(letter.cause, DeadCause::Forked | DeadCause::PerhapsForked)
+                        && letter.records == submitted.records
+                })
+            });
         let has_committed_as_retry = self.has_committed_as_retry(id, accepted);
         // A repair makes dead letters of the branch that it cuts off, but not of what was trimmed.
         let was_trimmed =

@@ -115,6 +115,10 @@ impl Scenario {
                 self.sim.wipe(victim);
             }
         }
+        // A removal can come back from a peer, and the recovery then ends without the removed one.
+        if !removed.is_empty() {
+            self.sim.world.checker.going_on_without_a_peer(&name(victim));
+        }
         if troubles.small_disk {
             let mut rule = RetentionRule::new("*".parse().unwrap());
             rule.max_bytes = Some(40_000);
@@ -160,7 +164,6 @@ impl Scenario {
         self.sim.run_for(Duration::from_millis(self.rng.u64(..500)));
         if self.rng.bool() {
             self.lose_data();
-            self.sim.world.checker.going_on_without_a_peer(&name(victim));
             self.sim.start(victim);
         }
         self.take_advice();
