@@ -1,6 +1,8 @@
 //! Simulator tests of writes that come back to a host after a loss, and have no place in the
 //! history that it has recovered. They must neither commit out of order nor commit twice.
 
+use std::time::Duration;
+
 use tidepost_queues::DeadCause;
 use tidepost_replicator::protocol::Input;
 use tidepost_replicator::{Amended, Amendment, Obstacle, Queue, Submission};
@@ -187,4 +189,44 @@ fn a_deleted_delta_does_not_commit_again_when_its_origin_comes_after_the_recover
     sim.heal_and_settle();
     assert_eq!(sim.committed("north", "a@north"), ["anew"]);
     assert_eq!(dead_letters(&sim, "south"), [Rejection::Overtaken]);
+}
+
+#[test]
+fn a_hosts_write_in_a_backup_from_during_a_recovery_does_not_commit_after_its_requeue() {
+    let mut sim = pair(1);
+    sim.append("north", "other@north", ["made"]);
+    sim.heal_and_settle();
+    sim.kill("south");
+    sim.wipe("north");
+    sim.start("north");
+    sim.submit_all("north", [append_only("a@north", "too early")]);
+    sim.run_for(Duration::from_secs(1));
+    let backup = sim.snapshot("north");
+    sim.heal_and_settle();
+    sim.append("north", "a@north", ["made"]);
+    requeue_all(&mut sim, "north");
+
+    sim.restore("north", &backup);
+    sim.heal_and_settle();
+    assert_eq!(sim.committed("north", "a@north"), ["made", "too early"]);
+}
+
+#[test]
+fn a_delete_that_one_recovery_left_out_does_not_remove_a_later_stream_after_the_next() {
+    let mut sim = trio();
+    sim.configure_peer("north", "south", |south| south.grants.read.clear());
+    sim.heal_and_settle();
+    sim.kill("east");
+    one_by_one(&mut sim, "north", "a@north", numbered(0..3));
+    outcome(&mut sim, "south", change("a@north", Change::Delete));
+    sim.wipe("north");
+    sim.heal_and_settle();
+    sim.kill("south");
+    sim.heal_and_settle();
+    outcome(&mut sim, "south", append("a@north", "later"));
+    sim.heal_and_settle();
+
+    sim.wipe("north");
+    sim.heal_and_settle();
+    assert_eq!(sim.committed("north", "a@north"), ["later"]);
 }

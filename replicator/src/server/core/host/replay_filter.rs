@@ -15,11 +15,11 @@
 //! create was lost.
 
 use tidepost_queues::{
-    DeadCause, HostEntry, HostTables, PayloadOwner, RecoveredRun, RecoveredStream, Result, Store,
-    StoredRun,
+    DeadCause, HistoryEntry, HostEntry, HostTables, PayloadOwner, RecoveredRun, RecoveredStream,
+    Result, Store, StoreError, StoredRun,
 };
 use tidepost_wire::{
-    Change, Delta, DeltaId, IdempotencyKey, Outcome, Placement, Records, Rejection, Run,
+    Change, Delta, DeltaId, IdempotencyKey, Outcome, Place, Placement, Records, Rejection, Run,
     RunOutcomes, Slot, Statement, StreamRef, Tail, encode,
 };
 
@@ -146,6 +146,20 @@ impl KnownOutcomes<'_> {
     }
 }
 
+/// Whether a recovery has brought back history of `stream` that arrived after `entry` did. That is
+/// for an entry which waited through an earlier recovery, and whose stamp of then is unknown.
+fn has_later_history(store: &Store, stream: &StreamRef, entry: &HostEntry) -> Result<bool> {
+    let head = store.stream_state(stream)?.mark.place;
+    let Some(index) = head.index.checked_sub(1) else { return Ok(false) };
+    let newest = match store.run_after(stream, Place { index, ..head }) {
+        Err(StoreError::Damaged(_)) => None,
+        newest => newest?,
+    };
+    Ok(newest.is_some_and(|HistoryEntry { run, .. }| {
+        run.placement.lamport <= store.stamp_base() && run.placement.time > entry.time
+    }))
+}
+
 /// Finds the [`PriorOutcome`] of each delta in one run (consecutive deltas for one stream).
 pub(super) struct ReplayFilter<'a> {
     stream: &'a StreamRef,
@@ -157,6 +171,8 @@ pub(super) struct ReplayFilter<'a> {
     may_be_overtaken: bool,
     /// The Lamport stamp of the entry.
     stamp: u64,
+    /// The number of the entry's first delta, if its outcomes are known.
+    first: u64,
     /// The first recovered run of this stream and lane (the numbered deltas from one start of the
     /// origin) that does not end before the last delta asked about. If it does not hold that delta,
     /// a later one of the lane is in the history.
@@ -191,6 +207,10 @@ impl<'a> ReplayFilter<'a> {
             origin_stamp < recovered.resumed_at
                 && (predates_loss || store.is_in_doubt(&entry.origin, entry.last)?)
         };
+        let may_be_overtaken = may_be_overtaken
+            || (predates_loss
+                && entry.came_in_recovery
+                && has_later_history(store, stream, entry)?);
         // An origin's order holds across its starts, each of which has a lane of its own.
         let may_be_overtaken = may_be_overtaken
             || (recovered.index > 0
@@ -202,6 +222,7 @@ impl<'a> ReplayFilter<'a> {
             known,
             may_be_overtaken,
             stamp: entry.lamport,
+            first: dequeued.known_outcomes().map_or(0, |outcomes| outcomes.first),
             recovered_run: None,
             recovered_index: None,
         })
@@ -259,7 +280,7 @@ impl<'a> ReplayFilter<'a> {
         {
             return match outcome {
                 Outcome::Committed(tail) => {
-                    self.prior_of_missing_commit(tables, *tail, known.run.index)
+                    self.prior_of_missing_commit(tables, id, *tail, known.run.index)
                 }
                 _ => Ok(PriorOutcome::Settled(outcome.clone())),
             };
@@ -294,6 +315,7 @@ impl<'a> ReplayFilter<'a> {
     fn prior_of_missing_commit(
         &self,
         store: &Store,
+        id: DeltaId,
         tail: Tail,
         index: u64,
     ) -> Result<PriorOutcome> {
@@ -320,9 +342,18 @@ impl<'a> ReplayFilter<'a> {
             // Its stamp lies in the part that did not come back, and its index beyond. An earlier
             // recovery has shortened the history, and may have committed it again in that part.
             PriorOutcome::Stranded(committed)
+        } else if self.recovered.forked == 0 && self.stamp_of(id) < self.recovered.lamport {
+            // The history has gone on without it, so an earlier recovery did not commit it again.
+            // To do so now would put it after later writes, and a delete would remove those.
+            PriorOutcome::Stranded(committed)
         } else {
             PriorOutcome::Lost
         })
+    }
+
+    /// The Lamport stamp that a delta of the entry had before the loss.
+    fn stamp_of(&self, id: DeltaId) -> u64 {
+        self.stamp + (id.number - self.first)
     }
 
     /// Whether the part of the history that did not come back cannot have held a delta at `tail` in
