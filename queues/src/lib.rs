@@ -68,6 +68,7 @@ pub use tables::dead_letters::{DeadCause, DeadLetter, DeadQueue};
 pub use tables::follower::fifo::{Following, InboundRun};
 pub use tables::history::apply_state::{LaggingState, StateId};
 pub use tables::history::archive::Section;
+pub use tables::history::changed_heads::head_key;
 pub use tables::history::commit_index::{HistoryEntry, RunSummary, StoredRun};
 pub use tables::history::missing::{Missing, MissingVersions, Trim};
 pub use tables::history::streams::{Broken, BrokenUntil, StreamRow};

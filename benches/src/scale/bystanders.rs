@@ -142,7 +142,7 @@ fn behind_a_relay(program: &Path, sites: &[Server]) -> [Server; 2] {
 /// The microseconds of processor time that `measured` takes for each of `site`'s appends, which go
 /// to `host` one at a time.
 fn cost_of_an_append(site: &Server, host: &Server, measured: &Server, is_tiny: bool) -> f64 {
-    let records = Records::new(Format::Json, 256, if is_tiny { 20 } else { 3_000 });
+    let records = Records::new(Format::Json, 256, if is_tiny { 20 } else { 10_000 });
     let stream = format!("{}/log@hub", site.name);
     site.ok(&["create", &stream]);
     let path = format!("/v1/stream/{stream}");

@@ -5,8 +5,8 @@
 //! - `failure` has the errors that decide the exit status.
 //! - `home` and `member_files` have the paths, permissions and locks of a server's directory, and
 //!   `user` makes root act as that directory's owner.
-//! - `text`, `url`, `wording`, `random` and `memory` decode text, escape URLs, word counts and
-//!   sizes, give random bytes, and set the allocator.
+//! - `text`, `json_lines`, `url`, `wording`, `random` and `memory` decode text, put JSON on one
+//!   line, escape URLs, word counts and sizes, give random bytes, and set the allocator.
 //!
 //! This folder imports no other folder of the crate. It never parses the configuration, opens the
 //! database or uses the network. Commands must print through it, so that a closed pipe causes no
@@ -15,6 +15,7 @@
 pub(crate) mod blocking;
 pub(crate) mod failure;
 pub(crate) mod home;
+pub(crate) mod json_lines;
 pub(crate) mod listing;
 pub(crate) mod member_files;
 pub(crate) mod memory;

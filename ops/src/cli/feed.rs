@@ -6,12 +6,13 @@
 //! download that cannot be resumed, since a record that arrives late may sort anywhere.
 
 use anyhow::{Context, Result, ensure};
-use axum::http::{Method, Response};
-use bytes::Bytes;
+use axum::http::Method;
 use clap::Args;
 use futures_util::StreamExt;
 use serde_json::value::RawValue;
 use tidepost_replicator::FeedCursor;
+use tokio::task::spawn_blocking;
+use tokio::try_join;
 
 use super::common::follow::{PAGE_RECORDS, Pager};
 use super::common::records::write_json;
@@ -49,15 +50,23 @@ pub(super) async fn run(client: &mut Client, args: FeedArgs) -> Result<()> {
     }
     let mut pager = Pager::new(follow);
     let mut cursor = after.unwrap_or_default().to_string();
+    let mut last_page = Printable::default();
     while follow || !pager.is_up_to_date {
         let path =
             format!("/v1/feed?after={}&match={pattern}&limit={PAGE_RECORDS}", escaped(&cursor));
-        let response = pager.next(client, &path).await?;
-        let page = print_page(&response)?;
+        // The server makes the next page while the last is printed. A failure of the printing ends
+        // the wait for the server, and a failure of the server does not cut the printing short.
+        let printing = async { spawn_blocking(move || last_page.print()).await? };
+        let ((), response) = try_join!(printing, async { Ok(pager.next(client, &path).await) })?;
+        let response = response?;
+        let page: FeedBody<&RawValue> = parse_json(&response)?;
+        let mut text = Vec::with_capacity(response.body().len());
+        page.records.iter().for_each(|record| write_json(&mut text, record));
+        last_page = Printable { text, gaps: page.gaps };
         cursor = page.cursor.unwrap_or(cursor);
         pager.is_up_to_date = page.up_to_date;
     }
-    Ok(())
+    last_page.print()
 }
 
 /// Prints the whole feed in Lamport order. `pattern` must already be escaped for a URL.
@@ -80,17 +89,20 @@ async fn print_in_lamport_order(client: &mut Client, pattern: &str) -> Result<()
     Ok(())
 }
 
-/// Prints a page's records, warns of any ranges of records that this server lacks for good, and
-/// gives the parsed page.
-fn print_page(response: &Response<Bytes>) -> Result<FeedBody<&RawValue>> {
-    let page: FeedBody<&RawValue> = parse_json(response)?;
-    let mut text = Vec::with_capacity(response.body().len());
-    for record in &page.records {
-        write_json(&mut text, record);
+/// What there is to print of one page.
+#[derive(Default)]
+struct Printable {
+    text: Vec<u8>,
+    /// The ranges of records that this server lacks for good.
+    gaps: Vec<FeedGap>,
+}
+
+impl Printable {
+    fn print(self) -> Result<()> {
+        output::records(&self.text)?;
+        for FeedGap { stream, gap } in &self.gaps {
+            tell!("warning: {stream} lacks {gap} here, so the feed goes on without that");
+        }
+        Ok(())
     }
-    output::records(&text)?;
-    for FeedGap { stream, gap } in &page.gaps {
-        tell!("warning: {stream} lacks {gap} here, so the feed goes on without that");
-    }
-    Ok(page)
 }

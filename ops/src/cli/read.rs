@@ -7,13 +7,14 @@
 //! backup or found *broken* (to have two conflicting histories) meanwhile, it fails and says so.
 
 use anyhow::{Result, bail, ensure};
-use axum::http::StatusCode;
+use axum::http::{Response, StatusCode};
+use bytes::Bytes;
 use clap::Args;
 use serde_json::value::RawValue;
 
 use super::common::flags::parse_stream;
 use super::common::follow::{PAGE_RECORDS, Pager};
-use super::common::records::{write_data, write_json};
+use super::common::records::{RecordData, write_data, write_json};
 use crate::base::output;
 use crate::base::url::escaped;
 use crate::client::{Client, parse_json};
@@ -54,16 +55,17 @@ struct Cursor {
 }
 
 impl Cursor {
-    fn query(&self) -> String {
+    /// With `meta` false, each page after the first is asked to have only the records' data.
+    fn query(&self, meta: bool) -> String {
         match (&self.offset, self.version) {
-            (Some(offset), _) => format!("&offset={}", escaped(offset)),
+            (Some(offset), _) => format!("&offset={}&meta={meta}", escaped(offset)),
             (None, Some(version)) => format!("&after={version}"),
             (None, None) => String::new(),
         }
     }
 
     /// Moves past the records of `page`, and gives the version of the last record so far.
-    fn advance(&mut self, page: &RecordsPage<&RawValue>) -> u64 {
+    fn advance(&mut self, page: &RecordsPage<()>) -> u64 {
         if !page.records.is_empty() {
             self.offset = page.offset.clone();
         }
@@ -77,6 +79,7 @@ impl Cursor {
 
 pub(super) async fn run(client: &mut Client, args: ReadArgs, json: bool) -> Result<()> {
     let ReadArgs { stream, after, meta, follow } = args;
+    let meta = meta || json;
     let mut pager = Pager::new(follow);
     let mut cursor = Cursor { version: after, offset: None };
     let mut start: Option<Start> = None;
@@ -88,12 +91,12 @@ pub(super) async fn run(client: &mut Client, args: ReadArgs, json: bool) -> Resu
         // A stream is waited for only before its first page. If it is missing later, it was
         // deleted.
         pager.may_be_missing = start.is_none();
-        let path = format!("/v1/records/{}?limit={limit}{}", escaped(&stream), cursor.query());
+        let path = format!("/v1/records/{}?limit={limit}{}", escaped(&stream), cursor.query(meta));
         let response = pager.next(client, &path).await?;
         if start.is_some() && response.status() == StatusCode::NOT_FOUND {
             bail!("{stream}, or its copy here, was deleted during the read");
         }
-        let page: RecordsPage<&RawValue> = parse_json(&response)?;
+        let (page, text) = text_of(&response, meta)?;
         let start = start.get_or_insert_with(|| Start {
             version: page.version,
             incarnation: page.incarnation.clone(),
@@ -102,14 +105,6 @@ pub(super) async fn run(client: &mut Client, args: ReadArgs, json: bool) -> Resu
             bail!("{stream} was deleted and made again during the read; read it anew");
         }
 
-        let mut text = Vec::with_capacity(response.body().len());
-        for record in &page.records {
-            if meta || json {
-                write_json(&mut text, record);
-            } else {
-                write_data(&mut text, record, &page.content_type)?;
-            }
-        }
         let printed = output::records(&text);
         let reached = cursor.advance(&page);
         let end = if follow { page.version } else { start.version };
@@ -135,4 +130,21 @@ pub(super) async fn run(client: &mut Client, args: ReadArgs, json: bool) -> Resu
             return Ok(());
         }
     }
+}
+
+/// Parses a page, and gives it with the text to print for its records.
+fn text_of(response: &Response<Bytes>, meta: bool) -> Result<(RecordsPage<()>, Vec<u8>)> {
+    let mut text = Vec::with_capacity(response.body().len());
+    let page = if meta {
+        let page: RecordsPage<&RawValue> = parse_json(response)?;
+        page.records.iter().for_each(|record| write_json(&mut text, record));
+        page.only_counted()
+    } else {
+        let page: RecordsPage<RecordData> = parse_json(response)?;
+        for record in &page.records {
+            write_data(&mut text, record, &page.content_type)?;
+        }
+        page.only_counted()
+    };
+    Ok((page, text))
 }

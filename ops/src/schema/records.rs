@@ -33,6 +33,35 @@ pub(crate) struct RecordsPage<R> {
     pub(crate) broken: Option<String>,
 }
 
+impl<R> RecordsPage<R> {
+    /// The page with nothing of its records but their number.
+    pub(crate) fn only_counted(self) -> RecordsPage<()> {
+        let Self {
+            records,
+            offset,
+            version,
+            floor,
+            hash,
+            content_type,
+            incarnation,
+            closed,
+            broken,
+        } = self;
+        let records = vec![(); records.len()];
+        RecordsPage {
+            records,
+            offset,
+            version,
+            floor,
+            hash,
+            content_type,
+            incarnation,
+            closed,
+            broken,
+        }
+    }
+}
+
 /// One page of the feed, which merges the committed records of all streams.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct FeedBody<R> {

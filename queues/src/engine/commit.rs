@@ -30,6 +30,8 @@ pub struct Commit {
     /// Whether the commit moves or removes history or receipts, so that the writer must exclude
     /// readers on other threads.
     pub(crate) rearranges: bool,
+    /// Whether the commit changes what readers are told of streams whose rows it does not write.
+    pub(crate) changes_all_heads: bool,
     /// Roughly the bytes that the commit writes.
     pub(crate) bytes: u64,
 }

@@ -22,6 +22,16 @@ use crate::base::transaction::{Payload, Released};
 
 /// A payload below this size is worth moving to lie beside the others of its stream.
 const SMALL_BYTES: u64 = 8 << 10;
+/// No further payload joins a read of several once it has this many bytes.
+const READ_AHEAD_BYTES: u64 = 256 << 10;
+
+/// Payloads that were read together with an earlier one, and have not been checked.
+#[derive(Default)]
+pub(crate) struct ReadAhead {
+    /// The address of `bytes`, unless they are empty.
+    next: Option<Address>,
+    bytes: Bytes,
+}
 
 /// What a payload is stored for. Each owner fills an arena of its own, so payloads that are
 /// released at about the same time have adjacent addresses.
@@ -224,6 +234,38 @@ impl Store {
             self.release_payload(extent)?;
         }
         Ok(bytes)
+    }
+
+    /// Does what [`Store::take_if_small`] does, for one of a series of payloads. `later` are those
+    /// that follow it in the series. Those that lie right after it are read with it, into `ahead`.
+    pub(crate) fn take_if_small_reading_ahead<'a>(
+        &mut self,
+        extent: &Extent,
+        later: impl Iterator<Item = &'a Extent>,
+        ahead: &mut ReadAhead,
+    ) -> Result<Option<Bytes>> {
+        if extent.length() >= SMALL_BYTES {
+            return Ok(None);
+        }
+        if ahead.next != Some(extent.start) {
+            let mut length = extent.length();
+            for next in later {
+                let is_adjacent = next.start == extent.start.plus(length);
+                if !is_adjacent || next.length() >= SMALL_BYTES || length >= READ_AHEAD_BYTES {
+                    break;
+                }
+                length += next.length();
+            }
+            // After an error each payload is read alone, which finds those that are damaged.
+            ahead.bytes = self.rows.disk.read(extent.start, length).unwrap_or_default();
+        }
+        let bytes = ahead.bytes.split_to(ahead.bytes.len().min(extent.length as usize));
+        ahead.next = (!ahead.bytes.is_empty()).then(|| extent.range().end);
+        if !extent.matches(&bytes) {
+            return self.take_if_small(extent);
+        }
+        self.release_payload(extent)?;
+        Ok(Some(bytes))
     }
 
     /// Keeps `parts` of a payload, each to be released by itself, and frees the rest. The parts

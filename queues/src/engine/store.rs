@@ -188,6 +188,11 @@ impl Store {
         self.rows.in_flight.retain(|commit| commit.number > number);
     }
 
+    /// Whether a commit has been taken and is not yet known to be on disk.
+    pub fn is_writing(&self) -> bool {
+        self.durable < self.meta.commit
+    }
+
     /// Whether every write but the lazy ones is on disk.
     pub fn is_synced(&self) -> bool {
         self.barrier() == self.durable

@@ -118,6 +118,11 @@ impl FeedRun {
         &self.deltas
     }
 
+    /// The versions of this run's records.
+    pub fn versions(&self) -> RangeInclusive<u64> {
+        self.after + 1..=self.through
+    }
+
     /// This run's records, in order. It fails only if the host committed a delta whose records are
     /// malformed.
     pub fn records(&self) -> Result<Vec<FeedRecord<'_>>, RecordsError> {
@@ -126,9 +131,7 @@ impl FeedRun {
             let all = (delta.version..)
                 .zip(delta.records.split()?)
                 .map(|(version, data)| FeedRecord { delta, version, data });
-            records.extend(
-                all.filter(|record| (self.after + 1..=self.through).contains(&record.version)),
-            );
+            records.extend(all.filter(|record| self.versions().contains(&record.version)));
         }
         Ok(records)
     }

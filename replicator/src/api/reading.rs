@@ -17,8 +17,10 @@ use tidepost_wire::{
     Timestamp,
 };
 
-/// The most runs that are looked up at a time.
-const RUNS: u64 = 2048;
+/// The most runs that are loaded at a time. A commit that moves history waits for one such load.
+const RUNS: u64 = 512;
+/// No further run joins a load once it has this many bytes.
+const RUNS_BYTES: u64 = 1 << 20;
 /// A page ends early rather than read more than this many batches of the archive, the files to
 /// which old history is moved.
 pub(crate) const ARCHIVE_BATCHES: u64 = 2;
@@ -136,6 +138,17 @@ impl StoredDelta {
         Some(if version < self.version { hashes.before } else { hashes.after })
     }
 
+    /// This delta with its records in a buffer of their own. One that is kept for long must not
+    /// keep alive the whole buffer that it was read in.
+    pub(crate) fn copied(&self) -> Self {
+        Self { records: self.records.copied(), origin: self.origin.clone(), ..*self }
+    }
+
+    /// The memory that a [copy](Self::copied) of the delta takes.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        size_of::<Self>() + self.records.body().len()
+    }
+
     /// Builds the stored form of one delta of a run, from its number in its lane and the `version`
     /// of its first record. It counts as committed, and has no hashes.
     pub(crate) fn placed(
@@ -224,13 +237,10 @@ impl Page {
             {
                 return Ok(());
             }
-            for position in
-                rows.history_after(&head.stream, from, self.left.records.min(RUNS) as usize)?
-            {
+            let runs = self.left.records.min(committed.version - self.after).min(RUNS) as usize;
+            let bytes = (self.left.bytes as u64).min(RUNS_BYTES);
+            for entry in rows.load_runs_after(&head.stream, from, runs, bytes)? {
                 if self.after < committed.version && !self.is_full() {
-                    let entry = rows
-                        .load_history(position)?
-                        .ok_or_else(|| missing(&head.stream, self.after))?;
                     self.add(rows, &entry.run, true)?;
                 }
             }

@@ -166,25 +166,41 @@ impl Records {
                     start = end + 1;
                 }
             }
-            (Framing::JsonArray, body @ [b'[', ..]) => {
-                let text = str::from_utf8(body)
-                    .map_err(|_| RecordsError::NotJson("it is not UTF-8".into()))?;
-                let mut json = serde_json::Deserializer::from_str(text);
-                json.deserialize_seq(Elements(each)).and_then(|()| json.end()).map_err(not_json)?;
-                if !text.ends_with(']') {
-                    return Err(RecordsError::Mislabelled);
-                }
-            }
+            (Framing::JsonArray, _) => self.for_each_value(|value| each(value.get().as_bytes()))?,
             _ => return Err(RecordsError::Mislabelled),
         }
         Ok(())
+    }
+
+    /// Calls `each` with every element of a body that must be a JSON array.
+    fn for_each_value<'a>(&'a self, each: impl FnMut(&'a RawValue)) -> Result<(), RecordsError> {
+        if self.framing != Framing::JsonArray || !self.body.starts_with(b"[") {
+            return Err(RecordsError::Mislabelled);
+        }
+        let text = str::from_utf8(&self.body)
+            .map_err(|_| RecordsError::NotJson("it is not UTF-8".into()))?;
+        let mut json = serde_json::Deserializer::from_str(text);
+        json.deserialize_seq(Elements(each)).and_then(|()| json.end()).map_err(not_json)?;
+        if text.ends_with(']') { Ok(()) } else { Err(RecordsError::Mislabelled) }
+    }
+
+    /// Every record of a JSON array, in order.
+    #[doc(hidden)]
+    pub fn split_json(&self) -> Result<Vec<&RawValue>, RecordsError> {
+        let mut all = Vec::new();
+        self.for_each_value(|value| all.push(value))?;
+        self.if_as_counted(all)
+    }
+
+    fn if_as_counted<T>(&self, all: Vec<T>) -> Result<Vec<T>, RecordsError> {
+        if all.len() == self.count as usize { Ok(all) } else { Err(RecordsError::Mislabelled) }
     }
 
     /// Every record's bytes, in order.
     pub fn split(&self) -> Result<Vec<&[u8]>, RecordsError> {
         let mut all = Vec::new();
         self.for_each(|record| all.push(record))?;
-        if all.len() == self.count as usize { Ok(all) } else { Err(RecordsError::Mislabelled) }
+        self.if_as_counted(all)
     }
 
     /// These records without the first `count`.
@@ -200,6 +216,12 @@ impl Records {
             Framing::JsonArray => Self::json([b"[", &left.join(&b',')[..], b"]"].concat().into()),
             _ => Self::lines([&left.join(&b'\n')[..], b"\n"].concat().into()),
         }
+    }
+
+    /// The same records in a buffer of their own.
+    #[doc(hidden)]
+    pub fn copied(&self) -> Self {
+        Self { body: Bytes::copy_from_slice(&self.body), hash: self.hash.clone(), ..*self }
     }
 
     pub fn framing(&self) -> Framing {
@@ -235,7 +257,7 @@ fn not_json(error: serde_json::Error) -> RecordsError {
 /// The serde visitor that passes the raw text of each element of a JSON array to a closure.
 struct Elements<F>(F);
 
-impl<'de, F: FnMut(&'de [u8])> Visitor<'de> for Elements<F> {
+impl<'de, F: FnMut(&'de RawValue)> Visitor<'de> for Elements<F> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -244,7 +266,7 @@ impl<'de, F: FnMut(&'de [u8])> Visitor<'de> for Elements<F> {
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut elements: A) -> Result<(), A::Error> {
         while let Some(element) = elements.next_element::<&RawValue>()? {
-            (self.0)(element.get().as_bytes());
+            (self.0)(element);
         }
         Ok(())
     }

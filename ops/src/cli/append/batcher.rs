@@ -5,20 +5,18 @@
 //! writer's records are not held back. An error in the input comes out only after all the records
 //! before it.
 
-use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use encoding_rs::Encoding;
 
 use super::item::{Item, tell_left_out};
+use super::read_ahead::{Amount, ReadAhead};
 use super::source::Source;
 use super::split::Format;
 use crate::base::output::tell;
 
-/// The most records that have been read and wait for a batch. Each may be large, so they are few.
-const READ_AHEAD: usize = 16;
 /// A pipe's batch ends when the pipe has given nothing for this long.
 const PIPE_PAUSE: Duration = Duration::from_millis(5);
 /// A pipe's batch also ends at this age, since a steady trickle never pauses.
@@ -30,18 +28,16 @@ pub(super) enum Next {
     Batch(Vec<Vec<u8>>),
     /// Nothing came in the time given.
     Idle,
-    /// The input has ended.
-    End,
+    /// The input has ended, with this many lines left out.
+    End { left_out: u64 },
 }
 
 /// The receiving end of the thread that reads the input.
 pub(super) struct Batcher {
-    records: Receiver<Result<Vec<u8>>>,
-    /// The thread, whose result is the number of lines that it has left out.
-    reader: JoinHandle<u64>,
+    records: ReadAhead,
+    /// The thread, until the input has ended. Its result is the number of lines that it left out.
+    reader: Option<JoinHandle<Result<u64>>>,
     is_pipe: bool,
-    /// The record that did not fit the last batch, or the error that ended that batch.
-    carried_over: Option<Result<Vec<u8>>>,
 }
 
 impl Batcher {
@@ -50,10 +46,10 @@ impl Batcher {
         format: Format,
         encoding: Option<&'static Encoding>,
     ) -> Self {
-        let (sender, records) = sync_channel(READ_AHEAD);
+        let (sender, records) = ReadAhead::ends();
         let is_pipe = source.is_pipe();
         let reader = std::thread::spawn(move || read_records(&source, format, encoding, &sender));
-        Self { records, reader, is_pipe, carried_over: None }
+        Self { records, reader: Some(reader), is_pipe }
     }
 
     /// Blocks until there is a batch within these limits, or a single record that is larger. It
@@ -64,55 +60,41 @@ impl Batcher {
         max_bytes: usize,
         idle_after: Duration,
     ) -> Result<Next> {
-        let first = match self.carried_over.take() {
-            Some(record) => record?,
-            None => match self.records.recv_timeout(idle_after) {
-                Ok(record) => record?,
-                Err(RecvTimeoutError::Timeout) => return Ok(Next::Idle),
-                Err(RecvTimeoutError::Disconnected) => return Ok(Next::End),
-            },
-        };
+        let mut queued = self.records.wait_for(Amount::ONE_RECORD, idle_after);
+        if queued.amount.records == 0 {
+            return if queued.is_closed { self.finish() } else { Ok(Next::Idle) };
+        }
+        let full = Amount { records: max_records, bytes: max_bytes };
         let began = Instant::now();
-        let mut bytes = first.len();
-        let mut batch = vec![first];
-        while batch.len() < max_records && (!self.is_pipe || began.elapsed() < MAX_PIPE_BATCH_AGE) {
-            let received = if self.is_pipe {
-                self.records.recv_timeout(PIPE_PAUSE).ok()
-            } else {
-                self.records.recv().ok()
-            };
-            match received {
-                Some(Ok(record)) if bytes + record.len() <= max_bytes => {
-                    bytes += record.len();
-                    batch.push(record);
-                }
-                other => {
-                    self.carried_over = other;
-                    break;
-                }
+        while !queued.amount.reaches(full) && !queued.is_closed {
+            let before = queued.amount;
+            queued = self.records.wait_for(full, PIPE_PAUSE);
+            if self.is_pipe && (queued.amount == before || began.elapsed() >= MAX_PIPE_BATCH_AGE) {
+                break;
             }
         }
-        Ok(Next::Batch(batch))
+        Ok(Next::Batch(self.records.take(full)))
     }
 
-    /// The number of lines that were left out. This blocks until the input has ended.
-    pub(super) fn finish(self) -> Result<u64> {
-        self.reader.join().map_err(|_| anyhow!("the input could not be read to its end"))
+    /// Takes the result of the thread, which has ended.
+    fn finish(&mut self) -> Result<Next> {
+        let reader = self.reader.take().expect("the input ends once");
+        let result = reader.join().map_err(|_| anyhow!("the input could not be read to its end"));
+        Ok(Next::End { left_out: result?? })
     }
 }
 
-/// Sends the input's records to `records`, followed by the error that ends the reading, if there is
-/// one. A pipe goes on after a flawed line, which is shown to the user. Gives the number of lines
-/// left out.
+/// Gives the input's records to `records`, until an error ends the reading. A pipe goes on after a
+/// flawed line, which is shown to the user. Gives the number of lines left out.
 fn read_records(
     source: &Source,
     format: Format,
     encoding: Option<&'static Encoding>,
-    records: &SyncSender<Result<Vec<u8>>>,
-) -> u64 {
+    records: &ReadAhead,
+) -> Result<u64> {
     let mut left_out = 0;
     let mut has_noted_binary = false;
-    let result = source.read(format, encoding, &mut |item| {
+    source.read(format, encoding, &mut |item| {
         match item {
             Item::Unusable(flaw, text) if source.is_pipe() => {
                 tell_left_out(flaw, &text);
@@ -124,15 +106,12 @@ fn read_records(
                     has_noted_binary = true;
                 }
             }
-            item => records.send(Ok(item.into_record()?)).map_err(|_| anyhow!("stopped"))?,
+            // If the taker has gone, the command has already failed for another cause.
+            item => ensure!(records.push(item.into_record()?), "stopped"),
         }
         Ok(())
-    });
-    if let Err(error) = result {
-        // If the receiver is gone, the command has already failed for another cause.
-        let _ = records.send(Err(error));
-    }
-    left_out
+    })?;
+    Ok(left_out)
 }
 
 #[cfg(test)]
@@ -150,7 +129,7 @@ mod tests {
             match batcher.next(3, 4, Duration::from_secs(1))? {
                 Next::Batch(batch) => return Ok(String::from_utf8(batch.join(&b','))?),
                 Next::Idle => {}
-                Next::End => return Ok(String::new()),
+                Next::End { .. } => return Ok(String::new()),
             }
         }
     }

@@ -10,6 +10,7 @@
 use std::io::{self, Read};
 
 use anyhow::Result;
+use memchr::{memchr, memchr_iter, memchr2_iter};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tidepost_wire::{Records, limits};
@@ -207,9 +208,7 @@ impl<R: Read> Input<R> {
 
     /// The number of the line that is `offset` bytes after the mark.
     fn line_at(&self, offset: usize) -> u64 {
-        self.mark_line
-            + self.buffer[self.mark..][..offset].iter().filter(|byte| **byte == b'\n').count()
-                as u64
+        self.mark_line + memchr_iter(b'\n', &self.buffer[self.mark..][..offset]).count() as u64
     }
 
     fn flaw_at(&self, offset: usize, why: impl ToString) -> Flaw {
@@ -279,6 +278,11 @@ impl<R: Read> Input<R> {
     /// Parses one value, and stops just after it.
     fn value(&mut self) -> io::Result<Result<Vec<u8>, Flaw>> {
         let start = self.offset();
+        if let Some(value) = self.buffered_value() {
+            let record = value.get().as_bytes().to_vec();
+            self.at += record.len();
+            return Ok(checked(record).map_err(|why| self.flaw_at(start, why)));
+        }
         let parsed =
             Box::<RawValue>::deserialize(&mut serde_json::Deserializer::from_reader(&mut *self));
         let record = match parsed {
@@ -288,10 +292,20 @@ impl<R: Read> Input<R> {
             Ok(value) => {
                 // After a number the parser has read one byte too many, which is put back.
                 self.at = self.mark + start + value.get().len();
-                record_of(value)
+                checked(Box::<str>::from(value).into_string().into_bytes())
             }
         };
         Ok(record.map_err(|why| self.flaw_at(start, why)))
+    }
+
+    /// The next value, if it is valid and has been read to its end already. That is so for nearly
+    /// all, and is far quicker to find than a byte at a time.
+    fn buffered_value(&self) -> Option<&RawValue> {
+        let rest = &self.buffer[self.at..];
+        let value =
+            <&RawValue>::deserialize(&mut serde_json::Deserializer::from_slice(rest)).ok()?;
+        // A number that reaches the end of the buffer may go on.
+        (value.get().len() < rest.len()).then_some(value)
     }
 
     /// The cause and the remedy of a parse error in the value at the offset `start`.
@@ -338,16 +352,15 @@ fn too_long() -> String {
 
 /// Makes a record of a value that is within the server's limits. Carriage returns are dropped, so
 /// that a file gives the same records however its lines end. They can only stand between tokens.
-fn record_of(value: Box<RawValue>) -> Result<Vec<u8>, String> {
-    let mut record = Box::<str>::from(value).into_string().into_bytes();
-    if record.contains(&b'\r') {
+fn checked(mut record: Vec<u8>) -> Result<Vec<u8>, String> {
+    if memchr(b'\r', &record).is_some() {
         record.retain(|byte| *byte != b'\r');
     }
     if record.len() > limits::DELTA_BYTES {
         return Err(too_long());
     }
     // Only a value with that many brackets can nest too deep, so no other is parsed again.
-    if record.iter().filter(|byte| matches!(byte, b'[' | b'{')).count() > limits::JSON_DEPTH {
+    if memchr2_iter(b'[', b'{', &record).nth(limits::JSON_DEPTH).is_some() {
         Records::json([b"[", &record[..], b"]"].concat().into())
             .map_err(|error| error.to_string())?;
     }

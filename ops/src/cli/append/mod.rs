@@ -2,13 +2,15 @@
 //!
 //! [`source`] opens the input, [`split`] and [`json`] divide it into records, [`batcher`] gathers
 //! those into batches, and [`sender`] sends them in order. `item` has the records and flawed lines
-//! that pass between those steps. A file or arguments are checked whole first, so that a bad line
-//! appends nothing. A pipe cannot be read twice, so there a bad line is shown and left out, the
-//! rest goes on, and the command exits 3 at the end.
+//! that pass between those steps, and `read_ahead` the records that wait for a batch. A file or
+//! arguments are checked whole first, so that a bad line appends nothing. A pipe cannot be read
+//! twice, so there a bad line is shown and left out, the rest goes on, and the command exits 3 at
+//! the end.
 
 mod batcher;
 mod item;
 mod json;
+mod read_ahead;
 mod sender;
 mod source;
 mod split;

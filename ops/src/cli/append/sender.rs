@@ -106,7 +106,7 @@ impl<'a> Sender<'a> {
     pub(super) async fn send_all(&mut self, source: Source, checked: Option<u64>) -> Result<u64> {
         let mut batcher = Batcher::start(source, self.format, self.args.encoding);
         let mut progress = Progress::new("appending", "record");
-        loop {
+        let left_out = loop {
             let sent = self.sent();
             match block_in_place(|| {
                 batcher.next(self.batch_records(), self.batch_bytes, IDLE_AFTER)
@@ -129,12 +129,12 @@ impl<'a> Sender<'a> {
                     self.host_is_slow = false;
                     self.client.release().await?;
                 }
-                Next::End => break,
+                Next::End { left_out } => break left_out,
             }
-        }
+        };
         let is_as_checked = checked.is_none_or(|all| all == self.sent());
         ensure!(is_as_checked, "the file was cut or rewritten while it was read");
-        Ok(batcher.finish()? + self.too_large)
+        Ok(left_out + self.too_large)
     }
 
     /// The most records in the next batch.

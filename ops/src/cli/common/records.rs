@@ -7,9 +7,11 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tidepost_wire::ContentType;
 
+use crate::base::json_lines::end_json_line;
+
 /// The part of a record's JSON that holds its data. One of the two fields is present.
 #[derive(Deserialize)]
-struct Record<'a> {
+pub(crate) struct RecordData<'a> {
     /// A JSON record itself, or a text record as a string.
     #[serde(borrow, default, deserialize_with = "some_even_if_null")]
     data: Option<&'a RawValue>,
@@ -23,22 +25,20 @@ fn some_even_if_null<'de, D: serde::Deserializer<'de>>(
     Deserialize::deserialize(value).map(Some)
 }
 
-/// Adds `json` to `text` as one line. A line break in JSON can only stand between tokens, so
-/// dropping it changes no value.
+/// Adds `json` to `text` as one line.
 pub(crate) fn write_json(text: &mut Vec<u8>, json: &RawValue) {
-    for part in json.get().split(['\n', '\r']) {
-        text.extend_from_slice(part.as_bytes());
-    }
-    text.push(b'\n');
+    let start = text.len();
+    text.extend_from_slice(json.get().as_bytes());
+    end_json_line(text, start);
 }
 
 /// Adds the data of `record` to `text`, without the version, id and other fields around it.
 pub(crate) fn write_data(
     text: &mut Vec<u8>,
-    record: &RawValue,
+    record: &RecordData<'_>,
     content_type: &ContentType,
 ) -> Result<()> {
-    let Record { data, data_base64 } = serde_json::from_str(record.get())?;
+    let RecordData { data, data_base64 } = record;
     let bytes = match data {
         Some(json) if content_type.is_json() => {
             write_json(text, json);
@@ -62,7 +62,7 @@ mod tests {
         let mut text = Vec::new();
         write_data(
             &mut text,
-            serde_json::from_str(record).unwrap(),
+            &serde_json::from_str(record).unwrap(),
             &content_type.parse().unwrap(),
         )
         .unwrap();

@@ -44,7 +44,7 @@ pub(super) async fn run(client: &mut Client, args: ShowArgs, json: bool) -> Resu
         detail.content.and_then(|content| content.content_type).unwrap_or_else(ContentType::binary);
     let mut text = Vec::new();
     for record in records {
-        write_data(&mut text, record, &content_type)?;
+        write_data(&mut text, &serde_json::from_str(record.get())?, &content_type)?;
     }
     output::records(&text)
 }

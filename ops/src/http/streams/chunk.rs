@@ -104,19 +104,13 @@ pub(super) fn size_of<'a>(deltas: impl IntoIterator<Item = &'a StoredDelta>) -> 
 
 /// Calls `each` with the delta, the version and the bytes of every record after version `after`.
 /// Fails if a delta's body cannot be split into the records that it declares.
-pub(super) fn each_record<'a>(
+fn each_record<'a>(
     deltas: &'a [StoredDelta],
     after: u64,
     mut each: impl FnMut(&'a StoredDelta, u64, &'a [u8]),
 ) -> Result<(), Problem> {
     for delta in deltas {
-        let records = delta.records.split().map_err(|_| {
-            let detail = format!(
-                "the host committed {} with records that are not what it says; ask its operator",
-                delta.id
-            );
-            Problem::new(StatusCode::INTERNAL_SERVER_ERROR, detail)
-        })?;
+        let records = delta.records.split().map_err(|_| mislabelled(delta))?;
         for (version, record) in
             (delta.version..).zip(records).filter(|(version, _)| *version > after)
         {
@@ -124,4 +118,13 @@ pub(super) fn each_record<'a>(
         }
     }
     Ok(())
+}
+
+/// The problem for a delta whose body cannot be split into the records that it declares.
+pub(super) fn mislabelled(delta: &StoredDelta) -> Problem {
+    let detail = format!(
+        "the host committed {} with records that are not what it says; ask its operator",
+        delta.id
+    );
+    Problem::new(StatusCode::INTERNAL_SERVER_ERROR, detail)
 }

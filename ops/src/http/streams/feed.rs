@@ -14,7 +14,7 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use tidepost_replicator::{Changes, Enough, FeedCursor, FeedRun};
 use tidepost_wire::StreamRef;
 use tokio::task::block_in_place;
@@ -22,7 +22,8 @@ use tokio::time::{Instant, timeout_at};
 use utoipa::{IntoParams, ToSchema};
 
 use super::chunk::size_of;
-use super::records::{Record, enough};
+use super::records::{Data, DeltaTexts, Record, enough};
+use crate::base::json_lines::end_json_line;
 use crate::http::request::access::Access;
 use crate::http::request::parts::{self, Params};
 use crate::http::response::json::{json_answer, json_bytes};
@@ -64,10 +65,20 @@ struct FeedRecord<'a> {
     #[serde(flatten)]
     record: Record<'a>,
     /// The cursor just after this record. Null with `order=lamport`.
-    cursor: Option<String>,
+    #[schema(value_type = Option<String>)]
+    cursor: Option<CursorText>,
     /// Only on the first record after a gap: the versions of its stream that this server lacks.
     #[serde(skip_serializing_if = "Option::is_none")]
     gap: Option<Gap>,
+}
+
+/// A cursor that is written as text, with no string in between.
+struct CursorText(FeedCursor);
+
+impl Serialize for CursorText {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&self.0)
+    }
 }
 
 /// Read the records of all streams that the token may read.
@@ -207,14 +218,13 @@ async fn all_by_lamport(
 }
 
 fn as_lines(runs: &[FeedRun]) -> Result<Vec<u8>, Problem> {
-    let names = names_of(runs);
+    let texts = texts_of(runs);
     let mut lines = Vec::new();
     let with_cursors = false;
-    for record in records_of(runs, &names, with_cursors)? {
-        // A line break can only stand between the tokens of a JSON record, so dropping it changes
-        // no value.
-        lines.extend(json_bytes(&record).into_iter().filter(|byte| !b"\r\n".contains(byte)));
-        lines.push(b'\n');
+    for record in records_of(runs, &texts, with_cursors)? {
+        let start = lines.len();
+        serde_json::to_writer(&mut lines, &record).expect("a record can be written as JSON");
+        end_json_line(&mut lines, start);
     }
     Ok(lines)
 }
@@ -225,41 +235,45 @@ fn encoded(
     cursor: Option<FeedCursor>,
     up_to_date: bool,
 ) -> Result<Vec<u8>, Problem> {
-    let names = names_of(runs);
-    let records = records_of(runs, &names, cursor.is_some())?;
-    let gaps = runs.iter().zip(&names).filter_map(|(run, stream)| {
+    let texts = texts_of(runs);
+    let records = records_of(runs, &texts, cursor.is_some())?;
+    let gaps = runs.iter().zip(&texts).filter_map(|(run, RunTexts { stream, .. })| {
         Some(FeedGap { stream: stream.clone(), gap: run.gap.as_ref().map(Gap::of)? })
     });
     let cursor = cursor.map(|cursor| cursor.to_string());
     Ok(json_bytes(&FeedBody { records, gaps: gaps.collect(), cursor, up_to_date }))
 }
 
-/// The name of each run's stream, written once so that all its records can borrow it.
-fn names_of(runs: &[FeedRun]) -> Vec<String> {
-    runs.iter().map(|run| run.stream.to_string()).collect()
+/// The texts that the records of one run show, written once so that each can borrow them.
+struct RunTexts {
+    stream: String,
+    deltas: Vec<DeltaTexts>,
 }
 
-/// The records of all runs. `names` comes from [`names_of`].
+fn texts_of(runs: &[FeedRun]) -> Vec<RunTexts> {
+    let texts = |run: &FeedRun| RunTexts {
+        stream: run.stream.to_string(),
+        deltas: run.deltas().iter().map(DeltaTexts::of).collect(),
+    };
+    runs.iter().map(texts).collect()
+}
+
+/// The records of all runs. `texts` comes from [`texts_of`].
 fn records_of<'a>(
     runs: &'a [FeedRun],
-    names: &'a [String],
+    texts: &'a [RunTexts],
     with_cursors: bool,
 ) -> Result<Vec<FeedRecord<'a>>, Problem> {
     let mut records = Vec::new();
-    for (run, stream) in runs.iter().zip(names) {
-        let mislabelled = |_| {
-            let detail = format!(
-                "the host committed records to {stream} that are not what it says; ask its operator"
-            );
-            Problem::new(StatusCode::INTERNAL_SERVER_ERROR, detail)
-        };
+    for (run, RunTexts { stream, deltas }) in runs.iter().zip(texts) {
         let mut gap = run.gap.as_ref().map(Gap::of);
-        for tidepost_replicator::FeedRecord { delta, version, data, .. } in
-            run.records().map_err(mislabelled)?
-        {
-            let record = Record::new(delta, version, &run.content_type, data);
-            let cursor = with_cursors.then(|| run.cursor_after(version).to_string());
-            records.push(FeedRecord { stream, record, cursor, gap: gap.take() });
+        for (delta, texts) in run.deltas().iter().zip(deltas) {
+            let all = Data::of_each(&run.content_type, delta)?;
+            for (version, data) in all.filter(|(version, _)| run.versions().contains(version)) {
+                let record = Record::new(delta, texts, version, data);
+                let cursor = with_cursors.then(|| CursorText(run.cursor_after(version)));
+                records.push(FeedRecord { stream, record, cursor, gap: gap.take() });
+            }
         }
     }
     Ok(records)

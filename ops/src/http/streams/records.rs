@@ -17,11 +17,11 @@ use data_encoding::BASE64;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tidepost_replicator::{Enough, StoredDelta};
-use tidepost_wire::ContentType;
+use tidepost_wire::{ContentType, Framing};
 use tokio::time::Instant;
 use utoipa::{IntoParams, ToSchema};
 
-use super::chunk::{each_record, size_of};
+use super::chunk::{mislabelled, size_of};
 use super::reader::{Reader, Start, View};
 use crate::http::request::access::Access;
 use crate::http::request::parts::{self, Params, Stream};
@@ -54,6 +54,8 @@ pub(crate) struct GetParams {
     tentative: bool,
     /// How long to wait for a committed record, such as `20s`. At most 5 minutes.
     wait: Option<String>,
+    /// With `false`, each record has only its `data` or `data_base64`, which is quicker.
+    meta: Option<bool>,
 }
 
 /// One record with its metadata.
@@ -62,11 +64,11 @@ pub(crate) struct Record<'a> {
     /// The record's number in its stream, from 1.
     version: u64,
     /// The id of the delta that wrote the record.
-    id: String,
+    id: &'a str,
     /// The server at which the record was submitted.
     origin: &'a str,
     /// When the stream's host took the record, in RFC 3339.
-    time: String,
+    time: &'a str,
     /// A logical timestamp, above all that the origin and the host had seen.
     lamport: u64,
     /// False for a tentative record.
@@ -75,22 +77,33 @@ pub(crate) struct Record<'a> {
     data: Data<'a>,
 }
 
+/// The texts that all records of one delta show, written once so that each can borrow them.
+pub(crate) struct DeltaTexts {
+    id: String,
+    time: String,
+}
+
+impl DeltaTexts {
+    pub(crate) fn of(delta: &StoredDelta) -> Self {
+        Self { id: delta.id.to_string(), time: time_text(delta.time) }
+    }
+}
+
 impl<'a> Record<'a> {
     pub(crate) fn new(
         delta: &'a StoredDelta,
+        texts: &'a DeltaTexts,
         version: u64,
-        content_type: &ContentType,
-        data: &'a [u8],
+        data: Data<'a>,
     ) -> Self {
-        let StoredDelta { id, origin, time, lamport, committed, .. } = delta;
         Self {
             version,
-            id: id.to_string(),
-            origin: origin.as_str(),
-            time: time_text(*time),
-            lamport: *lamport,
-            committed: *committed,
-            data: Data::new(content_type, data),
+            id: &texts.id,
+            origin: delta.origin.as_str(),
+            time: &texts.time,
+            lamport: delta.lamport,
+            committed: delta.committed,
+            data,
         }
     }
 }
@@ -131,6 +144,23 @@ impl<'a> Data<'a> {
         };
         Self { data_base64: data.is_none().then(|| BASE64.encode(record)), data }
     }
+
+    /// The content of each of a delta's records, with its version.
+    pub(crate) fn of_each(
+        content_type: &ContentType,
+        delta: &'a StoredDelta,
+    ) -> Result<impl Iterator<Item = (u64, Self)> + use<'a>, Problem> {
+        let records = &delta.records;
+        let all = if content_type.is_json() && records.framing() == Framing::JsonArray {
+            let of_value = |value| Self { data: Some(Readable::Json(value)), data_base64: None };
+            records.split_json().map(|all| all.into_iter().map(of_value).collect::<Vec<_>>())
+        } else {
+            records
+                .split()
+                .map(|all| all.into_iter().map(|it| Self::new(content_type, it)).collect())
+        };
+        Ok((delta.version..).zip(all.map_err(|_| mislabelled(delta))?))
+    }
 }
 
 /// Read records with their versions, ids, origins and times.
@@ -143,7 +173,7 @@ pub(crate) async fn get(
     State(server): State<Arc<Server>>,
     access: Access,
     Stream(stream): Stream,
-    Params(GetParams { after, offset, limit, tentative, wait }): Params<GetParams>,
+    Params(GetParams { after, offset, limit, tentative, wait, meta }): Params<GetParams>,
 ) -> Result<Response, Problem> {
     let deadline = Instant::now() + parts::wait(wait.as_deref())?;
     let enough = enough(limit);
@@ -173,23 +203,39 @@ pub(crate) async fn get(
     let permit = server.read_budget.begin_read().await;
     let enough = permit.enough(enough);
     let deltas = reader.deltas(enough).await?;
-    Ok(json_answer(
-        permit.encode(size_of(&deltas), || page(&reader, &deltas, enough.records)).await?,
-    ))
+    let encode = || {
+        if meta == Some(false) {
+            return page(&reader, &deltas, enough.records, |_, _, data| data);
+        }
+        let texts: Vec<_> = deltas.iter().map(DeltaTexts::of).collect();
+        let record = |n: usize, version, data| Record::new(&deltas[n], &texts[n], version, data);
+        page(&reader, &deltas, enough.records, record)
+    };
+    Ok(json_answer(permit.encode(size_of(&deltas), encode).await?))
 }
 
 /// Encodes the first `most` records of `deltas` that lie after the reader's position.
-fn page(reader: &Reader, deltas: &[StoredDelta], most: u64) -> Result<Vec<u8>, Problem> {
+/// `record_of` makes each from the index of its delta, its version and its content.
+fn page<'a, R: Serialize>(
+    reader: &Reader,
+    deltas: &'a [StoredDelta],
+    most: u64,
+    record_of: impl Fn(usize, u64, Data<'a>) -> R,
+) -> Result<Vec<u8>, Problem> {
     let head = reader.head();
     let life = reader.life();
     let start = reader.position();
     let mut records = Vec::new();
-    each_record(deltas, start.version, |delta, version, data| {
-        if version - start.version <= most {
-            records.push(Record::new(delta, version, &life.content_type, data));
+    let mut last = None;
+    for (n, delta) in deltas.iter().enumerate() {
+        for (version, data) in Data::of_each(&life.content_type, delta)? {
+            if version > start.version && version - start.version <= most {
+                records.push(record_of(n, version, data));
+                last = Some(version);
+            }
         }
-    })?;
-    let next = records.last().map_or(start, |last| reader.offset_in(deltas, last.version));
+    }
+    let next = last.map_or(start, |last| reader.offset_in(deltas, last));
     let page = RecordsPage {
         records,
         offset: Some(next.to_string()),

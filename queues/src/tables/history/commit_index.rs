@@ -150,6 +150,59 @@ impl Rows {
         Ok(Some(entry.with_payload(Some(bytes))))
     }
 
+    /// The next runs of `stream` that end after `place`, with their payloads already read. It
+    /// stops at `most_runs`, or with the run that reaches `most_bytes`. It may also stop earlier,
+    /// as before a run that cannot be read, but is empty only at the end of the stream.
+    pub fn load_runs_after(
+        &self,
+        stream: &StreamRef,
+        place: Place,
+        most_runs: usize,
+        most_bytes: u64,
+    ) -> Result<Vec<HistoryEntry>> {
+        let _latch = self.read_latch();
+        let Some(section) = self.sections_after(stream, place, 1)?.pop() else {
+            let entries =
+                self.recent_after(stream, place, most_runs)?.into_iter().map(|(at, _)| {
+                    let lost =
+                        || StoreError::damaged(format_args!("a run of {stream} (it is missing)"));
+                    self.entry(at)?.ok_or_else(lost)
+                });
+            return self.load_payloads(entries, most_bytes);
+        };
+        // The section alone has all that is needed. Its batch's directory lists every stream.
+        let runs = self.read_section(&section)?;
+        let later = &runs[runs.partition_point(|run| run.entry.run.after.place <= place)..];
+        let entries = later.iter().take(most_runs);
+        let entries = entries.map(|run| Ok(run.entry.clone().with_payload(run.payload.clone())));
+        self.load_payloads(entries, most_bytes)
+    }
+
+    /// Reads the payloads of `entries` until they reach `most_bytes`. An error is returned only if
+    /// it concerns the first.
+    fn load_payloads(
+        &self,
+        entries: impl Iterator<Item = Result<HistoryEntry>>,
+        most_bytes: u64,
+    ) -> Result<Vec<HistoryEntry>> {
+        let mut loaded = Vec::new();
+        let mut bytes = 0;
+        for entry in entries {
+            match entry.and_then(|entry| Ok((self.bytes_of(&entry.run)?, entry))) {
+                Ok((payload, entry)) => {
+                    bytes += payload.len() as u64;
+                    loaded.push(entry.with_payload(Some(payload)));
+                }
+                Err(error) if loaded.is_empty() => return Err(error),
+                Err(_) => break,
+            }
+            if bytes >= most_bytes {
+                break;
+            }
+        }
+        Ok(loaded)
+    }
+
     /// The stream, size and time of the run at `position`. This reads no segment.
     pub fn summary_at(&self, position: Position) -> Result<Option<RunSummary>> {
         let _latch = self.read_latch();
@@ -229,7 +282,8 @@ impl Rows {
     /// cannot be read.
     pub fn passes_through(&self, stream: &StreamRef, mark: &Mark) -> Result<Option<bool>> {
         let head = self.stream_state(stream)?.mark;
-        if mark.place.index == 0 || mark.place >= head.place {
+        if mark.place.index == 0 || mark.place >= head.place || mark.place.index >= head.place.index
+        {
             return Ok(Some(mark.place.index == 0 || *mark == head));
         }
         // The run after a mark holds it too, and is still there when the one before has just been
@@ -237,6 +291,15 @@ impl Rows {
         match self.run_after(stream, mark.place) {
             Ok(Some(next)) if next.run.placement.before.place == mark.place => {
                 Ok(Some(next.run.placement.before == *mark))
+            }
+            // The index rises along a history, so a later place with no higher index is on another
+            // branch. That shows even where a delete has hidden the mark's own place.
+            Ok(Some(HistoryEntry { run, .. }))
+                if [run.placement.before.place, run.after.place]
+                    .iter()
+                    .any(|ours| *ours > mark.place && ours.index <= mark.place.index) =>
+            {
+                Ok(Some(false))
             }
             Ok(_) => Ok((!self.missing(stream)?.touches(mark.place)).then_some(false)),
             Err(StoreError::Damaged(_)) => Ok(None),

@@ -7,6 +7,7 @@
 //! - `missing` hides deleted or lost records from readers, and `erasing` then frees their space.
 //! - `hidden_deltas` erases the hidden records of a run that has to stay.
 //! - `tombstones` has the one small row to which a deleted stream shrinks at its host.
+//! - `changed_heads` tells which streams a commit changes for their readers.
 //! - `forget` takes a stream back to an earlier point.
 //! - `aside` keeps the runs that conflict with a stream's history.
 //!
@@ -17,6 +18,7 @@ pub(crate) mod apply_state;
 pub(crate) mod archive;
 pub(crate) mod archive_cache;
 pub(crate) mod aside;
+pub(crate) mod changed_heads;
 pub(crate) mod commit_index;
 pub(crate) mod erasing;
 pub(crate) mod forget;

@@ -15,6 +15,7 @@ use super::archive::{ArchivedRun, Directory, DirectoryRun, SectionStart, directo
 use super::commit_index::{IndexRow, entry_key, index_of};
 use crate::base::error::Result;
 use crate::engine::handle::HistoryTables;
+use crate::engine::payload::ReadAhead;
 use crate::engine::store::Store;
 
 /// The most positions in one archive batch.
@@ -107,7 +108,10 @@ impl HistoryTables<'_> {
         let rows = self.scan(entry_key(first)..entry_key(Position(through.0 + 1)), POSITIONS)?;
         let mut batch = NewBatch::starting_at(first);
         let mut reached = self.store.meta.retired.records;
-        for (position, IndexRow { records, entry }) in (first.0..).map(Position).zip(rows) {
+        let mut ahead = ReadAhead::default();
+        let mut rows = rows.into_iter();
+        for position in (first.0..).map(Position) {
+            let Some(IndexRow { records, entry }) = rows.next() else { break };
             if records > most_records || batch.is_full() {
                 break;
             }
@@ -117,7 +121,10 @@ impl HistoryTables<'_> {
                 batch.directory.runs.push(None);
                 continue;
             };
-            let payload = self.store.take_if_small(&entry.run.payload)?;
+            let later =
+                rows.as_slice().iter().filter_map(|row| Some(&row.entry.as_ref()?.run.payload));
+            let payload =
+                self.store.take_if_small_reading_ahead(&entry.run.payload, later, &mut ahead)?;
             self.delete(index_of(&entry.run.stream).place(entry.run.after.place));
             batch.push(ArchivedRun { position, entry, payload });
         }

@@ -246,6 +246,11 @@ impl MeshTables<'_> {
         }
     }
 
+    /// A serial that every later one is above.
+    pub fn last_serial(&self) -> Serial {
+        self.store.meta.serial
+    }
+
     /// Makes sure that every later serial is above `serial`.
     pub fn raise_serial(&mut self, serial: Serial) {
         self.store.meta.serial = self.store.meta.serial.max(serial);

@@ -23,7 +23,7 @@ use super::workers::{DiskWorkers, ShutdownGuard};
 use crate::api::Error;
 use crate::cluster::core::{Action, EndReason, Input, Member, NewKey, Request};
 use crate::server::core::{ConnectionId, Ticket};
-use crate::server::runtime::{Term, TermStage};
+use crate::server::runtime::{Term, TermOrders, TermStage};
 
 /// How an instance ended.
 #[derive(Clone)]
@@ -74,6 +74,8 @@ pub(super) struct MemberInstance {
     disk: Weak<LocalDisk>,
     /// Tells the server, if one is opened, when it must stop.
     term_stage: watch::Sender<TermStage>,
+    /// Asks the server, if one is opened, for a commit.
+    commit_wanted: Arc<Notify>,
     /// The zero of the member's clock.
     began: Instant,
     state: Mutex<State>,
@@ -103,6 +105,7 @@ impl MemberInstance {
             shared,
             disk,
             term_stage: watch::Sender::new(TermStage::Serving),
+            commit_wanted: Arc::default(),
             began: Instant::now(),
             state: Mutex::new(State { member, channels: Some(channels), wakes_at: Duration::ZERO }),
             timer: Notify::new(),
@@ -286,6 +289,7 @@ impl MemberInstance {
                     let _ = cleared.send(log_id);
                 }
             }
+            Action::CommitNow => self.commit_wanted.notify_one(),
             Action::StopServer => {
                 self.term_stage.send_replace(TermStage::Stopping);
                 // A term that is dropped calls into this instance, so that must happen outside the
@@ -308,11 +312,14 @@ impl MemberInstance {
         let (sender, cleared) = mpsc::channel();
         channels.cleared = Some(sender);
         let link = Arc::new(TermLink::new(self.clone(), cleared));
-        let stage = self.term_stage.subscribe();
+        let orders = TermOrders {
+            stage: self.term_stage.subscribe(),
+            commit_wanted: self.commit_wanted.clone(),
+        };
         let term = self
             .disk()
             .ok()
-            .map(|disk| Term::new(epoch, link, stage, disk, channels.guard.clone()));
+            .map(|disk| Term::new(epoch, link, orders, disk, channels.guard.clone()));
         *lock(&self.shared.term) = term;
         self.shared.term_offered.notify_one();
     }

@@ -41,6 +41,7 @@ impl Core {
         // dial anything.
         out.configured(&env.settings, &env.lineage);
         reconfigure_peers(store, env, out, peers, shared, change)?;
+        self.readers.restart(store, env, &mut peers.present);
         send_new_lineages(store, env, out, peers, &lineages_before);
         self.mesh.configure(store, env, out, &mut peers.present)?;
         self.is_configured = true;

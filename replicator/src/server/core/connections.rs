@@ -18,7 +18,6 @@ use crate::api::Event;
 use crate::server::core::admin::{JoinResult, Trust, admit_guest};
 use crate::server::core::base::{Connected, ConnectionId, Effect, Effects, Env, ImmediateFrame};
 use crate::server::core::mesh::{LinkTraffic, LocalQueues};
-use crate::server::core::peer::Peer;
 
 impl Core {
     /// Gives a new connection to the peer that has its key, or closes it with the reason.
@@ -59,19 +58,17 @@ impl Core {
         connection: ConnectionId,
         mut frames: Vec<Frame>,
     ) -> Result<()> {
-        let is_owner =
-            |peer: &Peer| peer.connection() == Some(connection) || peer.is_contender(connection);
         // Lineages come first, since the other frames may be signed with the keys that they bring.
         // Learning one may end this very connection, so its owner is looked up afresh each time.
         for frame in frames.extract_if(.., |frame| matches!(frame, Frame::Lineage(_))) {
             if let Frame::Lineage(lineage) = frame
-                && self.peers.present.values().any(is_owner)
+                && self.peers.present.owner_of(connection).is_some()
             {
                 self.learn_lineage(lineage)?;
             }
         }
         let Self { store, env, out, peers, shared, .. } = self;
-        let Some(peer) = peers.present.values_mut().find(|peer| is_owner(peer)) else {
+        let Some(peer) = peers.present.owner_of(connection) else {
             return Ok(());
         };
         if peer.is_contender(connection) {

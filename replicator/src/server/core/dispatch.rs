@@ -27,6 +27,9 @@ impl Core {
         if self.env.is_read_only() && writes_without_reply(&input) {
             return Ok(());
         }
+        if !is_routine(&input) {
+            self.peers.present.wake_all();
+        }
         let Self { store, env, out, peers, shared, .. } = self;
         match input {
             // From the driver itself.
@@ -37,13 +40,17 @@ impl Core {
                 let freed = disk.free.saturating_sub(env.disk.free);
                 env.disk = disk;
                 store.set_least_free(env.space(store).reserve());
-                for peer in peers.present.values_mut() {
+                for peer in peers.present.values_mut_without_waking() {
                     peer.queues.overdraft.repay(freed);
                 }
                 self.disk_watch.measured(store, env, out, freed);
                 self.make_room(0)?;
             }
             Input::Share(files) => store.store_shared_files(files),
+            Input::CommitNow => {
+                store.request_commit();
+                self.queue_only_through = store.barrier();
+            }
             Input::Stop => self.stop()?,
 
             // From applications.
@@ -95,7 +102,7 @@ impl Core {
                 }
             }
             Input::Retry(only) => {
-                for (name, peer) in &mut peers.present {
+                for (name, peer) in peers.present.all_mut() {
                     if only.as_ref().is_none_or(|only| only == name) {
                         peer.retry(now.elapsed);
                         self.mesh.retry(name);
@@ -175,7 +182,8 @@ impl Core {
 fn writes_without_reply(input: &Input) -> bool {
     matches!(
         input,
-        Input::Dismiss(_)
+        Input::CommitNow
+            | Input::Dismiss(_)
             | Input::Replace { .. }
             | Input::GiveUp(_)
             | Input::FinishRecovery
@@ -183,5 +191,20 @@ fn writes_without_reply(input: &Input) -> bool {
             | Input::Hold(..)
             | Input::Pause(_)
             | Input::Reported(..)
+    )
+}
+
+/// Whether an input comes so often that it must wake only the peers that it concerns.
+fn is_routine(input: &Input) -> bool {
+    matches!(
+        input,
+        Input::Synced(_)
+            | Input::Barrier(_)
+            | Input::Disk(_)
+            | Input::Submit(_)
+            | Input::Watch(..)
+            | Input::Renew(_)
+            | Input::Received(..)
+            | Input::DialFailed { .. }
     )
 }

@@ -27,6 +27,9 @@
 //! | 8. Committed | follower | `follower::fifo` moves it to the history |
 //! | 8. Settled | origin | `origin::settle` records the outcome |
 //!
+//! Steps 2, 3 and 7 share one transaction if a delta finds the host's FIFO empty, and so do steps 5
+//! and 8 if a run comes with its notice.
+//!
 //! # The folders
 //!
 //! `base` imports none of the others. Each other folder imports only from those that stand before
@@ -71,35 +74,29 @@ mod revocations;
 mod turn;
 mod writes;
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidepost_queues::{Disk, LastShutdown, Loss, Result, Store};
+use tidepost_queues::{CommitNumber, Disk, LastShutdown, Loss, Result, Store};
 use tidepost_wire::{Hash, Instance, SecretKey};
 
 pub use self::admin::QueueCursor;
 use self::admin::{Trust, recover_if_data_was_lost};
 pub use self::base::{
     Action, Changed, Connected, ConnectionId, Input, LEAST_RESERVE, Mode, Now, Reply, Ticket,
-    UPTIME_AGE,
+    Tuning, UPTIME_AGE,
 };
 use self::base::{Effects, Env, Random};
 use self::history::StateReplay;
 use self::host::HostFifo;
 use self::maintenance::{DiskWatch, Folding, Forgetting, Retention, StreamExpiry, Upkeep};
-use self::mesh::Mesh;
+use self::mesh::{Mesh, SERIAL_LEAP};
 use self::origin::{Lanes, Waiters};
-use self::peer::{Peers, Shared};
+use self::peer::{Peers, Readers, Shared};
 use self::revocations::ReturnedTrims;
 pub use self::writes::read_receipt;
 use self::writes::{AwaitingRoom, ParkedWrites, WriteGroup, WritePath, submit_group};
 use crate::api::{Applies, Exit, Settings};
-
-/// How far the serial numbers of this server's announcements, the signed statements that it spreads
-/// through relays, jump at a start. That is far more than a server gives out between two commits,
-/// and about a minute of the wall clock that they follow.
-const SERIAL_LEAP: Range<u64> = 1 << 20..1 << 26;
 
 /// One server's protocol state. After an error from any method that changes it, the core must be
 /// dropped. What it had not committed is then lost, but nobody was told that it was stored.
@@ -112,6 +109,7 @@ pub struct Core {
     out: Effects,
     trust: Trust,
     peers: Peers,
+    readers: Readers,
     /// The host's FIFO and the waiting requests, which all peers' traffic reaches.
     shared: Shared,
     mesh: Mesh,
@@ -135,6 +133,8 @@ pub struct Core {
     /// When the lazy writes in the open transaction, which nobody waits for, get a commit of their
     /// own. It is `None` if there are none.
     save_lazy_writes_at: Option<Duration>,
+    /// Until this commit is on disk, no write commits in the transaction that queues it.
+    queue_only_through: CommitNumber,
 }
 
 impl Core {
@@ -178,6 +178,7 @@ impl Core {
             out,
             trust,
             peers: Peers::default(),
+            readers: Readers::default(),
             lanes: Lanes::new(seed),
             parked: ParkedWrites::default(),
             awaiting_room: AwaitingRoom::default(),
@@ -190,6 +191,7 @@ impl Core {
             last_exit,
             is_configured: false,
             save_lazy_writes_at: None,
+            queue_only_through: CommitNumber::default(),
         };
         core.configure()?;
         recover_if_data_was_lost(&mut core.store.recovery(), &core.env, &mut core.out)?;
@@ -206,6 +208,15 @@ impl Core {
     /// present coordinator from a deposed one.
     pub fn set_epoch(&mut self, epoch: u64) {
         self.env.epoch = epoch;
+    }
+
+    /// Makes the next turn work on every peer, so that [`Core::status`] is up to date after it.
+    pub fn wake_all_peers(&mut self) {
+        self.peers.present.wake_all();
+    }
+
+    pub fn set_tuning(&mut self, tuning: Tuning) {
+        self.env.tuning = tuning;
     }
 
     /// Takes the next thing for the driver to do.

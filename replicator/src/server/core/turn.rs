@@ -12,19 +12,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidepost_queues::{Commit, LastShutdown, Result};
+use tidepost_queues::{Commit, LastShutdown, Result, Store};
 use tidepost_wire::Goodbye;
 
 use super::Core;
 use crate::server::core::admin::{
     end_recovery_if_complete, mark_all_as_sent, reset_links_after_repair,
 };
-use crate::server::core::base::{DeferredTask, Mode, Now, Reply};
+use crate::server::core::base::{DeferredTask, Effects, Env, Mode, Now, Reply, Unreplayable};
 use crate::server::core::history::StateReplay;
 use crate::server::core::maintenance::{Erasure, FollowerProgress, StreamExpiry};
 use crate::server::core::mesh::LocalQueues;
 use crate::server::core::origin::Outbox;
-use crate::server::core::peer::Peer;
+use crate::server::core::peer::{Peer, Rest};
 use crate::server::core::recovery::early_replay_limit;
 use crate::server::core::revocations::ReturnedTrims;
 use crate::server::core::writes::{WritePath, answer_expired_waiters};
@@ -64,6 +64,11 @@ impl Core {
     fn turn(&mut self) -> Result<()> {
         // Tasks come first, because they end connections and restrict what may be sent or dropped.
         self.run_deferred_tasks()?;
+        self.peers.present.wake_due(self.env.elapsed());
+        // A recovery waits for one peer after another, and each step of it concerns them all.
+        if !self.store.is_ordering() || !self.store.pending_peers().is_empty() {
+            self.peers.present.wake_all();
+        }
         // History grows before the links work, so that new writes leave for followers in this turn.
         if self.env.may_write() {
             self.advance_history()?;
@@ -71,8 +76,8 @@ impl Core {
                 LocalQueues { peers: &mut self.peers.present, shared: &mut self.shared };
             self.mesh.work(&mut self.store, &self.env, &mut self.out, &mut queues)?;
         }
-        self.work_on_links()?;
-        self.maintain_sent_logs()?;
+        self.readers.route(&self.store, &mut self.env, &mut self.out, &mut self.peers.present)?;
+        self.work_on_peers()?;
         if self.disk_watch.due().is_some_and(|due| due <= self.env.elapsed()) {
             self.make_room(0)?;
         }
@@ -147,43 +152,53 @@ impl Core {
         self.folding.step(&mut store.history(), env, out, FollowerProgress { peers, mesh })?;
         let replay_limit = early_replay_limit(store, env);
         shared.fifo.apply(&mut store.host(), env, out, &mut shared.waiters, replay_limit)?;
-        for host in peers.present.values_mut() {
-            host.queues.inbound.commit(&mut store.follower(), env, out, &mut shared.waiters)?;
-        }
+        self.commit_arrivals()?;
+        let Self { store, env, out, peers, shared, .. } = self;
+        peers.present.for_each_awake(|host| {
+            host.queues.inbound.commit(&mut store.follower(), env, out, &mut shared.waiters)
+        })?;
         self.returned_trims.step(store, env, out)?;
         self.state_replay.step(&mut store.history(), env, out)?;
         self.forgetting.step(store, env, out, peers, shared)
     }
 
-    /// Lets each peer dial, send and time out. Its lag as a follower is counted even by a server
-    /// without links, because the status shows it.
-    fn work_on_links(&mut self) -> Result<()> {
-        let Self { store, env, out, peers, shared, .. } = self;
-        for peer in peers.present.values_mut() {
-            peer.queues.lag.count(store, env, out)?;
-            if env.has_links() {
-                peer.work(store, env, out, shared)?;
-            }
+    /// Applies the writes that have only just entered the host's FIFO, so that one sync serves for
+    /// queueing them and for committing them. While the writer is busy they gather, and so share a
+    /// batch and a signature.
+    fn commit_arrivals(&mut self) -> Result<()> {
+        if !self.env.tuning.commits_on_arrival
+            || self.store.is_writing()
+            || self.store.durable() < self.queue_only_through
+        {
+            return Ok(());
+        }
+        self.seal_all()?;
+        let Self { store, env, out, shared, .. } = self;
+        let after = env.sendable(store);
+        if shared.fifo.apply_unsynced(&mut store.host(), env, out, &mut shared.waiters)? {
+            env.unreplayable = Some(Unreplayable { after, until: store.barrier() });
         }
         Ok(())
     }
 
-    /// Looks after each sent log, which stores the writes accepted here for one other host. It
-    /// finds the oldest unacked write for the status, and drops old writes that have their
-    /// outcomes.
-    fn maintain_sent_logs(&mut self) -> Result<()> {
-        for outbox in self.peers.outboxes_mut() {
-            outbox.find_oldest(&self.store, &mut self.out)?;
-        }
-        if !self.env.is_read_only() {
-            for outbox in self.peers.outboxes_mut() {
-                outbox.drop_expired(&mut self.store.origin(), &self.env)?;
-                if self.env.may_write() {
-                    outbox.maintain_kept_index(&mut self.store.origin())?;
+    /// Lets each peer that is awake dial, send and time out. Its lag as a follower is counted even
+    /// by a server without links, because the status shows it.
+    fn work_on_peers(&mut self) -> Result<()> {
+        let Self { store, env, out, peers, shared, .. } = self;
+        let may_sleep = peers.present.may_sleep(env);
+        peers.present.step_awake(env, |peer| {
+            let (worked, wants_more) = out.watching_for_more(|out| {
+                peer.queues.lag.count(store, env, out)?;
+                if env.has_links() {
+                    peer.work(store, env, out, shared)?;
                 }
-            }
-        }
-        Ok(())
+                maintain_sent_log(store, env, out, &mut peer.queues.outbox)
+            });
+            worked?;
+            let stays_awake = !may_sleep || wants_more || peer.is_busy(store);
+            Ok(if stays_awake { Rest::Awake } else { Rest::Until(peer_due(env, peer)) })
+        })?;
+        peers.former.values_mut().try_for_each(|outbox| maintain_sent_log(store, env, out, outbox))
     }
 
     /// Ends the open transaction, if anything waits for it. The driver writes and syncs the commit,
@@ -212,9 +227,9 @@ impl Core {
     /// When [`Core::work`] must next be called if no input comes first, on the monotonic clock.
     pub fn due(&self) -> Option<Duration> {
         let Self { store, env, peers, .. } = self;
+        let present = peers.present.due(|peer| peer_due(env, peer));
+        let former = peers.former.values().map(|outbox| sent_log_due(env, outbox));
         // A part that gets no step in a turn must have no timer, or the driver would spin.
-        let links = peers.present.values().filter(|_| env.has_links()).map(Peer::due);
-        let sent_logs = peers.outboxes().filter(|_| !env.is_read_only()).map(Outbox::due);
         let writers = [
             self.upkeep.due(store, env),
             self.retention.due(store, env),
@@ -232,7 +247,7 @@ impl Core {
             self.awaiting_room.due(),
             self.disk_watch.due(),
         ];
-        links.chain(sent_logs).chain(writers).chain(others).flatten().min()
+        former.chain([present]).chain(writers).chain(others).flatten().min()
     }
 
     /// When an idle server must commit its clock, so that a power cut does not set its ages back.
@@ -267,4 +282,32 @@ impl Core {
     pub fn has_stopped(&self) -> bool {
         self.env.is_stopping && self.out.is_empty() && self.store.is_synced()
     }
+}
+
+/// Looks after a sent log, which stores the writes accepted here for one other host. It finds the
+/// oldest unacked write for the status, and drops old writes that have their outcomes.
+fn maintain_sent_log(
+    store: &mut Store,
+    env: &Env,
+    out: &mut Effects,
+    outbox: &mut Outbox,
+) -> Result<()> {
+    outbox.find_oldest(store, out)?;
+    if !env.is_read_only() {
+        outbox.drop_expired(&mut store.origin(), env)?;
+        if env.may_write() {
+            outbox.maintain_kept_index(&mut store.origin())?;
+        }
+    }
+    Ok(())
+}
+
+fn sent_log_due(env: &Env, outbox: &Outbox) -> Option<Duration> {
+    outbox.due().filter(|_| !env.is_read_only())
+}
+
+/// When a peer's link or its sent log next has something to do.
+fn peer_due(env: &Env, peer: &Peer) -> Option<Duration> {
+    let link = peer.due().filter(|_| env.has_links());
+    link.into_iter().chain(sent_log_due(env, &peer.queues.outbox)).min()
 }

@@ -67,6 +67,8 @@ pub(super) struct Engine {
     replies: Vec<(ReplyTo, Reply)>,
     /// Whether the disk had room for writes when it was last measured.
     has_space: bool,
+    /// Whether the last message of the present step was a query, so that the core has just worked.
+    has_queried: bool,
     /// When the protocol thread's timer will make it take the next step.
     wakes_at: Duration,
     /// Once this is set, no more steps are taken.
@@ -118,6 +120,7 @@ impl Engine {
             connections: HashMap::new(),
             replies: Vec::new(),
             has_space: false,
+            has_queried: false,
             wakes_at: Duration::MAX,
             ending: None,
         }
@@ -165,6 +168,7 @@ impl Engine {
         if self.writer.busy_since().is_none()
             && let Some(commit) = self.data.core.take_commit()?
         {
+            self.supervisor.read_cache.drop_changed(&commit);
             self.writer.write(commit);
         }
         while let Some(action) = self.data.core.next_action() {
@@ -175,6 +179,7 @@ impl Engine {
 
     /// Handles a bounded number of messages. Returns whether more may be waiting.
     fn take_messages(&mut self) -> Result<bool> {
+        self.has_queried = false;
         for _ in 0..MESSAGES_PER_STEP {
             let Ok(message) = self.supervisor.inbox.try_recv() else { return Ok(false) };
             self.handle(message)?;
@@ -211,6 +216,7 @@ impl Engine {
 
     fn handle(&mut self, message: Message) -> Result<()> {
         let now = self.now();
+        let has_worked = mem::replace(&mut self.has_queried, matches!(message, Message::Query(..)));
         let core = &mut self.data.core;
         match message {
             Message::Input(input) => {
@@ -226,13 +232,16 @@ impl Engine {
             }
             Message::Query(query, barrier) => {
                 // The core works first, so that the query sees the time and all earlier messages.
-                core.work(now)?;
+                if !has_worked {
+                    core.work(now)?;
+                }
                 query(Ok(&self.data));
                 if let Some(barrier) = barrier {
                     self.add_barrier(barrier)?;
                 }
             }
             Message::Status(reply_to, barrier) => {
+                core.wake_all_peers();
                 core.work(now)?;
                 let mut status = core.status()?;
                 let queue_bytes = core.queue_bytes(&status);
@@ -286,6 +295,7 @@ impl Engine {
                 }
             }
             Action::Configured(settings, lineage) => {
+                self.supervisor.read_cache.clear();
                 self.supervisor.network.configure(*settings, lineage)
             }
             Action::Close(connection) => {

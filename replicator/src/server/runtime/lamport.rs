@@ -3,24 +3,27 @@
 //! stamp (a logical timestamp) from the stream's *host*, the server that orders its writes. A
 //! *version* is a record's sequence number in its stream.
 //!
-//! This is a k-way merge that runs in the caller's task. It only reads, through `Node::streams` and
-//! `Node::read`, and sees each stream as it was when the merge began. Where a page ends depends
-//! only on the records, never on how they are stored here, so servers with the same records give
-//! the same pages.
+//! This is a k-way merge that runs in the caller's task. It only reads, and sees each stream as it
+//! was when the merge began. Where a page ends depends only on the records, never on how they are
+//! stored here, so servers with the same records give the same pages.
 
 use std::collections::{BTreeMap, VecDeque};
 
-use tidepost_queues::StoreError;
+use tidepost_queues::{Rows, StoreError};
 use tidepost_wire::{ServerName, StreamName, StreamRef};
 
 use super::Node;
+use super::threads::blocking;
 use crate::api::feed::gap_before;
+use crate::api::reading;
 use crate::api::{Enough, Error, FeedCursor, FeedRun, Head, LamportPage, StoredDelta};
 
 /// How much of one stream is read at a time.
 const STEP: Enough = Enough { records: 4096, bytes: 256 << 10 };
 /// The most that all streams together keep in memory of what has been read and not yet merged.
 const AHEAD_BYTES: usize = 32 << 20;
+/// How much of each stream is read when a merge begins. A short stream is then read only once.
+const FIRST_STEP: Enough = Enough { records: 16, bytes: 1 << 10 };
 /// The most streams in one merge, which keeps the head of each in memory.
 const MOST_STREAMS: u64 = 250_000;
 
@@ -48,6 +51,27 @@ impl Source {
         Self { head, after, ahead: VecDeque::new(), bytes_ahead: 0 }
     }
 
+    fn set_ahead(&mut self, deltas: Vec<StoredDelta>) {
+        self.bytes_ahead = deltas.iter().map(StoredDelta::memory_bytes).sum();
+        self.ahead = deltas.into();
+    }
+
+    /// Reads the first deltas of each stream. One that fails is left for [`Self::next_rank`], as are
+    /// all once the memory for reading ahead is used up.
+    fn start_all(rows: &Rows, heads: Vec<Head>) -> Vec<Self> {
+        let mut bytes = 0;
+        let start = |head| {
+            let mut source = Self::new(head, 0);
+            if bytes < AHEAD_BYTES {
+                let deltas = reading::read(rows, &source.head, 0, FIRST_STEP).unwrap_or_default();
+                source.set_ahead(deltas.iter().map(StoredDelta::copied).collect());
+                bytes += source.bytes_ahead;
+            }
+            source
+        };
+        heads.into_iter().map(start).collect()
+    }
+
     /// Frees the deltas that were read ahead. They are read again when they are needed.
     fn without_read_ahead(self) -> Self {
         Self::new(self.head, self.after)
@@ -60,13 +84,7 @@ impl Source {
         while self.ahead.is_empty() && self.after < self.head.committed.mark.place.version {
             match node.read(&self.head, self.after, step).await {
                 Ok(deltas) if deltas.is_empty() => break,
-                Ok(deltas) => {
-                    self.bytes_ahead = deltas
-                        .iter()
-                        .map(|delta| delta.records.body().len() + size_of_val(delta))
-                        .sum();
-                    self.ahead = deltas.into();
-                }
+                Ok(deltas) => self.set_ahead(deltas),
                 Err(Error::Store(StoreError::Gone { through, .. })) if through > self.after => {
                     self.after = through
                 }
@@ -150,19 +168,29 @@ impl LamportMerge {
         let mut heads = node.streams(None).await?;
         while let Some(last) = heads.last().map(|head| head.stream.clone()) {
             heads.retain(|head| head.committed.life.is_some() && wanted(&head.stream));
-            for head in heads {
-                let mut source = Source::new(head, 0);
-                if let Some(rank) = source.next_rank(node, Enough { records: 1, bytes: 1 }).await? {
-                    merge.sources.insert(rank, source.without_read_ahead());
+            let rows = node.view().await?;
+            for mut source in blocking(move || Ok(Source::start_all(&rows, heads))).await? {
+                if let Some(rank) = source.next_rank(node, FIRST_STEP).await? {
+                    merge.insert(rank, source);
                 }
-                if merge.sources.len() as u64 > most {
-                    merge.sources.pop_last();
+                if merge.sources.len() as u64 > most
+                    && let Some((_, last)) = merge.sources.pop_last()
+                {
+                    merge.bytes_ahead -= last.bytes_ahead;
                     merge.has_all_streams = false;
                 }
             }
             heads = node.streams(Some(last)).await?;
         }
         Ok(merge)
+    }
+
+    /// Adds a stream, with what has been read of it if there is memory for that.
+    fn insert(&mut self, rank: Rank, source: Source) {
+        let has_room = self.bytes_ahead + source.bytes_ahead <= AHEAD_BYTES;
+        let source = if has_room { source } else { source.without_read_ahead() };
+        self.bytes_ahead += source.bytes_ahead;
+        self.sources.insert(rank, source);
     }
 
     /// Starts a merge of all wanted streams. It fails if there are too many.
@@ -193,13 +221,7 @@ impl LamportMerge {
             source.next_rank(&self.node, step).await?;
             runs.extend(source.take(self.sources.keys().next(), &mut left));
             if let Some(rank) = source.next_rank(&self.node, step).await? {
-                let source = if self.bytes_ahead + source.bytes_ahead > AHEAD_BYTES {
-                    source.without_read_ahead()
-                } else {
-                    source
-                };
-                self.bytes_ahead += source.bytes_ahead;
-                self.sources.insert(rank, source);
+                self.insert(rank, source);
             }
         }
         Ok(LamportPage { runs, is_whole: self.has_all_streams && self.sources.is_empty() })

@@ -7,6 +7,7 @@
 //! and the helpers that send requests.
 //!
 //! - `queries`, `state`, `changes`, `lamport`, `backup`: the methods that only read.
+//! - `read_cache`: what those can give without waiting for the protocol.
 //! - `operations`, `upkeep`, `bundles`, `joining`: the methods for an operator.
 //! - `mailbox`, `engine`, `writer`, `wakeups`: run the protocol, and sync its transactions.
 //! - `supervisor`: opens the data directory, and opens it again after a failure of the disk.
@@ -27,6 +28,7 @@ mod network;
 mod operations;
 mod options;
 mod queries;
+mod read_cache;
 mod scrub;
 mod state;
 mod supervisor;
@@ -54,10 +56,11 @@ pub use self::lamport::LamportMerge;
 use self::mailbox::{Mailbox, Message};
 use self::network::Network;
 pub use self::options::Options;
+use self::read_cache::ReadCache;
 use self::scrub::{Scrub, ScrubResults};
 use self::supervisor::Supervisor;
 pub use self::term::Term;
-pub(crate) use self::term::{Coordinator, TermStage};
+pub(crate) use self::term::{Coordinator, TermOrders, TermStage};
 pub(crate) use self::threads::{blocking, catch_database_panic, spawn, start_maintenance};
 use crate::api::{Error, Receipt, Refusal, Settings, Status, Submission};
 use crate::server::core::{Input, Mode, Reply, Ticket, read_receipt};
@@ -73,6 +76,7 @@ struct Inner {
     /// The next ticket. A ticket pairs a request with its reply, and is never used twice.
     next_ticket: AtomicU64,
     watchers: Watchers,
+    read_cache: ReadCache,
     scrub: Arc<ScrubResults>,
     /// The cluster member that runs this server, if it is in a cluster.
     coordinator: Option<Arc<dyn Coordinator>>,
@@ -109,7 +113,7 @@ impl Node {
         let coordinator = options.term.as_ref().map(Term::coordinator);
         if let Some(term) = &options.term {
             let mailbox = mailbox.clone();
-            tokio::spawn(term.on_ending(move || mailbox.post_input(Input::Stop)));
+            tokio::spawn(term.relay_orders(move |order| mailbox.post_input(order)));
         }
         let scrubbed = (options.mode == Mode::Serve)
             .then(|| (options.data.clone(), options.settings.scrub_every));
@@ -120,6 +124,7 @@ impl Node {
         let first_status = supervisor.first_status.clone();
         let reopening = supervisor.reopening.subscribe();
         let watchers = supervisor.watchers.clone();
+        let read_cache = supervisor.read_cache.clone();
         let listening = listener.map(|listener| tokio::spawn(network.listen(listener)));
         let (end, ended) = watch::channel(None);
         spawn("protocol", move || {
@@ -134,6 +139,7 @@ impl Node {
             mailbox,
             next_ticket,
             watchers,
+            read_cache,
             scrub: Arc::default(),
             coordinator,
             first_status,

@@ -67,7 +67,16 @@ impl Node {
     /// Where a stream stands on this server, with or without its tentative deltas, which the
     /// stream's host is not yet known to have committed.
     pub async fn head(&self, stream: StreamRef, tentative: bool) -> Result<Head, Error> {
-        self.read_synced(move |core| core.head(&stream, tentative)).await
+        if tentative {
+            return self.read_synced(move |core| core.head(&stream, tentative)).await;
+        }
+        let reservation = match self.0.read_cache.head(&stream) {
+            Ok(head) => return Ok(Head::clone(&head)),
+            Err(reservation) => reservation,
+        };
+        let head = self.read_synced(move |core| core.head(&stream, tentative)).await?;
+        self.0.read_cache.fill(reservation, &head);
+        Ok(head)
     }
 
     /// Returns the deltas that hold the records after version `after`, up to `head` or until there
@@ -90,7 +99,9 @@ impl Node {
             }
             deltas
         };
-        self.read_history(head, read).await
+        let deltas = self.read_history(head, read).await?;
+        self.0.read_cache.keep_newest(head, &deltas);
+        Ok(deltas)
     }
 
     /// The history hash after the run that holds the version `at`. Two histories that agree on it
@@ -248,7 +259,10 @@ impl Node {
 
     /// A handle through which another thread can read the disk.
     pub(super) async fn view(&self) -> Result<Rows, Error> {
-        self.read_unsynced(|data| Ok(data.core.rows().view())).await
+        match self.0.read_cache.view() {
+            Some(view) => Ok(view),
+            None => self.read_unsynced(|data| Ok(data.core.rows().view())).await,
+        }
     }
 
     /// Runs `read` on the blocking pool. If the history is removed meanwhile, the error says so,

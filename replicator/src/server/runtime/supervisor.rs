@@ -23,6 +23,7 @@ use super::engine::{Ending, Engine, OpenData, STUCK_COMMIT, SharedEngine};
 use super::mailbox::{Mailbox, Message};
 use super::network::Network;
 use super::options::Options;
+use super::read_cache::ReadCache;
 use super::term::Term;
 use super::threads::start_maintenance;
 use super::writer::{WriterState, WriterThread};
@@ -41,6 +42,7 @@ pub(super) struct Supervisor {
     pub(super) network: Network,
     pub(super) clock: Clock,
     pub(super) watchers: Watchers,
+    pub(super) read_cache: ReadCache,
     pub(super) mailbox: Mailbox,
     pub(super) inbox: Receiver<Message>,
     /// How many engines have been started. The present one has this number.
@@ -81,6 +83,7 @@ impl Supervisor {
             network,
             clock: Clock::start(),
             watchers: Watchers::default(),
+            read_cache: ReadCache::default(),
             mailbox,
             inbox,
             openings: 0,
@@ -267,7 +270,9 @@ impl Supervisor {
             Ok(writer) => writer,
             Err(error) => return (self, Err(error)),
         };
+        let read_cache = self.read_cache.open(data.core.rows());
         let (engine, ending) = shared.run(Engine::new(data, writer, self));
+        drop(read_cache);
         // The braces move the engine, so that its other fields, the connections too, are dropped
         // here.
         let Engine { data, writer, waiting, mut supervisor, .. } = { engine };

@@ -13,7 +13,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tidepost_queues::{Commit, CommitNumber, Durable, LocalDisk, Result, StoreError, Writer};
 use tidepost_wire::{LogId, MemberFrame};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
+
+use crate::server::core::Input;
 
 /// The largest commit that can be replicated. It leaves room in a frame for what is sent with it.
 const ENTRY_BYTES: usize = MemberFrame::BYTES / 2;
@@ -50,6 +52,14 @@ pub(crate) enum TermStage {
     Over,
 }
 
+/// How the member tells its server what to do.
+#[derive(Clone)]
+pub(crate) struct TermOrders {
+    pub(crate) stage: watch::Receiver<TermStage>,
+    /// The server should commit, even if it has nothing to write.
+    pub(crate) commit_wanted: Arc<Notify>,
+}
+
 /// The right to open the server, for as long as this member is its cluster's coordinator.
 ///
 /// Put it in [`Options::term`](crate::Options::term). That node ends when the term does. Dropping
@@ -57,7 +67,7 @@ pub(crate) enum TermStage {
 pub struct Term {
     epoch: u64,
     coordinator: Arc<dyn Coordinator>,
-    stage: watch::Receiver<TermStage>,
+    orders: TermOrders,
     disk: Arc<LocalDisk>,
     /// Keeps the member from using the disk again. It is the last field, and so is dropped last.
     _disk_guard: Box<dyn Send + Sync>,
@@ -67,11 +77,11 @@ impl Term {
     pub(crate) fn new(
         epoch: u64,
         coordinator: Arc<dyn Coordinator>,
-        stage: watch::Receiver<TermStage>,
+        orders: TermOrders,
         disk: Arc<LocalDisk>,
         disk_guard: impl Send + Sync + 'static,
     ) -> Self {
-        Self { epoch, coordinator, stage, disk, _disk_guard: Box::new(disk_guard) }
+        Self { epoch, coordinator, orders, disk, _disk_guard: Box::new(disk_guard) }
     }
 
     /// The epoch of this term. Each new coordinator of a cluster has a higher one.
@@ -88,21 +98,26 @@ impl Term {
     }
 
     pub(super) fn is_over(&self) -> bool {
-        *self.stage.borrow() == TermStage::Over
+        *self.orders.stage.borrow() == TermStage::Over
     }
 
-    /// Returns a task that calls `stop` when the server should stop, and again when the term is
-    /// over. The second call wakes a server that has not finished stopping, so that it sees that.
-    pub(super) fn on_ending<F: Fn() + Send + 'static>(
+    /// Returns a task that passes the member's orders to `post` until the term is over. A stop is
+    /// posted again then, which wakes a server that has not finished stopping, so that it sees that.
+    pub(super) fn relay_orders<F: Fn(Input) + Send + 'static>(
         &self,
-        stop: F,
+        post: F,
     ) -> impl Future<Output = ()> + Send + use<F> {
-        let mut stage = self.stage.clone();
+        let TermOrders { mut stage, commit_wanted } = self.orders.clone();
         async move {
             for awaited in [TermStage::Stopping, TermStage::Over] {
-                // An error means that the member is gone, which also ends the term.
-                let _ = stage.wait_for(|stage| *stage >= awaited).await;
-                stop();
+                loop {
+                    tokio::select! {
+                        // An error means that the member is gone, which also ends the term.
+                        _ = stage.wait_for(|stage| *stage >= awaited) => break,
+                        () = commit_wanted.notified() => post(Input::CommitNow),
+                    }
+                }
+                post(Input::Stop);
             }
         }
     }

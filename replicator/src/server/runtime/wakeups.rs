@@ -53,6 +53,8 @@ struct State {
     /// True from when a commit is handed over until it has been written.
     is_writing: bool,
     writer_must_end: bool,
+    /// Whether the writer is blocked in its wait. A notification costs a system call even if not.
+    is_writer_waiting: bool,
     /// The messages that have been left waiting since the last that woke a thread during a write.
     deferred: usize,
 }
@@ -75,8 +77,11 @@ impl Wakeups {
             }
         } else if !state.writer_is_wanted {
             state.writer_is_wanted = true;
+            let is_writer_waiting = state.is_writer_waiting;
             drop(state);
-            self.writer.notify_one();
+            if is_writer_waiting {
+                self.writer.notify_one();
+            }
         }
     }
 
@@ -98,13 +103,16 @@ impl Wakeups {
         let mut state = self.state();
         state.commit = Some(commit);
         state.is_writing = true;
+        let is_writer_waiting = state.is_writer_waiting;
         let was_writer_wanted = mem::take(&mut state.writer_is_wanted);
         if was_writer_wanted {
             self.unlock_and_notify_protocol(state);
         } else {
             drop(state);
         }
-        self.writer.notify_one();
+        if is_writer_waiting {
+            self.writer.notify_one();
+        }
     }
 
     /// Records that the write has ended. The writer must then see to it that the engine takes a
@@ -142,8 +150,11 @@ impl Wakeups {
         let is_idle = |state: &mut State| {
             state.commit.is_none() && !state.writer_is_wanted && !state.writer_must_end
         };
-        let waited = self.writer.wait_timeout_while(self.state(), timeout, is_idle);
+        let mut state = self.state();
+        state.is_writer_waiting = true;
+        let waited = self.writer.wait_timeout_while(state, timeout, is_idle);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        state.is_writer_waiting = false;
         state.writer_is_wanted = false;
         match state.commit.take() {
             Some(commit) => WriterTask::Write(commit),

@@ -199,9 +199,9 @@ fn f18_what_a_damaged_log_has_lost_comes_back_from_a_peer_and_the_evidence_is_a_
     (0..RECORDS).for_each(|n| assert!(north.post_json(STREAM, &record(n)) < 300));
     north.ok(DRAIN);
     north.kill();
-    let (log, place) = north.find_in_files("<record 25>").pop().unwrap();
-    // The page also holds the header of the record's entry in the log.
-    let damaged = change(&log, |bytes| bytes[place.start / 4096 * 4096..][..4096].fill(0));
+    let (log, place) = north.find_in_files("<record 24>").pop().unwrap();
+    // The header of the next entry in the log follows the record.
+    let damaged = change(&log, |bytes| bytes[place.start + record(24).len()..][..4096].fill(0));
     north.start(&[]);
     north.wait_for_finding("warning", &["data/damaged/1"]);
     assert_agree(&[&north, &south]);

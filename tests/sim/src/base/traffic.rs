@@ -6,6 +6,7 @@
 //! is a signed statement that servers gossip. The event loop fills the record, and no server reads
 //! it, so it cannot change what an honest server does.
 
+use super::trace::trace;
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
@@ -35,12 +36,28 @@ pub struct Traffic {
 }
 
 impl Traffic {
+    /// The items that have crossed a link twice. Runs that a delete or a new stream has replaced are
+    /// left out: a relay drops those at once, so a neighbour that lags may send them again.
+    pub fn repeats(&self) -> Vec<&(ServerName, ServerName, Identity)> {
+        let is_replaced = |item: &Identity| {
+            self.crossings.keys().any(|(.., other)| match (item, other) {
+                (Identity::Run(stream, before), Identity::Run(same, later)) => {
+                    stream == same && later.since > before.index + 1
+                }
+                _ => false,
+            })
+        };
+        let repeated = self.crossings.iter().filter(|(_, times)| **times > 1);
+        repeated.map(|(crossing, _)| crossing).filter(|(.., item)| !is_replaced(item)).collect()
+    }
+
     /// Records the items or the history in a whole message.
     pub(crate) fn message(&mut self, from: &ServerName, to: &ServerName, message: &Message) {
         let run = |bytes, host: &ServerName, before| {
             Identity::Run(Run::from_bytes(bytes).unwrap().stream.at(host), before)
         };
-        let mut count = |identity| {
+        let mut count = |identity: Identity| {
+            trace!("crossing {from} {to} {identity:?}");
             *self.crossings.entry((from.clone(), to.clone(), identity)).or_default() += 1
         };
         match message {

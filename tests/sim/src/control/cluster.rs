@@ -238,6 +238,11 @@ impl Sim {
         self.world.cluster.witness.fault_chance = chance;
     }
 
+    /// Gives every call to the role log a mishap, beginning with the next page that is sent.
+    pub fn fail_log_calls_from_the_next_page(&mut self) {
+        self.world.cluster.witness.fails_from_next_page = true;
+    }
+
     /// Appends to the role log what a twin, a running copy of this member's directory, would append
     /// to register at another address.
     pub fn register_twin(&mut self, member: &str) {

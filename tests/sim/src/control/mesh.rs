@@ -105,6 +105,9 @@ impl Sim {
         all: bool,
         most_bytes: u64,
     ) -> Option<(Vec<u8>, Exported)> {
+        // An export erases deleted history. The checker must have seen that on the disk first.
+        let barrier = self.ticket();
+        self.ask(server, barrier, Input::Barrier(barrier))?;
         let id = self.ticket();
         let mut file = Vec::new();
         let mut reply =

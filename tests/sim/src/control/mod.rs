@@ -120,6 +120,15 @@ impl Sim {
         self.world.server(&name(server)).sync_time = time;
     }
 
+    /// Sets whether a host commits a write in the transaction that queues it. With `false`, every
+    /// write takes the eight steps one by one, as it does behind a backlog.
+    pub fn set_commits_on_arrival(&mut self, commits_on_arrival: bool) {
+        self.world.tuning.commits_on_arrival = commits_on_arrival;
+        for core in self.world.servers.values_mut().filter_map(|server| server.core.as_mut()) {
+            core.set_tuning(self.world.tuning);
+        }
+    }
+
     /// Plants a bug at a server. A bug in the settings takes effect at its next start or reload.
     pub fn sabotage(&mut self, server: &str, sabotage: Sabotage) {
         self.world.server(&name(server)).disk.files().set_sabotage(Some(sabotage));

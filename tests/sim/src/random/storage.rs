@@ -5,6 +5,7 @@
 //! records from every file in time, take little more space than is live, and let one flipped bit
 //! harm at most the payloads that lie there.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -271,8 +272,10 @@ impl Scenario {
     }
 
     /// Flips a bit in the log or in a segment while the process is down. No row may be lost, and no
-    /// payload but those in one block.
+    /// bytes of payloads but those in one block.
     fn flip_a_bit(&mut self) {
+        /// One byte in this many of a harmed payload is read alone.
+        const SAMPLE_BYTES: usize = 64;
         self.snapshot = None;
         // Only a later record shows that the last one was acknowledged and not torn.
         self.commit(&Transaction::default());
@@ -282,19 +285,23 @@ impl Scenario {
         let opened = Storage::open(parts(&self.files, false, self.rng.u64(..)), &refuse);
         self.storage = Arc::new(sound(opened));
         let mut harmed = Transaction::default();
-        let mut harmed_bytes = Vec::new();
+        let mut unreadable = Vec::new();
         for (start, bytes) in &self.model.payloads {
-            let length = bytes.len() as u64;
-            if sound(unless_damaged(self.storage.read(*start, length))).as_ref() != Some(bytes) {
+            let is_sound = |range: Range<usize>| {
+                let read = self.storage.read(start.plus(range.start as u64), range.len() as u64);
+                sound(unless_damaged(read)).is_some_and(|read| read == bytes[range])
+            };
+            if !is_sound(0..bytes.len()) {
+                let length = bytes.len() as u64;
                 harmed.release(Released { start: *start, length, has_records: true });
-                harmed_bytes.push(length);
+                // Cleaning may put parts of many payloads in one block, so only those parts count.
+                let samples = (0..bytes.len()).step_by(SAMPLE_BYTES);
+                let bad = samples.filter(|at| !is_sound(*at..at + 1)).count();
+                unreadable.push((bad.saturating_sub(1) * SAMPLE_BYTES) as u64);
             }
         }
-        // Two may reach beyond the block's ends. The log mixes the arenas, so their addresses do
-        // not show which.
-        harmed_bytes.sort_unstable();
-        let inside: u64 = harmed_bytes.iter().rev().skip(2).sum();
-        promise!(4, inside <= SIZES.file_bytes / 4, "one bit has harmed {harmed_bytes:?}");
+        let total: u64 = unreadable.iter().sum();
+        promise!(4, total <= SIZES.file_bytes / 4, "one bit has harmed {unreadable:?}");
         self.commit(&harmed);
         sound(self.storage.flush());
         self.restart(false, None);

@@ -296,6 +296,7 @@ impl World {
             }
             // Simulated connections prove no key, so the cluster keeps the one that it has.
             Action::MakeKey | Action::SaveKey(..) | Action::UseKey(_) => {}
+            Action::CommitNow => self.input(name, protocol::Input::CommitNow),
             Action::StopServer => self.input(name, protocol::Input::Stop),
             Action::Reply(ticket, reply) => {
                 self.cluster.replies.insert(ticket, reply);

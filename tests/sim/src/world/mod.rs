@@ -28,7 +28,9 @@ use std::time::Duration;
 use bytes::BytesMut;
 use tidepost_queues::{CommitNumber, Durable, StoreError};
 use tidepost_replicator::member::{self, Candidacy};
-use tidepost_replicator::protocol::{Action, ConnectionId, Core, Input, Now, Reply, Ticket};
+use tidepost_replicator::protocol::{
+    Action, ConnectionId, Core, Input, Now, Reply, Ticket, Tuning,
+};
 use tidepost_replicator::{Event, Mode, Step};
 use tidepost_wire::{Frame, Grantee, Pattern, PublicKey, ServerName};
 
@@ -126,12 +128,25 @@ pub(crate) struct World {
     pub(crate) cluster: Cluster,
     /// For each end of a connection, the bytes that have arrived and are not yet a whole frame.
     pub(crate) unread: BTreeMap<ConnectionId, BytesMut>,
+    /// The shortcuts that every server takes. A change counts from a server's next start.
+    pub(crate) tuning: Tuning,
+}
+
+/// A third of the seeds apply only what has been synced to the FIFO, and a quarter let even a single
+/// peer sleep. Seeds 0 and 1 have the tuning of a real server.
+fn tuning_for(seed: u64) -> Tuning {
+    let real = Tuning::default();
+    Tuning {
+        commits_on_arrival: seed % 3 != 2,
+        peers_for_sleeping: if seed % 4 == 3 { 1 } else { real.peers_for_sleeping },
+    }
 }
 
 impl World {
     pub(crate) fn new(seed: u64) -> Self {
         Self {
             rng: fastrand::Rng::with_seed(seed),
+            tuning: tuning_for(seed),
             now: Duration::ZERO,
             servers: BTreeMap::new(),
             network: Network::default(),
@@ -200,6 +215,7 @@ impl World {
     /// example ledger and the server has none, it gets them, as from an operator who read the
     /// error.
     pub(crate) fn open_core(&mut self, name: &ServerName) {
+        let tuning = self.tuning;
         let seed = std::array::from_fn(|_| self.rng.u8(..));
         let now = self.clocks(name);
         let server = self.server(name);
@@ -218,7 +234,9 @@ impl World {
                 .as_ref()
                 .and_then(|machine| machine.instance.as_ref())
                 .map_or(0, |instance| instance.epoch);
-            server.core.insert(expect_sound(name, opened)).set_epoch(epoch);
+            let core = server.core.insert(expect_sound(name, opened));
+            core.set_epoch(epoch);
+            core.set_tuning(tuning);
             self.wake_storage(name);
             self.measure(name);
             self.adopt_revocations(name);

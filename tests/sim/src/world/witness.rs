@@ -40,6 +40,8 @@ pub(crate) struct Witness {
     /// The chance that a call is delayed until its caller has given up, and also the chance that an
     /// answer is lost.
     pub(crate) fault_chance: f64,
+    /// Whether that chance becomes 1 when the next page is sent.
+    pub(crate) fails_from_next_page: bool,
     /// A planted bug: every append is taken, whatever tail it names.
     pub(crate) ignores_the_tail: bool,
 }
@@ -77,6 +79,11 @@ impl World {
 
     /// Schedules a call's arrival at the role log, or its timeout, or both if it is to arrive late.
     pub(super) fn call_log(&mut self, name: &ServerName, call: LogCall) {
+        let witness = &mut self.cluster.witness;
+        if matches!(call, LogCall::Append(..)) && std::mem::take(&mut witness.fails_from_next_page)
+        {
+            witness.fault_chance = 1.0;
+        }
         let delay = self.delay_to_log(name);
         let instance = self.machine(name).instances_ended;
         match delay {

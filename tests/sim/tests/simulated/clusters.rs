@@ -194,7 +194,8 @@ fn a_member_is_waited_for_while_a_page_that_names_it_may_still_get_in() {
     sim.kill("m3");
     sim.run_until("the smaller set", |sim| sim.in_sync().len() == 2);
     sim.run_for(50 * MS);
-    sim.set_log_mishaps(1.0);
+    // The next page is the one that names m3.
+    sim.fail_log_calls_from_the_next_page();
     sim.start("m3");
     sim.run_for(SECOND);
     sim.kill("m3");

@@ -5,9 +5,10 @@
 use tidepost_replicator::findings::Cause;
 use tidepost_replicator::protocol::Reply;
 use tidepost_replicator::{DeadCause, RepairError};
-use tidepost_sim::{PathState, Sim, patterns};
+use tidepost_sim::{PathState, Sim, change, patterns};
+use tidepost_wire::Change;
 
-use crate::{SECOND, has_finding, numbered, one_by_one};
+use crate::{SECOND, has_finding, numbered, one_by_one, outcome};
 
 const STREAM: &str = "a@north";
 
@@ -244,4 +245,28 @@ fn a_relays_old_copy_of_an_abandoned_branch_does_not_undo_a_followers_repair() {
     begin(&mut sim, "south", STREAM, "north");
     way.exchange(&mut sim);
     assert_goes_on(&mut sim, way, &numbered(100..102));
+}
+
+#[test]
+fn a_copy_that_is_longer_than_a_deleted_branch_at_its_host_is_found_to_have_forked() {
+    // south's copy ends at the index of the delete, of the new stream's first write, and beyond.
+    for (way, length) in
+        [Way::Relay, Way::Bundle].into_iter().flat_map(|way| [3, 4, 9].map(|n| (way, n)))
+    {
+        let mut sim = way.set_up(1);
+        if way == Way::Relay {
+            sim.configure_peer("relay", "north", |peer| peer.follow.clear());
+        }
+        one_by_one(&mut sim, "north", STREAM, numbered(0..2));
+        let copy = sim.snapshot("north");
+        one_by_one(&mut sim, "north", STREAM, numbered(2..length));
+        way.exchange(&mut sim);
+        way.part(&mut sim);
+        sim.roll_back("north", &copy);
+        sim.start("north");
+        outcome(&mut sim, "north", change(STREAM, Change::Delete));
+        one_by_one(&mut sim, "north", STREAM, numbered(100..102));
+        way.exchange(&mut sim);
+        assert_eq!(sim.status("south").broken_count, 1, "{length}");
+    }
 }

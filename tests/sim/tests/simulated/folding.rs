@@ -265,8 +265,10 @@ fn heartbeats_with_transient_receipts_leave_nothing() {
         }
         folded_bytes(sim, "north")
     };
-    let level = beat(&mut sim, 0..500);
-    let later = beat(&mut sim, 500..1500);
+    // The archive's newest batch has a few bytes for each position, so it must first be full.
+    let sizes: Vec<_> =
+        (0..8).map(|round| beat(&mut sim, round * 500..(round + 1) * 500)).collect();
+    let (level, later) = (sizes[4], sizes[7]);
     assert!(later < level + 200, "{level} bytes became {later}");
     assert_eq!(committed_at(&sim, "north", ordinary), Some(1));
     assert_eq!(committed_at(&sim, "north", ordinary.lane.delta(2)), None);

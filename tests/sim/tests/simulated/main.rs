@@ -36,6 +36,7 @@ mod retirement;
 mod revocations;
 mod seeds;
 mod shares;
+mod shortcuts;
 mod steps;
 mod stranding;
 mod streams;

@@ -112,8 +112,7 @@ fn random_meshes_bring_back_what_a_host_has_lost() {
 fn random_meshes_with_no_faults_send_nothing_twice_and_then_only_beats() {
     run_every_seed(8, |seed| {
         let mut sim = random_mesh(seed, Weather::Fair);
-        let twice: Vec<_> =
-            sim.traffic().crossings.iter().filter(|(_, times)| **times > 1).collect();
+        let twice = sim.traffic().repeats();
         assert!(twice.is_empty(), "these crossed a link twice: {twice:?}");
         crate::relays::assert_only_beats_pass(&mut sim);
         sim

@@ -25,6 +25,7 @@ const STEPS: [(&str, Step); 8] = [
 /// A pair whose host takes so long to commit that the follower is always at step 6 before it.
 fn pair_with_a_slow_host(seed: u64) -> Sim {
     let mut sim = pair(seed);
+    sim.set_commits_on_arrival(false);
     sim.set_sync_time("north", Duration::from_secs(5));
     sim
 }

@@ -116,6 +116,8 @@ pub enum Action {
     /// Tells the server that its proposal is cleared. It may store the transaction under this log
     /// id, and then acknowledge it.
     Cleared(LogId),
+    /// Has the server propose a transaction soon, even if it has nothing to write.
+    CommitNow,
     /// Stops the server cleanly. The answer is [`Input::ServerEnded`].
     StopServer,
     /// Answers an [`Input::Request`] with the successor, if it was a handover, or with why it

@@ -45,15 +45,17 @@ impl InSyncTracker {
         self.maybe_listed.extend(listed_disks(page));
     }
 
-    /// Stops waiting for the disks that a confirmed page leaves out. Appends are conditional, so no
-    /// earlier page can get in after it.
-    pub(super) fn page_confirmed(&mut self, page: &Role) {
+    /// Stops waiting for the disks that a confirmed page leaves out, and returns whether there were
+    /// any. Appends are conditional, so no earlier page can get in after it.
+    pub(super) fn page_confirmed(&mut self, page: &Role) -> bool {
         let listed = listed_disks(page);
         assert!(
             listed.is_subset(&self.maybe_listed),
             "a disk is waited for before the log names it"
         );
+        let has_shrunk = listed.len() < self.maybe_listed.len();
         self.maybe_listed = listed;
+        has_shrunk
     }
 
     /// Whether no disk is waited for merely because of an unconfirmed page.

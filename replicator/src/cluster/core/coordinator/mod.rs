@@ -246,7 +246,12 @@ impl Coordinator {
         if !is_confirmed {
             return;
         }
-        self.in_sync.page_confirmed(log.role());
+        // A standby's journal shows every entry but the last to be cleared. So with one more entry
+        // before the next write, any standby that has the write can prove that the dropped member
+        // is behind, even if the role log is restored and says otherwise.
+        if self.in_sync.page_confirmed(log.role()) && self.server.is_open() {
+            out.push(Action::CommitNow);
+        }
         if let Some(change) = self.roster_change.take_if(|change| change.is_sent()) {
             change.succeed(out);
         }

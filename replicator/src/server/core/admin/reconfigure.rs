@@ -40,14 +40,16 @@ pub(crate) fn reconfigure_peers(
 ) -> Result<()> {
     let wanted = &env.settings.peers;
     let retried_hosts = retry_streams_broken_by_a_key(&mut store.history(), env, out)?;
-    for (name, mut peer) in peers.present.extract_if(.., |name, _| !wanted.contains_key(name)) {
+    for (name, mut peer) in
+        peers.present.all_mut().extract_if(.., |name, _| !wanted.contains_key(name))
+    {
         let goodbye = Goodbye::Refused("it has removed this server from its peers".into());
         peer.leave(&mut store.origin(), env, out, shared, goodbye, "it was removed");
         shared.waiters.host_is_away(store, out, &name);
     }
     for (name, settings) in wanted {
         let is_retried = retried_hosts.contains(name);
-        let mut peer = match peers.present.remove(name) {
+        let mut peer = match peers.present.all_mut().remove(name) {
             Some(mut peer) => {
                 if peer.queues.settings != *settings || change.hello_changed || is_retried {
                     peer.configure(&mut store.origin(), env, out, shared, settings)?;
@@ -69,7 +71,7 @@ pub(crate) fn reconfigure_peers(
         if is_retried {
             peer.queues.inbound.forget_cursor(&mut store.follower());
         }
-        peers.present.insert(name.clone(), peer);
+        peers.present.all_mut().insert(name.clone(), peer);
     }
     assert!(peers.present.keys().eq(wanted.keys()), "the present peers are those of the settings");
     Ok(())

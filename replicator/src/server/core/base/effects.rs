@@ -265,6 +265,15 @@ impl Effects {
         self.has_more_work
     }
 
+    /// Runs `work`, and tells whether that has asked for another turn.
+    pub(crate) fn watching_for_more<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> (T, bool) {
+        let had_more_work = mem::take(&mut self.has_more_work);
+        let result = work(self);
+        let wants_more = self.has_more_work;
+        self.has_more_work |= had_more_work;
+        (result, wants_more)
+    }
+
     /// Forgets the requests for another turn, because that turn begins now.
     pub(crate) fn begin_work(&mut self) {
         self.has_more_work = false;

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{DiskSpace, KnownKeys, Result, SteadyTime, Store};
+use tidepost_queues::{CommitNumber, DiskSpace, KnownKeys, Result, SteadyTime, Store};
 use tidepost_wire::{
     BranchPosition, Instance, Lineage, Position, PublicKey, SecretKey, ServerName, limits,
 };
@@ -19,6 +19,7 @@ use super::mode::Mode;
 use super::own_deposits::OwnDeposits;
 use super::random::Random;
 use super::space::Space;
+use super::tuning::Tuning;
 use crate::api::{Applies, Settings};
 
 /// The read-only facts that the parts of the protocol decide by.
@@ -71,6 +72,22 @@ pub(crate) struct Env {
     pub(crate) fifo_at_start: u64,
     /// The seeded source of jitter and random ids, so that a simulation can be replayed.
     pub(crate) random: Random,
+    pub(crate) tuning: Tuning,
+    /// The runs through this position have been shown to the peers that may read them. It moves
+    /// only while there are so many peers that some sleep.
+    pub(crate) routed: Position,
+    /// The newest history that was made from entries which were not on disk yet.
+    pub(crate) unreplayable: Option<Unreplayable>,
+}
+
+/// History that a crash could replace with another, because the entries of the host's inbound queue
+/// from which it was made reach the disk only together with it.
+#[derive(Clone, Copy)]
+pub(crate) struct Unreplayable {
+    /// It lies after this position of the commit index.
+    pub(crate) after: Position,
+    /// It is safe once this commit is on disk.
+    pub(crate) until: CommitNumber,
 }
 
 impl Env {
@@ -92,6 +109,9 @@ impl Env {
             key,
             instance,
             epoch: 0,
+            tuning: Tuning::default(),
+            routed: Position(0),
+            unreplayable: None,
             keys: KnownKeys::default(),
             trusted_own_keys: Vec::new(),
             lineage: Lineage::default(),
@@ -148,6 +168,15 @@ impl Env {
     /// The position through which the commit index is on disk.
     pub(crate) fn committed(&self) -> Position {
         *self.committed.get()
+    }
+
+    /// The position through which the commit index may be sent to followers. That much is on disk,
+    /// or would be made again bit for bit after a crash.
+    pub(crate) fn sendable(&self, store: &Store) -> Position {
+        match self.unreplayable {
+            Some(Unreplayable { after, until }) if store.durable() < until => after,
+            _ => store.position(),
+        }
     }
 
     /// Whether the commit index on disk here passes through `reach`, which a peer has seen. It does

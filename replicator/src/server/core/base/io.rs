@@ -185,6 +185,8 @@ pub enum Input {
     /// Gives the disk's size and free space. The driver sends this right after the
     /// [`Input::Synced`] of a large commit, and periodically besides.
     Disk(DiskSpace),
+    /// Makes a commit due that carries no outcome of a later write.
+    CommitNow,
     /// Answers all who wait, ends the links and records a clean exit. The driver goes on until
     /// `Core::has_stopped` is true.
     Stop,

@@ -28,11 +28,12 @@ mod rate;
 mod space;
 #[cfg(test)]
 pub(crate) mod testing;
+mod tuning;
 
 pub use self::clock::UPTIME_AGE;
 pub(crate) use self::effect::{AckMarks, DeferredTask, Effect, Milestone, SentLogMarks};
 pub(crate) use self::effects::{Effects, FlowControl, Notices, Released, Synced};
-pub(crate) use self::env::Env;
+pub(crate) use self::env::{Env, Unreplayable};
 pub(crate) use self::full_streams::UntrimmedGroup;
 pub(crate) use self::immediate::ImmediateFrame;
 pub use self::io::{Action, Changed, Connected, ConnectionId, Input, Now, Reply, Ticket};
@@ -42,3 +43,4 @@ pub(crate) use self::random::Random;
 pub(crate) use self::rate::Rate;
 pub use self::space::LEAST_RESERVE;
 pub(crate) use self::space::Space;
+pub use self::tuning::Tuning;

@@ -4,9 +4,9 @@
 //! History waits here in *runs* (consecutive writes to one stream) for its *commit notices*, the
 //! host's signed statements that each run is on its disk. A run that is synced here and has no
 //! notice is *tentative*: the host has applied it, and may still lose it in a crash. A run commits
-//! once it is both synced and has its notice, and one transaction adds it to the history and takes
-//! it out of the FIFO. So a crash leaves each run in exactly one of the two. Callers must check
-//! each run and notice before they give it here.
+//! once it has its notice, and one transaction adds it to the history and takes it out of the FIFO.
+//! That may be the transaction that queued it. So a crash never leaves a run in both, nor an acked
+//! run in neither. Callers must check each run and notice before they give it here.
 //!
 //! This file writes the FIFO's rows, the row of what is known about the host, and the history. It
 //! also marks a stream as *broken*, which stops it, when the copy conflicts with the host's
@@ -97,6 +97,7 @@ impl FollowerFifo {
         }
         if run.notice.is_some() {
             self.streams_with_notices.insert(stream.clone());
+            self.may_have_ready_runs = true;
         }
         self.runs.push(run);
     }
@@ -209,6 +210,9 @@ impl FollowerFifo {
         read: &[Pattern],
         max_delta: u64,
     ) {
+        if self.following.readable != read || self.following.max_delta != Some(max_delta) {
+            tables.note_change_of_all_heads();
+        }
         self.update_row(tables, |following| {
             following.readable = read.to_vec();
             following.max_delta = Some(max_delta);
@@ -296,10 +300,9 @@ impl FollowerFifo {
         out.after_sync(store, Effect::Reached(milestone));
     }
 
-    /// Takes note that the runs before `end` are on disk, so they are tentative and may commit.
+    /// Takes note that the runs before `end` are on disk, so those still here are tentative.
     pub(crate) fn synced(&mut self, store: &Store, out: &mut Effects, end: u64) {
         self.synced = end;
-        self.may_have_ready_runs = true;
         out.report(Event::Step(Step::Held));
         if !store.paused() {
             out.report(Event::Step(Step::Tentative));
@@ -328,7 +331,7 @@ impl FollowerFifo {
         }
     }
 
-    /// Commits the runs that are synced and have their notices, and answers the writes that were
+    /// Commits the runs that have their notices, and answers the writes that were
     /// waiting to be readable here.
     pub(crate) fn commit(
         &mut self,
@@ -421,9 +424,7 @@ impl FollowerFifo {
     ) -> Option<InboundRun> {
         let is_ready = |run: &InboundRun| {
             let has_apply = run.life.as_ref().is_some_and(|life| life.apply.is_some());
-            run.notice.is_some()
-                && run.number < self.synced
-                && !(has_apply && is_apply_budget_spent(tables))
+            run.notice.is_some() && !(has_apply && is_apply_budget_spent(tables))
         };
         let run = self.runs.pop_oldest_if(stream, is_ready)?;
         tables.dequeue_run(&run);
@@ -588,13 +589,13 @@ mod tests {
     }
 
     #[test]
-    fn a_run_commits_only_when_it_is_synced_and_has_its_notice_and_then_leaves_the_fifo() {
+    fn a_run_commits_only_when_it_has_its_notice_and_then_leaves_the_fifo() {
         let runs = chain(&["a", "b"]);
         let mut follower = Follower::with_queued(&runs);
-        follower.fifo.set_notice(&mut follower.server.store.follower(), 0, runs[0].notice.clone());
         assert_eq!(follower.commit(&runs[0]), 0);
-        follower.sync();
+        follower.fifo.set_notice(&mut follower.server.store.follower(), 0, runs[0].notice.clone());
         assert_eq!(follower.commit(&runs[0]), 1);
+        follower.sync();
 
         let reloaded = FollowerFifo::load(&follower.server.store, &runs[0].stream.host).unwrap();
         let left: Vec<_> = reloaded.tentative(&runs[0].stream.name).map(|run| run.number).collect();

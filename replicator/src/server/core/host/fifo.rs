@@ -7,11 +7,14 @@
 //! dequeued in the same transaction that stores its history and outcomes. And the result of
 //! applying it depends only on committed state and the entry itself, so a replay after a crash
 //! gives bit-identical history.
+//!
+//! An entry that has nothing before it may be applied in the transaction that queues it. No replay
+//! could repeat that, so its history is sent to nobody until it is on disk.
 
 use std::collections::BTreeMap;
 
 use tidepost_queues::{BatchReceipt, HostEntry, HostTables, Result, Store, StoreError};
-use tidepost_wire::{Batch, Rejection};
+use tidepost_wire::{Batch, Change, Rejection};
 
 use super::applied::AppliedEntry;
 use super::damage::reject_damaged_entry;
@@ -29,8 +32,8 @@ const DELTA_COST: u64 = 512;
 
 /// The FIFO's state in memory. The entries themselves are in the store, numbered from 0.
 pub(crate) struct HostFifo {
-    /// The entries before this one are on disk. Only those may be applied, because a follower
-    /// must never see an order that a crash could change.
+    /// The entries before this one are on disk. Only their history may be sent before it is
+    /// synced, because a follower must never see an order that a crash could change.
     synced: u64,
     cache: BatchCache,
     /// The cost of what has been applied in the open transaction.
@@ -115,6 +118,41 @@ impl HostFifo {
         sign_and_record(tables, env, out, waiters, round)
     }
 
+    /// Applies the entries that are themselves in the open transaction, if no other waits before
+    /// them, and returns whether there were any. The caller must keep their history from followers
+    /// until that transaction is on disk.
+    pub(crate) fn apply_unsynced(
+        &mut self,
+        tables: &mut HostTables,
+        env: &Env,
+        out: &mut Effects,
+        waiters: &mut Waiters,
+    ) -> Result<bool> {
+        if tables.paused() || !tables.is_ordering() || tables.staged_count() > 0 {
+            return Ok(false);
+        }
+        let mut round = Vec::new();
+        while let number = tables.host_fifo().start
+            && number >= self.synced
+            && self.applied_cost < TRANSACTION_COST
+            && let Some(batch) = self.cache.batches.get(&number)
+            && !replaces_a_stream(tables, env, batch)?
+        {
+            let entry = tables.host_entry(number)?;
+            if entry.came_in_recovery {
+                break;
+            }
+            tables.dequeue_at_host(&entry);
+            let dequeued = DequeuedEntry { entry, source: EntrySource::Fifo { number } };
+            round.push(self.apply_entry(tables, env, out, dequeued)?);
+        }
+        if round.is_empty() {
+            return Ok(false);
+        }
+        sign_and_record(tables, env, out, waiters, round)?;
+        Ok(true)
+    }
+
     /// Removes the next entry from its queue, in the open transaction, unless its stamp is above
     /// `limit`.
     ///
@@ -197,6 +235,24 @@ impl HostFifo {
         }
         store.read_batch(&dequeued.entry.payload)
     }
+}
+
+/// Whether a batch may delete a stream, or make one anew. That hides the stream's earlier history,
+/// which senders then pass over for good. So such a batch is applied only once it is on disk.
+fn replaces_a_stream(store: &Store, env: &Env, batch: &Batch) -> Result<bool> {
+    for run in batch.runs() {
+        let changes = || run.deltas().map(|(_, delta)| delta.change());
+        if changes().any(|change| *change == Change::Delete) {
+            return Ok(true);
+        }
+        if changes().any(|change| change.creates().is_some()) {
+            let state = store.stream_state(&run.stream.at(env.name()))?;
+            if state.life.is_none() && state.mark.place.index > 0 {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
 }
 
 /// Batches as they were parsed and hashed on arrival, so that applying need not do that again.

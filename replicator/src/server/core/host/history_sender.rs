@@ -1,10 +1,10 @@
 //! Sends the history of the streams that this server hosts to one follower over one connection:
 //! steps 4 and 7 of `docs/protocol.md`.
 //!
-//! A *run* (consecutive writes to one stream) leaves as soon as it is applied, which is before it
-//! is on disk here, so that the follower's fsync overlaps the host's. Its *commit notice*, the
-//! host's signed promise, leaves only once the run is on disk, and the follower commits nothing
-//! without it.
+//! A *run* (consecutive writes to one stream) leaves as soon as no crash here could change it. If
+//! its writes waited in the inbound queue, that is before the run is on disk, so the follower's
+//! fsync overlaps the host's. Its *commit notice*, the host's signed promise, leaves only once the
+//! run is on disk, and the follower commits nothing without it.
 //!
 //! The *commit index* is not a number, as in Raft, but the host's list of all committed runs, and a
 //! follower's *cursor* is a position in it. The sender resumes from that cursor. If there is no
@@ -41,6 +41,8 @@ const SCAN_ENTRIES: u64 = 1024;
 /// A follower gets a new cursor after this many entries even if none was for it, so that a new
 /// connection does not scan them again.
 const CURSOR_INTERVAL: u64 = 1024;
+/// With many peers the interval is this for each, or cursors would outnumber the writes.
+const CURSOR_INTERVAL_PER_PEER: u64 = 8;
 
 /// The hash of no view. A cursor that carries it is never valid.
 fn void_view() -> Hash {
@@ -107,6 +109,8 @@ pub(crate) struct HistorySender {
     /// Present while the follower's marks are being compared. The scan starts only after that.
     catch_up: Option<CatchUp>,
     rotation: Rotation,
+    /// Whether the last scan stopped before the newest run for the follower.
+    is_scan_behind: bool,
     /// How the next message chooses its runs. It alternates while runs are left waiting.
     order: SendOrder,
     /// The position of the last cursor that the follower has, or has been sent.
@@ -175,6 +179,7 @@ impl HistorySender {
             view,
             catch_up: cursor.is_none().then(CatchUp::default),
             rotation: Rotation::after(scan_start),
+            is_scan_behind: false,
             order: SendOrder::OldestFirst,
             last_cursor: cursor,
             scan_start,
@@ -240,8 +245,10 @@ impl HistorySender {
         let sent_through = self.rotation.sent_through();
         let may_give_cursor = self.catch_up.is_none() && sent_through >= self.scan_start;
         // The lag has counted the skipped runs, and only a cursor takes those off it again.
-        let wants_cursor = skipped > 0
-            || self.last_cursor.is_none_or(|last| sent_through.0 >= last.0 + CURSOR_INTERVAL);
+        let interval =
+            CURSOR_INTERVAL.max(CURSOR_INTERVAL_PER_PEER * env.settings.peers.len() as u64);
+        let wants_cursor =
+            skipped > 0 || self.last_cursor.is_none_or(|last| sent_through.0 >= last.0 + interval);
         let cursor_is_due = may_give_cursor && wants_cursor && delete_room.is_none();
         if runs.is_empty() && !cursor_is_due {
             out.work_again_if(skipped > 0);
@@ -294,14 +301,19 @@ impl HistorySender {
             return Ok(());
         }
         let rotation = &mut self.rotation;
-        let end = lag.counted().min(Position(rotation.scanned().0 + SCAN_ENTRIES));
-        while rotation.scanned() < end && rotation.has_room() {
+        let sendable = lag.counted().min(env.sendable(tables));
+        for _ in 0..SCAN_ENTRIES {
+            rotation.scan_past(lag.passable_after(env, rotation.scanned()).min(sendable));
+            if rotation.scanned() >= sendable || !rotation.has_room() {
+                break;
+            }
             let position = rotation.scan_next();
             if let Some(run) = self.view.run_at(tables, env, position)? {
                 rotation.add_scanned_run(&run.stream.name);
             }
         }
-        out.work_again_if(rotation.scanned() < lag.counted() && rotation.has_room());
+        self.is_scan_behind = lag.goal(tables).is_none_or(|goal| rotation.scanned() < goal);
+        out.work_again_if(rotation.scanned() < sendable && rotation.has_room());
         Ok(())
     }
 
@@ -321,6 +333,7 @@ impl HistorySender {
         let mut holes = None;
         while draft.runs.len() + draft.skipped < limits::BATCH_RUNS
             && let Some(position) = self.rotation.next(order)
+            && position <= env.sendable(store)
         {
             let (entry, start) = match self.look_up(store, position, &mut holes) {
                 Ok(RunLookup::Found { entry, start }) => (entry, start),
@@ -469,7 +482,7 @@ impl HistorySender {
             self.notices_sent += 1;
         }
         self.resend_notices_if_due(env, out);
-        if self.has_replayed(store, sent) {
+        if self.has_replayed(store, env, sent) {
             self.replay_end = None;
             out.after_sync(store, Effect::Send(self.connection, Frame::Replayed));
         }
@@ -498,12 +511,12 @@ impl HistorySender {
     /// Whether `Replayed` is due: every run that an earlier connection may have sent has been
     /// applied and sent again. The follower then discards the uncommitted runs that were not
     /// repeated.
-    fn has_replayed(&self, store: &Store, sent: u64) -> bool {
+    fn has_replayed(&self, store: &Store, env: &Env, sent: u64) -> bool {
         let Some(replay_end) = self.replay_end else { return false };
         // Staged batches are those given back after a loss of data, which are applied again too.
         let has_applied_all = replay_end <= store.host_fifo().start && store.staged_count() == 0;
         let has_found_all = self.catch_up.is_none()
-            && (self.rotation.scanned() == store.position() || self.view.is_empty());
+            && (self.rotation.scanned() >= env.sendable(store) || self.view.is_empty());
         // The follower's tentative copy of a run that is damaged here may be the only sound one.
         let has_sent_all = self.rotation.is_empty()
             && self.damage.is_none()
@@ -545,6 +558,14 @@ impl HistorySender {
         if self.resend.due().is_some() {
             self.resend.hurry(now);
         }
+    }
+
+    /// Whether runs or notices are left to send.
+    pub(crate) fn has_more(&self) -> bool {
+        self.catch_up.is_some()
+            || self.is_scan_behind
+            || !self.rotation.is_empty()
+            || self.notices_sent < self.uncommitted.end()
     }
 
     /// Why a stream cannot be sent in full, if a run of one is damaged.

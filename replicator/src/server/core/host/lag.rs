@@ -38,6 +38,16 @@ pub(crate) struct Lag {
     broken_copies: BTreeSet<StreamName>,
     backlog: Backlog,
     past_cursor: PastCursor,
+    routed: Routed,
+}
+
+/// Where the commit index is known to have no run that the follower may read. A server with many
+/// peers finds that out once for all of them, as far as [`Env::routed`].
+struct Routed {
+    /// There is no such run after this position, as far as the index has been routed.
+    newest: Position,
+    /// Nor is there one after this position and before `newest`.
+    previous: Position,
 }
 
 /// The runs of the view that the follower has not committed, as far as they have been counted.
@@ -95,7 +105,32 @@ impl Lag {
             broken_copies: store.broken_copies(follower)?,
             backlog: Backlog::after(committed),
             past_cursor: PastCursor::default(),
+            routed: Routed { newest: store.position(), previous: store.position() },
         })
+    }
+
+    /// Forgets what is known of the commit index through `position`, from which routing goes on.
+    pub(crate) fn forget_routing(&mut self, position: Position) {
+        self.routed = Routed { newest: position, previous: position };
+    }
+
+    /// Takes note that the next run which the follower may read is at `position`.
+    pub(crate) fn note_routed(&mut self, position: Position) {
+        assert!(position > self.routed.newest, "runs are routed in order");
+        self.routed = Routed { newest: position, previous: self.routed.newest };
+    }
+
+    /// The position through which the commit index is known to have nothing for the follower after
+    /// `position`. It is `position` itself if nothing is known.
+    pub(super) fn passable_after(&self, env: &Env, position: Position) -> Position {
+        let Routed { newest, previous } = self.routed;
+        if position >= newest {
+            position.max(env.routed)
+        } else if position >= previous {
+            Position(newest.0 - 1)
+        } else {
+            position
+        }
     }
 
     /// Sets the view and the cursor, and counts again from there. If the follower has newly chosen
@@ -221,20 +256,23 @@ impl Lag {
     /// Counts the next entries of the commit index, and asks for another turn if more are left.
     pub(crate) fn count(&mut self, store: &Store, env: &Env, out: &mut Effects) -> Result<()> {
         let head = store.position();
-        let backlog = &mut self.backlog;
         if self.view.is_empty() {
-            backlog.counted = head;
+            self.backlog.counted = head;
         }
-        let last = head.0.min(backlog.counted.0 + ENTRIES_PER_TURN);
-        for position in (backlog.counted.0 + 1..=last).map(Position) {
-            if let Some(run) = self.view.run_at(store, env, position)? {
+        for _ in 0..ENTRIES_PER_TURN {
+            self.backlog.counted = self.passable_after(env, self.backlog.counted);
+            let backlog = &mut self.backlog;
+            if backlog.counted >= head {
+                break;
+            }
+            backlog.counted.0 += 1;
+            if let Some(run) = self.view.run_at(store, env, backlog.counted)? {
                 backlog.tally += run.tally;
                 backlog.oldest.get_or_insert(run.time);
-                backlog.newest = position;
+                backlog.newest = backlog.counted;
             }
-            backlog.counted = position;
         }
-        out.work_again_if(backlog.counted < head);
+        out.work_again_if(self.backlog.counted < head);
         Ok(())
     }
 

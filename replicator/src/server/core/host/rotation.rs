@@ -89,6 +89,11 @@ impl Rotation {
         self.scanned
     }
 
+    /// Moves the scan on to `position`, through which no run is for the follower.
+    pub(super) fn scan_past(&mut self, position: Position) {
+        self.scanned = self.scanned.max(position);
+    }
+
     /// Adds the run that has just been scanned, which is of `stream`.
     pub(super) fn add_scanned_run(&mut self, stream: &StreamName) {
         self.note_change(stream);

@@ -9,8 +9,6 @@
 //! Exporting never counts as delivery, so a lost bundle loses no data. The next one has the same
 //! items again, until the peer is known to have them.
 
-use std::collections::BTreeMap;
-
 use tidepost_queues::{MeshPeerState, Result, Store};
 use tidepost_wire::{BundleHead, BundleId, BundlePart, ServerName, limits};
 
@@ -22,7 +20,7 @@ use crate::server::core::mesh::channel::{Channel, ItemMessage};
 use crate::server::core::mesh::endpoint::Endpoint;
 use crate::server::core::mesh::routing::Medium;
 use crate::server::core::mesh::state::MeshState;
-use crate::server::core::peer::Peer;
+use crate::server::core::peer::PresentPeers;
 
 /// The target size of the items in one part.
 const PART_BYTES: u64 = 1 << 20;
@@ -63,7 +61,7 @@ impl Mesh {
         store: &mut Store,
         env: &Env,
         out: &mut Effects,
-        peers: &mut BTreeMap<ServerName, Peer>,
+        peers: &mut PresentPeers,
         peer: &ServerName,
     ) -> Result<()> {
         match self.state.endpoints.get_mut(peer) {
@@ -145,7 +143,7 @@ impl Mesh {
         store: &mut Store,
         env: &Env,
         out: &mut Effects,
-        peers: &mut BTreeMap<ServerName, Peer>,
+        peers: &mut PresentPeers,
         ticket: Ticket,
     ) -> Result<Reply> {
         let Some(export) = self.exports.get_mut(&ticket) else { return Ok(Reply::Unknown) };
@@ -174,7 +172,7 @@ impl BundleExport {
         store: &mut Store,
         env: &Env,
         out: &mut Effects,
-        peers: &mut BTreeMap<ServerName, Peer>,
+        peers: &mut PresentPeers,
     ) -> Result<BundlePart> {
         if self.channel.has_gossip() {
             return Ok(BundlePart::Gossip(self.channel.pop_gossip(env, state)));

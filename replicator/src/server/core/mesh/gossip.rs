@@ -9,7 +9,7 @@
 //! A holding is the neighbour's unsigned claim of which data it has. It decides what the neighbour
 //! is sent, and can make a write's receipt say `relayed`. It never counts as an ack or an outcome.
 
-use std::collections::BTreeMap;
+use std::ops::Range;
 
 use tidepost_queues::{HostTables, MeshTables, OriginTables, Result, Store};
 use tidepost_wire::{
@@ -23,13 +23,18 @@ use crate::server::core::mesh::endpoint::apply_announced_reads;
 use crate::server::core::mesh::routing::AnnouncementKey;
 use crate::server::core::mesh::state::MeshState;
 use crate::server::core::mesh::storage::report_refused_input;
-use crate::server::core::peer::Peer;
+use crate::server::core::peer::PresentPeers;
+
+/// How far the serial numbers of this server's announcements jump at a start, and past one that it
+/// had lost. That is far more than a server gives out between two commits, and about a minute of the
+/// wall clock that they follow.
+pub(crate) const SERIAL_LEAP: Range<u64> = 1 << 20..1 << 26;
 
 /// What gossip from one neighbour may change.
 pub(super) struct GossipIntake<'a> {
     pub(super) state: &'a mut MeshState,
     /// Only the peers' mesh flags and their `relayed` receipts are changed.
-    pub(super) peers: &'a mut BTreeMap<ServerName, Peer>,
+    pub(super) peers: &'a mut PresentPeers,
     pub(super) neighbour: &'a ServerName,
 }
 
@@ -89,7 +94,8 @@ impl GossipIntake<'_> {
         let serial = announcement.serial;
         let held = state.routing.announcements.signed(env, &key).map(|held| held.serial);
         if key.author == *env.name() {
-            if held.is_some_and(|held| held < serial) {
+            // What has yet to be signed will get a serial above the last.
+            if held.unwrap_or(store.mesh().last_serial()) < serial {
                 overtake_lost_serial(state, &mut store.mesh(), env, serial);
             }
         } else if key
@@ -177,7 +183,8 @@ fn verify_announcement(
 /// is from before a loss of data, with a clock that has since gone back. Neighbours would ignore
 /// all lower serials, so everything is signed again above it.
 fn overtake_lost_serial(state: &mut MeshState, tables: &mut MeshTables, env: &Env, serial: Serial) {
-    tables.raise_serial(serial);
+    // An earlier start may have overtaken the same serial, and then have been lost too.
+    tables.raise_serial(Serial(serial.0.saturating_add(env.random.within(SERIAL_LEAP))));
     tables.request_commit();
     state.routing.announcements.sign_all_again();
     for endpoint in state.endpoints.values_mut() {
@@ -236,4 +243,24 @@ fn apply_announcement(
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::server::core::base::Random;
+    use crate::server::core::base::testing::Fixture;
+
+    #[test]
+    fn two_starts_that_overtake_the_same_lost_serial_go_on_with_different_ones() {
+        let lost = Serial(1 << 60);
+        let [first, second] = [1, 2].map(|seed| {
+            let Fixture { mut store, mut env, .. } = Fixture::new("north");
+            env.random = Random::with_seed(seed);
+            let mut state = MeshState::load(&store, &env).unwrap();
+            overtake_lost_serial(&mut state, &mut store.mesh(), &env, lost);
+            store.mesh().next_serial(env.now.wall)
+        });
+        assert!(first > lost && second > lost && first != second);
+    }
 }

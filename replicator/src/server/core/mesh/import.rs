@@ -19,7 +19,7 @@ use super::reconcile::reconcile_fully;
 use super::{LocalQueues, Mesh};
 use crate::api::Imported;
 use crate::server::core::base::{Effects, Env};
-use crate::server::core::peer::Peer;
+use crate::server::core::peer::{Peer, PresentPeers};
 
 /// Holdings in parts after this one are not stored, which bounds what a sender can make us keep.
 const LAST_PART_WITH_HOLDINGS: u64 = 4096;
@@ -92,7 +92,7 @@ impl Mesh {
         store: &mut Store,
         env: &Env,
         out: &mut Effects,
-        peers: &mut BTreeMap<ServerName, Peer>,
+        peers: &mut PresentPeers,
         label: &BundleId,
     ) -> Result<bool> {
         self.pair_by_bundle(store, env, out, peers, &label.from)?;

@@ -7,7 +7,7 @@
 //! to `gossip`, and arriving items (the data) to `intake`. Everything that it sends waits for a
 //! sync, because gossip, an ack or an item may claim that data is on this server's disk.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use tidepost_queues::{Result, Store};
@@ -19,7 +19,7 @@ use super::{LocalQueues, Mesh};
 use crate::server::core::base::{ConnectionId, Effect, Effects, Env, Milestone};
 use crate::server::core::mesh::channel::{Channel, ItemMessage};
 use crate::server::core::mesh::routing::Medium;
-use crate::server::core::peer::{Arrival, Peer};
+use crate::server::core::peer::{Arrival, Peer, PresentPeers};
 
 /// A path of more links than this counts as down. That ends the count to infinity round a cycle.
 const MAX_HOPS: u8 = 16;
@@ -79,6 +79,26 @@ impl Mesh {
         }
     }
 
+    /// Whether one of the peers in `names` has no channel on its link and needs one, or has a channel
+    /// on a connection that has ended.
+    pub(super) fn has_link_changed(
+        &self,
+        peers: &PresentPeers,
+        names: &BTreeSet<ServerName>,
+    ) -> bool {
+        names.iter().any(|name| {
+            let peer = &peers[name];
+            match self.channels.get(name) {
+                Some(channel) => peer.link().map(Medium::Link) != Some(channel.medium()),
+                None => peer.link().is_some() && self.needs_channel(name, peer),
+            }
+        })
+    }
+
+    fn needs_channel(&self, name: &ServerName, peer: &Peer) -> bool {
+        peer.queues.settings.relay || self.state.routing.pairs.may_include(name)
+    }
+
     /// Drops the channels whose connection has ended, and opens one to each connected peer that
     /// may have a part in the mesh.
     pub(super) fn match_channels_to_links(
@@ -92,7 +112,7 @@ impl Mesh {
         });
         for (name, peer) in peers {
             if let Some(connection) = peer.link()
-                && (peer.queues.settings.relay || self.state.routing.pairs.may_include(name))
+                && self.needs_channel(name, peer)
             {
                 self.ensure_channel(env, name, connection);
             }
@@ -123,7 +143,7 @@ impl Mesh {
     }
 
     /// The number of links to each endpoint that this server relays for and has a path to.
-    fn hops_to_relayed_endpoints(&self) -> BTreeMap<ServerName, u8> {
+    pub(super) fn hops_to_relayed_endpoints(&self) -> BTreeMap<ServerName, u8> {
         let mut all = BTreeMap::new();
         for endpoint in self.state.routing.pairs.relayed_endpoints() {
             let from_neighbour = if self.channels.contains_key(endpoint) {
@@ -138,16 +158,17 @@ impl Mesh {
         all
     }
 
-    /// Gives each link at most one message of items and one frame of gossip.
+    /// Gives the link to each of `neighbours` at most one message of items and one frame of gossip.
     pub(super) fn send_on_links(
         &mut self,
         store: &mut Store,
         env: &Env,
         out: &mut Effects,
-        peers: &mut BTreeMap<ServerName, Peer>,
+        peers: &mut PresentPeers,
+        neighbours: Vec<ServerName>,
     ) -> Result<()> {
-        let hops = self.hops_to_relayed_endpoints();
-        for (name, channel) in &mut self.channels {
+        for name in &neighbours {
+            let Some(channel) = self.channels.get_mut(name) else { continue };
             let Medium::Link(connection) = channel.medium() else { continue };
             let Some(exchange) = peers.get(name).and_then(Peer::exchange) else { continue };
             channel.set_neighbour_full(&self.state, exchange.sender().delete_room().is_some());
@@ -172,7 +193,7 @@ impl Mesh {
                     out.work_again();
                 }
             }
-            if let Some(frame) = channel.next_gossip_frame(store, env, &self.state, &hops) {
+            if let Some(frame) = channel.next_gossip_frame(store, env, &self.state, &self.hops) {
                 out.after_sync(store, Effect::Send(connection, frame));
             }
         }

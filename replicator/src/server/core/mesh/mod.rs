@@ -22,8 +22,8 @@
 //!
 //! The files beside this one drive the folders. `links`, `export` and `import` move the traffic,
 //! `gossip` and `intake` check what arrives, `reconcile` updates what is stored, `repair` takes an
-//! operator's repairs, and `status` answers queries. Only `deliver` puts an item into the server's
-//! own queues, the [`LocalQueues`].
+//! operator's repairs, `waking` lets idle channels sleep, and `status` answers queries. Only
+//! `deliver` puts an item into the server's own queues, the [`LocalQueues`].
 
 mod channel;
 mod deliver;
@@ -40,9 +40,9 @@ mod source;
 mod state;
 mod status;
 mod storage;
+mod waking;
 
 use std::collections::BTreeMap;
-use std::mem;
 use std::time::Duration;
 
 use tidepost_queues::{Result, Store};
@@ -51,16 +51,18 @@ use tidepost_wire::{AnnouncementBody, ServerName, StreamId, StreamRef};
 use self::channel::Channel;
 use self::export::BundleExport;
 pub(crate) use self::export::ExportRequest;
+pub(crate) use self::gossip::SERIAL_LEAP;
 pub(crate) use self::links::LinkTraffic;
 use self::reconcile::reconcile_step;
 use self::state::MeshState;
+use self::waking::Waking;
 use crate::server::core::base::{Changed, Effects, Env, Ticket};
-use crate::server::core::peer::{Peer, Shared};
+use crate::server::core::peer::{PresentPeers, Shared};
 
 /// The queues of this server to which the mesh delivers items.
 pub(crate) struct LocalQueues<'a> {
     /// Each peer's outbox, which takes outcomes, and follower FIFO, which takes history.
-    pub(crate) peers: &'a mut BTreeMap<ServerName, Peer>,
+    pub(crate) peers: &'a mut PresentPeers,
     /// The host's FIFO, which takes deltas, and the writes that wait for an outcome.
     pub(crate) shared: &'a mut Shared,
 }
@@ -70,6 +72,9 @@ pub(crate) struct Mesh {
     state: MeshState,
     /// The channels over links, by neighbour. Each ends with its connection.
     channels: BTreeMap<ServerName, Channel>,
+    waking: Waking,
+    /// The number of links to each endpoint that this server relays for, as of the last sweep.
+    hops: BTreeMap<ServerName, u8>,
     /// The bundles that are being exported, by the ticket of the request that began each.
     exports: BTreeMap<Ticket, BundleExport>,
 }
@@ -79,6 +84,8 @@ impl Mesh {
         Ok(Self {
             state: MeshState::load(store, env)?,
             channels: BTreeMap::new(),
+            waking: Waking::default(),
+            hops: BTreeMap::new(),
             exports: BTreeMap::new(),
         })
     }
@@ -89,7 +96,7 @@ impl Mesh {
         store: &mut Store,
         env: &Env,
         out: &mut Effects,
-        peers: &mut BTreeMap<ServerName, Peer>,
+        peers: &mut PresentPeers,
     ) -> Result<()> {
         self.state.recompute_routes(store, env, out, peers)
     }
@@ -134,7 +141,13 @@ impl Mesh {
         if self.is_idle() {
             return Ok(());
         }
-        self.match_channels_to_links(env, queues.peers);
+        // A peer's link begins and ends only while it is awake, and that is rare.
+        if queues.peers.awake().is_some_and(|awake| self.has_link_changed(queues.peers, awake)) {
+            queues.peers.wake_all();
+        }
+        if queues.peers.awake().is_none() {
+            self.match_channels_to_links(env, queues.peers);
+        }
         reconcile_step(&mut self.state, store, env, out, queues)?;
         if !self.channels.is_empty() {
             self.state.post_heartbeat_if_due(&mut store.mesh(), env);
@@ -142,12 +155,20 @@ impl Mesh {
         if self.state.routing.announcements.due().is_some_and(|due| due <= env.elapsed()) {
             self.state.publish(&mut store.mesh(), env, out);
         }
-        let updates = mem::take(&mut self.state.updates);
-        for channel in self.channels.values_mut() {
-            channel.queue_updates(&self.state, &updates);
-        }
+        let awake = match queues.peers.awake().filter(|_| !self.state.updates.has_new_routes) {
+            Some(peers) => {
+                let awake =
+                    self.waking.wake_concerned(env, &mut self.state, &mut self.channels, peers);
+                awake.iter().cloned().collect()
+            }
+            None => {
+                self.waking.sweep(&mut self.state, &mut self.channels);
+                self.hops = self.hops_to_relayed_endpoints();
+                self.channels.keys().cloned().collect()
+            }
+        };
         self.update_reachability(store, env, out, queues);
-        self.send_on_links(store, env, out, queues.peers)?;
+        self.send_on_links(store, env, out, queues.peers, awake)?;
         out.work_again_if(!self.state.is_reconciled());
         Ok(())
     }

@@ -223,5 +223,6 @@ fn update_holding(state: &mut MeshState, subject: Subject, needs: &[Need]) {
     let mut evicted = state.relay_store.take_evicted();
     evicted.remove(&subject);
     state.dirty.extend(evicted);
+    state.updates.destinations.extend(needs.iter().map(|need| need.to.clone()));
     state.updates.subjects.insert(subject);
 }

@@ -785,6 +785,11 @@ impl Exchange {
         self.hosting.is_some()
     }
 
+    /// Whether history or its notices have yet to be sent to the peer.
+    pub(super) fn has_history_to_send(&self) -> bool {
+        self.hosting.as_ref().is_some_and(|hosting| hosting.history_sender.has_more())
+    }
+
     /// Whether the peer is slow to welcome this server, as it is while it recovers.
     pub(super) fn is_welcome_overdue(&self, now: Duration) -> bool {
         !self.delta_sender.is_welcomed() && self.began + WELCOME_TIME <= now

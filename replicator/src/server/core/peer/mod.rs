@@ -8,6 +8,7 @@
 //! | Files | Job |
 //! |---|---|
 //! | `peers`, `queues`, `shared` | Hold all peers, each one's queues, and the queues they share |
+//! | `present`, `readers` | Let the peers with nothing to do sleep, and wake them |
 //! | `dial_state`, `closed` | Decide when to dial, and when there must be no connection |
 //! | `connection`, `handshake` | Start a connection, and choose between two |
 //! | `contender`, `twins` | Detect and remember a second running copy of a server |
@@ -32,8 +33,10 @@ mod flush;
 mod handshake;
 mod hosting;
 mod peers;
+mod present;
 mod queues;
 mod quote;
+mod readers;
 mod room;
 mod scheduler;
 mod shared;
@@ -51,8 +54,10 @@ use self::contender::Contender;
 use self::dial_state::{DialState, LinkFailure};
 pub(crate) use self::exchange::{Arrival, Exchange};
 pub(crate) use self::peers::Peers;
+pub(crate) use self::present::{PresentPeers, Rest};
 use self::queues::Queues;
 use self::quote::quote;
+pub(crate) use self::readers::Readers;
 pub(crate) use self::room::frees_space;
 pub(crate) use self::shared::Shared;
 pub(crate) use self::status::refused_as_twin;
@@ -481,6 +486,16 @@ impl Peer {
         };
         let exchange = self.exchange().and_then(|exchange| exchange.due(&self.queues));
         [own, exchange, self.contender_due()].into_iter().flatten().min()
+    }
+
+    /// Whether the peer has work that goes on with this server's own commits, and not with a frame
+    /// or a timer.
+    pub(crate) fn is_busy(&self, store: &Store) -> bool {
+        let Queues { peer, inbound, lag, .. } = &self.queues;
+        inbound.has_noticed()
+            || lag.goal(store).is_none()
+            || store.host_fifo_share(peer) > 0
+            || self.exchange().is_some_and(Exchange::has_history_to_send)
     }
 
     fn next_dial(&self) -> Option<Duration> {

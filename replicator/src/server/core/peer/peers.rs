@@ -15,14 +15,14 @@ use tidepost_wire::{ServerName, StreamRef};
 
 use super::Peer;
 use super::exchange::Exchange;
+use super::present::PresentPeers;
 use crate::server::core::base::{ConnectionId, Effects, Env};
 use crate::server::core::origin::Outbox;
 
 /// All present and former peers.
 #[derive(Default)]
 pub(crate) struct Peers {
-    /// The peers in the present settings. This server is never among them.
-    pub(crate) present: BTreeMap<ServerName, Peer>,
+    pub(crate) present: PresentPeers,
     /// The sent logs to servers that are no longer peers. No name is also in `present`.
     pub(crate) former: BTreeMap<ServerName, Outbox>,
 }
@@ -39,7 +39,7 @@ impl Peers {
 
     /// The peer whose current connection this is.
     pub(crate) fn on_connection(&mut self, connection: ConnectionId) -> Option<&mut Peer> {
-        self.present.values_mut().find(|peer| peer.connection() == Some(connection))
+        self.present.owner_of(connection).filter(|peer| peer.connection() == Some(connection))
     }
 
     /// The traffic on a connection, if it is still a peer's and that peer has said hello.

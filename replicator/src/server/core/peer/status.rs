@@ -25,13 +25,13 @@ pub(crate) fn refused_as_twin(
     peers: &BTreeMap<ServerName, Peer>,
     env: &Env,
 ) -> Option<RefusedAsTwin> {
+    if peers.values().any(|peer| peer.exchange().is_some()) {
+        return None;
+    }
     // An operator overrules a peer by holding its link.
     let reports =
         peers.values().filter(|peer| !peer.is_held()).filter_map(|peer| peer.twin_report(env));
-    let report =
-        reports.max_by_key(|report| report.until).filter(|report| env.elapsed() < report.until)?;
-    let has_link = peers.values().any(|peer| peer.exchange().is_some());
-    (!has_link).then_some(report)
+    reports.max_by_key(|report| report.until).filter(|report| env.elapsed() < report.until)
 }
 
 impl Peer {

@@ -29,7 +29,7 @@ use crate::server::core::mesh::routing::{Medium, Routing};
 use crate::server::core::mesh::source::{ChunkBudget, FetchRequest, ItemChunk, fetch_items};
 use crate::server::core::mesh::state::{MeshState, Need};
 use crate::server::core::mesh::storage::{ItemKind, RelayRoom};
-use crate::server::core::peer::{Peer, frees_space};
+use crate::server::core::peer::{Peer, PresentPeers, frees_space};
 
 /// The bytes that one subject sends before the next has its turn.
 const TURN_BYTES: u64 = 64 << 10;
@@ -112,7 +112,7 @@ impl Channel {
         store: &mut Store,
         env: &Env,
         out: &mut Effects,
-        peers: &mut BTreeMap<ServerName, Peer>,
+        peers: &mut PresentPeers,
         message: &mut ItemMessage,
     ) -> Result<()> {
         for _ in 0..MAX_TURNS {

@@ -10,8 +10,6 @@
 //! what it cannot read, so that it is sent that again. Nobody can resend what originates here, so
 //! such damage is reported to the operator.
 
-use std::collections::BTreeMap;
-
 use tidepost_queues::{MeshTables, Result, Store, StoreError};
 use tidepost_wire::{Place, ServerName, Subject};
 
@@ -23,7 +21,7 @@ use crate::server::core::base::{Effects, Env};
 use crate::server::core::mesh::endpoint::Endpoint;
 use crate::server::core::mesh::state::{DirtySubjects, MeshState};
 use crate::server::core::mesh::storage::RelayStore;
-use crate::server::core::peer::Peer;
+use crate::server::core::peer::PresentPeers;
 
 /// Which items a channel asks for.
 #[derive(Clone, Copy)]
@@ -39,7 +37,7 @@ pub(crate) fn fetch_items(
     store: &mut Store,
     env: &Env,
     out: &mut Effects,
-    peers: &mut BTreeMap<ServerName, Peer>,
+    peers: &mut PresentPeers,
     request: FetchRequest<'_>,
     chunk: &mut ItemChunk,
 ) -> Result<()> {

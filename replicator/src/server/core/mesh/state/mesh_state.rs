@@ -21,7 +21,7 @@ use crate::server::core::base::{Effects, Env};
 use crate::server::core::mesh::endpoint::{Endpoint, ReviewChanges};
 use crate::server::core::mesh::routing::{AnnouncementKey, Heartbeats, Routing};
 use crate::server::core::mesh::storage::{CopyUpdate, ItemVerifier, LocalCopies, RelayStore};
-use crate::server::core::peer::Peer;
+use crate::server::core::peer::PresentPeers;
 
 /// The changes that the channels, which each choose what to send to one neighbour, have yet to be
 /// told of.
@@ -35,6 +35,24 @@ pub(crate) struct ChannelUpdates {
     pub(crate) holdings: BTreeSet<Subject>,
     /// Whether the routes have been recomputed, which may change what each neighbour may be given.
     pub(crate) has_new_routes: bool,
+    /// The servers that are known to lack or to await something of `subjects`.
+    pub(crate) destinations: BTreeSet<ServerName>,
+}
+
+impl ChannelUpdates {
+    /// The servers that the updates are for, or whose items they report on. A name may repeat.
+    pub(crate) fn concerned(&self) -> impl Iterator<Item = &ServerName> {
+        let addressees = self.announcements.iter().filter_map(|key| key.topic.addressee());
+        addressees.chain(self.holdings.iter().map(Subject::signer)).chain(&self.destinations)
+    }
+
+    /// Adds later updates to these.
+    pub(crate) fn add(&mut self, later: Self) {
+        self.announcements.extend(later.announcements);
+        self.subjects.extend(later.subjects);
+        self.holdings.extend(later.holdings);
+        self.has_new_routes |= later.has_new_routes;
+    }
 }
 
 /// All that this server knows and holds as part of a mesh, whichever neighbours are connected.
@@ -104,7 +122,7 @@ impl MeshState {
         store: &mut Store,
         env: &Env,
         out: &mut Effects,
-        peers: &mut BTreeMap<ServerName, Peer>,
+        peers: &mut PresentPeers,
     ) -> Result<()> {
         self.routing.announcements.drop_untrusted(&mut store.mesh(), env, out);
         self.relay_store.discard_untrusted(&mut store.mesh(), env, out);
@@ -117,7 +135,7 @@ impl MeshState {
             }
             self.routing.announcements.post_pair_settings(env, name);
         }
-        for (name, peer) in peers {
+        for (name, peer) in peers.all_mut() {
             peer.queues.is_meshed = self.endpoints.contains_key(name);
             peer.queues.is_near_by_relay &= peer.queues.is_meshed;
         }
@@ -153,7 +171,7 @@ impl MeshState {
         store: &mut Store,
         env: &Env,
         out: &mut Effects,
-        peers: &mut BTreeMap<ServerName, Peer>,
+        peers: &mut PresentPeers,
     ) -> Result<()> {
         let own_card = self.routing.announcements.route_card(env.name());
         // This server takes a new era, a random number, when it loses data or resolves a fork. Its
