@@ -225,8 +225,11 @@ impl Scenario {
                     calm_rounds = 0;
                 }
             }
-            if calm_rounds == 2 {
-                return;
+            match calm_rounds {
+                // A fork may show only once a backlog has passed a full relay.
+                2 => self.sim.heal_and_settle(),
+                3 => return,
+                _ => {}
             }
         }
     }
