@@ -15,6 +15,7 @@ use tidepost_tests::process::Server;
 
 use crate::base::records::{Audit, Format, Records};
 use crate::base::report::{median, rounded, table, verdict};
+use crate::embedded;
 use crate::systems::{Connection, Events, SETTINGS, Target, in_time, in_turn, runtime};
 
 const RECORD_BYTES: usize = 90;
@@ -78,6 +79,7 @@ fn round(program: &Path, size: Size) -> Rates {
     let mut rates = Rates::default();
     over_http(program, &records, &mut rates);
     by_command(program, &records, &mut rates);
+    embedded::measure(&records, |name, count, took| rates.add(name, count, took));
     listing(program, size.streams, &mut rates);
     live_reads(program, size.live_readers, &mut rates);
     rates

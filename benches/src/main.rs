@@ -6,7 +6,8 @@
 //! built beside this one, unless `--program` names another.
 //!
 //! `compare`, `scale`, `commands`, `cluster`, `history`, `link`, `queues`, `recovery` and `storage`
-//! each hold the benchmark of that name. `link` also takes the samples that `plot` draws.
+//! each hold the benchmark of that name. `link` also takes the samples that `plot` draws, and
+//! `embedded` is a part of `commands`.
 //! `systems` starts and drives the servers, and `base` has the records and the formatting.
 //! `docs/performance.md` gives the methods and the results.
 
@@ -14,6 +15,7 @@ mod base;
 mod cluster;
 mod commands;
 mod compare;
+mod embedded;
 mod history;
 mod link;
 mod plot;
