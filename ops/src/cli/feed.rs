@@ -14,7 +14,7 @@ use tidepost_replicator::FeedCursor;
 use tokio::task::spawn_blocking;
 use tokio::try_join;
 
-use super::common::follow::{PAGE_RECORDS, Pager};
+use super::common::follow::Pager;
 use super::common::records::write_json;
 use crate::base::failure::WrongUsage;
 use crate::base::output::{self, tell};
@@ -22,6 +22,9 @@ use crate::base::url::escaped;
 use crate::client::{Call, Client, parse_json};
 use crate::schema::pattern::StreamPattern;
 use crate::schema::{FeedBody, FeedGap, FeedOrder};
+
+/// The most records in one page. Each has much metadata, and small pages stay in the CPU's cache.
+const PAGE_RECORDS: u64 = 4096;
 
 /// The arguments of `tidepost feed`.
 #[derive(Debug, Args)]

@@ -10,6 +10,8 @@
 //! appends, deletes and archives history. Damage is collected as faults, and does not stop the
 //! check.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Mark, Place, Position, ProofVerifier, Statement, StreamRef, StreamState};
 
@@ -87,7 +89,20 @@ struct Checker<'a> {
     head: &'a StreamState,
     keys: &'a KnownKeys,
     /// The verifier of the host's commit notices.
-    notices: ProofVerifier,
+    notices: &'a mut ProofVerifier,
+}
+
+/// The work that one step has done.
+#[derive(Default)]
+struct Work {
+    runs: u64,
+    bytes: u64,
+}
+
+impl Work {
+    fn is_enough(&self) -> bool {
+        self.runs >= STEP_RUNS || self.bytes >= STEP_BYTES
+    }
 }
 
 impl Rows {
@@ -100,12 +115,48 @@ impl Rows {
         keys: &KnownKeys,
         so_far: &mut Verified,
     ) -> Result<()> {
-        let notices = keys.verifier(&stream.host);
+        let notices = &mut keys.verifier(&stream.host);
+        self.verify_on(Checker { stream, head, keys, notices }, so_far, &mut Work::default())
+    }
+
+    /// Checks streams from their starts, in order and in one step. It stops before the first that
+    /// is not sound. The last result may be unfinished.
+    pub fn verify_while_sound<'a>(
+        &self,
+        heads: impl IntoIterator<Item = (&'a StreamRef, &'a StreamState)>,
+        keys: &KnownKeys,
+    ) -> Vec<Verified> {
+        // Streams that were written at the same time share signatures.
+        let mut verifiers = BTreeMap::new();
+        let mut work = Work::default();
+        let mut sound = Vec::new();
+        for (stream, head) in heads {
+            let notices = verifiers
+                .entry(&stream.host)
+                .or_insert_with(|| keys.verifier(&stream.host).remembering(STEP_RUNS as usize));
+            let mut verified = Verified::default();
+            let checker = Checker { stream, head, keys, notices };
+            if work.is_enough()
+                || self.verify_on(checker, &mut verified, &mut work).is_err()
+                || !verified.faults.is_empty()
+            {
+                break;
+            }
+            sound.push(verified);
+        }
+        sound
+    }
+
+    /// Goes on with a check until it is done, or the step has done enough `work`.
+    fn verify_on(
+        &self,
+        mut checker: Checker<'_>,
+        so_far: &mut Verified,
+        work: &mut Work,
+    ) -> Result<()> {
+        let Checker { stream, head, keys, .. } = checker;
         so_far.signed = !keys.of(&stream.host).is_empty();
-        let mut checker = Checker { stream, head, keys, notices };
-        let mut runs = 0;
-        let mut bytes = 0;
-        while runs < STEP_RUNS && bytes < STEP_BYTES && !so_far.is_done {
+        while !work.is_enough() && !so_far.is_done {
             // Read again for each page, since a trim may overtake the check.
             let missing = self.missing(stream)?;
             let mark = so_far.mark(stream);
@@ -130,9 +181,9 @@ impl Rows {
                 );
             }
             for position in positions {
-                runs += 1;
+                work.runs += 1;
                 match self.verify_at(position, &mut checker, &missing, so_far)? {
-                    Some(length) if bytes < STEP_BYTES => bytes += length,
+                    Some(length) if work.bytes < STEP_BYTES => work.bytes += length,
                     _ => break,
                 }
             }

@@ -6,7 +6,7 @@
 //! gets a [`CommitProof`] that verifies alone, so it can pass through servers that are not trusted.
 //! Envelopes, which carry writes and replies through relays, are signed in the same way.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
@@ -81,32 +81,41 @@ pub struct ProofVerifier {
     host: ServerName,
     /// The keys under which a proof is accepted.
     keys: Vec<PublicKey>,
-    /// The roots and signatures that were last found valid, newest first. At most `CACHED`.
-    checked: VecDeque<(Hash, Signature)>,
+    /// Roots with a signature that was found valid.
+    checked: BTreeMap<Hash, Signature>,
+    /// The most entries in `checked`.
+    capacity: usize,
 }
 
 impl ProofVerifier {
-    /// The number of valid signatures that are remembered.
-    const CACHED: usize = 8;
+    /// The number of valid signatures that are remembered by default.
+    const CACHED: usize = 16;
 
     /// A verifier that accepts `host`'s signature under any of `keys`.
     pub fn new(host: ServerName, keys: &[PublicKey]) -> Self {
-        Self { host, keys: keys.to_vec(), checked: VecDeque::new() }
+        Self { host, keys: keys.to_vec(), checked: BTreeMap::new(), capacity: Self::CACHED }
+    }
+
+    /// Remembers this many signatures, for proofs that do not come in the order of their signing.
+    #[doc(hidden)]
+    pub fn remembering(self, capacity: usize) -> Self {
+        Self { capacity, ..self }
     }
 
     /// Checks that `proof` shows the signer to have made `statement`.
     pub fn check(&mut self, statement: Statement, proof: &CommitProof) -> Result<(), BadSignature> {
         let root = proof.proof.root(statement.0);
-        let seal = (root, proof.signature);
-        if self.checked.contains(&seal) {
+        if self.checked.get(&root) == Some(&proof.signature) {
             return Ok(());
         }
         let fields = signed(&self.host, &root);
         if !self.keys.iter().any(|key| key.verify(&fields, &proof.signature).is_ok()) {
             return Err(BadSignature);
         }
-        self.checked.truncate(Self::CACHED - 1);
-        self.checked.push_front(seal);
+        if self.checked.len() >= self.capacity {
+            self.checked.clear();
+        }
+        self.checked.insert(root, proof.signature);
         Ok(())
     }
 }

@@ -96,7 +96,7 @@ pub(crate) async fn get(
     let mut step = Step { server: &server, began: Instant::now(), page: VerifyPage::default() };
     let next = match (cursor, stream) {
         (Cursor::History(_, partial), Some(stream)) => {
-            let partial = step.check(&head_of(&server, &stream).await?, partial).await?;
+            let partial = step.check(&head_of(&server, &stream).await?, partial, None).await?;
             partial.map(|partial| Cursor::History(None, Some(partial)))
         }
         (Cursor::History(done, partial), None) => Some(step.check_streams(done, partial).await?),
@@ -130,13 +130,19 @@ impl Step<'_> {
         let first = partial
             .as_ref()
             .and_then(|partial| heads.iter().position(|head| head.stream == partial.stream));
-        for head in &heads[first.unwrap_or(0)..] {
-            partial = self.check(head, partial).await?;
+        let heads = &heads[first.unwrap_or(0)..];
+        let mut sound = Vec::new().into_iter();
+        for (n, head) in heads.iter().enumerate() {
+            if partial.is_none() && sound.len() == 0 {
+                sound = self.server.node.verify_while_sound(&heads[n..]).await?.into_iter();
+            }
+            partial = self.check(head, partial, sound.next()).await?;
             if partial.is_some() {
                 break;
             }
             done = Some(head.stream.clone());
-            if self.began.elapsed() > STEP_TIME || self.page.damage.len() >= STEP_DAMAGE {
+            let is_over = self.began.elapsed() > STEP_TIME || self.page.damage.len() >= STEP_DAMAGE;
+            if is_over && sound.len() == 0 {
                 break;
             }
         }
@@ -145,11 +151,12 @@ impl Step<'_> {
 
     /// Checks a bounded part of one stream. It goes on from `partial` unless the stream has been
     /// replaced or cut back since. Returns how far it has come, or `None` if the stream is done or
-    /// gone.
+    /// gone. `first_step` is the result of the stream's first step, if that has been taken already.
     async fn check(
         &mut self,
         head: &Head,
         partial: Option<Box<Partial>>,
+        first_step: Option<Verified>,
     ) -> Result<Option<Box<Partial>>, Problem> {
         let stream = &head.stream;
         let place = head.committed.mark.place;
@@ -162,15 +169,18 @@ impl Step<'_> {
             .filter(|old| goes_on(old))
             .map(|old| (old.verified, old.first_damage))
             .unwrap_or_default();
-        let (mut verified, unreadable) =
-            match self.server.node.verify_some(head, so_far.clone()).await {
-                Ok(verified) => (verified, None),
-                Err(Error::Store(error)) => {
-                    (so_far.clone(), Some(Damage::of_error(Some(stream), &error.to_string())))
-                }
-                Err(Error::Forgotten(_)) => return Ok(None),
-                Err(error) => return Err(error.into()),
-            };
+        let step = match first_step {
+            Some(verified) => Ok(verified),
+            None => self.server.node.verify_some(head, so_far.clone()).await,
+        };
+        let (mut verified, unreadable) = match step {
+            Ok(verified) => (verified, None),
+            Err(Error::Store(error)) => {
+                (so_far.clone(), Some(Damage::of_error(Some(stream), &error.to_string())))
+            }
+            Err(Error::Forgotten(_)) => return Ok(None),
+            Err(error) => return Err(error.into()),
+        };
         let is_done = verified.is_done || unreadable.is_some();
         // The last fault is reported only at the end, since the next step may extend it.
         let settled = verified.faults.len().saturating_sub(usize::from(!is_done));

@@ -18,8 +18,13 @@ use crate::engine::handle::HistoryTables;
 use crate::engine::payload::ReadAhead;
 use crate::engine::store::Store;
 
+/// The positions that are read at a time. Most archive batches have no more.
+const PAGE_POSITIONS: usize = 2048;
 /// The most positions in one archive batch.
-const POSITIONS: usize = 2048;
+const POSITIONS: usize = 4 * PAGE_POSITIONS;
+/// A batch takes another page while its sections average fewer runs than this. Each section costs a
+/// row for ever, and a read whenever its stream is read.
+const SECTION_RUNS: usize = 16;
 /// A batch takes no more runs once it has copied this many bytes of small payloads.
 const COPIED_BYTES: u64 = 2 << 20;
 /// A batch takes no more runs once its payloads, copied or not, total this many bytes.
@@ -53,12 +58,22 @@ impl NewBatch {
         self.copied_bytes >= COPIED_BYTES || self.payload_bytes >= PAYLOAD_BYTES
     }
 
+    /// Whether its runs are spread over so many streams that it should take another page.
+    fn is_scattered(&self) -> bool {
+        let positions = self.directory.runs.len();
+        positions < POSITIONS && positions < SECTION_RUNS * self.sections.len()
+    }
+
+    fn next_position(&self) -> Position {
+        Position(self.directory.first.0 + self.directory.runs.len() as u64)
+    }
+
     /// Adds the run at the next position. It joins its stream's latest section if it follows that
     /// with no gap, and otherwise begins a new one.
     fn push(&mut self, archived: ArchivedRun) {
         debug_assert_eq!(
-            archived.position.0,
-            self.directory.first.0 + self.directory.runs.len() as u64,
+            archived.position,
+            self.next_position(),
             "a batch has consecutive positions"
         );
         let run = &archived.entry.run;
@@ -103,19 +118,46 @@ impl HistoryTables<'_> {
     /// Retires one batch of the runs that lie at or before `through`, but not those with the newest
     /// `keep` records. Returns the number of records retired.
     pub fn retire_history(&mut self, through: Position, keep: u64) -> Result<u64> {
-        let first = Position(self.retired().0 + 1);
         let most_records = self.store.meta.records.saturating_sub(keep);
-        let rows = self.scan(entry_key(first)..entry_key(Position(through.0 + 1)), POSITIONS)?;
-        let mut batch = NewBatch::starting_at(first);
-        let mut reached = self.store.meta.retired.records;
-        let mut ahead = ReadAhead::default();
+        let before = self.store.meta.retired.records;
+        let mut batch = NewBatch::starting_at(Position(self.retired().0 + 1));
+        while self.take_page(&mut batch, through, most_records)? && batch.is_scattered() {}
+        if batch.directory.runs.is_empty() {
+            return Ok(0);
+        }
+
+        let last = batch.directory.last();
+        self.store.meta.retired.position = last;
+        self.store.rows.open.rearranges = true;
+        for runs in &batch.sections {
+            self.put_section(last, runs)?;
+        }
+        if !batch.sections.is_empty() {
+            self.put(directories().number(last.0), &batch.directory);
+            self.put(live_key(last), &(batch.sections.len() as u64));
+        }
+        Ok(self.store.meta.retired.records - before)
+    }
+
+    /// Moves the next page of runs from their rows to `batch`, as long as no more than
+    /// `most_records` are retired in all. Returns whether it took a whole page.
+    fn take_page(
+        &mut self,
+        batch: &mut NewBatch,
+        through: Position,
+        most_records: u64,
+    ) -> Result<bool> {
+        let keys = entry_key(batch.next_position())..entry_key(Position(through.0 + 1));
+        let rows = self.scan(keys, PAGE_POSITIONS)?;
+        let is_whole = rows.len() == PAGE_POSITIONS;
         let mut rows = rows.into_iter();
-        for position in (first.0..).map(Position) {
-            let Some(IndexRow { records, entry }) = rows.next() else { break };
+        let mut ahead = ReadAhead::default();
+        while let Some(IndexRow { records, entry }) = rows.next() {
             if records > most_records || batch.is_full() {
-                break;
+                return Ok(false);
             }
-            reached = records;
+            self.store.meta.retired.records = records;
+            let position = batch.next_position();
             self.delete(entry_key(position));
             let Some(entry) = entry else {
                 batch.directory.runs.push(None);
@@ -128,22 +170,6 @@ impl HistoryTables<'_> {
             self.delete(index_of(&entry.run.stream).place(entry.run.after.place));
             batch.push(ArchivedRun { position, entry, payload });
         }
-        if batch.directory.runs.is_empty() {
-            return Ok(0);
-        }
-
-        let last = batch.directory.last();
-        let records = reached - self.store.meta.retired.records;
-        self.store.meta.retired.position = last;
-        self.store.meta.retired.records = reached;
-        self.store.rows.open.rearranges = true;
-        for runs in &batch.sections {
-            self.put_section(last, runs)?;
-        }
-        if !batch.sections.is_empty() {
-            self.put(directories().number(last.0), &batch.directory);
-            self.put(live_key(last), &(batch.sections.len() as u64));
-        }
-        Ok(records)
+        Ok(is_whole)
     }
 }

@@ -247,6 +247,21 @@ impl Node {
         Ok(verified)
     }
 
+    /// Does the first step of [`Node::verify`] for as many of `heads` as one step has room for,
+    /// which is much quicker for small streams. It stops before the first that is not sound. The
+    /// last result may be unfinished.
+    #[doc(hidden)]
+    pub async fn verify_while_sound(&self, heads: &[Head]) -> Result<Vec<Verified>, Error> {
+        let keys = self.read_unsynced(|data| Ok(data.core.keys().clone())).await?;
+        let rows = self.view().await?;
+        let heads = heads.to_vec();
+        blocking(move || {
+            let heads = heads.iter().map(|head| (&head.stream, &head.committed));
+            Ok(rows.verify_while_sound(heads, &keys))
+        })
+        .await
+    }
+
     /// Does one bounded step of checking all that is stored besides the streams' histories. It
     /// returns the flaws that it found, and the cursor for the next step if there is more.
     pub async fn scrub(

@@ -270,3 +270,14 @@ fn the_scrub_mends_damage_from_a_peer_and_names_what_none_can_mend() {
     north.ok(&["repair", STREAM, "--accept-loss"]);
     wait_until("the finding to go", || north.metric("tidepost_damaged_places") == Some(0.0));
 }
+
+#[test]
+fn verify_names_only_the_damaged_one_among_many_small_streams() {
+    let mut north = init("north");
+    north.start(&[]);
+    (10..40).for_each(|n| assert!(north.post_json(&format!("device{n}"), &record(n)) < 300));
+    north.stop();
+    north.flip_a_bit_in("<record 25>");
+    let ran = north.run(&["verify"]).expect(1, "1 of 30 streams failed, first device25@north");
+    assert_eq!(ran.text().lines().filter(|line| line.ends_with(" ok")).count(), 29);
+}

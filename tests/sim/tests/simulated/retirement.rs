@@ -155,3 +155,22 @@ fn a_deleted_stream_gives_back_its_share_of_segments() {
         sim.heal_and_settle();
     }
 }
+
+#[test]
+fn runs_that_are_spread_over_many_streams_are_archived_in_few_sections() {
+    const STREAMS: usize = 300;
+    /// The number of the table of sections. See `docs/disk-format.md`.
+    const SECTIONS: u8 = 0x64;
+    let mut sim = Sim::seeded(1, &["north"]);
+    let texts = numbered(0..16);
+    for text in &texts {
+        let writes = (0..STREAMS).map(|n| append(&format!("device{n}@north"), text));
+        sim.submit_all("north", writes);
+        sim.run_for(SECOND);
+    }
+    keep_recent(&mut sim, "north", 0);
+    sim.retire("north");
+    assert_eq!(sim.status("north").recent_records, 0);
+    assert_eq!(sim.rows_in("north", SECTIONS), STREAMS);
+    assert!((0..STREAMS).all(|n| sim.committed("north", &format!("device{n}@north")) == texts));
+}

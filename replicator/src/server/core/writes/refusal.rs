@@ -209,7 +209,10 @@ impl WriteChecks<'_> {
             Some(peer) => peer.queues.outbox.cursors().waiting().bytes,
             None => self.store.host_fifo_share(host),
         };
-        let bytes = stored + self.lanes.unsealed_bytes(host) + self.store.dead_tally(host)?.bytes;
+        // This runs for every write, and most servers have never had a dead letter to look up.
+        let has_had_dead = self.store.dead_letters_made() > 0;
+        let dead = if has_had_dead { self.store.dead_tally(host)?.bytes } else { 0 };
+        let bytes = stored + self.lanes.unsealed_bytes(host) + dead;
         let space = self.env.space(self.store);
         let setting = self.env.settings.outbound_bytes;
         let limit = space.limit(setting);
